@@ -1,0 +1,1 @@
+"""Finding the files of a model and reading facts from them, without loading it."""

@@ -1,0 +1,106 @@
+"""The served models, with what the fronts need of each: its facts and its tokenizer."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from servicer.config import ModelConfig
+from servicer.errors import FleetError, NotFoundError, PreconditionError, UnavailableError
+from servicer.models.facts import ModelFacts, read_facts
+from servicer.models.source import fetch
+from servicer.status import Health
+from servicer.text.tokenizer import Tokenizer, load_tokenizer
+
+RETRY_AFTER_S = 10
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    config: ModelConfig
+    facts: ModelFacts
+    # None for a folder without tokenizer files, which serves token ids only.
+    optional_tokenizer: Tokenizer | None
+
+    @property
+    def name(self) -> str:
+        return self.config.name
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self.optional_tokenizer is None:
+            raise PreconditionError(f"The model {self.name} has no tokenizer files.")
+        return self.optional_tokenizer
+
+
+def open_model(config: ModelConfig) -> ServedModel:
+    """Fetch and read everything but the weights. This blocks."""
+    folder = fetch(config, weights=False)
+    try:
+        tokenizer = load_tokenizer(folder, trust_remote_code=config.trust_remote_code)
+    except FleetError:
+        raise
+    except Exception as error:
+        raise UnavailableError(f"The tokenizer of {config.model} does not load: {error}") from error
+    facts = read_facts(
+        folder,
+        tokenizer_eos=tokenizer.eos_token_ids if tokenizer else (),
+        max_context_length=config.max_context_length,
+    )
+    return ServedModel(config, facts, tokenizer)
+
+
+class Catalog:
+    """Opens each model in the background, and tries again after a failure."""
+
+    def __init__(self, configs: Sequence[ModelConfig]) -> None:
+        self._configs = {config.name: config for config in configs}
+        self._openings: dict[str, asyncio.Task[ServedModel | FleetError]] = {}
+        self._failures: dict[str, tuple[float, FleetError]] = {}
+        for name in self._configs:
+            self._opening(name)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._configs)
+
+    def resolve(self, name: str | None) -> str:
+        """The served name that `name` means. No name means the first model."""
+        if not name:
+            return self.names[0]
+        if name not in self._configs:
+            raise NotFoundError(
+                f"The model {name[:200]!r} is not served. Served models: {', '.join(self.names)}.",
+                "model",
+            )
+        return name
+
+    async def get(self, name: str | None) -> ServedModel:
+        opening = self._opening(self.resolve(name))
+        result = opening.result() if opening.done() else await asyncio.shield(opening)
+        if isinstance(result, FleetError):
+            raise UnavailableError(result.message)
+        return result
+
+    def health(self, name: str) -> Health:
+        opening = self._opening(name)
+        if name in self._failures:
+            return Health(False, self._failures[name][1].message, failed=True)
+        return Health(True) if opening.done() else Health(False, "reading the model's tokenizer")
+
+    def _opening(self, name: str) -> asyncio.Task[ServedModel | FleetError]:
+        opening = self._openings.get(name)
+        failure = self._failures.get(name)
+        retry_due = failure is not None and time.monotonic() > failure[0] + RETRY_AFTER_S
+        if opening is None or (opening.done() and retry_due):
+            opening = self._openings[name] = asyncio.create_task(self._open(name))
+        return opening
+
+    async def _open(self, name: str) -> ServedModel | FleetError:
+        try:
+            model = await asyncio.to_thread(open_model, self._configs[name])
+        except FleetError as error:
+            self._failures[name] = (time.monotonic(), error)
+            return error
+        self._failures.pop(name, None)
+        return model

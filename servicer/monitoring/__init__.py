@@ -1,0 +1,1 @@
+"""Request statistics, metrics and the status report."""

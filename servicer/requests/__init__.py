@@ -1,0 +1,1 @@
+"""The life of a request, shared by every front."""

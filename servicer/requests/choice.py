@@ -1,0 +1,80 @@
+"""Follows one sequence: turns the backend's updates into what a front sends."""
+
+from dataclasses import dataclass
+
+from servicer.backend import FinishReason, TokenLogprob, Update
+from servicer.requests.trace import ChoiceTrace
+from servicer.text.parts import Part, Transcriber
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    reason: FinishReason
+    stop_token: int | None = None
+    stop_string: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """New output of one choice. An empty one says that the choice is alive and waiting.
+
+    `tokens` and `logprobs` include a stop token, and `parts` do not.
+    """
+
+    index: int
+    tokens: tuple[int, ...] = ()
+    logprobs: tuple[TokenLogprob, ...] = ()
+    prompt_logprobs: tuple[TokenLogprob, ...] | None = None
+    parts: tuple[Part, ...] = ()
+    finish: Finish | None = None
+
+    @property
+    def is_beat(self) -> bool:
+        return not (self.tokens or self.parts or self.finish or self.prompt_logprobs is not None)
+
+    @property
+    def weight(self) -> int:
+        """How many values this holds, as a measure of its memory."""
+        return 1 + len(self.tokens) + sum(1 + len(entry.top) for entry in self.logprobs)
+
+
+class Choice:
+    def __init__(self, trace: ChoiceTrace, transcriber: Transcriber | None) -> None:
+        self.trace = trace
+        self.tokens: list[int] = []
+        self._transcriber = transcriber
+
+    def read(self, update: Update) -> Delta:
+        self._note_placement(update)
+        tokens = update.tokens
+        finish = None
+        if update.finish:
+            finish = Finish(update.finish, tokens[-1] if update.finish == "stop" else None)
+        parts: list[Part] = []
+        if transcriber := self._transcriber:
+            for position, token in enumerate(tokens[:-1] if update.finish == "stop" else tokens):
+                parts += transcriber.feed(token)
+                if transcriber.stop_string is not None:
+                    tokens = tokens[: position + 1]
+                    finish = Finish("stop")
+                    break
+            if finish:
+                parts += transcriber.finish(cut_off=finish.reason != "stop")
+                if transcriber.stop_string is not None:
+                    finish = Finish("stop", stop_string=transcriber.stop_string)
+        self.tokens += tokens
+        logprobs = update.logprobs[: len(tokens)]
+        return Delta(
+            self.trace.index, tokens, logprobs, update.prompt_logprobs, tuple(parts), finish
+        )
+
+    def _note_placement(self, update: Update) -> None:
+        trace = self.trace
+        trace.failovers += update.failovers
+        if admission := update.admission:
+            # Usage describes the first start, so that a failover does not change it.
+            if trace.queued_s is None:
+                trace.queued_s = admission.queued_s
+                trace.cached_tokens = admission.cached_tokens
+            if trace.nodes[-1:] != [admission.node]:
+                trace.nodes.append(admission.node)

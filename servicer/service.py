@@ -1,0 +1,109 @@
+"""What every front talks to: the models, the open requests and the backend."""
+
+import time
+
+from servicer import limits
+from servicer.access import AccessRule
+from servicer.backend import Backend
+from servicer.config import FleetConfig
+from servicer.errors import (
+    DuplicateRequestError,
+    InvalidRequestError,
+    OverloadedError,
+    UnavailableError,
+)
+from servicer.models.catalog import Catalog
+from servicer.monitoring.monitor import Monitor
+from servicer.requests.call import Call, Front, new_request_id
+from servicer.requests.request import Request
+from servicer.requests.trace import Trace
+from servicer.status import Health
+
+
+class Service:
+    """Make it, and use it, on one running event loop."""
+
+    def __init__(self, config: FleetConfig, backend: Backend) -> None:
+        self.config = config
+        self.backend = backend
+        self.access = AccessRule(config)
+        self.catalog = Catalog(config.models)
+        self.monitor = Monitor(config, backend)
+        self.draining = False
+        self._started = time.monotonic()
+        self._requests: dict[str, Request] = {}
+
+    @property
+    def uptime_s(self) -> float:
+        return time.monotonic() - self._started
+
+    @property
+    def active_requests(self) -> int:
+        return len(self._requests)
+
+    def open(self, front: Front, request_id: str | None = None) -> Request:
+        """Register a request as soon as it arrives, before anything is parsed."""
+        request_id = request_id or new_request_id()
+        limits.require_at_most(
+            len(request_id), limits.REQUEST_ID_CHARACTERS, "characters in the request id"
+        )
+        if not request_id.isprintable():
+            raise InvalidRequestError("The request id has a character that is not printable.")
+        if request_id in self._requests:
+            raise DuplicateRequestError(f"A request with the id {request_id!r} is still running.")
+
+        def forget() -> None:
+            del self._requests[request_id]
+
+        request = self._requests[request_id] = Request(
+            Trace(request_id, front),
+            backend=self.backend,
+            observer=self.monitor,
+            admit=self._admit,
+            on_close=forget,
+        )
+        return request
+
+    def abort(self, request_id: str) -> bool:
+        """End a request, and say whether it was running."""
+        if request := self._requests.get(request_id):
+            request.abort()
+        return request is not None
+
+    def model_health(self, name: str) -> Health:
+        if self.draining:
+            return Health(False, "the server is stopping")
+        files = self.catalog.health(name)
+        return self.backend.health(name) if files.serving else files
+
+    def health(self) -> Health:
+        """Serving while some model is. The reason names each model that is not."""
+        models = {name: self.model_health(name) for name in self.catalog.names}
+        faults = [f"{name}: {h.reason}" for name, h in models.items() if not h.serving]
+        return Health(
+            serving=len(faults) < len(models),
+            reason="; ".join(faults),
+            failed=any(health.failed for health in models.values()),
+        )
+
+    async def flush_cache(self, model: str | None = None) -> int:
+        """Empty the prefix caches of one model or of all, and return the bytes freed."""
+        names = [self.catalog.resolve(model)] if model else self.catalog.names
+        return sum([await self.backend.flush_cache(name) for name in names])
+
+    def _admit(self, call: Call) -> None:
+        if self.draining:
+            raise UnavailableError("The server is stopping.")
+        config = call.model.config
+        held = sum(r.open_choices for r in self._requests.values() if r.trace.model == config.name)
+        wanted = held + len(call.prompts) * call.n
+        if wanted <= config.max_batch_size + config.max_queued_requests:
+            return
+        workers = self.backend.status().workers
+        serving = sum(w.model == config.name and w.state == "serving" for w in workers)
+        capacity = max(serving, 1) * config.max_batch_size + config.max_queued_requests
+        if wanted > capacity:
+            raise OverloadedError(
+                f"The queue for {config.name} is full: it holds {held} sequences and the limit "
+                f"is {capacity}. Try again shortly."
+            )

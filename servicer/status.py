@@ -1,0 +1,63 @@
+"""What a backend says about itself."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+WorkerState = Literal["downloading", "loading", "serving", "suspect", "draining", "failed"]
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    serving: bool
+    reason: str = ""
+    # True when waiting will not help, as after a model failed to load.
+    failed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    name: str
+    chip: str
+    memory_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """An engine's work and speed. A speed is 0 until it has been measured."""
+
+    running: int = 0
+    waiting: int = 0
+    pending_prefill_tokens: int = 0
+    prefill_tokens_per_s: float = 0.0
+    # Decode steps a second, which is the speed that each stream sees.
+    decode_tokens_per_s: float = 0.0
+    kv_bytes: int = 0
+    kv_budget_bytes: int = 0
+    prefix_cache_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStatus:
+    worker_id: str
+    model: str
+    machine: Machine
+    state: WorkerState
+    detail: str = ""
+    # From 0 to 1 while downloading.
+    progress: float | None = None
+    load: Load = Load()
+
+
+@dataclass(frozen=True, slots=True)
+class FleetEvent:
+    timestamp_s: float
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class FleetStatus:
+    workers: tuple[WorkerStatus, ...] = ()
+    # Machines of the cluster that run no worker now.
+    idle_machines: tuple[Machine, ...] = ()
+    # The most recent ones, oldest first.
+    events: tuple[FleetEvent, ...] = ()

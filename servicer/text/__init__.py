@@ -1,0 +1,1 @@
+"""Text to tokens and back: templates, stop strings, tool calls and reasoning."""

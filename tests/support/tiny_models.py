@@ -1,0 +1,108 @@
+"""Random-weight models, small enough to build in a moment, that run on the real engine."""
+
+import importlib
+import json
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+VOCAB_SIZE = 512
+EOS = 2
+WINDOW = 16
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CORPUS = """A fleet of small machines answers questions from people and their agents.
+The capital of France is Paris, and the weather there is often mild in spring.
+When one worker sleeps, another continues the answer from the last token delivered.
+system user assistant hello world please thank you what where which number string value
+Quick brown foxes jump over lazy dogs while seven bright wizards quietly mix black ink.
+Memory is bounded, prompts are cached, and every request gets its fair share of time."""
+
+_SHARED = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "vocab_size": VOCAB_SIZE,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10_000.0,
+    "max_position_embeddings": 16_384,
+    "tie_word_embeddings": False,
+    "eos_token_id": EOS,
+}
+ARCHITECTURES = {
+    "plain": {"model_type": "llama"},
+    "qwen3": {"model_type": "qwen3"},
+    "sliding": {
+        "model_type": "gemma3_text",
+        "sliding_window": WINDOW,
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 16,
+    },
+    "recurrent": {
+        "model_type": "qwen3_next",
+        "full_attention_interval": 2,
+        "linear_num_value_heads": 2,
+        "linear_num_key_heads": 2,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+        "linear_conv_kernel_dim": 4,
+        "num_experts": 0,
+        "num_experts_per_tok": 0,
+        "decoder_sparse_step": 1,
+        "shared_expert_intermediate_size": 64,
+        "moe_intermediate_size": 64,
+        "mlp_only_layers": [0, 1],
+        "partial_rotary_factor": 0.5,
+    },
+}
+
+
+def write_tokenizer(folder, *, corpus=CORPUS, chat_template=CHAT_TEMPLATE, markers=()):
+    """Train a byte-level BPE of exactly VOCAB_SIZE tokens, `markers` included."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB_SIZE - len(markers),
+        special_tokens=SPECIAL_TOKENS,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([corpus], trainer)
+    tokenizer.add_tokens(list(markers))
+    spare = VOCAB_SIZE - tokenizer.get_vocab_size()
+    tokenizer.add_tokens([f"spare{number:03}" for number in range(spare)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": "<|im_end|>",
+        "pad_token": "<|endoftext|>",
+        "chat_template": chat_template,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def make_model(kind, **overrides):
+    config = {**_SHARED, **ARCHITECTURES[kind], **overrides}
+    module = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
+    mx.random.seed(0)
+    return module.Model(module.ModelArgs.from_dict(config)), config
+
+
+def save_model(folder, model, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())))
+
+
+def write_tiny_model(folder, kind="plain", **overrides):
+    folder.mkdir(parents=True, exist_ok=True)
+    save_model(folder, *make_model(kind, **overrides))
+    write_tokenizer(folder)
+    return folder
