@@ -1,19 +1,109 @@
-"""Watches every request."""
+"""Watches every request, and keeps what the statistics, the metrics and the status report need."""
+
+import json
+import logging
+from typing import get_args
 
 from servicer.backend import Backend
 from servicer.config import FleetConfig
-from servicer.requests.trace import ChoiceTrace, Trace
+from servicer.errors import NotFoundError, PreconditionError
+from servicer.monitoring.history import History
+from servicer.monitoring.records import Record, request_record
+from servicer.monitoring.store import TraceStore
+from servicer.monitoring.tallies import NO_NODE, Tallies
+from servicer.requests.trace import ChoiceTrace, Outcome, Trace
+
+statistics_log = logging.getLogger("mlx_fleet.request_stats")
+
+KEPT_CHOICES = 10_000
+# The status report lists recent requests even when statistics are off.
+KEPT_CHOICES_WITHOUT_STATISTICS = 256
+REPLY_ID_PREFIXES = ("chatcmpl-", "cmpl-", "msg_", "resp_")
 
 
 class Monitor:
+    """The Observer of every request. Use it on the service's event loop only."""
+
     def __init__(self, config: FleetConfig, backend: Backend) -> None:
+        self._statistics = config.enable_request_statistics
+        self._backend = backend
+        self._models = [model.name for model in config.models]
+        self._tallies = Tallies()
+        self.traces = TraceStore(
+            KEPT_CHOICES if self._statistics else KEPT_CHOICES_WITHOUT_STATISTICS
+        )
+        self.history = History()
         self.generated_tokens = 0
+        self.outcomes: dict[str, int] = dict.fromkeys(get_args(Outcome), 0)
 
     def opened(self, trace: Trace) -> None:
-        pass
+        self.traces.open(trace)
 
     def generating(self, trace: Trace, choice: ChoiceTrace, tokens: int, now: float) -> None:
+        tally = self._tallies.at(trace.model, choice.nodes[-1] if choice.nodes else NO_NODE)
+        step = self.history.current()
         self.generated_tokens += tokens
+        tally.generated_tokens += tokens
+        step.tokens += tokens
+        if choice.last_token_at is not None:
+            tally.token_gap.observe((now - choice.last_token_at) / tokens, tokens)
+        elif not any(other.first_token_at for other in trace.choices):
+            tally.first_token.observe(now - trace.received_at)
+            step.first_tokens += 1
+            step.first_token_total_s += now - trace.received_at
 
     def closed(self, trace: Trace) -> None:
-        pass
+        self.traces.close(trace)
+        self._count_request(trace)
+        self._count_choices(trace)
+        if self._statistics:
+            event = {"event": "request_stats", **request_record(trace)}
+            statistics_log.info("%s", json.dumps(event))
+
+    def request_stats(self, request_id: str) -> Record:
+        """The record of a running or recent request, by its id or by the id in its reply."""
+        if not self._statistics:
+            raise PreconditionError(
+                "Request statistics are off. Set enable_request_statistics in the configuration, "
+                "or pass --enable-request-statistics."
+            )
+        for prefix in ("", *REPLY_ID_PREFIXES):
+            if trace := self.traces.get(request_id.removeprefix(prefix)):
+                return request_record(trace)
+        raise NotFoundError(
+            f"No running or recent request has the id {request_id[:256]!r}. "
+            f"Up to {KEPT_CHOICES:,} are kept, until the server restarts.",
+            "request_id",
+        )
+
+    def tallies(self) -> Tallies:
+        """The totals, with one for each worker that exists now."""
+        present = {(worker.model, worker.machine.name) for worker in self._backend.status().workers}
+        self._tallies.follow(present | {(model, NO_NODE) for model in self._models})
+        return self._tallies
+
+    def _count_request(self, trace: Trace) -> None:
+        assert trace.outcome is not None and trace.sent_at is not None
+        node = next((choice.nodes[-1] for choice in trace.choices if choice.nodes), NO_NODE)
+        tally = self._tallies.at(trace.model, node)
+        tally.requests[trace.outcome] += 1
+        self.outcomes[trace.outcome] += 1
+        if trace.outcome == "finished":
+            tally.duration.observe(trace.sent_at - trace.received_at)
+
+    def _count_choices(self, trace: Trace) -> None:
+        prompts: dict[int, list[ChoiceTrace]] = {}
+        for choice in trace.choices:
+            # A worker that is lost before it admits the choice leaves no name in the trace.
+            lost = choice.nodes[:-1] + [NO_NODE] * choice.failovers
+            for node in lost[: choice.failovers]:
+                self._tallies.at(trace.model, node).failovers += 1
+            if choice.queued_s is not None:
+                self._tallies.at(trace.model, choice.nodes[0]).queued.observe(choice.queued_s)
+                prompts.setdefault(choice.prompt_index, []).append(choice)
+        for group in prompts.values():
+            # As in the usage, a prompt counts once, for the choice that computed most of it.
+            choice = min(group, key=lambda choice: choice.cached_tokens)
+            tally = self._tallies.at(trace.model, choice.nodes[0])
+            tally.prompt_tokens += choice.prompt_tokens
+            tally.cached_tokens += choice.cached_tokens

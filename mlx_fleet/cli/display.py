@@ -1,0 +1,38 @@
+"""Text and numbers as a terminal should show them."""
+
+import re
+
+NOTHING = "–"
+# Control characters, overrides of the writing direction, and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Text that cannot command the terminal. Line breaks and tabs stay."""
+    return _UNSAFE.sub("\ufffd", text.replace("\r", ""))
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return NOTHING
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 120:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.0f} h" if seconds < 172_800 else f"{seconds / 86_400:.0f} days"
+
+
+def size(count: float) -> str:
+    return f"{count / 2**20:.0f} MB" if count < 2**30 else f"{round(count / 2**30, 1):g} GB"
+
+
+def speed(per_second: float | None) -> str:
+    if not per_second:
+        return NOTHING
+    return f"{per_second:.1f}" if per_second < 10 else f"{per_second:,.0f}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

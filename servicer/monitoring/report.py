@@ -1,0 +1,34 @@
+"""The status report behind /status, the page, the terminal view, gRPC and the Python client."""
+
+import time
+from dataclasses import asdict
+from typing import Any
+
+from servicer.monitoring.records import merged_record
+from servicer.service import Service
+
+RECENT_REQUESTS = 20
+
+
+def status_report(service: Service) -> dict[str, Any]:
+    """Plain JSON data. It holds no key, prompt or output."""
+    health, fleet, monitor = service.health(), service.backend.status(), service.monitor
+    workers = sorted(fleet.workers, key=lambda w: (w.machine.name, w.model, w.worker_id))
+    return {
+        "serving": health.serving,
+        "reason": health.reason,
+        "failed": health.failed,
+        "timestamp_s": time.time(),
+        "uptime_s": service.uptime_s,
+        "models": [
+            {"name": name, **asdict(service.model_health(name))} for name in service.catalog.names
+        ],
+        "workers": [asdict(worker) for worker in workers],
+        "idle_machines": [asdict(machine) for machine in fleet.idle_machines],
+        "events": [asdict(event) for event in fleet.events],
+        "active_requests": service.active_requests,
+        "generated_tokens": monitor.generated_tokens,
+        "requests_by_outcome": dict(monitor.outcomes),
+        "recent_requests": [merged_record(t) for t in monitor.traces.recent(RECENT_REQUESTS)],
+        "history": monitor.history.report(),
+    }
