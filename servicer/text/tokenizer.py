@@ -1,9 +1,19 @@
 """A model's tokenizer."""
 
+import functools
+import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "*.model", "*.tiktoken")
+# Counting a long text in slices of this many characters keeps the memory small.
+SLICE_CHARACTERS = 1 << 16
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+_SENTENCEPIECE_SPACE = "\u2581"
+_BYTE_LEVEL_SPACE = "\u0120"
 
 
 class Tokenizer:
@@ -11,17 +21,76 @@ class Tokenizer:
         # mlx-lm's TokenizerWrapper, which knows the model's tool and thinking markers.
         self.wrapper = wrapper
         self.eos_token_ids = frozenset[int](i for i in wrapper.eos_token_ids if i is not None)
+        added = wrapper.added_tokens_decoder
+        self._added: dict[int, str] = {i: token.content for i, token in added.items()}
+        self.special_tokens = {i: self._added[i] for i, token in added.items() if token.special}
+        sample = "".join(map(str, wrapper.convert_ids_to_tokens(self.encode("a b"))))
+        self._is_byte_level = _BYTE_LEVEL_SPACE in sample
+        # Such a tokenizer writes a space before the first word of a text.
+        self.is_sentencepiece = _SENTENCEPIECE_SPACE in sample
+        self._pieces = self._read_pieces()
+        self._grammar_tokenizers: dict[tuple[int, frozenset[int]], Any] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        return list(self.wrapper.encode(text, add_special_tokens=add_special_tokens))
+        tokens = self.wrapper.encode(
+            well_formed(text), add_special_tokens=add_special_tokens, verbose=False
+        )
+        return list(tokens)
+
+    def estimate_length(self, text: str, *, give_up_at: float = float("inf")) -> int:
+        """Count tokens slice by slice, which can be wrong by a token or two for each slice."""
+        count = 0
+        for start in range(0, len(text), SLICE_CHARACTERS):
+            piece = text[start : start + SLICE_CHARACTERS]
+            count += len(self.encode(piece, add_special_tokens=False))
+            if count >= give_up_at:
+                break
+        return count
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token spells. The ids that only pad a model's vocabulary spell nothing."""
+        return self._pieces[token] if 0 <= token < len(self._pieces) else b""
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
 
     def grammar_tokenizer(self, vocab_size: int, eos_token_ids: frozenset[int]) -> Any:
-        """The vocabulary in the form that llguidance needs. This takes a second or so."""
+        """The vocabulary in the form that llguidance needs. The first call takes a second or so."""
         import llguidance.hf
 
-        return llguidance.hf.from_tokenizer(
-            self.wrapper._tokenizer, n_vocab=vocab_size, eos_token=sorted(eos_token_ids)
-        )
+        key = (vocab_size, eos_token_ids)
+        if key not in self._grammar_tokenizers:
+            self._grammar_tokenizers[key] = llguidance.hf.from_tokenizer(
+                self.wrapper._tokenizer, n_vocab=vocab_size, eos_token=sorted(eos_token_ids)
+            )
+        return self._grammar_tokenizers[key]
+
+    def _read_pieces(self) -> list[bytes]:
+        vocabulary: dict[str, int] = self.wrapper.get_vocab()
+        pieces = [b""] * (max([*vocabulary.values(), *self._added]) + 1)
+        spell = self._speller()
+        for name, token in vocabulary.items():
+            pieces[token] = spell(name)
+        for token, text in self._added.items():
+            if self.is_sentencepiece and token not in self.special_tokens:
+                pieces[token] = _sentencepiece_bytes(text)
+            else:
+                pieces[token] = text.encode()
+        return pieces
+
+    def _speller(self) -> Callable[[str], bytes]:
+        if self._is_byte_level:
+            return _byte_level_bytes
+        if self.is_sentencepiece:
+            return _sentencepiece_bytes
+        # After another token, so that the decoder keeps the space that it drops at the start.
+        join = self.wrapper.convert_tokens_to_string
+        return lambda name: str(join(["a", name]))[1:].encode()
+
+
+def well_formed(text: str) -> str:
+    """Replace halves of surrogate pairs, which clients leave when they cut a string short."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Tokenizer | None:
@@ -30,3 +99,23 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Tokenizer | None
     from mlx_lm.utils import load_tokenizer as load_wrapper
 
     return Tokenizer(load_wrapper(folder, {"trust_remote_code": trust_remote_code}))
+
+
+def _sentencepiece_bytes(name: str) -> bytes:
+    if match := _BYTE_TOKEN.fullmatch(name):
+        return bytes.fromhex(match[1])
+    return name.replace(_SENTENCEPIECE_SPACE, " ").encode()
+
+
+def _byte_level_bytes(name: str) -> bytes:
+    try:
+        return name.translate(_byte_level_alphabet()).encode("latin-1")
+    except UnicodeEncodeError:
+        return name.encode()
+
+
+@functools.cache
+def _byte_level_alphabet() -> dict[int, int]:
+    """Byte-level BPE writes the bytes that do not print as the code points from 256 on."""
+    unprintable = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+    return dict(enumerate(unprintable, start=256))

@@ -1,0 +1,68 @@
+"""Checks the tools that a request offers, and its choice among them."""
+
+from dataclasses import dataclass
+
+from servicer import limits
+from servicer.errors import InvalidRequestError
+from servicer.text.fields import Json, objects, optional, required, unsupported
+
+
+@dataclass(frozen=True, slots=True)
+class Toolset:
+    # What the model is shown, in OpenAI's chat form.
+    definitions: tuple[Json, ...] = ()
+    # The names that it may call, and those of them whose schema binds even a free choice.
+    allowed: frozenset[str] = frozenset()
+    strict: frozenset[str] = frozenset()
+    required: bool = False
+    parallel: bool = True
+
+
+def read_tools(tools: object, choice: object, *, parallel: bool) -> Toolset:
+    if isinstance(tools, list):
+        limits.require_at_most(len(tools), limits.TOOLS, "tools", "tools")
+    definitions: dict[str, Json] = {}
+    strict = set()
+    for tool, place in objects(tools, "tools"):
+        function = _function(tool, place)
+        name = function["name"]
+        if name in definitions:
+            raise InvalidRequestError(f"Two tools are named {name!r:.80}.", "tools")
+        definitions[name] = {"type": "function", "function": function}
+        if optional(tool["function"], "strict", bool, f"{place}.function"):
+            strict.add(name)
+
+    allowed = frozenset(definitions)
+    if isinstance(choice, dict) and choice.get("type") == "function":
+        function = required(choice, "function", dict, "tool_choice")
+        name = required(function, "name", str, "tool_choice.function")
+        if name not in definitions:
+            raise InvalidRequestError(
+                f"tool_choice names {name!r:.80}, which is not among the tools.", "tool_choice"
+            )
+        choice, allowed, parallel = "required", frozenset([name]), False
+    if choice == "none":
+        return Toolset()
+    if choice not in (None, "", "auto", "required"):
+        raise unsupported(choice, "tool_choice", "Use none, auto, required or a named function.")
+    if choice == "required" and not definitions:
+        raise InvalidRequestError("tool_choice asks for a call, but tools is empty.", "tool_choice")
+    return Toolset(
+        tuple(definitions.values()), allowed, allowed & strict, choice == "required", parallel
+    )
+
+
+def _function(tool: Json, place: str) -> Json:
+    if (kind := tool.get("type") or "function") != "function":
+        raise unsupported(kind, f"{place}.type", "Only function tools are supported.")
+    function = required(tool, "function", dict, place)
+    place = f"{place}.function"
+    if not (name := required(function, "name", str, place)):
+        raise InvalidRequestError(f"{place}.name is empty.", f"{place}.name")
+    # Templates read both of these without asking whether they are there.
+    return {
+        "name": name,
+        "description": optional(function, "description", str, place),
+        "parameters": optional(function, "parameters", dict, place)
+        or {"type": "object", "properties": {}},
+    }
