@@ -1,0 +1,1 @@
+"""Compares mlx-fleet with other MLX servers. Run `python -m benchmarks.peers --help`."""

@@ -1,0 +1,117 @@
+"""How each contender is started. All have their default settings unless their name says more."""
+
+import contextlib
+import socket
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import httpx
+import yaml
+
+from benchmarks.peers.calls import HOST, Endpoint
+from benchmarks.peers.preparation import ROOT, SMG_PYTHON
+from benchmarks.peers.processes import free_ports, running
+from tests.support.ray_environment import loopback_environment
+
+SUBJECT = "mlx-fleet"
+BASELINE = "mlx-lm"
+LAUNCH = ["-m", "benchmarks.peers.launch"]
+SCRIPTS = Path(sys.executable).parent
+
+
+@dataclass(frozen=True)
+class Model:
+    folder: Path
+    end_tokens: list[int]
+
+    def at(self, port: int, *, bare: bool = False) -> Endpoint:
+        # The folder's path is the one name that every contender knows the model by.
+        return Endpoint(port, str(self.folder), self.end_tokens, bare)
+
+
+@dataclass(frozen=True)
+class Contender:
+    title: str
+    start: Callable[[Model, Path], AbstractContextManager[Endpoint]]
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((HOST, port)) == 0
+
+
+def _answers(port: int, path: str) -> bool:
+    try:
+        return httpx.get(f"http://{HOST}:{port}{path}", trust_env=False).status_code == 200
+    except httpx.TransportError:
+        return False
+
+
+@contextlib.contextmanager
+def mlx_fleet(model: Model, log: Path) -> Iterator[Endpoint]:
+    port, grpc_port = free_ports(2)
+    config = yaml.safe_load((ROOT / "serve_config.yaml").read_text())
+    config["http_options"].update(host=HOST, port=port)
+    config["grpc_options"].update(port=grpc_port)
+    arguments = config["applications"][0]["args"]
+    folder = str(model.folder)
+    arguments["models"] = [{**arguments["models"][0], "model": folder, "name": folder}]
+    # Ray puts Unix sockets in this folder, and macOS's own temporary one is too long for them.
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
+        path = Path(scratch) / "serve_config.yaml"
+        path.write_text(yaml.safe_dump(config))
+        with running(
+            [SCRIPTS / "serve", "run", path],
+            ready=partial(_answers, port, "/health"),
+            log=log,
+            environment=loopback_environment(Path(scratch)),
+        ):
+            yield model.at(port)
+
+
+@contextlib.contextmanager
+def batch_generator(model: Model, log: Path) -> Iterator[Endpoint]:
+    (port,) = free_ports(1)
+    command = [sys.executable, *LAUNCH, "benchmarks.peers.bare", model.folder, port]
+    with running(command, ready=partial(_listens, port), log=log):
+        yield model.at(port, bare=True)
+
+
+@contextlib.contextmanager
+def mlx_lm_server(model: Model, log: Path, *, options: tuple[str, ...] = ()) -> Iterator[Endpoint]:
+    (port,) = free_ports(1)
+    command = [sys.executable, *LAUNCH, "mlx_lm", "server", "--model", model.folder]
+    command += ["--host", HOST, "--port", port, *options]
+    with running(command, ready=partial(_answers, port, "/health"), log=log):
+        yield model.at(port)
+
+
+@contextlib.contextmanager
+def smg(model: Model, log: Path) -> Iterator[Endpoint]:
+    port, worker_port, metrics_port = free_ports(3)
+    worker = [SMG_PYTHON, *LAUNCH, "smg_grpc_servicer.mlx.server", "--model", model.folder]
+    worker += ["--host", HOST, "--port", worker_port]
+    gateway = [SCRIPTS / "smg", "launch", "--worker-urls", f"grpc://{HOST}:{worker_port}"]
+    gateway += ["--host", HOST, "--port", port]
+    gateway += ["--prometheus-host", HOST, "--prometheus-port", metrics_port]
+    with (
+        running(worker, ready=partial(_listens, worker_port), log=log),
+        running(gateway, ready=partial(_answers, port, "/readiness"), log=log),
+    ):
+        yield model.at(port)
+
+
+CONTENDERS = {
+    SUBJECT: Contender("mlx-fleet", mlx_fleet),
+    BASELINE: Contender("mlx_lm.server", mlx_lm_server),
+    "mlx-lm-64": Contender(
+        "mlx_lm.server, step 64", partial(mlx_lm_server, options=("--prefill-step-size", "64"))
+    ),
+    "smg": Contender("SMG servicer", smg),
+    "bare": Contender("BatchGenerator", batch_generator),
+}

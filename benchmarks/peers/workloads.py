@@ -1,0 +1,132 @@
+"""The work that every contender is given, and mlx-fleet's goal for each piece of it."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from benchmarks.peers.calls import BenchmarkError, Call, Endpoint
+from benchmarks.peers.prompts import Prompts, message
+
+SHORT_PROMPT = 32
+LONG_PROMPT = 1000
+SYSTEM_PROMPT = 512
+HISTORY = 600
+QUESTION = 8
+BRIEF_REPLY = 8
+FULL_REPLY = 32
+RUNNING_REPLIES = (96, 384, 1536)
+
+Outcome = tuple[float, list[Call]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    goal: float
+    """The least speed that mlx-fleet should have, as a multiple of the baseline's."""
+    run: Callable[[Endpoint, Prompts], Outcome]
+
+
+def _play(calls: list[Call], delays: list[float] | None = None) -> None:
+    start = time.perf_counter()
+    for call, delay in zip(calls, delays or [0] * len(calls), strict=True):
+        if (remaining := start + delay - time.perf_counter()) > 0:
+            time.sleep(remaining)
+        call.send()
+    for call in calls:
+        call.finish()
+
+
+def _median_first_token(calls: list[Call]) -> float:
+    return statistics.median(call.first_token_s for call in calls)
+
+
+def _calls(
+    endpoint: Endpoint, prompts: Prompts, lengths: list[int], max_tokens: int = BRIEF_REPLY
+) -> list[Call]:
+    return [Call(endpoint, prompts.conversation(length), max_tokens) for length in lengths]
+
+
+def warm_up(endpoint: Endpoint, prompts: Prompts) -> None:
+    """Take each path once: a single row, a padded batch, and a prompt of several chunks."""
+    _play(_calls(endpoint, prompts, [SHORT_PROMPT]))
+    _play(_calls(endpoint, prompts, [SHORT_PROMPT, SHORT_PROMPT + 8]))
+    _play(_calls(endpoint, prompts, [160]))
+
+
+def streams(endpoint: Endpoint, prompts: Prompts, *, count: int) -> Outcome:
+    calls = _calls(endpoint, prompts, [SHORT_PROMPT] * count, FULL_REPLY)
+    _play(calls)
+    return max(call.ended_at for call in calls) - calls[0].sent_at, calls
+
+
+def shared_system_prompt(endpoint: Endpoint, prompts: Prompts, *, spacing_s: float) -> Outcome:
+    system = message("system", prompts.text(SYSTEM_PROMPT))
+    questions = [message("user", prompts.text(QUESTION)) for _ in range(8)]
+    calls = [Call(endpoint, [system, question], BRIEF_REPLY) for question in questions]
+    _play(calls, [place * spacing_s for place in range(len(calls))])
+    return _median_first_token(calls), calls
+
+
+def short_behind_long(endpoint: Endpoint, prompts: Prompts) -> Outcome:
+    calls = _calls(endpoint, prompts, [LONG_PROMPT] + [SHORT_PROMPT] * 7)
+    _play(calls, [0] + [0.3] * 7)
+    return _median_first_token(calls[1:]), calls
+
+
+def stall(endpoint: Endpoint, prompts: Prompts) -> Outcome:
+    # A stream that ends before the long prompt is read may miss the stall, as on a fast machine.
+    for max_tokens in RUNNING_REPLIES:
+        (running,) = _calls(endpoint, prompts, [SHORT_PROMPT], max_tokens)
+        (long,) = _calls(endpoint, prompts, [LONG_PROMPT])
+        running.send()
+        running.wait_for_text()
+        _play([long])
+        running.finish()
+        if running.text_times[-1] > long.text_times[0]:
+            pairs = itertools.pairwise(running.text_times)
+            gap = max(later - earlier for earlier, later in pairs if later > long.sent_at)
+            return gap, [running, long]
+    raise BenchmarkError(f"a stream of {max_tokens} tokens did not outlast the long prompt")
+
+
+def lone_long_prompt(endpoint: Endpoint, prompts: Prompts) -> Outcome:
+    calls = _calls(endpoint, prompts, [LONG_PROMPT])
+    _play(calls)
+    return calls[0].first_token_s, calls
+
+
+def second_turn(endpoint: Endpoint, prompts: Prompts) -> Outcome:
+    (first,) = _calls(endpoint, prompts, [HISTORY - BRIEF_REPLY])
+    _play([first])
+    turn = [message("assistant", first.text), message("user", prompts.text(QUESTION))]
+    second = Call(endpoint, first.messages + turn, BRIEF_REPLY)
+    _play([second])
+    return second.first_token_s, [first, second]
+
+
+WORKLOADS = {
+    "one-stream": Workload("1 stream of 32 tokens, total time", 0.95, partial(streams, count=1)),
+    "eight-streams": Workload(
+        "8 streams of 32 tokens, total time", 0.95, partial(streams, count=8)
+    ),
+    "shared-burst": Workload(
+        "8 at once sharing a cold 512-token system prompt, median first token",
+        4,
+        partial(shared_system_prompt, spacing_s=0),
+    ),
+    "shared-staggered": Workload(
+        "8 sharing a cold 512-token system prompt, 50 ms apart, median first token",
+        0.95,
+        partial(shared_system_prompt, spacing_s=0.05),
+    ),
+    "short-behind-long": Workload(
+        "7 short prompts 0.3 s behind a 1,000-token one, median first token", 5, short_behind_long
+    ),
+    "stall": Workload("Largest gap in a stream when a 1,000-token prompt arrives", 8, stall),
+    "long-prompt": Workload("A lone 1,000-token prompt, first token", 0.9, lone_long_prompt),
+    "second-turn": Workload("Second turn on a 600-token history, first token", 0.9, second_turn),
+}
