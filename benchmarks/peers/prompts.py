@@ -1,4 +1,4 @@
-"""Conversations of random words that have an exact length in tokens, chat template included."""
+"""Conversations of random words, cut to a length in tokens that includes the chat template."""
 
 import bisect
 import json
@@ -9,7 +9,7 @@ from typing import Any
 
 Messages = list[dict[str, str]]
 
-# Random words share no prefix by accident. "a" is one token, which lets a text reach any length.
+# Random words share no prefix by accident. Where " a" is one token, it makes lengths exact.
 VOCABULARY = """a about after air animal answer autumn bank bird black blue boat book bread bridge
 child city cloud coast cold dark day door early earth east field fire fish floor forest friend
 garden glass gold grass green ground hand hill horse house ice iron island king lake late leaf
