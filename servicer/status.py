@@ -34,6 +34,8 @@ class Load:
     kv_bytes: int = 0
     kv_budget_bytes: int = 0
     prefix_cache_bytes: int = 0
+    # The longest sequence that the KV budget holds.
+    max_sequence_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,40 @@
+"""The Backend of the standalone server: an engine for each model, in this process."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+
+from servicer.backend import TokenRequest, Update
+from servicer.config import FleetConfig
+from servicer.engine.engine import Engine
+from servicer.status import FleetStatus, Health
+
+
+class LocalBackend:
+    def __init__(self, config: FleetConfig) -> None:
+        share = 1 / len(config.models)
+        self._engines = {
+            model.name: Engine(model, worker_id=f"local-{index}", memory_share=share)
+            for index, model in enumerate(config.models)
+        }
+
+    async def start(self) -> None:
+        for engine in self._engines.values():
+            await engine.start()
+
+    async def stop(self) -> None:
+        await asyncio.gather(*(engine.stop() for engine in self._engines.values()))
+
+    def generate(self, request: TokenRequest) -> AsyncGenerator[Update, None]:
+        return self._engines[request.model].generate(request)
+
+    def health(self, model: str) -> Health:
+        status = self._engines[model].status()
+        if status.state == "serving":
+            return Health(True)
+        return Health(False, status.detail or status.state, failed=status.state == "failed")
+
+    def status(self) -> FleetStatus:
+        return FleetStatus(workers=tuple(engine.status() for engine in self._engines.values()))
+
+    async def flush_cache(self, model: str) -> int:
+        return await self._engines[model].flush_cache()

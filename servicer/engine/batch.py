@@ -1,0 +1,212 @@
+"""The engine's step: drop what was cancelled, prefill a chunk, decode."""
+
+import logging
+import time
+
+from servicer.backend import FinishReason, Update
+from servicer.engine import caches, device
+from servicer.engine.planner import Planner
+from servicer.engine.prefixes import Prefixes
+from servicer.engine.roster import Roster
+from servicer.engine.row import Decoded, Row
+from servicer.engine.runner import Runner
+from servicer.engine.sequence import Sequence
+from servicer.errors import ContextLengthError, FleetError, InternalError
+from servicer.models.catalog import ServedModel
+from servicer.status import Load
+
+logger = logging.getLogger(__name__)
+
+# After a chunk, running sequences decode for this share of the time that the chunk took.
+DECODE_SHARE = 0.2
+# Enough to pass the step that failed, and the step ahead of it.
+PROBATION_TOKENS = 3
+
+
+class Batch:
+    """Lives on the MLX thread."""
+
+    def __init__(self, runner: Runner, model: ServedModel, *, budget_bytes: int, node: str) -> None:
+        config = model.config
+        self._runner = runner
+        self._node = node
+        self._vocab_size = model.facts.vocab_size
+        self._max_length = runner.cost.longest_sequence(budget_bytes, model.facts.context_length)
+        self._roster = Roster(runner.cost, budget_bytes, runner.max_batch_size)
+        limit = budget_bytes // 2 if config.prefix_cache_size is None else config.prefix_cache_size
+        self._prefixes = Prefixes(runner, self._roster, limit)
+        self._planner = Planner(
+            self._roster, self._prefixes, runner.pace, chunk_s=config.prefill_chunk_s, node=node
+        )
+        self._decoder = runner.new_decoder()
+        self._decode_until = 0.0
+        self._decode_step_s = 0.0
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return self._roster.everyone
+
+    def add(self, sequence: Sequence) -> None:
+        if sequence.length + min(1, sequence.request.max_tokens) > self._max_length:
+            needed = self._runner.cost.batch_bytes(1, sequence.length + 1)
+            sequence.send(
+                ContextLengthError(
+                    f"The prompt is too long for the memory of {self._node}: its "
+                    f"{sequence.length} tokens need {needed:,} bytes of KV cache, and the budget "
+                    f"is {self._roster.budget_bytes:,} bytes ({self._max_length} tokens)."
+                )
+            )
+            return
+        self._prefixes.expect(sequence)
+        self._roster.waiting.append(sequence)
+
+    def step(self) -> None:
+        for sequence in self.sequences:
+            if sequence.over:
+                self._release(sequence)
+        joined = False
+        if not self._roster.running or time.monotonic() >= self._decode_until:
+            self._prefill()
+            joined = self._hand_over()
+        self._decode()
+        if joined:
+            # The generator holds a new row's first token back for one step.
+            self._decode()
+
+    def flush_cache(self) -> int:
+        return self._prefixes.flush()
+
+    def load(self) -> Load:
+        roster = self._roster
+        held = sum(caches.size_bytes(s.cache) for s in roster.prefilling if s.cache)
+        unready = roster.prefilling + roster.waiting
+        return Load(
+            running=len(roster.running),
+            waiting=len(unready),
+            pending_prefill_tokens=sum(sequence.remaining for sequence in unready),
+            prefill_tokens_per_s=self._runner.pace.tokens_per_s,
+            decode_tokens_per_s=1 / self._decode_step_s if self._decode_step_s else 0.0,
+            kv_bytes=held + self._decoder.nbytes + self._prefixes.nbytes,
+            kv_budget_bytes=roster.budget_bytes,
+            prefix_cache_bytes=self._prefixes.nbytes,
+            max_sequence_tokens=self._max_length,
+        )
+
+    def close(self) -> None:
+        self._decoder.close()
+
+    def _prefill(self) -> None:
+        chunk = self._planner.plan()
+        if not chunk.members:
+            return
+        context = max(sequence.prefilled for sequence in chunk.members)
+        started = time.monotonic()
+        try:
+            self._runner.prefill(chunk.members)
+        except Exception as error:
+            self._recover(list(chunk.members), error)
+            return
+        seconds = time.monotonic() - started
+        tokens = sum(chunk.members.values())
+        self._runner.pace.record(tokens, context, seconds, planned_tokens=chunk.planned_tokens)
+        self._decode_until = time.monotonic() + DECODE_SHARE * seconds
+        for sequence in chunk.members:
+            if sequence.prefilled in sequence.snapshot_points:
+                self._prefixes.keep(sequence, sequence.cache, sequence.prefilled)
+
+    def _hand_over(self) -> bool:
+        ready = [sequence for sequence in self._roster.prefilling if not sequence.remaining]
+        for sequence in ready:
+            self._prefixes.keep(sequence, sequence.cache, sequence.prefilled)
+            if sequence.owes_prompt_logprobs:
+                sequence.owes_prompt_logprobs = False
+                sequence.send(Update(prompt_logprobs=tuple(sequence.prompt_logprobs)))
+            self._roster.prefilling.remove(sequence)
+            cache, sequence.cache, sequence.prompt_logprobs = sequence.cache, None, []
+            if len(sequence.output) >= sequence.request.max_tokens:
+                sequence.send(Update(finish="length"))
+            elif cache is not None:
+                self._roster.running.append(sequence)
+                self._decoder.insert(Row(sequence, self._vocab_size), cache)
+        return bool(ready)
+
+    def _decode(self) -> None:
+        self._make_room()
+        if not self._roster.running:
+            return
+        started = time.monotonic()
+        try:
+            step = self._decoder.step()
+            for decoded in step:
+                self._deliver(decoded)
+            if step:
+                seconds = time.monotonic() - started
+                self._decode_step_s = 0.9 * (self._decode_step_s or seconds) + 0.1 * seconds
+            for decoded in step:
+                if decoded.sequence.over:
+                    self._release(decoded.sequence)
+        except Exception as error:
+            if device.is_fatal(error):
+                raise
+            self._decoder.close()
+            self._decoder = self._runner.new_decoder()
+            affected, self._roster.running = self._roster.running, []
+            self._recover([sequence for sequence in affected if not sequence.over], error)
+
+    def _make_room(self) -> None:
+        """Evict from the prefix cache first, and then preempt the newest sequences."""
+        self._prefixes.yield_room()
+        while self._roster.room() < 0:
+            self._requeue(max(self._roster.started, key=lambda sequence: sequence.arrived))
+
+    def _deliver(self, decoded: Decoded) -> None:
+        sequence, request = decoded.sequence, decoded.sequence.request
+        sequence.output.append(decoded.token)
+        sequence.probation = max(0, sequence.probation - 1)
+        finish: FinishReason | None = None
+        if decoded.token in request.stop_token_ids:
+            finish = "stop"
+        elif len(sequence.output) >= request.max_tokens or sequence.length >= self._max_length:
+            finish = "length"
+        if decoded.error:
+            sequence.send(_for_client(decoded.error))
+        else:
+            sequence.send(Update((decoded.token,), decoded.logprobs, finish=finish))
+        if finish or decoded.error:
+            sequence.over = True
+
+    def _release(self, sequence: Sequence) -> None:
+        """Free the sequence's place, and keep its state for the next turn or a retry."""
+        was_running = sequence in self._roster.running
+        self._roster.remove(sequence)
+        if not was_running:
+            self._prefixes.keep(sequence, sequence.cache, sequence.prefilled)
+        elif kept := self._decoder.remove(sequence, keep_cache=True):
+            self._prefixes.keep(sequence, *kept)
+        sequence.cache = None
+
+    def _requeue(self, sequence: Sequence) -> None:
+        if sequence in self._roster.running:
+            self._decoder.remove(sequence, keep_cache=False)
+        self._roster.remove(sequence)
+        sequence.rewind()
+        self.add(sequence)
+
+    def _recover(self, affected: list[Sequence], error: Exception) -> None:
+        """After a failed pass, end the sequence that was on probation, and retry the others."""
+        if device.is_fatal(error):
+            raise error
+        logger.warning("A step failed with %d sequences in it", len(affected), exc_info=error)
+        for sequence in affected:
+            if sequence.probation:
+                self._roster.remove(sequence)
+                sequence.send(_for_client(error))
+            else:
+                sequence.probation = PROBATION_TOKENS
+                self._requeue(sequence)
+
+
+def _for_client(error: Exception) -> FleetError:
+    if isinstance(error, FleetError):
+        return error
+    return InternalError(f"The model failed on this request: {str(error)[:300]}")

@@ -1,0 +1,122 @@
+"""Decodes the running sequences, a token each per step."""
+
+import sys
+from typing import Any, Protocol
+
+import mlx.core as mx
+from mlx_lm.generate import BatchGenerator
+
+from servicer.engine import caches
+from servicer.engine.caches import Cache
+from servicer.engine.row import Decoded, Row
+from servicer.engine.sequence import Sequence
+
+# Parts of a cache that no logit depends on stay lazy, and each step adds a buffer to them.
+EVALUATE_STATE_EVERY = 64
+
+
+class Decoder(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+    def insert(self, row: Row, cache: Cache) -> None:
+        """Take over a sequence whose cache holds all its tokens but the last."""
+        ...
+
+    def step(self) -> list[Decoded]: ...
+
+    def remove(self, sequence: Sequence, *, keep_cache: bool) -> tuple[Cache, int] | None:
+        """If asked, return the sequence's cache and the number of tokens in it."""
+        ...
+
+    def close(self) -> None: ...
+
+
+class _Float32Logits:
+    """Gives every row float32 logits, so that no row's rounding depends on its neighbours."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._calls = 0
+
+    def __call__(self, inputs: mx.array, cache: Cache) -> mx.array:
+        logits: mx.array = self._model(inputs, cache=cache)
+        self._calls += 1
+        if self._calls % EVALUATE_STATE_EVERY == 0:
+            mx.async_eval([layer.state for layer in cache])
+        return logits.astype(mx.float32)
+
+
+class BatchDecoder:
+    """A sequence's first token comes from the second step after its insertion."""
+
+    def __init__(self, model: Any, max_batch_size: int) -> None:
+        # Sequences end by `remove`, so that the rules for ending are in one place.
+        self._generator = BatchGenerator(
+            _Float32Logits(model),
+            max_tokens=sys.maxsize,
+            completion_batch_size=max_batch_size,
+            prefill_batch_size=max_batch_size,
+            stream=mx.default_stream(mx.default_device()),
+        )
+        self._rows: dict[int, Row] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._generator.prompt_cache_nbytes)
+
+    def insert(self, row: Row, cache: Cache) -> None:
+        *history, last = row.sequence.tokens().tolist()
+        (uid,) = self._generator.insert(
+            [[last]],
+            caches=[cache],
+            all_tokens=[history],
+            samplers=[row.sampler],
+            logits_processors=[[row.process] if row.processes else []],
+        )
+        self._rows[uid] = row
+
+    def step(self) -> list[Decoded]:
+        _, responses = self._generator.next()
+        return [self._rows[response.uid].collect(response.token) for response in responses]
+
+    def remove(self, sequence: Sequence, *, keep_cache: bool) -> tuple[Cache, int] | None:
+        uid = next(uid for uid, row in self._rows.items() if row.sequence is sequence)
+        del self._rows[uid]
+        removed = self._generator.remove([uid], return_prompt_caches=keep_cache)
+        return (removed[uid][0], len(removed[uid][1])) if keep_cache else None
+
+    def close(self) -> None:
+        self._generator.close()
+
+
+class SingleDecoder:
+    """For models whose caches cannot be merged into a batch."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = _Float32Logits(model)
+        self._row: Row | None = None
+        self._cache: Cache = []
+
+    @property
+    def nbytes(self) -> int:
+        return caches.size_bytes(self._cache)
+
+    def insert(self, row: Row, cache: Cache) -> None:
+        self._row, self._cache = row, cache
+
+    def step(self) -> list[Decoded]:
+        if (row := self._row) is None:
+            return []
+        last = mx.array((row.sequence.output or row.sequence.request.prompt)[-1:])
+        logits = self._model(last[None], self._cache)[:, -1]
+        if row.processes:
+            logits = row.process(last, logits)
+        return [row.collect(int(row.sampler(logits - mx.logsumexp(logits))[0]))]
+
+    def remove(self, sequence: Sequence, *, keep_cache: bool) -> tuple[Cache, int] | None:
+        cache, self._cache, self._row = self._cache, [], None
+        return (cache, sequence.length - 1) if keep_cache else None
+
+    def close(self) -> None:
+        self._cache, self._row = [], None

@@ -1,0 +1,148 @@
+"""One model on this machine, as the event loop sees it."""
+
+import asyncio
+import contextlib
+import functools
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+from servicer.backend import TokenRequest, Update
+from servicer.config import ModelConfig
+from servicer.engine.grammar import compile_grammar
+from servicer.engine.mailbox import BEAT_INTERVAL_S, Mailbox
+from servicer.engine.sequence import Sequence
+from servicer.engine.thread import EngineThread
+from servicer.errors import FleetError, UnavailableError
+from servicer.machine import this_machine
+from servicer.models.catalog import ServedModel, open_model
+from servicer.models.source import Progress, fetch
+from servicer.status import Load, WorkerState, WorkerStatus
+
+Obtain = Callable[[ModelConfig, Progress], Awaitable[Path]]
+
+
+async def download(config: ModelConfig, on_progress: Progress) -> Path:
+    return await asyncio.to_thread(fetch, config, weights=True, on_progress=on_progress)
+
+
+class Engine:
+    def __init__(self, config: ModelConfig, *, worker_id: str, memory_share: float = 1.0) -> None:
+        """`memory_share` is the part of the machine's memory that is this model's."""
+        self._config = config
+        self._worker_id = worker_id
+        self._memory_share = memory_share
+        self._machine = this_machine()
+        self._state: WorkerState = "loading"
+        self._detail = ""
+        self._progress: float | None = None
+        self._model: ServedModel | None = None
+        self._thread: EngineThread | None = None
+        self._post: deque[tuple[Mailbox, Update | FleetError]] = deque()
+        self._delivery_due = False
+
+    async def start(self, obtain: Obtain = download) -> None:
+        """Fetch, load and warm up the model. After a failure this may be called again."""
+        try:
+            folder = await obtain(self._config, self._note_download)
+            self._progress = None
+            if self._state != "failed":
+                self._state = "loading"
+            local = self._config.model_copy(update={"model": str(folder)})
+            model = await asyncio.to_thread(open_model, local)
+            thread = EngineThread(
+                model, folder, node=self._machine.name, memory_share=self._memory_share
+            )
+            await asyncio.wrap_future(thread.loaded)
+        except Exception as error:
+            self._state, self._detail, self._progress = "failed", str(error), None
+            raise UnavailableError(self._detail) from error
+        self._model, self._thread, self._state, self._detail = model, thread, "serving", ""
+
+    async def stop(self) -> None:
+        if self._thread:
+            await asyncio.to_thread(self._thread.stop)
+
+    @property
+    def fault(self) -> str | None:
+        """Why an engine that once served no longer can."""
+        return self._thread.fault if self._thread else None
+
+    def status(self) -> WorkerStatus:
+        fault = self.fault
+        return WorkerStatus(
+            worker_id=self._worker_id,
+            model=self._config.name,
+            machine=self._machine,
+            state="failed" if fault else self._state,
+            detail=fault or self._detail,
+            progress=self._progress,
+            load=self._thread.load if self._thread else Load(),
+        )
+
+    async def generate(self, request: TokenRequest) -> AsyncGenerator[Update, None]:
+        thread = self._serving_thread()
+        grammar = None
+        if request.grammar:
+            compiling = asyncio.ensure_future(asyncio.to_thread(self._compile, request.grammar))
+            while not (await asyncio.wait([compiling], timeout=BEAT_INTERVAL_S))[0]:
+                yield Update()
+            grammar = compiling.result()
+        mailbox = Mailbox()
+        send = functools.partial(self._send, asyncio.get_running_loop(), mailbox)
+        sequence = Sequence(request, send, grammar)
+        try:
+            thread.call(lambda batch: batch.add(sequence))
+            while True:
+                update = await mailbox.take()
+                yield update
+                if update.finish:
+                    return
+                if not update.tokens:
+                    self._serving_thread()
+        finally:
+            sequence.over = True
+
+    async def flush_cache(self) -> int:
+        if self._thread is None:
+            return 0
+        flushing = asyncio.wrap_future(self._thread.call(lambda batch: batch.flush_cache()))
+        while not (await asyncio.wait([flushing], timeout=BEAT_INTERVAL_S))[0]:
+            self._serving_thread()
+        return flushing.result()
+
+    def _serving_thread(self) -> EngineThread:
+        if self._thread is None or self._thread.fault:
+            status = self.status()
+            cause = status.detail or f"it is still {status.state}"
+            raise UnavailableError(f"The model {status.model} is not available: {cause}")
+        return self._thread
+
+    def _note_download(self, progress: float) -> None:
+        self._state, self._progress = "downloading", progress
+
+    def _compile(self, grammar: str) -> Any:
+        return compile_grammar(self._grammar_tokenizer, grammar)
+
+    @functools.cached_property
+    def _grammar_tokenizer(self) -> Any:
+        assert self._model is not None
+        facts = self._model.facts
+        return self._model.tokenizer.grammar_tokenizer(facts.vocab_size, facts.eos_token_ids)
+
+    def _send(
+        self, loop: asyncio.AbstractEventLoop, mailbox: Mailbox, item: Update | FleetError
+    ) -> None:
+        """Runs on the MLX thread. The rows of one step share one wake-up of the loop."""
+        self._post.append((mailbox, item))
+        if not self._delivery_due:
+            self._delivery_due = True
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        self._delivery_due = False
+        while self._post:
+            mailbox, item = self._post.popleft()
+            mailbox.put(item)

@@ -1,0 +1,83 @@
+"""Carries one sequence's updates to its reader, merging them so that messages stay few."""
+
+import asyncio
+
+from servicer.backend import Admission, FinishReason, TokenLogprob, Update
+from servicer.errors import FleetError
+
+# A message through Ray costs as much CPU as several tokens, so tokens after the first wait.
+FLUSH_INTERVAL_S = 0.05
+BEAT_INTERVAL_S = 1.0
+
+
+class Mailbox:
+    """Belongs to one event loop."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._tokens: list[int] = []
+        self._logprobs: list[TokenLogprob] = []
+        self._prompt_logprobs: tuple[TokenLogprob, ...] | None = None
+        self._admission: Admission | None = None
+        self._finish: FinishReason | None = None
+        self._error: FleetError | None = None
+        self._next_flush = 0.0
+        self._reader: asyncio.Future[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    def put(self, item: Update | FleetError) -> None:
+        due_before = self._due()
+        if isinstance(item, FleetError):
+            self._error = self._error or item
+        else:
+            self._tokens += item.tokens
+            self._logprobs += item.logprobs
+            self._admission = item.admission or self._admission
+            self._finish = item.finish or self._finish
+            if item.prompt_logprobs is not None:
+                self._prompt_logprobs = item.prompt_logprobs
+        if self._reader and (due := self._due()) != due_before and due is not None:
+            self._wake_at(due)
+
+    async def take(self) -> Update:
+        """The next update, or a beat after a second without one."""
+        now, due = self._loop.time(), self._due()
+        if due is None or due > now:
+            self._reader = self._loop.create_future()
+            self._wake_at(now + BEAT_INTERVAL_S if due is None else due)
+            try:
+                await self._reader
+            finally:
+                self._reader = None
+                if self._timer:
+                    self._timer.cancel()
+        if self._error and not (self._tokens or self._finish):
+            raise self._error
+        update = Update(
+            tuple(self._tokens),
+            tuple(self._logprobs),
+            self._prompt_logprobs,
+            self._admission,
+            finish=self._finish,
+        )
+        if update.tokens:
+            self._next_flush = self._loop.time() + FLUSH_INTERVAL_S
+        self._tokens, self._logprobs, self._prompt_logprobs, self._admission = [], [], None, None
+        return update
+
+    def _due(self) -> float | None:
+        if self._error or self._finish:
+            return 0.0
+        return self._next_flush if self._tokens else None
+
+    def _wake_at(self, when: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if when <= self._loop.time():
+            self._wake()
+        else:
+            self._timer = self._loop.call_at(when, self._wake)
+
+    def _wake(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)

@@ -1,0 +1,36 @@
+"""Describes the machine that this process runs on."""
+
+import contextlib
+import os
+import platform
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from servicer.status import Machine
+
+NAME_VARIABLE = "MLX_FLEET_NODE_NAME"
+
+
+def this_machine() -> Machine:
+    name = os.environ.get(NAME_VARIABLE) or socket.gethostname().removesuffix(".local")
+    return Machine(name, _chip(), psutil.virtual_memory().total)
+
+
+def _chip() -> str:
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        if sys.platform == "darwin":
+            return _apple_chip()
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def _apple_chip() -> str:
+    # close_fds=False lets Python use posix_spawn: a fork is not safe once MLX has started.
+    command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+    return subprocess.check_output(command, text=True, timeout=5, close_fds=False).strip()

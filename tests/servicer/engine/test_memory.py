@@ -1,0 +1,98 @@
+import asyncio
+import gc
+
+import mlx.core as mx
+import pytest
+
+from servicer.engine import device
+from servicer.engine.batch import Batch
+from servicer.engine.memory import KvCost
+from servicer.errors import ContextLengthError, UnavailableError
+from tests.support.engines import (
+    KINDS,
+    collect,
+    random_prompt,
+    reference,
+    running_engine,
+    token_request,
+)
+
+# Two layers of two heads of 16 float32 values, for keys and for values.
+PLAIN_COST = KvCost(bytes_per_token=2 * 2 * 16 * 4 * 2)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_a_mixed_load_under_a_tiny_budget_is_right_and_within_it(
+    tiny_model, kind, monkeypatch
+):
+    async with running_engine(tiny_model(kind)) as engine:
+        cost = engine._thread.call(lambda batch: batch._runner.cost).result()
+    budget = cost.batch_bytes(3, 60)
+    used, preempted = [], []
+
+    def spy(name, record):
+        original = getattr(Batch, name)
+
+        def watched(batch, *args):
+            result = original(batch, *args)
+            record.append(batch.load().kv_bytes)
+            return result
+
+        monkeypatch.setattr(Batch, name, watched)
+
+    spy("_prefill", used), spy("_decode", used), spy("_requeue", preempted)
+    work = [(20, 70), (22, 70), (24, 70), (280, 10), (3, 30), (50, 5), (120, 20)]
+    prompts = [random_prompt(length, seed=length) for length, _ in work]
+    async with running_engine(tiny_model(kind), kv_cache_budget=budget) as engine:
+        requests = [token_request(p, count) for p, (_, count) in zip(prompts, work, strict=True)]
+        outputs = await asyncio.gather(*(collect(engine, request) for request in requests))
+    for prompt, (_, count), output in zip(prompts, work, outputs, strict=True):
+        assert output.tokens == reference(tiny_model(kind), prompt, count)[0]
+    assert preempted
+    assert budget / 2 < max(used) <= budget
+
+
+async def test_a_prompt_that_can_never_fit_is_refused_and_an_output_stops_at_the_budget(tiny_model):
+    budget = PLAIN_COST.batch_bytes(1, 40)
+    async with running_engine(tiny_model(), kv_cache_budget=budget) as engine:
+        with pytest.raises(ContextLengthError, match=f"50 tokens need 157,184 bytes.*{budget:,}"):
+            await collect(engine, token_request(random_prompt(50, seed=0)))
+        output = await collect(engine, token_request(random_prompt(30, seed=0), 100))
+    assert (len(output.tokens), output.finish) == (10, "length")
+
+
+async def test_a_budget_that_holds_no_request_fails_the_load(tiny_model):
+    with pytest.raises(UnavailableError, match="Raise kv_cache_budget"):
+        async with running_engine(tiny_model(), kv_cache_budget="10KB"):
+            pass
+
+
+async def test_memory_stays_flat_over_ten_thousand_tokens_of_a_recurrent_model(tmp_path):
+    from tests.support.tiny_models import write_tiny_model
+
+    # With one narrow attention layer, nearly all growth would be a leak.
+    folder = write_tiny_model(
+        tmp_path, "recurrent", num_attention_heads=1, num_key_value_heads=1, head_dim=4
+    )
+    samples, count = [], 0
+    async with running_engine(folder) as engine:
+        async for update in engine.generate(token_request((5, 6, 7), 10_000)):
+            count += len(update.tokens)
+            if count // 1000 > len(samples) and not update.finish:
+                gc.collect()
+                measure = engine._thread.call(lambda b: mx.get_active_memory() - b.load().kv_bytes)
+                samples.append(await asyncio.wrap_future(measure))
+    assert count == 10_000
+    assert len(samples) >= 8
+    assert max(samples) - samples[0] < 1 << 20
+
+
+@pytest.mark.parametrize(("choice", "wired"), [("weights", 300), ("all", 1600), ("none", 0)])
+def test_on_a_stand_in_for_metal_the_chosen_memory_is_wired(monkeypatch, choice, wired):
+    calls = {}
+    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 1600})
+    monkeypatch.setattr(mx, "set_wired_limit", lambda n: calls.update(wired=n))
+    monkeypatch.setattr(mx, "set_cache_limit", lambda n: calls.update(pool=n))
+    device.limit_memory(choice, weight_bytes=300)
+    assert calls == {"wired": wired, "pool": 100}

@@ -1,0 +1,79 @@
+"""Runs the real engine, and mlx-lm's own generator as the independent answer."""
+
+import contextlib
+import functools
+import random
+from dataclasses import dataclass, field
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.generate import generate_step
+from mlx_lm.utils import load_model
+
+from servicer.backend import Sampling, TokenRequest
+from servicer.config import ModelConfig
+from servicer.engine.engine import Engine
+from tests.support.tiny_models import VOCAB_SIZE
+
+GREEDY = Sampling(temperature=0)
+KINDS = ["plain", "sliding", "recurrent"]
+
+
+def random_prompt(length, seed):
+    generator = random.Random(seed)
+    return tuple(generator.randrange(3, VOCAB_SIZE) for _ in range(length))
+
+
+def token_request(prompt, max_tokens=12, sampling=GREEDY, **fields):
+    return TokenRequest("id", "tiny", tuple(prompt), max_tokens, sampling, **fields)
+
+
+@functools.cache
+def reference_model(folder):
+    return load_model(folder)[0]
+
+
+def reference(folder, prompt, count):
+    """Greedy tokens and their rows of log-probabilities, from mlx-lm."""
+    steps = list(generate_step(mx.array(prompt), reference_model(folder), max_tokens=count))
+    return [int(token) for token, _ in steps], np.array(mx.stack([row for _, row in steps]))
+
+
+@contextlib.asynccontextmanager
+async def running_engine(folder, **settings):
+    engine = Engine(ModelConfig(model=str(folder), name="tiny", **settings), worker_id="test")
+    await engine.start()
+    try:
+        yield engine
+    finally:
+        await engine.stop()
+
+
+@dataclass
+class Output:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: tuple | None = None
+    cached_tokens: int = 0
+    finish: str | None = None
+
+
+async def collect(backend, request, *, leave_after=None, into=None):
+    output = into or Output()
+    async with contextlib.aclosing(backend.generate(request)) as updates:
+        async for update in updates:
+            output.tokens += update.tokens
+            output.logprobs += update.logprobs
+            output.finish = update.finish
+            if update.prompt_logprobs is not None:
+                output.prompt_logprobs = update.prompt_logprobs
+            if update.admission:
+                output.cached_tokens = update.admission.cached_tokens
+            if leave_after is not None and len(output.tokens) >= leave_after:
+                break
+    return output
+
+
+def is_idle(engine):
+    load = engine.status().load
+    return load.running == load.waiting == 0
