@@ -66,7 +66,8 @@ class Template:
             return rest, tools
         merged: list[Json] = []
         for role, run in itertools.groupby(rest, lambda message: message["role"]):
-            merged += run if role == "tool" else [_merge(list(run))]
+            turns = list(run)
+            merged += turns if role == "tool" else [_merge(turns)]
         return merged, tools
 
     def render(self, chat: Chat) -> str:

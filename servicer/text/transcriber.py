@@ -20,6 +20,7 @@ class MarkupTranscriber:
 
     def __init__(self, tokenizer: Tokenizer, markup: Markup, stop: Sequence[str] = ()) -> None:
         self.stop_string: str | None = None
+        self.reasoning_tokens = 0
         self._tokenizer = tokenizer
         self._markup = markup
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -37,9 +38,11 @@ class MarkupTranscriber:
         self._parts: list[Part] = []
 
     def feed(self, token: int) -> list[Part]:
+        was_reasoning = self._section == REASONING
         special = self._tokenizer.special_tokens.get(token)
         if special is None or self._section == TOOL or special in self._sought:
             self._read(self._decoder.decode(self._tokenizer.token_bytes(token)))
+        self.reasoning_tokens += was_reasoning or self._section == REASONING
         return self._take()
 
     def finish(self, *, cut_off: bool) -> list[Part]:

@@ -1,0 +1,154 @@
+"""The requests of Anthropic's /v1/messages, in the terms of a chat."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from servicer import limits
+from servicer.errors import InvalidRequestError
+from servicer.http.dialects.messages_reply import MessagesReply
+from servicer.http.dialects.parameters import Effort, Fields, Integer, Parameters, format_schema
+from servicer.http.exchange import Plan
+from servicer.requests.call import Call
+from servicer.service import Service
+from servicer.text.fields import Json, objects, optional, required, unsupported
+from servicer.text.messages import content_text, part_text
+from servicer.text.prompts import chat_prompt, count_chat_tokens
+
+
+class ThinkingSetting(Fields):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
+    display: str = ""
+
+
+class ToolChoice(Fields):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class OutputConfig(Fields):
+    effort: Effort | None = None
+    format: Json = Field(default_factory=dict)
+
+
+class MessagesParameters(Parameters):
+    REFUSED: ClassVar[Mapping[str, str]] = {
+        "mcp_servers": "Connect to them in the client, and offer their tools.",
+        "container": "The server runs no code.",
+    }
+
+    messages: Any
+    system: Any = None
+    max_tokens: Integer | None = None
+    stop_sequences: Any = None
+    tools: Any = None
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: ThinkingSetting = ThinkingSetting()
+    output_config: OutputConfig = OutputConfig()
+    # The name that output_config.format had while it was in beta.
+    output_format: Json = Field(default_factory=dict)
+    chat_template_kwargs: Json = Field(default_factory=dict)
+
+
+async def prepare(service: Service, body: Json, request_id: str) -> Plan:
+    asked = MessagesParameters.read(body)
+    model = await service.catalog.get(asked.model)
+    output_format = asked.output_config.format or asked.output_format
+    prompt = await chat_prompt(
+        model,
+        **await asyncio.to_thread(_as_chat, asked),
+        stop=asked.stop_sequences,
+        json_schema=format_schema(output_format, "output_config.format", nested=False),
+        parallel_tool_calls=not asked.tool_choice.disable_parallel_tool_use,
+    )
+    call = Call(model, [prompt], asked.options(asked.max_tokens))
+    reply = MessagesReply(request_id, model.name, show_thinking=asked.thinking.display != "omitted")
+    return Plan(call, reply, asked.stream)
+
+
+async def count_tokens(service: Service, body: Json) -> int:
+    asked = MessagesParameters.read(body)
+    model = await service.catalog.get(asked.model)
+    return await count_chat_tokens(model, **await asyncio.to_thread(_as_chat, asked))
+
+
+def _as_chat(asked: MessagesParameters) -> Json:
+    if not asked.messages:
+        raise InvalidRequestError("messages must hold at least one message.", "messages")
+    if isinstance(asked.messages, list):
+        limits.require_at_most(len(asked.messages), limits.MESSAGES, "messages", "messages")
+    system = content_text(asked.system, "system")
+    messages = [{"role": "system", "content": system}] if system else []
+    for message, place in objects(asked.messages, "messages"):
+        messages += _chat_messages(message, place)
+    # An assistant's text at the end is the beginning of the reply.
+    last = messages[-1]
+    prefilled = last["role"] == "assistant" and not last.get("tool_calls")
+    if prefilled and not last["content"]:
+        messages, prefilled = messages[:-1], False
+
+    variables: Json = {"enable_thinking": asked.thinking.type != "disabled"}
+    if asked.output_config.effort:
+        variables["reasoning_effort"] = asked.output_config.effort
+    choice = asked.tool_choice
+    named = {"type": "function", "function": {"name": choice.name}}
+    return {
+        "messages": messages,
+        "tools": [_chat_tool(tool, place) for tool, place in objects(asked.tools, "tools")],
+        "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
+        "chat_template_kwargs": {**variables, **asked.chat_template_kwargs},
+        "continue_final_message": prefilled,
+    }
+
+
+def _chat_messages(message: Json, place: str) -> list[Json]:
+    """Each tool result is a message of its own, before the rest of its turn."""
+    role, content = message.get("role"), message.get("content")
+    if role not in ("user", "assistant", "system"):
+        raise unsupported(role, f"{place}.role", "The roles are user, assistant and system.")
+    if not isinstance(content, list):
+        return [{"role": role, "content": content_text(content, f"{place}.content")}]
+    texts, thoughts, calls, results = [], [], [], []
+    for block, at in objects(content, f"{place}.content"):
+        kind = block.get("type")
+        if kind == "tool_result":
+            results.append(_tool_result(block, at))
+        elif kind == "tool_use" and role == "assistant":
+            function = {"name": required(block, "name", str, at), "arguments": block.get("input")}
+            calls.append({"id": optional(block, "id", str, at), "function": function})
+        elif kind == "thinking":
+            thoughts.append(optional(block, "thinking", str, at))
+        elif kind != "redacted_thinking":
+            texts.append(part_text(block, at))
+    turn = {
+        "role": role,
+        "content": "\n".join(filter(None, texts)),
+        "reasoning_content": "\n".join(filter(None, thoughts)),
+        "tool_calls": calls,
+    }
+    return results if results and not (turn["content"] or calls) else [*results, turn]
+
+
+def _tool_result(block: Json, place: str) -> Json:
+    content = content_text(block.get("content"), f"{place}.content")
+    return {
+        "role": "tool",
+        "tool_call_id": optional(block, "tool_use_id", str, place),
+        "content": f"Error: {content}" if block.get("is_error") else content,
+    }
+
+
+def _chat_tool(tool: Json, place: str) -> Json:
+    if (kind := tool.get("type") or "custom") != "custom":
+        raise unsupported(kind, f"{place}.type", "Only tools with an input_schema are supported.")
+    return {
+        "function": {
+            "name": required(tool, "name", str, place),
+            "description": optional(tool, "description", str, place),
+            "parameters": optional(tool, "input_schema", dict, place),
+            "strict": optional(tool, "strict", bool, place),
+        }
+    }

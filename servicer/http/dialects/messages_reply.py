@@ -1,0 +1,117 @@
+"""The reply and the events of Anthropic's /v1/messages."""
+
+import json
+
+from servicer.errors import FleetError
+from servicer.http.encoding import Event
+from servicer.http.errors import anthropic_error
+from servicer.requests.choice import Delta, Finish
+from servicer.requests.trace import Usage
+from servicer.text.fields import Json
+from servicer.text.parts import Text, ToolCall, joined
+
+# Clients drop a thinking block whose signature is empty. Nothing here checks one.
+SIGNATURE = "unsigned"
+
+
+class MessagesReply:
+    def __init__(self, request_id: str, model: str, *, show_thinking: bool) -> None:
+        self._head = {
+            "id": f"msg_{request_id}",
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+        }
+        self._show_thinking = show_thinking
+        self._blocks: list[Json] = []
+        # The kind of the block that is still growing, and its text so far.
+        self._open: str | None = None
+        self._pieces: list[str] = []
+        self._stop: Json = {"stop_reason": None, "stop_sequence": None}
+
+    def begin(self, usage: Usage) -> list[Event]:
+        start = {**_usage(usage), "output_tokens": 0}
+        message = {**self._head, "content": [], **self._stop, "usage": start}
+        return [{"type": "message_start", "message": message}]
+
+    def read(self, delta: Delta) -> list[Event]:
+        events: list[Event] = []
+        for part in joined(delta.parts):
+            if isinstance(part, ToolCall):
+                events += self._close() + self._tool_use(part)
+                continue
+            kind = "text" if isinstance(part, Text) else "thinking"
+            if kind != self._open:
+                events += self._close()
+                signature = {"signature": ""} if kind == "thinking" else {}
+                events.append(self._start({"type": kind, kind: "", **signature}))
+                self._open = kind
+            if kind == "text" or self._show_thinking:
+                self._pieces.append(part.text)
+                events.append(self._delta({"type": f"{kind}_delta", kind: part.text}))
+        if delta.finish:
+            events += self._close()
+            self._note_stop(delta.finish)
+        return events
+
+    def keep_alive(self) -> list[Event]:
+        return [{"type": "ping"}]
+
+    def end(self, usage: Usage) -> list[Event]:
+        return [
+            {"type": "message_delta", "delta": self._stop, "usage": _usage(usage)},
+            {"type": "message_stop"},
+        ]
+
+    def fail(self, error: FleetError) -> list[Event]:
+        return [anthropic_error(error)]
+
+    def body(self, usage: Usage) -> Json:
+        return {**self._head, "content": self._blocks, **self._stop, "usage": _usage(usage)}
+
+    def _tool_use(self, call: ToolCall) -> list[Event]:
+        block = {"type": "tool_use", "id": call.id, "name": call.name, "input": {}}
+        start = self._start(block)
+        self._blocks[-1]["input"] = json.loads(call.arguments)
+        arguments = self._delta({"type": "input_json_delta", "partial_json": call.arguments})
+        return [start, arguments, self._block_event("content_block_stop")]
+
+    def _start(self, block: Json) -> Json:
+        self._blocks.append(dict(block))
+        return self._block_event("content_block_start", content_block=block)
+
+    def _delta(self, change: Json) -> Json:
+        return self._block_event("content_block_delta", delta=change)
+
+    def _close(self) -> list[Event]:
+        if self._open is None:
+            return []
+        events: list[Event] = []
+        self._blocks[-1][self._open] = "".join(self._pieces)
+        if self._open == "thinking":
+            self._blocks[-1]["signature"] = SIGNATURE
+            events.append(self._delta({"type": "signature_delta", "signature": SIGNATURE}))
+        self._open, self._pieces = None, []
+        return [*events, self._block_event("content_block_stop")]
+
+    def _block_event(self, kind: str, **fields: Json) -> Json:
+        return {"type": kind, "index": len(self._blocks) - 1, **fields}
+
+    def _note_stop(self, finish: Finish) -> None:
+        if finish.reason == "length":
+            self._stop = {"stop_reason": "max_tokens", "stop_sequence": None}
+        elif any(block["type"] == "tool_use" for block in self._blocks):
+            self._stop = {"stop_reason": "tool_use", "stop_sequence": None}
+        else:
+            reason = "end_turn" if finish.stop_string is None else "stop_sequence"
+            self._stop = {"stop_reason": reason, "stop_sequence": finish.stop_string}
+
+
+def _usage(usage: Usage) -> Json:
+    # Unlike OpenAI's, Anthropic's count of input leaves out what was read from the cache.
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.completion_tokens,
+    }
