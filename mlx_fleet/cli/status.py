@@ -2,8 +2,8 @@
 
 import contextlib
 import json
-import time
 from collections.abc import Iterator
+from time import sleep
 from typing import Annotated, Any
 
 import httpx
@@ -54,7 +54,7 @@ def _reports(client: httpx.Client, first: dict[str, Any]) -> Reports:
     """A watch outlives a restart of the fleet, so a failure is one more thing to show."""
     yield first
     while True:
-        time.sleep(REFRESH_S)
+        sleep(REFRESH_S)
         try:
             yield fetch_report(client)
         except EndpointError as error:

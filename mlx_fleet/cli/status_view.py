@@ -23,26 +23,28 @@ COLOURS = {
     "refused": "yellow",
     "failed": "red",
 }
-LEVELS = "▁▂▃▄▅▆▇█"
+LEVELS = "▁▂▃▄▅▆▇"
 RECENT_S = 10
 EVENTS = 4
 REQUESTS = 8
 # Narrower terminals leave out the columns that matter least.
 WIDE = 110
+ELASTIC = ("Machine", "Chip", "Model", "Served by", "Event")
 
 
 def report_view(report: Json, *, width: int, height: int | None = None) -> RenderableType:
     """With a height, the list of requests takes the lines that the rest leaves."""
     notes, events = _notes(report), report["events"][-EVENTS:]
     machines = _machines(report, wide=width >= WIDE)
-    parts: list[RenderableType] = [_headline(report), "", _plots(report["history"], width)]
+    models = _text(", ".join(model["name"] for model in report["models"]))
+    parts: list[RenderableType] = [_headline(report), models, "", _plots(report["history"], width)]
     if machines.row_count:
         parts += ["", machines]
     if notes:
         parts += ["", *notes]
     count = REQUESTS
     if height is not None:
-        count = max(height - 11 - machines.row_count - len(notes) - len(events), 1)
+        count = max(height - 12 - machines.row_count - len(notes) - len(events), 1)
     if report["recent_requests"]:
         parts += ["", _requests(report["recent_requests"][:count], wide=width >= WIDE)]
     if events:
@@ -73,14 +75,14 @@ def _plots(history: Json, width: int) -> Table:
     recent = rates[-RECENT_S // history["step_s"] :]
     rate = sum(recent) / len(recent)
     latest = next((wait for wait in reversed(waits) if wait is not None), None)
-    columns = min(max(width - 30, 10), len(rates) // 2)
+    columns = min(max(width - 34, 10), len(rates) // 2)
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="dim")
     grid.add_column(style="bold", justify="right")
-    grid.add_row(
-        "Throughput", f"{speed(rate) if rate else 0} tok/s", _spark(rates, columns, "blue")
-    )
-    grid.add_row("First token", duration(latest), _spark(waits, columns, "magenta"))
+    span = Text(duration(len(rates) * history["step_s"]), "dim")
+    throughput = f"{speed(rate) if rate else 0} tok/s"
+    grid.add_row("Throughput", throughput, _spark(rates, columns, "blue"), span)
+    grid.add_row("First token", duration(latest), _spark(waits, columns, "magenta"), span)
     return grid
 
 
@@ -108,7 +110,8 @@ def _machines(report: Json, *, wide: bool) -> Table:
         return _table(
             rows, ["Machine", "Chip", "Model", "State"], ["Run", "Wait", "Tok/s", "Prefill", "KV"]
         )
-    return _table(rows, ["Machine", "Model", "State"], ["Run", "Wait", "Tok/s", "KV"])
+    second = "Model" if len(report["models"]) > 1 else "Chip"
+    return _table(rows, ["Machine", second, "State"], ["Run", "Wait", "Tok/s", "KV"])
 
 
 def _machine_cells(machine: Json) -> dict[str, Text]:
@@ -190,7 +193,7 @@ def _table(rows: Sequence[dict[str, Text]], words: list[str], figures: list[str]
     table = Table(box=None, pad_edge=False, header_style="dim")
     for name in words:
         # When the table is too wide, rich takes the room from the columns that may wrap.
-        table.add_column(name, no_wrap=name not in ("Chip", "Model", "Served by", "Event"))
+        table.add_column(name, no_wrap=name not in ELASTIC)
     for name in figures:
         table.add_column(name, justify="right", no_wrap=True)
     for row in rows:

@@ -101,7 +101,7 @@ function showReport(report) {
   say($("#summary"), [
     plural(machines.length, "machine"),
     plural(report.active_requests, "open request"),
-    `${plural(report.generated_tokens, "token")} generated`,
+    plural(report.generated_tokens, "token"),
     `up ${duration(Math.max(report.uptime_s, 1))}`,
   ].join(" · "));
   showPlots(report.history);
