@@ -1,27 +1,37 @@
 """The `args` of serve_config.yaml. docs/configuration.md describes each key."""
 
 import difflib
+import ipaddress
 import platform
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ByteSize,
     ConfigDict,
     Field,
     IPvAnyNetwork,
     SecretStr,
     ValidationError,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
+
+from servicer import spellings
 
 APPLE_SILICON_MODEL = "mlx-community/Qwen3-0.6B-4bit"
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-Replicas = Annotated[int, Field(ge=0)] | Literal["all"]
+Replicas = Annotated[int | Literal["all"], BeforeValidator(spellings.replica_count)]
 Seconds = Annotated[float, Field(gt=0)]
+Size = Annotated[ByteSize, BeforeValidator(spellings.size_in_bytes)]
+Text = Annotated[str, BeforeValidator(spellings.as_text)]
+Key = Annotated[SecretStr, BeforeValidator(spellings.as_text)]
 
 
 class ConfigError(ValueError):
@@ -35,12 +45,22 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, data: Any) -> Any:
-        for key in data if isinstance(data, Mapping) else ():
+    def _check_keys(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        for key in data:
             if key not in cls.model_fields:
-                (nearest,) = difflib.get_close_matches(str(key), cls.model_fields, 1, cutoff=0)
-                raise ValueError(f"unknown key {key!r}; the nearest known key is {nearest!r}")
-        return data
+                raise ValueError(unknown_key(key, cls.model_fields))
+        # YAML gives None for a key with nothing after it.
+        return {key: value for key, value in data.items() if value is not None}
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_yes_for_one(cls, value: Any, info: ValidationInfo) -> Any:
+        field = cls.model_fields[str(info.field_name)]
+        if isinstance(value, bool) and field.annotation is not bool:
+            raise ValueError("this key does not take true, false, yes, no, on or off")
+        return value
 
 
 class SamplingDefaults(Section):
@@ -56,8 +76,8 @@ class SamplingDefaults(Section):
 
 
 class ModelConfig(Section):
-    model: str = Field(min_length=1)
-    name: str = ""
+    model: Text = Field(min_length=1)
+    name: Text = ""
     min_replicas: Replicas = 1
     max_replicas: Replicas = "all"
     sampling_defaults: Literal["model", "openai"] = "model"
@@ -67,9 +87,9 @@ class ModelConfig(Section):
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     max_context_length: int | None = Field(None, ge=2)
 
-    memory: ByteSize | None = None
-    kv_cache_budget: ByteSize | None = Field(None, gt=0)
-    prefix_cache_size: ByteSize | None = None
+    memory: Size | None = None
+    kv_cache_budget: Size | None = Field(None, gt=0)
+    prefix_cache_size: Size | None = None
     wired_memory: Literal["weights", "all", "none"] = "weights"
     max_batch_size: int = Field(32, ge=1, le=1024)
     prefill_chunk_s: Seconds = 0.5
@@ -78,6 +98,16 @@ class ModelConfig(Section):
     target_requests_per_replica: float = Field(4, gt=0)
     scale_up_delay_s: float = Field(5, ge=0)
     scale_down_delay_s: float = Field(600, ge=0)
+
+    @field_validator("model")
+    @classmethod
+    def _find_model(cls, model: str, info: ValidationInfo) -> str:
+        return spellings.model_reference(model, _folder(info))
+
+    @field_validator("sampling_defaults", "dtype", "wired_memory", mode="before")
+    @classmethod
+    def _ignore_case(cls, choice: Any) -> Any:
+        return choice.strip().lower() if isinstance(choice, str) else choice
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -96,12 +126,40 @@ class ModelConfig(Section):
 class FleetConfig(Section):
     models: list[ModelConfig] = Field(min_length=1)
     enable_request_statistics: bool = False
-    api_keys: list[SecretStr] = []
-    api_keys_file: str | None = None
+    api_keys: list[Key] = []
+    api_keys_file: Text | None = None
     trusted_networks: list[IPvAnyNetwork] = []
-    allowed_hosts: list[str] = []
-    cors_origins: list[str] = []
+    allowed_hosts: list[Text] = []
+    cors_origins: list[Text] = []
     worker_wait_s: Seconds = 120
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _list_models(cls, models: Any) -> Any:
+        entries = spellings.as_list(models)
+        return [{"model": entry} if isinstance(entry, str) else entry for entry in entries]
+
+    @field_validator("api_keys", "allowed_hosts", "cors_origins", mode="before")
+    @classmethod
+    def _list_entries(cls, entries: Any) -> Any:
+        return spellings.as_list(entries)
+
+    @field_validator("trusted_networks", mode="before")
+    @classmethod
+    def _list_networks(cls, networks: Any) -> Any:
+        # People copy an interface's address, 192.168.1.20/24, to mean its network.
+        entries = spellings.as_list(networks)
+        return [ipaddress.ip_network(str(entry).strip(), strict=False) for entry in entries]
+
+    @field_validator("cors_origins")
+    @classmethod
+    def _write_origins_as_browsers_do(cls, origins: list[str]) -> list[str]:
+        return [origin.rstrip("/").lower() for origin in origins]
+
+    @field_validator("api_keys_file")
+    @classmethod
+    def _find_keys_file(cls, path: str | None, info: ValidationInfo) -> str | None:
+        return spellings.absolute_path(path, _folder(info)) if path else None
 
     @model_validator(mode="after")
     def _refuse_repeated_names(self) -> Self:
@@ -112,9 +170,10 @@ class FleetConfig(Section):
         return self
 
 
-def parse_config(args: Mapping[str, Any]) -> FleetConfig:
+def parse_config(args: Mapping[str, Any], *, folder: Path | None = None) -> FleetConfig:
+    """Relative paths start at `folder`, or else at the working folder."""
     try:
-        return FleetConfig.model_validate(args)
+        return FleetConfig.model_validate(args, context={"folder": folder})
     except ValidationError as error:
         raise ConfigError(f"The mlx-fleet configuration is wrong. {describe(error)}") from None
 
@@ -127,3 +186,12 @@ def describe(error: ValidationError) -> str:
         message = fault["msg"].removeprefix("Value error, ")
         faults.append(f"{place}: {message}" if place else message)
     return "; ".join(faults) + "."
+
+
+def unknown_key(key: object, known: Iterable[str]) -> str:
+    (nearest,) = difflib.get_close_matches(str(key), list(known), 1, cutoff=0)
+    return f"unknown key {key!r}; the nearest known key is {nearest!r}"
+
+
+def _folder(info: ValidationInfo) -> Path:
+    return (info.context or {}).get("folder") or Path()

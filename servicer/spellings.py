@@ -1,0 +1,79 @@
+"""Turns the ways in which people write a setting into one form. Each is safe to apply twice."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+HUB_ADDRESS = re.compile(r"(https?://)?(www\.)?(huggingface\.co|hf\.co)/", re.IGNORECASE)
+SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b|b)?", re.IGNORECASE)
+
+
+def model_reference(text: str, folder: Path) -> str:
+    """A Hub id, an absolute path or "auto". A relative path starts at `folder`."""
+    if text.lower() == "auto":
+        return "auto"
+    if address := HUB_ADDRESS.match(text):
+        return _hub_id(text[address.end() :])
+    if text.startswith("file://"):
+        return absolute_path(unquote(urlsplit(text).path), folder)
+    if "://" in text:
+        raise ValueError("an address must be on huggingface.co; download any other to a folder")
+    path = absolute_path(text, folder)
+    if text.startswith(("/", ".", "~")) or os.path.isdir(path):  # noqa: PTH112 (never raises)
+        return path
+    return text.rstrip("/")
+
+
+def absolute_path(text: str, folder: Path) -> str:
+    # Links are kept, so that a model's name does not change when its link is pointed elsewhere.
+    path = os.path.abspath(folder / os.path.expanduser(text))  # noqa: PTH100, PTH111
+    # Dragging a folder into a terminal escapes its spaces.
+    return path if os.path.lexists(path) else path.replace("\\ ", " ")
+
+
+def _hub_id(page: str) -> str:
+    steps = [step for step in re.split(r"[?#]", page)[0].split("/") if step]
+    if not steps or steps[0] in ("datasets", "spaces", "collections", "models"):
+        raise ValueError("this huggingface.co address is not that of a model's page")
+    if len(steps) > 3 and steps[2] in ("tree", "blob", "resolve", "commit") and steps[3] != "main":
+        raise ValueError(
+            f"the address names the revision {steps[3]!r}, and only main can be fetched; "
+            "download that revision to a folder and name the folder"
+        )
+    return "/".join(steps[:2])
+
+
+def size_in_bytes(value: Any) -> int:
+    match = SIZE.fullmatch(str(value).strip())
+    if not match:
+        raise ValueError("write a size such as 8GB, 1.5 GiB or 512MB")
+    number, prefix, binary = match.groups()
+    unit = (1024 if binary else 1000) ** (" kmgt".index((prefix or " ").lower()))
+    if unit == 1 and 0 < float(number) < 1024:
+        raise ValueError(f"{number} would mean bytes; add a unit, as in {number}GB")
+    whole, _, fraction = number.partition(".")
+    return int(int(whole + fraction) * unit // 10 ** len(fraction))
+
+
+def replica_count(value: Any) -> int | str:
+    text = str(value).strip().lower()
+    if text == "all":
+        return text
+    if not re.fullmatch(r"\+?[0-9]+(\.0*)?", text):
+        raise ValueError("write a whole number from 0 up, or 'all'")
+    return int(text.partition(".")[0])
+
+
+def as_list(value: Any) -> Any:
+    """A lone entry stands for a list of one, and an empty entry for nothing."""
+    entries = value if isinstance(value, list | tuple) else [value]
+    return [entry for entry in entries if entry is not None and entry != ""]
+
+
+def as_text(value: Any) -> Any:
+    """YAML reads some words as numbers. Only a whole number can be written back faithfully."""
+    if isinstance(value, bool | float):
+        raise ValueError("YAML did not read this as text; put it in quotes")
+    return str(value).strip() if isinstance(value, int | str) else value
