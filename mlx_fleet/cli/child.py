@@ -1,0 +1,82 @@
+"""A Python process that a command starts, and that never outlives it."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+
+class Child:
+    """The child must end when its standard input closes, as happens if the command is killed."""
+
+    def __init__(
+        self,
+        module: str,
+        arguments: Sequence[str],
+        *,
+        environment: Mapping[str, str],
+        folder: Path,
+        on_line: Callable[[str], None],
+    ) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-m", module, *arguments],
+            env=environment,
+            cwd=folder,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            # Ctrl-C then reaches only the command, which stops its children in order.
+            start_new_session=True,
+        )
+        self._descendants: set[psutil.Process] = set()
+        self._reader = threading.Thread(target=self._read, args=(on_line,), daemon=True)
+        self._reader.start()
+
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def send(self, line: str) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            print(line, file=self._process.stdin, flush=True)
+
+    def stop(self, *, grace_s: float, hurried: Callable[[], bool] = lambda: False) -> None:
+        """Ask the child to end, and after the grace kill what is left of it and its offspring."""
+        assert self._process.stdin
+        if self._process.stdin.closed:
+            return
+        self._note_descendants()
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.close()
+        deadline = time.monotonic() + grace_s
+        while self.is_running() and time.monotonic() < deadline and not hurried():
+            time.sleep(0.05)
+        self._note_descendants()
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        # Ray's workers have process groups of their own. psutil never signals a reused pid.
+        for process in self._descendants:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self._process.wait()
+        self._reader.join(timeout=2)
+
+    def _note_descendants(self) -> None:
+        if self.is_running():
+            with contextlib.suppress(psutil.Error):
+                self._descendants.update(psutil.Process(self._process.pid).children(recursive=True))
+
+    def _read(self, on_line: Callable[[str], None]) -> None:
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                on_line(line.rstrip())

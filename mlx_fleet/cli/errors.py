@@ -1,0 +1,5 @@
+"""How a command fails."""
+
+
+class CommandError(Exception):
+    """A failure whose message says what went wrong and what to do. It prints with no traceback."""

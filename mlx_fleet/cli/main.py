@@ -1,0 +1,50 @@
+"""The entry point. Commands import Ray and MLX only when they run, so that help is quick."""
+
+import sys
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from mlx_fleet.cli import service
+from mlx_fleet.cli.chat import chat
+from mlx_fleet.cli.doctor import doctor
+from mlx_fleet.cli.errors import CommandError
+from mlx_fleet.cli.join import join
+from mlx_fleet.cli.standalone import standalone
+from mlx_fleet.cli.status import status
+from mlx_fleet.cli.up import up
+from servicer.config import ConfigError
+from servicer.errors import FleetError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (up, join, standalone, status, chat, doctor):
+    app.command()(command)
+app.add_typer(service.app, name="service")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"mlx-fleet {metadata.version('mlx-fleet')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _describe(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    """Turn a group of Apple Silicon Macs into one LLM endpoint."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="mlx-fleet")
+    except (CommandError, ConfigError, FleetError, OSError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
