@@ -17,9 +17,12 @@ class AccessRule:
         self._networks = config.trusted_networks
         self._key_digests = [_digest(key) for key in configured_keys(config)]
 
+    def admits(self, *, address: str | None, key: str | None) -> bool:
+        """Pass no address for one that cannot be believed."""
+        return self._trusts(address) or self._accepts(key)
+
     def check(self, *, address: str | None, key: str | None) -> None:
-        """Raise unless the caller is let in. Pass no address for one that cannot be believed."""
-        if self._trusts(address) or self._accepts(key):
+        if self.admits(address=address, key=key):
             return
         if not self._key_digests:
             raise UnauthenticatedError(

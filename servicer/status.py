@@ -36,6 +36,8 @@ class Load:
     prefix_cache_bytes: int = 0
     # The longest sequence that the KV budget holds.
     max_sequence_tokens: int = 0
+    # About how many tokens the prefix cache can hold.
+    prefix_capacity_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 from servicer.backend import TokenRequest, Update
 from servicer.config import FleetConfig
 from servicer.engine.engine import Engine
+from servicer.errors import UnavailableError
 from servicer.status import FleetStatus, Health
 
 
@@ -23,6 +24,13 @@ class LocalBackend:
 
     async def stop(self) -> None:
         await asyncio.gather(*(engine.stop() for engine in self._engines.values()))
+
+    async def until_an_engine_dies(self) -> None:
+        while True:
+            for engine in self._engines.values():
+                if engine.fault:
+                    raise UnavailableError(f"The server cannot go on: {engine.fault}.")
+            await asyncio.sleep(1)
 
     def generate(self, request: TokenRequest) -> AsyncGenerator[Update, None]:
         return self._engines[request.model].generate(request)

@@ -35,6 +35,7 @@ class Batch:
         self._roster = Roster(runner.cost, budget_bytes, runner.max_batch_size)
         limit = budget_bytes // 2 if config.prefix_cache_size is None else config.prefix_cache_size
         self._prefixes = Prefixes(runner, self._roster, limit)
+        self._prefix_capacity = limit // max(1, runner.cost.bytes_per_token)
         self._planner = Planner(
             self._roster, self._prefixes, runner.pace, chunk_s=config.prefill_chunk_s, node=node
         )
@@ -90,6 +91,7 @@ class Batch:
             kv_budget_bytes=roster.budget_bytes,
             prefix_cache_bytes=self._prefixes.nbytes,
             max_sequence_tokens=self._max_length,
+            prefix_capacity_tokens=self._prefix_capacity,
         )
 
     def close(self) -> None:

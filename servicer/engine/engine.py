@@ -24,7 +24,17 @@ Obtain = Callable[[ModelConfig, Progress], Awaitable[Path]]
 
 
 async def download(config: ModelConfig, on_progress: Progress) -> Path:
-    return await asyncio.to_thread(fetch, config, weights=True, on_progress=on_progress)
+    abandoned = False
+
+    def report(progress: float) -> None:
+        if abandoned:  # the only way to end the thread, which the process waits for
+            raise InterruptedError
+        on_progress(progress)
+
+    try:
+        return await asyncio.to_thread(fetch, config, weights=True, on_progress=report)
+    finally:
+        abandoned = True
 
 
 class Engine:

@@ -1,0 +1,86 @@
+from google.protobuf import struct_pb2 as _struct_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class GetRequestStatsRequest(_message.Message):
+    __slots__ = ("request_id",)
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    def __init__(self, request_id: _Optional[str] = ...) -> None: ...
+
+class RequestStats(_message.Message):
+    __slots__ = ("request_id", "model", "engine", "front", "request_received_timestamp_s", "first_token_generated_timestamp_s", "request_finished_timestamp_s", "response_sent_timestamp_s", "prompt_tokens", "completion_tokens", "cached_tokens", "cache_hit_rate", "spec_decoding_acceptance_rate", "finish_reason", "queued_s", "time_to_first_token_s", "decode_tokens_per_s", "nodes", "failovers", "outcome", "error", "choices", "index")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_FIELD_NUMBER: _ClassVar[int]
+    FRONT_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_RECEIVED_TIMESTAMP_S_FIELD_NUMBER: _ClassVar[int]
+    FIRST_TOKEN_GENERATED_TIMESTAMP_S_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FINISHED_TIMESTAMP_S_FIELD_NUMBER: _ClassVar[int]
+    RESPONSE_SENT_TIMESTAMP_S_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    COMPLETION_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_HIT_RATE_FIELD_NUMBER: _ClassVar[int]
+    SPEC_DECODING_ACCEPTANCE_RATE_FIELD_NUMBER: _ClassVar[int]
+    FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_S_FIELD_NUMBER: _ClassVar[int]
+    TIME_TO_FIRST_TOKEN_S_FIELD_NUMBER: _ClassVar[int]
+    DECODE_TOKENS_PER_S_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    FAILOVERS_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    model: str
+    engine: str
+    front: str
+    request_received_timestamp_s: float
+    first_token_generated_timestamp_s: float
+    request_finished_timestamp_s: float
+    response_sent_timestamp_s: float
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    cache_hit_rate: float
+    spec_decoding_acceptance_rate: float
+    finish_reason: str
+    queued_s: float
+    time_to_first_token_s: float
+    decode_tokens_per_s: float
+    nodes: _containers.RepeatedScalarFieldContainer[str]
+    failovers: int
+    outcome: str
+    error: str
+    choices: _containers.RepeatedCompositeFieldContainer[RequestStats]
+    index: int
+    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., engine: _Optional[str] = ..., front: _Optional[str] = ..., request_received_timestamp_s: _Optional[float] = ..., first_token_generated_timestamp_s: _Optional[float] = ..., request_finished_timestamp_s: _Optional[float] = ..., response_sent_timestamp_s: _Optional[float] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., cache_hit_rate: _Optional[float] = ..., spec_decoding_acceptance_rate: _Optional[float] = ..., finish_reason: _Optional[str] = ..., queued_s: _Optional[float] = ..., time_to_first_token_s: _Optional[float] = ..., decode_tokens_per_s: _Optional[float] = ..., nodes: _Optional[_Iterable[str]] = ..., failovers: _Optional[int] = ..., outcome: _Optional[str] = ..., error: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[RequestStats, _Mapping]]] = ..., index: _Optional[int] = ...) -> None: ...
+
+class GetFleetStatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetFleetStatusResponse(_message.Message):
+    __slots__ = ("status",)
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    status: _struct_pb2.Struct
+    def __init__(self, status: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
+
+class FlushCacheRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class FlushCacheResponse(_message.Message):
+    __slots__ = ("freed_bytes",)
+    FREED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    freed_bytes: int
+    def __init__(self, freed_bytes: _Optional[int] = ...) -> None: ...
