@@ -31,7 +31,7 @@ HINT = "/clear starts again, Ctrl-C stops a reply, Ctrl-D leaves."
 def chat(
     message: Annotated[
         str | None,
-        typer.Argument(help="Print the reply to this and exit. Piped input does the same."),
+        typer.Argument(help="Print the reply to this and exit. Without it, a pipe is read."),
     ] = None,
     url: Url = DEFAULT_URL,
     model: Annotated[str | None, typer.Option(help="Default: the first one served.")] = None,
@@ -64,7 +64,7 @@ def chat(
 def _converse(client: httpx.Client, settings: Json, opening: list[Json]) -> None:
     with contextlib.suppress(ImportError):
         importlib.import_module("readline")  # gives input() line editing and history
-    _aside(f"{settings['model']}. {HINT}")
+    _aside(f"{settings['model']}\n{HINT}")
     messages = list(opening)
     for line in _typed_lines():
         if line == "/clear":

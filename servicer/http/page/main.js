@@ -17,11 +17,10 @@ async function request(path, options) {
 }
 
 function askForKey(reason) {
-  const tried = sessionStorage.getItem(KEY_ITEM) !== null;
   sessionStorage.removeItem(KEY_ITEM);
   showHealth("locked", "idle", "");
   say($("#summary"), "");
-  say($("#sign-in-reason"), tried ? reason : "It is kept in this tab, and sent only to this server.");
+  say($("#sign-in-reason"), reason);
   $("main").hidden = true;
   $("#sign-in").hidden = false;
   $("#key").focus();
