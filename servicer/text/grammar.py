@@ -63,6 +63,13 @@ def grammar_vocabulary(model: ServedModel) -> Any:
         ) from None
 
 
+def _closed(parameters: Json) -> Json:
+    """A function takes the parameters that it lists and no others, unless it says so."""
+    plain = parameters.keys().isdisjoint({"$ref", "allOf", "anyOf", "oneOf", "patternProperties"})
+    only_listed = {"additionalProperties": False} if plain and "properties" in parameters else {}
+    return {**only_listed, **parameters, "type": "object"}
+
+
 class _Writer:
     def __init__(self, model: ServedModel) -> None:
         self._tokenizer = model.tokenizer
@@ -97,7 +104,7 @@ class _Writer:
                 head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
                 # Agents' tools use keywords that llguidance lacks; only a strict one is refused.
                 arguments = self.json(
-                    {**function["parameters"], "type": "object"}, lenient=name not in tools.strict
+                    _closed(function["parameters"]), lenient=name not in tools.strict
                 )
                 choices.append(f'{json.dumps(head)} {arguments} "}}"')
         return " | ".join(choices)

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 from llguidance import LLMatcher
 
@@ -38,6 +39,8 @@ threading.Thread(target=compile_grammar).start()
 """
 
 _passed: dict[bytes, None] = {}
+# Slow schemas wait for each other, and leave the shared threads to other requests.
+_compilers = ThreadPoolExecutor(2, "schema")
 
 
 async def check_grammar(model: ServedModel, grammar: str, param: str) -> None:
@@ -45,7 +48,8 @@ async def check_grammar(model: ServedModel, grammar: str, param: str) -> None:
     key = hashlib.sha256(f"{model.facts.folder}\0{grammar}".encode()).digest()
     if key in _passed:
         return
-    if fault := await asyncio.to_thread(_find_fault, model, grammar):
+    loop = asyncio.get_running_loop()
+    if fault := await loop.run_in_executor(_compilers, _find_fault, model, grammar):
         raise InvalidRequestError(f"The schema does not compile: {fault:.500}", param)
     _passed[key] = None
     if len(_passed) > REMEMBERED_GRAMMARS:

@@ -7,7 +7,7 @@ import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from servicer.errors import InvalidRequestError, PreconditionError
@@ -15,7 +15,6 @@ from servicer.text.fields import Json
 from servicer.text.tokenizer import Tokenizer, well_formed
 from servicer.text.tool_format import PLAIN_FORMAT, ToolFormat, in_plain_format
 
-_BRACKETED = re.compile(r"<[^<>]{1,80}>|\[[^\[\]]{1,80}\]")
 _MISTRAL_CALL_ID = re.compile("[A-Za-z0-9]{9}")
 
 
@@ -36,7 +35,8 @@ class Template:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         wrapper = self._wrapper = tokenizer.wrapper
-        self._special_texts = frozenset(tokenizer.special_tokens.values())
+        special = "|".join(map(re.escape, tokenizer.special_tokens.values()))
+        self._special_token = re.compile(special or "(?!)")
         own_arguments = inspect.signature(wrapper._tokenizer.apply_chat_template).parameters
         self._reserved = {*own_arguments, "self", "messages", "conversations"} - {"thinking"}
         self._takes_system = self._keeps_order("system", "user")
@@ -86,15 +86,9 @@ class Template:
     def encode(self, chat: Chat, rendered: str) -> list[int]:
         """The tokens of `rendered`, in which a special token spelt by the client is plain text."""
         written = json.dumps([chat.messages, chat.tools], ensure_ascii=False, default=str)
-        if not self._special_texts.isdisjoint(_BRACKETED.findall(written)):
+        if self._special_token.search(written):
             messages, tools = json.loads(well_formed(written))
-            clean = Chat(
-                messages,
-                tools,
-                chat.variables,
-                chat.add_generation_prompt,
-                chat.continue_final_message,
-            )
+            clean = replace(chat, messages=messages, tools=tools)
             try:
                 return list(self._apply(clean, tokenize=True, sanitize_control_tokens=True))
             except (NotImplementedError, TypeError, ValueError):

@@ -53,7 +53,7 @@ def in_plain_format(messages: list[Json], tools: Sequence[Json]) -> list[Json]:
         if role == "tool":
             role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
         calls = [_plain_call(call["function"]) for call in message.get("tool_calls", ())]
-        kept = {key: message[key] for key in ("name", "reasoning_content") if key in message}
+        kept: Json = {key: message[key] for key in ("name", "reasoning_content") if key in message}
         result.append({**kept, "role": role, "content": "\n".join(filter(None, [content, *calls]))})
     if tools:
         place = 1 if result[0]["role"] == "system" else 0

@@ -106,7 +106,8 @@ class CompletionReply(ChunkedReply):
         if delta.is_beat:
             self._waiting = delta.index
             return []
-        text, tables = "", []
+        text = ""
+        tables: list[Json] = []
         if not (choice := self._choices.get(delta.index)):
             choice, text, tables = self._open(delta)
         text += "".join(part.text for part in delta.parts if isinstance(part, Text))

@@ -1,0 +1,9 @@
+import pytest
+
+from tests.support.http_server import scripted_api
+
+
+@pytest.fixture(scope="session")
+def api():
+    with scripted_api(enable_request_statistics=True) as running:
+        yield running

@@ -1,0 +1,63 @@
+"""The real HTTP front over a scripted backend, with the vendors' clients pointed at it."""
+
+import contextlib
+import json
+
+import anthropic
+import httpx
+import openai
+
+from servicer.backend import Update
+from servicer.config import parse_config
+from tests.support.scripted import ScriptedBackend
+from tests.support.standalone import running_standalone
+from tests.support.text_models import text_model
+from tests.support.tiny_models import EOS
+
+
+class Api:
+    """The clients check every reply and event against their SDK's types."""
+
+    def __init__(self, server):
+        self.server, self.service, self.backend = server, server.service, server.service.backend
+        strict = {"api_key": "unused", "max_retries": 0, "_strict_response_validation": True}
+        self.openai = openai.OpenAI(base_url=f"{server.url}/v1", **strict)
+        self.anthropic = anthropic.Anthropic(base_url=server.url, **strict)
+        self.http = httpx.Client(base_url=server.url, timeout=60, trust_env=False)
+        self.tokenizer = server.run(self.service.catalog.get(None)).tokenizer
+
+    def script(self, *items, chunk=3):
+        """Play the items and then EOS. Text goes out a few tokens at a time."""
+        self.backend.requests.clear()
+        self.backend.script = []
+        for item in items:
+            if isinstance(item, str):
+                tokens = self.tokenizer.encode(item)
+                self.backend.script += [tokens[i : i + chunk] for i in range(0, len(tokens), chunk)]
+            else:
+                self.backend.script.append(item)
+        self.backend.script += [[EOS], Update(finish="length")]
+
+    @property
+    def last_prompt(self):
+        return self.tokenizer.decode(self.backend.requests[-1].prompt)
+
+    def events(self, path, **body):
+        """The data of each event of a stream, unread by any SDK."""
+        response = self.http.post(path, json={**body, "stream": True})
+        assert response.headers["content-type"].startswith("text/event-stream"), response.text
+        data = [line[6:] for line in response.text.splitlines() if line.startswith("data: ")]
+        return [item if item == "[DONE]" else json.loads(item) for item in data]
+
+
+@contextlib.contextmanager
+def serving(config, backend=None):
+    with running_standalone(parse_config(config), backend=backend) as server:
+        api = Api(server)
+        with api.openai, api.anthropic, api.http:
+            yield api
+
+
+def scripted_api(**settings):
+    model = {"model": str(text_model().facts.folder), "name": "tiny"}
+    return serving({"models": [model], **settings}, ScriptedBackend())
