@@ -25,6 +25,7 @@ http_options:
 grpc_options:                      # Ray listens for gRPC on every interface
   port: 9000
   grpc_servicer_functions: [mlx_fleet.add_grpc_services]
+  enable_reflection: false         # mlx-fleet has its own, which checks the caller
 
 proxy_location: HeadOnly
 
@@ -34,7 +35,10 @@ logging_config:
 
 controller_options:
   runtime_env:
-    env_vars:                      # these make a streamed message several times cheaper
+    env_vars:
+      RAY_SERVE_LOG_TO_STDERR: "0" # Serve's own lines go to its log files only
+      RAY_SERVE_GRPC_MAX_MESSAGE_SIZE: "33554432"
+      # These make a streamed message several times cheaper.
       RAY_SERVE_USE_GRPC_BY_DEFAULT: "1"
       RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
       RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"

@@ -8,10 +8,11 @@ STATISTICS_LOGGER = "mlx_fleet.request_stats"
 
 def configure_logging() -> None:
     """Request statistics go to standard output as bare JSON, and the rest to standard error."""
+    # In a replica, Serve has pointed sys.stdout and sys.stderr at its own log files.
     for name, stream, form in (
-        (STATISTICS_LOGGER, sys.stdout, "%(message)s"),
-        ("servicer", sys.stderr, "mlx-fleet: %(message)s"),
-        ("deployments", sys.stderr, "mlx-fleet: %(message)s"),
+        (STATISTICS_LOGGER, sys.__stdout__, "%(message)s"),
+        ("servicer", sys.__stderr__, "mlx-fleet: %(message)s"),
+        ("deployments", sys.__stderr__, "mlx-fleet: %(message)s"),
     ):
         handler = logging.StreamHandler(stream)
         handler.setFormatter(logging.Formatter(form))

@@ -1,12 +1,15 @@
 import os
 
 os.environ.setdefault("MLX_DISABLE_COMPILE", "1")
+# Ray reads this when it is imported. With 1 it finds its address by way of a public one.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
 import pytest
 from hypothesis import settings
 
 import servicer  # noqa: F401  (chooses the BLAS before a test imports mlx)
 
+pytest.register_assert_rewrite("tests.support")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
@@ -22,3 +25,8 @@ def tiny_model(tmp_path_factory):
         return root / kind if (root / kind).exists() else write_tiny_model(root / kind, kind)
 
     return folder
+
+
+def pytest_collection_modifyitems(items):
+    # Their shared Ray cluster lives to the end of the run, and would slow everything after it.
+    items.sort(key=lambda item: "fleet" in item.fixturenames)

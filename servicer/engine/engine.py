@@ -17,24 +17,10 @@ from servicer.engine.thread import EngineThread
 from servicer.errors import FleetError, UnavailableError
 from servicer.machine import this_machine
 from servicer.models.catalog import ServedModel, open_model
-from servicer.models.source import Progress, fetch
+from servicer.models.source import Progress, download
 from servicer.status import Load, WorkerState, WorkerStatus
 
 Obtain = Callable[[ModelConfig, Progress], Awaitable[Path]]
-
-
-async def download(config: ModelConfig, on_progress: Progress) -> Path:
-    abandoned = False
-
-    def report(progress: float) -> None:
-        if abandoned:  # the only way to end the thread, which the process waits for
-            raise InterruptedError
-        on_progress(progress)
-
-    try:
-        return await asyncio.to_thread(fetch, config, weights=True, on_progress=report)
-    finally:
-        abandoned = True
 
 
 class Engine:

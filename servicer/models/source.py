@@ -1,5 +1,6 @@
 """Finds a model's files in a folder or on the Hugging Face Hub."""
 
+import asyncio
 import fnmatch
 import json
 from collections.abc import Callable
@@ -75,6 +76,21 @@ def fetch(config: ModelConfig, *, weights: bool, on_progress: Progress | None = 
     if not (folder / "config.json").is_file() or (weights and not _has_weights(folder)):
         raise UnavailableError(_folder_fault(folder))
     return folder
+
+
+async def download(config: ModelConfig, on_progress: Progress) -> Path:
+    """Fetch the whole model without blocking the event loop."""
+    abandoned = False
+
+    def report(progress: float) -> None:
+        if abandoned:  # the only way to end the thread, which the process waits for
+            raise InterruptedError
+        on_progress(progress)
+
+    try:
+        return await asyncio.to_thread(fetch, config, weights=True, on_progress=report)
+    finally:
+        abandoned = True
 
 
 def weight_bytes(config: ModelConfig) -> int | None:

@@ -1,0 +1,76 @@
+"""The one Ray Serve replica that clients reach: every front, over the cluster."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any
+
+from deployments import ray_internals
+from deployments.cluster import ClusterBackend
+from deployments.grpc_binding import add_rpc_methods
+from servicer import handle_front
+from servicer.config import FleetConfig
+from servicer.grpc.front import GrpcFront
+from servicer.http.app import build_http_app
+from servicer.logs import configure_logging
+from servicer.monitoring.report import status_report
+from servicer.service import Service
+
+logger = logging.getLogger(__name__)
+
+
+class Ingress:
+    """Its lower-case methods are what a Serve handle can call."""
+
+    async def __init__(  # type: ignore[misc]
+        self, config: FleetConfig, handles: Mapping[str, Any], memory: Mapping[str, int]
+    ) -> None:
+        configure_logging()
+        ray_internals.make_cancel_reliable()
+        self._backend = ClusterBackend(config, handles, memory)
+        self._service = Service(config, self._backend)
+        self.grpc_front = GrpcFront(self._service)
+        self._announcing = asyncio.create_task(self._announce())
+
+    def __serve_build_asgi_app__(self) -> Any:
+        # Serve's proxy adds the request id header itself.
+        return build_http_app(self._service, request_id_header=False)
+
+    async def generate(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        return await handle_front.generate(self._service, request)
+
+    async def stream(self, request: Mapping[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
+        async with contextlib.aclosing(handle_front.stream(self._service, request)) as replies:
+            async for reply in replies:
+                yield reply
+
+    async def abort(self, request_id: str) -> bool:
+        return self._service.abort(request_id)
+
+    async def request_stats(self, request_id: str) -> dict[str, Any]:
+        return self._service.monitor.request_stats(request_id)
+
+    async def status(self) -> dict[str, Any]:
+        return status_report(self._service)
+
+    async def flush_cache(self, model: str | None = None) -> int:
+        return await self._service.flush_cache(model)
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_announcing"):
+            self._announcing.cancel()
+            self._backend.close()
+
+    async def _announce(self) -> None:
+        told = ""
+        while not (health := self._service.health()).serving:
+            if health.failed and health.reason != told:
+                logger.error("not serving. %s", told := health.reason)
+            await asyncio.sleep(0.2)
+        host, http_port, grpc_port = await asyncio.to_thread(ray_internals.listening_ports)
+        host = "127.0.0.1" if host == "0.0.0.0" else host
+        logger.info("ready. HTTP: http://%s:%d  gRPC: %s:%d", host, http_port, host, grpc_port)
+
+
+add_rpc_methods(Ingress)

@@ -1,0 +1,118 @@
+"""Every use of a private or alpha Ray API. tests/deployments/test_ray_internals.py pins them."""
+
+import asyncio
+import contextvars
+from collections.abc import AsyncGenerator, Callable
+from typing import Any
+
+from ray.serve import context as serve_context
+from ray.serve import handle as serve_handle
+from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
+
+PIN = "pinned_to"
+
+
+class PinningRouter(RequestRouter):
+    """Sends a call to the replica that it names, at once.
+
+    Serve's own queue would first probe the replica, and calls to a frozen one would occupy the
+    few routing tasks that all calls share.
+    """
+
+    async def _choose_replica_for_request(
+        self, pending_request: PendingRequest, *, is_retry: bool = False
+    ) -> RunningReplica:
+        wanted = pending_request.kwargs.pop(PIN, None)
+        if wanted is None and not hasattr(pending_request, PIN):
+            return await super()._choose_replica_for_request(pending_request, is_retry=is_retry)
+        setattr(pending_request, PIN, wanted)  # a retry finds this, and no pin, and fails
+        for replica_id, replica in self.curr_replicas.items():
+            if replica_id.unique_id == wanted:
+                return replica
+        raise ConnectionError("the replica is gone")
+
+    async def choose_replicas(
+        self,
+        candidate_replicas: list[RunningReplica],
+        pending_request: PendingRequest | None = None,
+    ) -> list[list[RunningReplica]]:
+        if pending_request:
+            pending_request.routing_context.should_backoff = True
+        return [candidate_replicas]
+
+
+def call(method: Any, *args: Any, replica: str | None = None) -> Any:
+    """Call a handle's method outside the current request, whose end would cancel the call."""
+    pin = {PIN: replica} if replica else {}
+    return contextvars.Context().run(method.remote, *args, **pin)
+
+
+def routable_replicas(handle: Any) -> set[str]:
+    """The replicas that are running and not being stopped, as the controller last said."""
+    if not handle.is_initialized:
+        handle._init()
+    router = handle._router._asyncio_router.request_router
+    return {replica_id.unique_id for replica_id in router.curr_replicas} if router else set()
+
+
+def listening_ports() -> tuple[str, int, int]:
+    """The HTTP host, the HTTP port and the gRPC port. This blocks."""
+    import ray
+
+    controller: Any = serve_context._get_global_client()._controller  # type: ignore[union-attr]
+    http, grpc = ray.get([controller.get_http_config.remote(), controller.get_grpc_config.remote()])
+    return http.host, http.port, grpc.port
+
+
+def make_cancel_reliable() -> None:
+    """Serve ignores a cancel that comes after a call is routed and before it is first read."""
+    base: Any = serve_handle._DeploymentResponseBase
+    if hasattr(base, "_unreliable_cancel"):
+        return
+
+    def cancel_when_routed(routing: Any) -> None:
+        if not routing.cancelled() and routing.exception() is None:
+            routing.result().cancel()
+
+    def cancel(response: Any) -> None:
+        if not response._is_router_running_in_separate_loop:
+            response._replica_result_future.add_done_callback(cancel_when_routed)
+        response._unreliable_cancel()
+
+    base._unreliable_cancel, base.cancel = base.cancel, cancel
+
+
+def make_streams_cancellable(server: Any) -> None:
+    """Have the gRPC proxy cancel a stream whose caller leaves while a message is being written.
+
+    The proxy cancels only when it is interrupted in a read, so a task keeps it reading.
+    """
+    factory = server.service_handler_factory
+
+    def wrapping_factory(service_method: str, streaming_type: Any) -> Any:
+        handler = factory(service_method=service_method, streaming_type=streaming_type)
+        return _pumped(handler) if streaming_type.name.endswith("_STREAM") else handler
+
+    server.service_handler_factory = wrapping_factory
+
+
+def _pumped(handler: Callable[[Any, Any], AsyncGenerator[bytes, None]]) -> Any:
+    async def behaviour(request: Any, context: Any) -> None:
+        messages: asyncio.Queue[bytes | None] = asyncio.Queue()
+
+        async def pump() -> None:
+            try:
+                async for message in handler(request, context):
+                    messages.put_nowait(message)
+            finally:
+                messages.put_nowait(None)
+
+        pumping = asyncio.create_task(pump())
+        try:
+            while (message := await messages.get()) is not None:
+                await context.write(message)
+            await pumping
+        finally:
+            pumping.cancel()
+
+    return behaviour

@@ -1,0 +1,22 @@
+"""What serve_config.yaml names.
+
+The imports are late so that a client needs neither their time nor the name `deployments`.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def build_app(args: Mapping[str, Any]) -> Any:
+    """The Ray Serve application for the `args` of serve_config.yaml."""
+    from deployments.application import build_application
+    from servicer.config import parse_config
+
+    return build_application(parse_config(args))
+
+
+def add_grpc_services(servicer: Any, server: Any) -> None:
+    """For `grpc_options.grpc_servicer_functions`."""
+    from deployments.grpc_binding import add_to_proxy
+
+    add_to_proxy(server)

@@ -1,0 +1,115 @@
+"""A typed client over the Serve handle."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from typing import Any, Unpack
+
+from mlx_fleet.results import GenerationOptions, Output
+from servicer.errors import FleetError, UnavailableError
+
+# Text to continue, token ids, or chat messages in OpenAI's form.
+Input = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+
+def connect(address: str = "auto", *, application: str = "mlx-fleet") -> "Client":
+    """Connect to the fleet, from a machine of its Ray cluster."""
+    import ray
+    from ray import serve
+    from ray.serve.exceptions import RayServeException
+
+    try:
+        if not ray.is_initialized():
+            ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+        return Client(serve.get_app_handle(application))
+    except (ConnectionError, RayServeException) as error:
+        raise UnavailableError(
+            f"No application named {application!r} is running. Start it on this machine with "
+            f"`mlx-fleet up` or `serve run serve_config.yaml`. Ray says: {error}"
+        ) from None
+
+
+class Client:
+    """Every method raises a FleetError, and has a twin whose name ends in `_async`."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+
+    def generate(self, prompt: Input, **options: Unpack[GenerationOptions]) -> Output:
+        return Output.from_dict(self._call("generate", _request(prompt, options)))
+
+    async def generate_async(self, prompt: Input, **options: Unpack[GenerationOptions]) -> Output:
+        return Output.from_dict(await self._call_async("generate", _request(prompt, options)))
+
+    def stream(
+        self, prompt: Input, **options: Unpack[GenerationOptions]
+    ) -> Generator[Output, None, None]:
+        """Yield the output in pieces. Closing the stream stops the generation."""
+        with self._calling("stream", _request(prompt, options)) as replies:
+            for reply in replies:
+                yield Output.from_dict(reply)
+
+    async def stream_async(
+        self, prompt: Input, **options: Unpack[GenerationOptions]
+    ) -> AsyncGenerator[Output, None]:
+        with self._calling("stream", _request(prompt, options)) as replies:
+            async for reply in replies:
+                yield Output.from_dict(reply)
+
+    def abort(self, request_id: str) -> bool:
+        """End a request from any front, and say whether it was running."""
+        return bool(self._call("abort", request_id))
+
+    async def abort_async(self, request_id: str) -> bool:
+        return bool(await self._call_async("abort", request_id))
+
+    def request_stats(self, request_id: str) -> dict[str, Any]:
+        return dict(self._call("request_stats", request_id))
+
+    async def request_stats_async(self, request_id: str) -> dict[str, Any]:
+        return dict(await self._call_async("request_stats", request_id))
+
+    def status(self) -> dict[str, Any]:
+        """The same document as GET /status."""
+        return dict(self._call("status"))
+
+    async def status_async(self) -> dict[str, Any]:
+        return dict(await self._call_async("status"))
+
+    def flush_cache(self, model: str | None = None) -> int:
+        """Empty the prefix caches of one model or of all, and return the bytes freed."""
+        return int(self._call("flush_cache", model))
+
+    async def flush_cache_async(self, model: str | None = None) -> int:
+        return int(await self._call_async("flush_cache", model))
+
+    def _call(self, method: str, *args: Any) -> Any:
+        with self._calling(method, *args) as response:
+            return response.result()
+
+    async def _call_async(self, method: str, *args: Any) -> Any:
+        with self._calling(method, *args) as response:
+            return await response
+
+    @contextlib.contextmanager
+    def _calling(self, method: str, *args: Any) -> Iterator[Any]:
+        from ray.exceptions import RayActorError, RayTaskError
+
+        response = self._handle.options(method_name=method, stream=method == "stream").remote(*args)
+        try:
+            yield response
+        except RayTaskError as error:
+            if isinstance(error.cause, FleetError):
+                raise error.cause from None
+            raise
+        except RayActorError as error:
+            raise UnavailableError("The ingress has gone away.") from error
+        except (GeneratorExit, KeyboardInterrupt, asyncio.CancelledError):
+            response.cancel()
+            raise
+
+
+def _request(prompt: Input, options: GenerationOptions) -> dict[str, Any]:
+    is_chat = isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+    return {"messages" if is_chat else "prompt": prompt, **options}

@@ -1,0 +1,80 @@
+"""The types that the Python client takes and returns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self, TypedDict
+
+
+class GenerationOptions(TypedDict, total=False):
+    model: str
+    request_id: str
+    max_tokens: int
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    logit_bias: Mapping[int, float]
+    seed: int
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    ignore_eos: bool
+    logprobs: int
+    json_schema: Mapping[str, Any]
+    tools: Sequence[Mapping[str, Any]]
+    tool_choice: str | Mapping[str, Any]
+    chat_template_kwargs: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    token_id: int
+    logprob: float
+    # The likeliest tokens, from id to log-probability.
+    top: dict[int, float]
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Output:
+    """A whole answer, or one new piece of a stream. Only the last piece has the last two fields."""
+
+    request_id: str
+    model: str
+    text: str
+    reasoning: str
+    tool_calls: list[ToolCall]
+    token_ids: list[int]
+    logprobs: list[TokenLogprob]
+    finish_reason: Literal["stop", "length", "abort"] | None
+    usage: Usage | None
+
+    @classmethod
+    def from_dict(cls, reply: Mapping[str, Any]) -> Self:
+        """Read a reply of the plain Serve handle."""
+        return cls(
+            request_id=reply["request_id"],
+            model=reply["model"],
+            text=reply["text"],
+            reasoning=reply["reasoning"],
+            tool_calls=[ToolCall(**call) for call in reply["tool_calls"]],
+            token_ids=reply["token_ids"],
+            logprobs=[TokenLogprob(**entry) for entry in reply["logprobs"]],
+            finish_reason=reply["finish_reason"],
+            usage=Usage(**reply["usage"]) if reply["usage"] else None,
+        )
