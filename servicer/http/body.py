@@ -41,13 +41,20 @@ def _require_size(size: int) -> None:
 
 
 def _parse(body: bytearray) -> Json:
-    # The parser holds the GIL throughout, so its work is bounded before it starts.
+    # Memory and time grow with the number of values, so it is bounded before the parser starts.
     if len(body) > limits.JSON_VALUES:
         count = sum(body.count(mark) for mark in b",[{")
         limits.require_at_most(count, limits.JSON_VALUES, "JSON values (commas and brackets)")
     try:
         text = body.decode("utf-8-sig")
-        value = json.loads(text, parse_constant=_refuse_number, parse_float=_finite)
+        # The parser holds the GIL except while it calls back, so it is made to call back often.
+        value = json.loads(
+            text,
+            parse_constant=_refuse_number,
+            parse_float=_finite,
+            parse_int=lambda spelling: int(spelling),
+            object_hook=lambda fields: fields,
+        )
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:

@@ -22,6 +22,8 @@ from servicer.text.transcriber import MarkupTranscriber
 
 # A text of more characters than this for each token of context is counted before it is encoded.
 LIKELY_CHARACTERS_PER_TOKEN = 4
+# Such a count settles the matter when it is this many times the context.
+ESTIMATE_MARGIN = 1.1
 
 
 async def text_prompt(
@@ -132,7 +134,7 @@ async def count_chat_tokens(
         rendered = template.render(chat)
         if _is_long(model, rendered):
             estimate = model.tokenizer.estimate_length(rendered)
-            if estimate > 2 * model.facts.context_length:
+            if estimate >= ESTIMATE_MARGIN * model.facts.context_length:
                 return estimate
         return len(template.encode(chat, rendered))
 
@@ -200,8 +202,8 @@ def _refuse_if_far_too_long(model: ServedModel, text: str) -> None:
     if not _is_long(model, text):
         return
     context = model.facts.context_length
-    count = model.tokenizer.estimate_length(text, give_up_at=2 * context)
-    if count >= 2 * context:
+    count = model.tokenizer.estimate_length(text, give_up_at=ESTIMATE_MARGIN * context)
+    if count >= ESTIMATE_MARGIN * context:
         raise ContextLengthError(
             f"The prompt is too long: {count} tokens > {context - 1} maximum, and counting "
             f"stopped there. The model's maximum context length is {context} tokens.",

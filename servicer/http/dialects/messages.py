@@ -8,7 +8,7 @@ from pydantic import Field
 
 from servicer import limits
 from servicer.errors import InvalidRequestError
-from servicer.http.dialects.messages_reply import MessagesReply
+from servicer.http.dialects.messages_reply import MessagesReply, hidden_thought
 from servicer.http.dialects.parameters import Effort, Fields, Integer, Parameters, format_schema
 from servicer.http.exchange import Plan
 from servicer.requests.call import Call
@@ -82,8 +82,9 @@ def _as_chat(asked: MessagesParameters) -> Json:
         limits.require_at_most(len(asked.messages), limits.MESSAGES, "messages", "messages")
     system = content_text(asked.system, "system")
     messages = [{"role": "system", "content": system}] if system else []
+    loaded: set[str] = set()
     for message, place in objects(asked.messages, "messages"):
-        messages += _chat_messages(message, place)
+        messages += _chat_messages(message, place, loaded)
     # An assistant's text at the end is the beginning of the reply.
     last = messages[-1]
     prefilled = last["role"] == "assistant" and not last.get("tool_calls")
@@ -95,16 +96,22 @@ def _as_chat(asked: MessagesParameters) -> Json:
         variables["reasoning_effort"] = asked.output_config.effort
     choice = asked.tool_choice
     named = {"type": "function", "function": {"name": choice.name}}
+    # A deferred tool is shown only once the client's own search has named it.
+    tools = [
+        _chat_tool(tool, place)
+        for tool, place in objects(asked.tools, "tools")
+        if not tool.get("defer_loading") or required(tool, "name", str, place) in loaded
+    ]
     return {
         "messages": messages,
-        "tools": [_chat_tool(tool, place) for tool, place in objects(asked.tools, "tools")],
+        "tools": tools,
         "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
         "chat_template_kwargs": {**variables, **asked.chat_template_kwargs},
         "continue_final_message": prefilled,
     }
 
 
-def _chat_messages(message: Json, place: str) -> list[Json]:
+def _chat_messages(message: Json, place: str, loaded: set[str]) -> list[Json]:
     """Each tool result is a message of its own, before the rest of its turn."""
     role, content = message.get("role"), message.get("content")
     if role not in ("user", "assistant", "system"):
@@ -115,12 +122,13 @@ def _chat_messages(message: Json, place: str) -> list[Json]:
     for block, at in objects(content, f"{place}.content"):
         kind = block.get("type")
         if kind == "tool_result":
-            results.append(_tool_result(block, at))
+            results.append(_tool_result(block, at, loaded))
         elif kind == "tool_use" and role == "assistant":
             function = {"name": required(block, "name", str, at), "arguments": block.get("input")}
             calls.append({"id": optional(block, "id", str, at), "function": function})
         elif kind == "thinking":
-            thoughts.append(optional(block, "thinking", str, at))
+            thought = optional(block, "thinking", str, at)
+            thoughts.append(thought or hidden_thought(optional(block, "signature", str, at)))
         elif kind != "redacted_thinking":
             texts.append(part_text(block, at))
     turn = {
@@ -132,8 +140,17 @@ def _chat_messages(message: Json, place: str) -> list[Json]:
     return results if results and not (turn["content"] or calls) else [*results, turn]
 
 
-def _tool_result(block: Json, place: str) -> Json:
-    content = content_text(block.get("content"), f"{place}.content")
+def _tool_result(block: Json, place: str, loaded: set[str]) -> Json:
+    def spelt_out(part: object) -> object:
+        if not isinstance(part, dict) or part.get("type") != "tool_reference":
+            return part
+        loaded.add(name := required(part, "tool_name", str, f"{place}.content"))
+        return f"The tool {name} can now be called."
+
+    parts = block.get("content")
+    if isinstance(parts, list):
+        parts = [spelt_out(part) for part in parts]
+    content = content_text(parts, f"{place}.content")
     return {
         "role": "tool",
         "tool_call_id": optional(block, "tool_use_id", str, place),

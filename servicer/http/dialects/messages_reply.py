@@ -1,5 +1,6 @@
 """The reply and the events of Anthropic's /v1/messages."""
 
+import base64
 import json
 
 from servicer.errors import FleetError
@@ -10,8 +11,9 @@ from servicer.requests.trace import Usage
 from servicer.text.fields import Json
 from servicer.text.parts import Text, ToolCall, joined
 
-# Clients drop a thinking block whose signature is empty. Nothing here checks one.
-SIGNATURE = "unsigned"
+# Clients drop a thinking block whose signature is empty. Nothing here checks one. When the
+# client asks not to see a thought, it follows this prefix, and so returns with the next prompt.
+SIGNATURE = "unsigned:"
 
 
 class MessagesReply:
@@ -46,8 +48,8 @@ class MessagesReply:
                 signature = {"signature": ""} if kind == "thinking" else {}
                 events.append(self._start({"type": kind, kind: "", **signature}))
                 self._open = kind
+            self._pieces.append(part.text)
             if kind == "text" or self._show_thinking:
-                self._pieces.append(part.text)
                 events.append(self._delta({"type": f"{kind}_delta", kind: part.text}))
         if delta.finish:
             events += self._close()
@@ -87,10 +89,14 @@ class MessagesReply:
         if self._open is None:
             return []
         events: list[Event] = []
-        self._blocks[-1][self._open] = "".join(self._pieces)
+        text = "".join(self._pieces)
         if self._open == "thinking":
-            self._blocks[-1]["signature"] = SIGNATURE
-            events.append(self._delta({"type": "signature_delta", "signature": SIGNATURE}))
+            text, hidden = (text, "") if self._show_thinking else ("", text)
+            signature = self._blocks[-1]["signature"] = (
+                SIGNATURE + base64.b64encode(hidden.encode()).decode()
+            )
+            events.append(self._delta({"type": "signature_delta", "signature": signature}))
+        self._blocks[-1][self._open] = text
         self._open, self._pieces = None, []
         return [*events, self._block_event("content_block_stop")]
 
@@ -105,6 +111,16 @@ class MessagesReply:
         else:
             reason = "end_turn" if finish.stop_string is None else "stop_sequence"
             self._stop = {"stop_reason": reason, "stop_sequence": finish.stop_string}
+
+
+def hidden_thought(signature: str) -> str:
+    """The thought that a signature of this server carries. Any other carries none."""
+    if not signature.startswith(SIGNATURE):
+        return ""
+    try:
+        return base64.b64decode(signature.removeprefix(SIGNATURE)).decode()
+    except ValueError:
+        return ""
 
 
 def _usage(usage: Usage) -> Json:

@@ -15,6 +15,8 @@ from servicer.http.dialects.responses import ResponsesParameters
 from tests.support.model_cases import WEATHER_TOOL
 from tests.support.waiting import wait_until
 
+# Each example stands alone, whatever the one before did to its connection.
+NEW_CONNECTION = {"connection": "close"}
 FUNCTION = WEATHER_TOOL["function"]
 TEXT = {"type": "text", "text": "a"}
 CALL = {"name": "get_weather", "arguments": "{}"}
@@ -121,7 +123,7 @@ def test_a_request_with_any_one_value_replaced_gets_a_reply_or_a_4xx(api, path):
     @given(st.sampled_from(targets), VALUES, st.booleans())
     def check(target, value, stream):
         body = replaced({**valid, "stream": stream}, target, value)
-        response = api.http.post(path, content=json.dumps(body))
+        response = api.http.post(path, content=json.dumps(body), headers=NEW_CONNECTION)
         assert response.status_code in (200, 400, 404), response.text
         assert ('"error":{' in response.text) == response.is_error
 
@@ -132,7 +134,12 @@ def test_a_request_with_any_one_value_replaced_gets_a_reply_or_a_4xx(api, path):
 def test_any_bytes_get_a_400(api):
     @given(st.binary(max_size=40))
     def check(content):
-        assert api.http.post("/v1/chat/completions", content=content).status_code == 400
+        assert (
+            api.http.post(
+                "/v1/chat/completions", content=content, headers=NEW_CONNECTION
+            ).status_code
+            == 400
+        )
 
     check()
 

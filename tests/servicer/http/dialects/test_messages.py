@@ -4,6 +4,7 @@ import anthropic
 import pytest
 
 from servicer.backend import Admission, Update
+from servicer.http.dialects.messages_reply import hidden_thought
 from tests.support.model_cases import WEATHER_TOOL
 from tests.support.tiny_models import EOS
 from tests.support.trained_model import call_markup
@@ -93,6 +94,25 @@ def test_events_come_in_anthropics_order(api):
         "message_delta",
         "message_stop",
     ]
+
+
+def test_a_thought_that_the_client_does_not_see_returns_in_its_signature(api, ask):
+    api.script(OUTPUT)
+    block = ask(thinking={"type": "adaptive", "display": "omitted"}).content[0]
+    assert (block.thinking, hidden_thought(block.signature)) == ("", "why not")
+    assert hidden_thought("RXJyb3I=") == hidden_thought("unsigned:a") == ""
+
+
+def test_a_deferred_tool_is_shown_once_a_search_has_named_it(api):
+    api.script("a")
+    tools = [{"name": "search", "input_schema": {}}, {**TOOL, "defer_loading": True}]
+    api.anthropic.messages.create(**HELLO, tools=tools)
+    assert "Tools: search<" in api.last_prompt
+    found = [{"type": "tool_reference", "tool_name": "get_weather"}]
+    result = {"type": "tool_result", "tool_use_id": "1", "content": found}
+    messages = [{"role": "user", "content": [result]}]
+    api.anthropic.messages.create(**{**HELLO, "messages": messages}, tools=tools)
+    assert "Tools: search get_weather<" in api.last_prompt
 
 
 def test_thinking_is_off_unless_asked_for(api):
