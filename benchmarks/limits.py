@@ -7,6 +7,7 @@ that does no work. A second client streams from it throughout, to show any stall
 import argparse
 import asyncio
 import contextlib
+import ctypes
 import json
 import multiprocessing
 import shutil
@@ -120,6 +121,11 @@ def serve(folder: str, report: Connection) -> None:
         await service.catalog.get(None)
         async with listening(service, host="127.0.0.1", http_port=0, grpc_port=0) as addresses:
             report.send(addresses.url)
+            await asyncio.to_thread(report.recv)
+            # Otherwise a small request hides in the memory that loading the tokenizer freed.
+            if sys.platform == "linux":
+                ctypes.CDLL(None).malloc_trim(0)
+            report.send("trimmed")
             await asyncio.Future()
 
     asyncio.run(run())
@@ -141,11 +147,12 @@ class Cost:
 class Probe:
     """Sends requests to one server, and kills it if it passes the memory cap."""
 
-    def __init__(self, url: str, pid: int) -> None:
+    def __init__(self, url: str, pid: int, ask_to_trim: Callable[[], None]) -> None:
         self._client = httpx.Client(base_url=url, timeout=TIME_CAP_S, trust_env=False)
         self._process = psutil.Process(pid)
         self._peak, self._gap = 0, 0.0
         self._client.post(CHAT, json=with_schema(record(1))).raise_for_status()
+        ask_to_trim()
         self._idle = self._memory()
         for watch in (self._watch_memory, self._watch_stream):
             threading.Thread(target=watch, daemon=True).start()
@@ -194,10 +201,15 @@ def fresh_server(folder: Path) -> Iterator[Probe]:
     server = context.Process(target=serve, args=(str(folder), theirs))
     server.start()
     theirs.close()
+
+    def ask_to_trim() -> None:
+        ours.send("trim")
+        ours.recv()
+
     try:
         url = ours.recv()
         assert server.pid
-        yield Probe(url, server.pid)
+        yield Probe(url, server.pid, ask_to_trim)
     finally:
         server.kill()
         server.join()
