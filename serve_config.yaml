@@ -38,6 +38,7 @@ controller_options:
     env_vars:
       RAY_SERVE_LOG_TO_STDERR: "0" # Serve's own lines go to its log files only
       RAY_SERVE_GRPC_MAX_MESSAGE_SIZE: "33554432"
+      RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "268435456"
       # These make a streamed message several times cheaper.
       RAY_SERVE_USE_GRPC_BY_DEFAULT: "1"
       RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"

@@ -9,8 +9,8 @@ from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 
 from deployments.ingress import Ingress
 from deployments.placement import BASE_BYTES, required_memory
-from deployments.ray_internals import PinningRouter
-from deployments.scaling import follow_load_and_nodes
+from deployments.ray_internals import PinningRouter, blank_out_of_serves_log
+from deployments.scaling import FollowLoadAndNodes
 from deployments.worker import LEASE_S, Worker
 from servicer.access import configured_keys
 from servicer.config import FleetConfig, ModelConfig
@@ -21,6 +21,8 @@ REPLICA_ENVIRONMENT = {
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    # The default of 4 MiB is less than the largest request, or a long prompt's logprobs.
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(256 << 20),
     # The ingress logs what happens to workers in plain words, and Serve's files keep the rest.
     "RAY_SERVE_LOG_TO_STDERR": "0",
 }
@@ -31,7 +33,7 @@ INGRESS_DRAIN_S = 120
 
 
 def build_application(config: FleetConfig, worker_class: type = Worker) -> serve.Application:
-    configured_keys(config)  # an unreadable keys file fails the deployment, not the replica
+    blank_out_of_serves_log(configured_keys(config))
     memory = {model.name: required_memory(model) or BASE_BYTES for model in config.models}
     workers = {
         model.name: worker_deployment(worker_class, model, memory[model.name]).bind(
@@ -59,7 +61,7 @@ def build_application(config: FleetConfig, worker_class: type = Worker) -> serve
 def worker_deployment(worker_class: type, model: ModelConfig, memory: int) -> Any:
     low, high = model.min_replicas, model.max_replicas
     policy = AutoscalingPolicy(
-        policy_function=follow_load_and_nodes,
+        policy_function=FollowLoadAndNodes,
         policy_kwargs={
             "memory": memory,
             "per_replica": model.target_requests_per_replica,

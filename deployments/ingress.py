@@ -63,8 +63,8 @@ class Ingress:
             self._backend.close()
 
     async def _announce(self) -> None:
-        told = ""
-        while not (health := self._service.health()).serving:
+        told, first_model = "", self._service.catalog.names[0]
+        while not (health := self._service.model_health(first_model)).serving:
             if health.failed and health.reason != told:
                 logger.error("not serving. %s", told := health.reason)
             await asyncio.sleep(0.2)

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextvars
+import logging
 from collections.abc import AsyncGenerator, Callable
+from pathlib import Path
 from typing import Any
 
 from ray.serve import context as serve_context
@@ -62,6 +64,17 @@ def listening_ports() -> tuple[str, int, int]:
     controller: Any = serve_context._get_global_client()._controller  # type: ignore[union-attr]
     http, grpc = ray.get([controller.get_http_config.remote(), controller.get_grpc_config.remote()])
     return http.host, http.port, grpc.port
+
+
+def blank_out_of_serves_log(secrets: list[str]) -> None:
+    """Serve writes an application's `args` to a log file just before it calls the builder."""
+    for handler in logging.getLogger("ray.serve").handlers if secrets else ():
+        handler.flush()
+        if name := getattr(getattr(handler, "target", handler), "baseFilename", None):
+            text = Path(name).read_text()
+            for secret in secrets:
+                text = text.replace(repr(secret), "'***'")
+            Path(name).write_text(text)
 
 
 def make_cancel_reliable() -> None:

@@ -3,6 +3,7 @@
 Serve pickles this module by value and runs it in its controller, so it imports none of ours.
 """
 
+import functools
 import math
 import time
 from typing import Any
@@ -22,21 +23,23 @@ def desired_replicas(
     return min(wanted, most, fitting_nodes) or int(load > 0 or low != 0)
 
 
-def node_memories() -> list[float]:
-    return [node["Resources"].get("memory", 0) for node in ray.nodes() if node["Alive"]]
+class FollowLoadAndNodes:
+    """A Serve autoscaling policy."""
 
+    def __init__(self, *, memory: int, per_replica: float, low: int | str, high: int | str) -> None:
+        self._memory = memory
+        self._rule = functools.partial(
+            desired_replicas, per_replica=per_replica, low=low, high=high
+        )
+        self._fitting_nodes = 0
+        self._counted_at = -math.inf
 
-def follow_load_and_nodes(
-    context: Any, *, memory: int, per_replica: float, low: int | str, high: int | str
-) -> tuple[int, dict[str, Any]]:
-    state = context.policy_state
-    if time.monotonic() > state.get("nodes_expire", 0):
-        state["fitting_nodes"] = sum(size >= memory for size in node_memories())
-        state["nodes_expire"] = time.monotonic() + NODE_COUNT_TTL_S
-    # Serve's own count includes the ingress's polls, which would keep an idle model awake.
-    streams = (context.aggregated_metrics or {}).get(STREAMS_METRIC, {})
-    load = sum(streams.values()) + context.total_queued_requests
-    desired = desired_replicas(
-        load=load, per_replica=per_replica, low=low, high=high, fitting_nodes=state["fitting_nodes"]
-    )
-    return desired, state
+    def __call__(self, context: Any) -> tuple[int, dict[str, Any]]:
+        if time.monotonic() > self._counted_at + NODE_COUNT_TTL_S:
+            sizes = [node["Resources"].get("memory", 0) for node in ray.nodes() if node["Alive"]]
+            self._fitting_nodes = sum(size >= self._memory for size in sizes)
+            self._counted_at = time.monotonic()
+        # Serve's own count includes the ingress's polls, which would keep an idle model awake.
+        streams = (context.aggregated_metrics or {}).get(STREAMS_METRIC, {})
+        load = sum(streams.values()) + context.total_queued_requests
+        return self._rule(load=load, fitting_nodes=self._fitting_nodes), {}

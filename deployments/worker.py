@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ray import serve
 
@@ -18,6 +19,9 @@ from servicer.config import ModelConfig
 from servicer.errors import FleetError, UnavailableError
 from servicer.logs import configure_logging
 from servicer.status import WorkerStatus
+
+if TYPE_CHECKING:
+    from servicer.engine.engine import Engine
 
 logger = logging.getLogger(__name__)
 
@@ -47,12 +51,9 @@ class Worker:
     """Starts at once and loads in the background, so that the ingress sees progress and errors."""
 
     async def __init__(self, config: ModelConfig, memory: int, every_memory: list[int]) -> None:  # type: ignore[misc]
-        # Importing MLX takes seconds, which the task that builds the application is spared.
-        from servicer.engine.engine import Engine
-
         configure_logging()
         self._config = config
-        self._engine = Engine(
+        self._engine = self._make_engine(
             config,
             worker_id=serve.get_replica_context().replica_id.unique_id,
             memory_share=memory_share(memory, every_memory, this_node_memory()),
@@ -101,6 +102,12 @@ class Worker:
     async def __del__(self) -> None:
         self._loading.cancel()
         await self._engine.stop()
+
+    def _make_engine(self, config: ModelConfig, *, worker_id: str, memory_share: float) -> "Engine":
+        # Importing MLX takes seconds, which the task that builds the application is spared.
+        from servicer.engine.engine import Engine
+
+        return Engine(config, worker_id=worker_id, memory_share=memory_share)
 
     @contextlib.contextmanager
     def _counted(self) -> Iterator[None]:

@@ -29,4 +29,4 @@ def tiny_model(tmp_path_factory):
 
 def pytest_collection_modifyitems(items):
     # Their shared Ray cluster lives to the end of the run, and would slow everything after it.
-    items.sort(key=lambda item: "fleet" in item.fixturenames)
+    items.sort(key=lambda item: "cluster" in item.fixturenames)

@@ -1,0 +1,124 @@
+"""On three nodes: the pause that each fault causes, and how often a later turn hits its cache.
+
+Run it with `python -m benchmarks.cluster`.
+"""
+
+import contextlib
+import random
+import signal
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from ray import serve
+
+from deployments.application import REPLICA_ENVIRONMENT, UNLIMITED
+from deployments.worker import Worker
+from servicer.backend import Sampling, TokenRequest
+from servicer.config import ModelConfig
+from tests.support.fleet import Fleet, frozen, running_fleet, send_signal
+from tests.support.streams import every_kind_of_stream
+from tests.support.tiny_models import write_tiny_model
+from tests.support.waiting import wait_until
+
+NODES = ("head", "left", "right")
+ROUNDS = 3
+CONVERSATIONS, AT_ONCE, TURNS, REPLY_TOKENS = 48, 6, 5, 16
+
+# From a prompt to the reply's tokens and the number of cached prompt tokens.
+Ask = Callable[[list[int]], tuple[list[int], int]]
+
+
+def longest_pause_s(fleet: Fleet, fault: str) -> float:
+    """Among the streams that had to move. It includes their new prefill."""
+    fleet.wait_for("tiny", NODES)
+    replica = fleet.process("right", "worker-tiny")
+    streams = every_kind_of_stream("tiny", 600)
+    fleet.client.flush_cache()
+    with ThreadPoolExecutor(len(streams)) as pool, contextlib.ExitStack() as stack:
+        runs = [pool.submit(stream.run, fleet) for stream in streams]
+        wait_until(lambda: all(len(stream.arrivals) > 2 for stream in streams))
+        if fault == "kill replica":
+            send_signal([replica], signal.SIGKILL)
+        elif fault == "kill node":
+            fleet.kill_node("right")
+            stack.callback(fleet.add_node, "right", memory_gib=4)
+        else:
+            stack.enter_context(frozen(fleet.processes("right")))
+        finished = [run.result() for run in runs]
+    moved = [s for s in finished if fleet.client.request_stats(s.request_id)["failovers"]]
+    return max(s.longest_pause_s for s in moved) if moved else longest_pause_s(fleet, fault)
+
+
+def hit_rate(ask: Ask) -> float:
+    """A hit means that the whole history came from the cache."""
+
+    def converse(number: int) -> int:
+        chance = random.Random(number)
+        history, hits = list(range(3, 103)), 0
+        for turn in range(TURNS):
+            prompt = history + [chance.randrange(3, 500) for _ in range(chance.randrange(100, 300))]
+            reply, cached = ask(prompt)
+            hits += turn > 0 and cached >= len(history)
+            history = prompt + reply
+            time.sleep(chance.uniform(0, 0.3))
+        return hits
+
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        return sum(pool.map(converse, range(CONVERSATIONS))) / (CONVERSATIONS * (TURNS - 1))
+
+
+def through_the_ingress(fleet: Fleet) -> Ask:
+    def ask(prompt: list[int]) -> tuple[list[int], int]:
+        output = fleet.client.generate(prompt, max_tokens=REPLY_TOKENS, seed=0, ignore_eos=True)
+        return output.token_ids, output.usage.cached_tokens
+
+    return ask
+
+
+def through_serves_own_router(folder: str) -> Ask:
+    """The same workers, in place of the application, behind a plain handle."""
+    serve.delete("mlx-fleet")
+    deployment = serve.deployment(
+        Worker,
+        num_replicas=len(NODES),
+        max_replicas_per_node=1,
+        max_ongoing_requests=UNLIMITED,
+        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": REPLICA_ENVIRONMENT}},
+    )
+    handle = serve.run(deployment.bind(ModelConfig(model=folder), 1, [1]), route_prefix=None)
+    handle.broadcast("wake").results()
+
+    def ask(prompt: list[int]) -> tuple[list[int], int]:
+        request = TokenRequest("id", folder, tuple(prompt), REPLY_TOKENS, Sampling())
+        updates = list(handle.options(stream=True).generate.remote(request, "benchmark"))
+        cached = next(update.admission.cached_tokens for update in updates if update.admission)
+        return [token for update in updates for token in update.tokens], cached
+
+    return ask
+
+
+def main() -> None:
+    lines = []
+    with tempfile.TemporaryDirectory() as folder, running_fleet() as fleet:
+        write_tiny_model(Path(folder))
+        for node in NODES:
+            fleet.add_node(node, memory_gib=4)
+        model = {"model": folder, "name": "tiny", "min_replicas": "all"}
+        fleet.deploy({"models": [model], "enable_request_statistics": True})
+        fleet.wait_for("tiny", NODES)
+        lines.append(f"later turns that hit, mlx-fleet: {hit_rate(through_the_ingress(fleet)):.0%}")
+        for fault in ("kill replica", "kill node", "freeze node"):
+            pauses = [longest_pause_s(fleet, fault) for _ in range(ROUNDS)]
+            spread = f"{min(pauses):.2f} to {max(pauses):.2f}"
+            lines.append(f"pause after {fault}: {statistics.median(pauses):.2f} s ({spread})")
+        default = hit_rate(through_serves_own_router(folder))
+        lines.append(f"later turns that hit, Serve's default router: {default:.0%}")
+    print(*lines, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

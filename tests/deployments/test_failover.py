@@ -1,0 +1,70 @@
+"""The failover rules, against workers that fail on cue."""
+
+import asyncio
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+
+from deployments.failover import Failover
+from deployments.link import WorkerLostError
+from servicer.backend import Update
+from servicer.errors import InternalError, UnavailableError
+from servicer.status import Health
+from tests.support.engines import collect, token_request
+from tests.support.waiting import until
+
+
+class FakePool:
+    """Its workers count from 0, and each dies after the next number of tokens in `lives`."""
+
+    def __init__(self, workers, lives):
+        self.config = SimpleNamespace(name="tiny")
+        self.changed = asyncio.Event()
+        self.serving = [self] * workers
+        self.is_hopeless = False
+        self.lives = list(lives)
+        self.demanding = contextlib.nullcontext
+
+    def health(self):
+        return Health(False, "every Mac is asleep")
+
+    def choose(self, request):
+        return self
+
+    async def generate(self, request):
+        life = self.lives.pop(0) if self.lives else request.max_tokens
+        for count, token in enumerate(range(len(request.resumed), request.max_tokens)):
+            if count == life:
+                self.serving.pop()
+                raise WorkerLostError("its process ended")
+            yield Update((token,), finish="length" if token == request.max_tokens - 1 else None)
+
+
+async def test_a_stream_that_makes_progress_outlives_many_workers():
+    pool = FakePool(workers=9, lives=[20, 0, 20, 0, 20, 20])
+    output = await collect(Failover(pool, wait_s=1), token_request([1], 100))
+    assert output.tokens == list(range(100))
+
+
+async def test_a_request_that_kills_workers_is_given_up_and_spares_the_last():
+    pool = FakePool(workers=3, lives=[0] * 9)
+    running = asyncio.create_task(collect(Failover(pool, wait_s=60), token_request([1])))
+    await until(lambda: len(pool.serving) == 1)
+    await asyncio.wait([running], timeout=0.5)
+    assert len(pool.serving) == 1
+    pool.serving.append(pool)
+    with pytest.raises(InternalError, match="lost its worker 3 times"):
+        await running
+    assert len(pool.serving) == 1
+
+
+async def test_with_no_worker_a_stream_waits_for_one_but_not_for_ever():
+    pool = FakePool(workers=1, lives=[5])
+    running = asyncio.create_task(collect(Failover(pool, wait_s=60), token_request([1], 10)))
+    await until(lambda: not pool.serving)
+    pool.serving.append(pool)
+    assert (await running).tokens == list(range(10))
+
+    with pytest.raises(UnavailableError, match=r"after 0.1 s: every Mac is asleep"):
+        await collect(Failover(FakePool(1, [5]), wait_s=0.1), token_request([1], 10))

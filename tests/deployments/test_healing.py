@@ -1,0 +1,125 @@
+"""Faults and scaling on the real cluster."""
+
+import contextlib
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+import mlx_fleet
+from servicer.grpc.messages import mlx_engine_pb2 as pb
+from tests.support.fleet import frozen, send_signal
+from tests.support.grpc_client import engine_stub, open_channel
+from tests.support.streams import GREEDY, Stream, every_kind_of_stream
+from tests.support.waiting import wait_until
+
+TOKENS = 400
+
+
+@pytest.fixture(scope="module")
+def undisturbed(cluster):
+    cluster.wait_for("tiny", {"left", "right"})
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(lambda s: s.run(cluster), every_kind_of_stream("tiny", TOKENS)))
+
+
+@contextlib.contextmanager
+def all_running_on_right(fleet, undisturbed):
+    """Streams that are under way on "right", and must end as if nothing had happened."""
+    streams = [stream.again() for stream in undisturbed]
+    with ThreadPoolExecutor(len(streams)) as pool:
+        with frozen([fleet.process("left", "worker-tiny")]):
+            fleet.wait_for("tiny", {"right"})
+            runs = [pool.submit(stream.run, fleet) for stream in streams]
+            wait_until(lambda: all(stream.output for stream in streams))
+        yield lambda: [run.result() for run in runs]
+        for run in runs:
+            run.result()
+    assert [stream.result for stream in streams] == [stream.result for stream in undisturbed]
+    for stream in streams:
+        stats = fleet.client.request_stats(stream.request_id)
+        assert stats["nodes"][0] == "right"
+        assert stats["failovers"] >= 1
+        assert stats["completion_tokens"] == TOKENS
+
+
+def test_streams_survive_a_frozen_node_which_delays_nothing_else(fleet, undisturbed):
+    with all_running_on_right(fleet, undisturbed) as finish, frozen(fleet.processes("right")):
+        # Each of these would hang if it asked the frozen node.
+        assert httpx.get(f"{fleet.url}/health", trust_env=False).status_code == 200
+        with open_channel(fleet.grpc_address) as channel:
+            engine_stub(channel).Abort(pb.AbortRequest(request_ids=["unknown"]), timeout=30)
+        wait_until(lambda: fleet.workers("tiny")["right"]["state"] == "suspect")
+        finish()
+    fleet.wait_for("tiny", {"left", "right"})
+    wait_until(lambda: fleet.is_idle("tiny"), 20)
+
+
+def test_streams_survive_a_killed_replica_which_is_replaced(fleet, undisturbed):
+    victim, old = fleet.process("right", "worker-tiny"), fleet.workers("tiny")["right"]
+    with all_running_on_right(fleet, undisturbed):
+        send_signal([victim], signal.SIGKILL)
+    fleet.wait_for("tiny", {"left", "right"})
+    assert fleet.workers("tiny")["right"]["worker_id"] != old["worker_id"]
+
+
+def test_streams_survive_a_killed_node_and_a_joining_one_takes_load_until_idle(fleet, undisturbed):
+    with all_running_on_right(fleet, undisturbed):
+        fleet.kill_node("right")
+
+    assert not fleet.workers("elastic")
+    busy = True
+
+    def keep_busy():
+        while busy:
+            Stream("grpc", "elastic", (5,), {**GREEDY, "max_tokens": 30}).run(fleet)
+
+    with ThreadPoolExecutor(3) as pool:
+        load = [pool.submit(keep_busy) for _ in range(3)]
+        try:
+            fleet.add_node("right", memory_gib=20)
+            # The load asks for three replicas, and the head is too small for one.
+            fleet.wait_for("elastic", {"left", "right"})
+            assert "head" not in fleet.workers("elastic")
+        finally:
+            busy = False
+        for run in load:
+            run.result()
+    wait_until(lambda: not fleet.workers("elastic"), 120)
+
+
+def test_a_model_that_cannot_load_or_fit_says_why(fleet):
+    with pytest.raises(mlx_fleet.UnavailableError, match="mlx-lm cannot load the model"):
+        fleet.client.generate("hello", model="broken")
+    reply = httpx.post(
+        f"{fleet.url}/v1/completions", json={"model": "huge", "prompt": "a"}, trust_env=False
+    )
+    assert reply.status_code == 503
+    assert "needs 500.0 GiB of memory, and the largest node offers 20.0 GiB" in reply.text
+    assert "huge: it needs 500.0 GiB" in fleet.status()["reason"]
+
+
+def test_a_conversation_stays_with_its_cache(fleet):
+    def converse(number):
+        history, hits = [3 + number] * 200, 0
+        for turn in range(4):
+            output = fleet.client.generate(history, model="tiny", max_tokens=8, ignore_eos=True)
+            hits += output.usage.cached_tokens >= 200
+            history += [*output.token_ids, 100 + turn]
+        return hits
+
+    assert sum(map(converse, range(5))) >= 0.9 * 15
+
+
+def test_a_worker_drops_the_streams_of_an_ingress_that_has_gone_silent(fleet):
+    endless = Stream("grpc", "tiny", (5,), {**GREEDY, "max_tokens": 16_000})
+    workers = [fleet.process(node, "worker-tiny") for node in ("left", "right")]
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(endless.run, fleet)
+        wait_until(lambda: endless.output)
+        with frozen([fleet.process("head", "ingress")]):
+            wait_until(lambda: all(worker.cpu_percent(0.5) < 10 for worker in workers), 25)
+        wait_until(lambda: fleet.client.request_stats(endless.request_id)["failovers"])
+        fleet.client.abort(endless.request_id)
+        assert run.result().finish_reason == "abort"

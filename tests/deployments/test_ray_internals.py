@@ -1,0 +1,44 @@
+"""Fails when Ray changes something private that mlx-fleet leans on."""
+
+import asyncio
+import inspect
+from unittest import mock
+
+from ray.serve import handle
+from ray.serve._private import grpc_util, proxy_request_response, router
+from ray.serve._private.controller import ServeController
+from ray.serve.request_router import RequestRouter
+
+from deployments import ray_internals
+
+
+def test_the_private_names_exist():
+    pinning = inspect.signature(ray_internals.PinningRouter._choose_replica_for_request)
+    inherited = inspect.signature(RequestRouter._choose_replica_for_request)
+    assert list(pinning.parameters) == list(inherited.parameters)
+    assert "._choose_replica_for_request(" in inspect.getsource(router.AsyncioRouter)
+    assert "self._asyncio_router =" in inspect.getsource(router.CurrentLoopRouter)
+    assert isinstance(router.AsyncioRouter.request_router, property)
+    assert "self.service_handler_factory(" in inspect.getsource(grpc_util.gRPCGenericServer)
+    assert {"UNARY_STREAM", "STREAM_STREAM"} < set(
+        proxy_request_response.gRPCStreamingType.__members__
+    )
+    assert callable(ServeController.get_http_config)
+    assert callable(ServeController.get_grpc_config)
+
+
+async def test_a_call_that_is_routed_but_unread_is_cancelled_only_with_the_patch():
+    ray_internals.make_cancel_reliable()
+
+    async def is_cancelled_by(method):
+        routed, call = asyncio.get_running_loop().create_future(), mock.Mock()
+        routed.set_result(call)
+        response = handle.DeploymentResponse(
+            routed, mock.Mock(), _is_router_running_in_separate_loop=False
+        )
+        getattr(response, method)()
+        await asyncio.sleep(0)
+        return call.cancel.called
+
+    assert await is_cancelled_by("cancel")
+    assert not await is_cancelled_by("_unreliable_cancel"), "Ray has fixed it: drop the patch"

@@ -1,0 +1,75 @@
+import dataclasses
+
+import pytest
+
+from benchmarks.routing_simulation import POLICIES, p95_first_token_s
+from deployments.placement import memory_share
+from deployments.routing import Candidate, PrefixMemory, block_hashes, choose
+from deployments.scaling import desired_replicas
+
+IDLE = Candidate(
+    uncached_tokens=3000,
+    queued_prefill_tokens=0,
+    streams=0,
+    max_batch_size=32,
+    prefill_tokens_per_s=500,
+    decode_tokens_per_s=40,
+)
+
+
+def changed(**fields):
+    return dataclasses.replace(IDLE, **fields)
+
+
+def test_a_conversation_stays_with_its_cache_until_that_worker_is_crowded():
+    assert choose([IDLE, changed(uncached_tokens=50, streams=5)], 500) == 1
+    assert choose([IDLE, changed(uncached_tokens=50, streams=20)], 500) == 0
+    assert choose([IDLE, changed(uncached_tokens=50, queued_prefill_tokens=15_000)], 500) == 0
+
+
+def test_a_slower_worker_gets_less_but_not_nothing():
+    short = {"uncached_tokens": 20}
+    workers = [changed(**short), changed(**short, prefill_tokens_per_s=250, decode_tokens_per_s=20)]
+    for _ in range(30):
+        best = choose(workers, 500)
+        workers[best] = dataclasses.replace(workers[best], streams=workers[best].streams + 1)
+    assert [worker.streams for worker in workers] == [20, 10]
+
+
+def test_the_prefix_memory_matches_whole_blocks_and_forgets_the_oldest_tail_first():
+    first, second = tuple(range(64)), tuple(range(100, 132))
+    memory = PrefixMemory()
+    memory.remember(block_hashes(first), capacity_tokens=64)
+    assert memory.cached_tokens(block_hashes((*first[:40], *second))) == 32
+    memory.remember(block_hashes(second), capacity_tokens=64)
+    assert [memory.cached_tokens(block_hashes(t)) for t in (first, second)] == [32, 32]
+
+
+def test_with_64_mixed_workers_the_first_token_comes_sooner_than_with_simple_policies():
+    p95 = {name: p95_first_token_s(name, conversations=150) for name in POLICIES}
+    assert p95["mlx-fleet"] < min(p95["round robin"], p95["least loaded"])
+
+
+@pytest.mark.parametrize(
+    ("load", "low", "high", "nodes", "expected"),
+    [
+        (0, 0, "all", 3, 0),
+        (0.1, 0, "all", 3, 1),
+        (9, 1, "all", 5, 3),
+        (99, 1, "all", 5, 5),
+        (99, 1, 2, 5, 2),
+        (0, "all", "all", 4, 4),
+        (0, "all", 2, 4, 2),
+        (0, 3, "all", 2, 2),
+        (0, 1, "all", 0, 1),
+    ],
+)
+def test_replicas_follow_the_load_within_the_bounds_and_the_nodes(load, low, high, nodes, expected):
+    wanted = desired_replicas(load=load, per_replica=4, low=low, high=high, fitting_nodes=nodes)
+    assert wanted == expected
+
+
+def test_models_that_can_share_a_node_divide_its_memory():
+    assert memory_share(4, [4], 16) == 1
+    assert [memory_share(own, [2, 6], 16) for own in (2, 6)] == [0.25, 0.75]
+    assert memory_share(10, [10, 12], 16) == 1

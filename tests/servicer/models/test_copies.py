@@ -1,0 +1,74 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from servicer.config import ModelConfig
+from servicer.errors import UnavailableError
+from servicer.models import copies
+
+
+class Head:
+    """A machine with a model folder that this one lacks."""
+
+    def __init__(self, folder, config):
+        self.offer = copies.local_offer(config)
+        self.folder = str(folder.rename(folder.with_name("elsewhere")))
+        self.sent = 0
+        self.drop_after = None
+
+    async def read(self, name, offset):
+        if self.drop_after is not None and self.sent >= self.drop_after:
+            raise ConnectionError
+        chunk = copies.read_chunk(self.folder, name, offset)
+        self.sent += len(chunk)
+        return chunk
+
+    async def digest(self, name):
+        return copies.file_digest(self.folder, name)
+
+
+@pytest.fixture
+def config(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(copies, "CHUNK_BYTES", 50_000)
+    return ModelConfig(model=str(shutil.copytree(tiny_model(), tmp_path / "model")))
+
+
+@pytest.fixture
+def head(config):
+    return Head(Path(config.model), config)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+async def interrupted_copy(config, head):
+    head.drop_after = 200_000
+    with pytest.raises(ConnectionError):
+        await copies.copy_model(config, head.offer, head, lambda progress: None)
+    head.drop_after = None
+
+
+async def test_an_interrupted_copy_is_never_offered_and_goes_on_where_it_stopped(config, head):
+    await interrupted_copy(config, head)
+    assert copies.local_offer(config) is None
+    progress = []
+    folder = await copies.copy_model(config, head.offer, head, progress.append)
+    assert contents(folder) == contents(head.folder)
+    assert head.sent == sum(head.offer.sizes.values())
+    assert progress == sorted(progress)
+    assert progress[-1] == 1
+    offer = copies.local_offer(config)
+    assert (offer.is_copy, offer.version) == (True, head.offer.version)
+
+
+async def test_a_damaged_file_is_found_and_fetched_again(config, head, tmp_path):
+    await interrupted_copy(config, head)
+    (partial,) = (tmp_path / "cache").rglob("model.safetensors")
+    partial.write_bytes(b"x" + partial.read_bytes()[1:])
+    with pytest.raises(UnavailableError, match="wrong checksum"):
+        await copies.copy_model(config, head.offer, head, lambda progress: None)
+    folder = await copies.copy_model(config, head.offer, head, lambda progress: None)
+    assert contents(folder) == contents(head.folder)

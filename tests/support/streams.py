@@ -1,0 +1,156 @@
+"""Streams one prompt through any front, and records what arrived and when."""
+
+import json
+import time
+from dataclasses import dataclass, field
+
+import httpx
+
+from servicer.requests.call import new_request_id
+from tests.support.grpc_client import engine_stub, generate_request, open_channel
+
+FRONTS = ("grpc", "http", "handle")
+
+
+@dataclass
+class Stream:
+    front: str
+    model: str
+    prompt: tuple
+    options: dict
+    request_id: str = field(default_factory=new_request_id)
+    # Token ids, or for HTTP the characters of the text.
+    output: list = field(default_factory=list)
+    arrivals: list = field(default_factory=list)
+    finish_reason: str | None = None
+    usage: tuple | None = None
+
+    @property
+    def result(self):
+        return self.output, self.finish_reason, self.usage
+
+    @property
+    def longest_pause_s(self):
+        return max(b - a for a, b in zip(self.arrivals, self.arrivals[1:], strict=False))
+
+    def again(self):
+        return Stream(self.front, self.model, self.prompt, self.options)
+
+    def run(self, fleet, *, leave_after=None):
+        pieces = getattr(self, f"_over_{self.front}")(fleet)
+        try:
+            for piece in pieces:
+                self.output += piece
+                self.arrivals.append(time.monotonic())
+                if leave_after is not None and len(self.arrivals) >= leave_after:
+                    break
+        finally:
+            pieces.close()
+        return self
+
+    def _over_grpc(self, fleet):
+        request = generate_request(
+            self.prompt, stream=True, request_id=self.request_id, **self.options
+        )
+        with open_channel(fleet.grpc_address) as channel:
+            metadata = [("model", self.model)]
+            for response in engine_stub(channel).Generate(request, metadata=metadata, timeout=200):
+                if response.HasField("complete"):
+                    self.finish_reason = response.complete.finish_reason
+                    self.usage = (
+                        response.complete.prompt_tokens,
+                        response.complete.completion_tokens,
+                    )
+                else:
+                    yield response.chunk.token_ids
+
+    def _over_http(self, fleet):
+        return self._over_openai(fleet, "completions", {"prompt": self.prompt})
+
+    def _over_chat(self, fleet):
+        return self._over_openai(fleet, "chat/completions", {"messages": self._messages})
+
+    def _over_openai(self, fleet, route, given):
+        body = {**given, **self.options, "stream_options": {"include_usage": True}}
+        if schema := body.pop("json_schema", None):
+            shape = {"name": "answer", "schema": schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": shape}
+        for event in self._events(fleet, route, body):
+            if usage := event.get("usage"):
+                self.usage = usage["prompt_tokens"], usage["completion_tokens"]
+            for choice in event["choices"]:
+                self.finish_reason = choice["finish_reason"] or self.finish_reason
+                if text := choice.get("text") or choice.get("delta", {}).get("content"):
+                    yield text
+
+    def _over_messages(self, fleet):
+        for event in self._events(fleet, "messages", {"messages": self._messages, **self.options}):
+            if event["type"] == "content_block_delta":
+                yield event["delta"]["text"]
+            elif event["type"] == "message_delta":
+                self.finish_reason = event["delta"]["stop_reason"]
+                self.usage = None, event["usage"]["output_tokens"]
+
+    def _over_responses(self, fleet):
+        body = {"input": self._messages, **self.options}
+        body["max_output_tokens"] = body.pop("max_tokens")
+        for event in self._events(fleet, "responses", body):
+            if event["type"] == "response.output_text.delta":
+                yield event["delta"]
+            elif usage := event.get("response", {}).get("usage"):
+                self.finish_reason = event["response"]["status"]
+                self.usage = usage["input_tokens"], usage["output_tokens"]
+
+    @property
+    def _messages(self):
+        return [{"role": "user", "content": " ".join(map(str, self.prompt))}]
+
+    def _events(self, fleet, route, body):
+        url, headers = f"{fleet.url}/v1/{route}", {"x-request-id": self.request_id}
+        body = {"model": self.model, "stream": True, **body}
+        # verify=False spares the time of reading certificates that plain HTTP has no use for.
+        client = httpx.Client(trust_env=False, timeout=200, verify=False)
+        with client, client.stream("POST", url, json=body, headers=headers) as response:
+            response.raise_for_status()
+            for line in response.iter_lines():
+                if line.startswith("data: {"):
+                    event = json.loads(line.removeprefix("data: "))
+                    assert "error" not in event, event
+                    yield event
+
+    def _over_handle(self, fleet):
+        options = {"model": self.model, "request_id": self.request_id, **self.options}
+        pieces = fleet.client.stream(list(self.prompt), **options)
+        try:
+            for piece in pieces:
+                if piece.usage:
+                    self.finish_reason = piece.finish_reason
+                    self.usage = piece.usage.prompt_tokens, piece.usage.completion_tokens
+                yield piece.token_ids
+        finally:
+            pieces.close()
+
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+SEEDED = {
+    "temperature": 0.75,
+    "top_k": 40,
+    "seed": 7,
+    "repetition_penalty": 1.25,
+    "frequency_penalty": 0.5,
+    "ignore_eos": True,
+}
+LONG_ARRAY = {"type": "array", "items": {"enum": ["fleet", "worker", 12]}, "minItems": 1000}
+SCHEMA = {"temperature": 1, "seed": 3, "json_schema": LONG_ARRAY}
+
+
+def every_kind_of_stream(model, max_tokens):
+    """Greedy, seeded and schema streams on each front. MlxEngine has no field for a schema."""
+    kinds = [(front, options) for front in FRONTS for options in (GREEDY, SEEDED, SCHEMA)]
+    return [
+        Stream(
+            front, model, tuple(range(10 + n, 40 + 2 * n)), {**options, "max_tokens": max_tokens}
+        )
+        for n, (front, options) in enumerate(kinds)
+        if (front, options) != ("grpc", SCHEMA)
+    ]
