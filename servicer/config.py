@@ -151,11 +151,6 @@ class FleetConfig(Section):
         entries = spellings.as_list(networks)
         return [ipaddress.ip_network(str(entry).strip(), strict=False) for entry in entries]
 
-    @field_validator("cors_origins")
-    @classmethod
-    def _write_origins_as_browsers_do(cls, origins: list[str]) -> list[str]:
-        return [origin.rstrip("/").lower() for origin in origins]
-
     @field_validator("api_keys_file")
     @classmethod
     def _find_keys_file(cls, path: str | None, info: ValidationInfo) -> str | None:

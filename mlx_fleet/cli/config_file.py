@@ -146,7 +146,7 @@ def _read(path: Path) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         # The error's own text quotes the line, which may hold a key.
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
+        hint = _hint(content, error)
         raise ConfigError(f"Line {line} is not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError:
         raise ConfigError("The file is not plain UTF-8 text. Save it as such.") from None
@@ -155,6 +155,15 @@ def _read(path: Path) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise ConfigError("The file must hold keys, such as `applications`.")
     return document
+
+
+def _hint(content: bytes, error: yaml.MarkedYAMLError) -> str:
+    """Name the characters that cannot be seen in an editor."""
+    if "\\t" in str(error.problem):
+        return " Indent with spaces, not tabs."
+    before, found, _ = content.partition("\N{NO-BREAK SPACE}".encode())
+    line = before.count(b"\n") + 1
+    return f" Line {line} has a no-break space; type a plain one." if found else ""
 
 
 class _Loader(yaml.SafeLoader):

@@ -1,5 +1,6 @@
 """The entry point. Commands import Ray and MLX only when they run, so that help is quick."""
 
+import io
 import sys
 from importlib import metadata
 from typing import Annotated
@@ -39,6 +40,9 @@ def _describe(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal cannot show must not stop a cluster.
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="mlx-fleet")
     except (CommandError, ConfigError, FleetError, OSError) as error:

@@ -36,7 +36,8 @@ from mlx_fleet.cli.node import (
 from mlx_fleet.cli.run import Run, running
 from servicer.access import KEYS_VARIABLE, configured_keys
 
-DRAIN_S = 40
+# Serve's own shutdown waits 30 s for running requests.
+DRAIN_S = 35
 # While one model serves, another may wait for ever for a Mac that it fits on.
 SETTLE_S = 60
 _REQUEST_STATS = re.compile(r'\{.*"request_stats".*\}')

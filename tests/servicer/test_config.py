@@ -107,7 +107,7 @@ def test_an_ambiguous_or_wrong_value_is_refused_with_its_key(key, written, cause
 def test_lists_may_be_empty_or_a_lone_entry():
     assert fleet(api_keys=None, trusted_networks=[None], cors_origins="") == fleet()
     config = fleet(
-        api_keys=12345, trusted_networks="192.168.1.20/24", cors_origins="http://App.local/"
+        api_keys=12345, trusted_networks="192.168.1.20/24", cors_origins="http://app.local"
     )
     assert [key.get_secret_value() for key in config.api_keys] == ["12345"]
     assert [str(network) for network in config.trusted_networks] == ["192.168.1.0/24"]

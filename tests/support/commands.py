@@ -12,7 +12,7 @@ import psutil
 
 from tests.support.waiting import wait_until
 
-PATIENCE_S = 200
+PATIENCE_S = 150
 
 
 class Command:

@@ -95,6 +95,7 @@ def test_keys_that_yaml_would_alter_stay_as_written(load):
         (SHORT + "          name: again", "Line 6 is not valid YAML: the key 'name' appears twice"),
         (SHORT + '      api_keys: ["sesame]', "Line 6"),
         (SHORT + "\tapi_keys: [sesame]", "spaces, not tabs"),
+        (SHORT.replace("model: ", "model:\u00a0"), "Line 4 has a no-break space"),
         (SHORT + "  - name: other", "one entry"),
         (SHORT.encode("latin-1"), "UTF-8"),
         ("", "must hold keys"),

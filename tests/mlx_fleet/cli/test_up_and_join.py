@@ -1,0 +1,98 @@
+"""`up` and `join` on real Ray nodes. Ray is slow to start, so one test tells the whole story."""
+
+import contextlib
+import json
+import shutil
+import signal
+import sys
+
+import psutil
+import pytest
+
+from tests.support.commands import Command, completion_tokens, get_json, short_scratch
+from tests.support.ray_environment import loopback_environment
+from tests.support.waiting import free_port, wait_until
+
+MLX_FLEET = [sys.executable, "-P", "-m", "mlx_fleet.cli.main"]
+API_KEY = "sesame-0f3a9c"
+
+
+@pytest.mark.timeout(600)
+def test_a_node_joins_serves_and_rejoins_after_the_head_restarts(tiny_model, tmp_path):
+    shutil.copytree(tiny_model(), tmp_path / "conf/good model")
+    shutil.copytree(tiny_model(), tmp_path / "conf/broken")
+    (tmp_path / "conf/broken/config.json").write_text(
+        (tiny_model() / "config.json").read_text().replace('"llama"', '"no_such_family"')
+    )
+    (tmp_path / "deployments.py").write_text("raise ImportError('this is the wrong deployments')")
+    http_port, ray_port = free_port(), free_port()
+    url = f"http://127.0.0.1:{http_port}"
+
+    def up(folder):
+        args = {
+            "models": [{"model": folder, "name": "tiny", "min_replicas": "all"}],
+            "api_keys": [API_KEY],
+        }
+        config = json.dumps({"applications": [{"args": args}]})
+        (tmp_path / "conf/fleet.yaml").write_text(config, "utf-8-sig")
+        arguments = [*MLX_FLEET, "up", "conf/fleet.yaml", "--enable-request-statistics"]
+        arguments += ["--http-port", http_port, "--grpc-port", free_port(), "--ray-port", ray_port]
+        return Command(arguments, environment=environment("first"), folder=tmp_path)
+
+    def environment(name):
+        own = {"MLX_FLEET_NODE_NAME": name, "XDG_STATE_HOME": str(scratch / name / "state")}
+        return {**loopback_environment(scratch / name), **own}
+
+    with short_scratch() as scratch, contextlib.ExitStack() as commands:
+        head = commands.enter_context(up("./good model/"))
+        head.wait_for(f"\n  mlx-fleet join 127.0.0.1:{ray_port}\n")
+        token = (scratch / "first/home/.ray/auth_token").read_text()
+
+        join = [*MLX_FLEET, "join", f"127.0.0.1:{ray_port}", "--memory", "2GiB"]
+        with Command(join, environment=environment("second"), folder=tmp_path, stdin="no") as bad:
+            assert bad.process.wait() == 1
+            assert "refuses the token" in bad.output
+        node = commands.enter_context(
+            Command(join, environment=environment("second"), folder=tmp_path, stdin=token)
+        )
+        node.wait_for("Joined. The cluster has 2 nodes.")
+        head.wait_for(f"OpenAI API     {url}/v1")
+        head.wait_for("tiny on first: serving")
+        head.wait_for("tiny on second: serving")
+        assert get_json(f"{url}/health")["serving"]
+        assert completion_tokens(url, 7) == 7
+        head.wait_for('"event": "request_stats"')
+
+        public = [command_line(process) for process in head.survivors() + node.survivors()]
+        assert head.stop() == 0
+        wait_until(lambda: not head.survivors())
+        assert head.output.count('"event": "request_stats"') == 1
+        assert len(head.output.splitlines()) < 30
+        assert not (scratch / "first/ray/ray_current_cluster").exists()
+
+        # The head comes back with a model that cannot load. It is held until the node has rejoined.
+        again = commands.enter_context(up("broken"))
+        again.wait_for("mlx-fleet join")
+        again.process.send_signal(signal.SIGSTOP)
+        node.wait_for(lambda: node.output.count("Joined. The cluster has 2 nodes.") == 2)
+        again.process.send_signal(signal.SIGCONT)
+
+        # Even a killed command leaves nothing behind.
+        node.stop(signal.SIGKILL)
+        again.wait_for(lambda: not again.survivors())
+        assert again.process.wait() == 1
+        assert "no_such_family" in again.output.partition("Error: The deployment failed.")[2]
+        assert "Traceback" not in again.output
+        wait_until(lambda: not node.survivors())
+
+        logs = [path for path in scratch.rglob("*") if path.is_file() and path.name != "auth_token"]
+        assert {"up.log", "join.log", "gcs_server.out"} <= {path.name for path in logs}
+        public += [head.output, node.output, *(path.read_text(errors="replace") for path in logs)]
+        assert [text for text in public if token in text or API_KEY in text] == []
+
+
+def command_line(process):
+    try:
+        return " ".join(process.cmdline())
+    except psutil.Error:
+        return ""
