@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
@@ -9,9 +10,11 @@ from typing import Any
 from deployments import ray_internals
 from deployments.cluster import ClusterBackend
 from deployments.grpc_binding import add_rpc_methods
+from deployments.tickets import Tickets
 from servicer import handle_front
 from servicer.config import FleetConfig
 from servicer.grpc.front import GrpcFront
+from servicer.handle_front import Reply
 from servicer.http.app import build_http_app
 from servicer.logs import configure_logging
 from servicer.monitoring.report import status_report
@@ -31,19 +34,29 @@ class Ingress:
         self._backend = ClusterBackend(config, handles, memory)
         self._service = Service(config, self._backend)
         self.grpc_front = GrpcFront(self._service)
+        self._tickets = Tickets()
         self._announcing = asyncio.create_task(self._announce())
 
     def __serve_build_asgi_app__(self) -> Any:
         # Serve's proxy adds the request id header itself.
         return build_http_app(self._service, request_id_header=False)
 
-    async def generate(self, request: Mapping[str, Any]) -> dict[str, Any]:
-        return await handle_front.generate(self._service, request)
+    async def generate(self, request: Mapping[str, Any], ticket: str | None = None) -> Reply:
+        attach = functools.partial(self._tickets.attach, ticket)
+        return await handle_front.generate(self._service, request, attach)
 
-    async def stream(self, request: Mapping[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
-        async with contextlib.aclosing(handle_front.stream(self._service, request)) as replies:
-            async for reply in replies:
-                yield reply
+    async def stream(
+        self, request: Mapping[str, Any], ticket: str | None = None
+    ) -> AsyncGenerator[Reply, None]:
+        attach = functools.partial(self._tickets.attach, ticket)
+        async with contextlib.aclosing(
+            handle_front.stream(self._service, request, attach)
+        ) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    async def abandon(self, ticket: str) -> None:
+        self._tickets.abandon(ticket)
 
     async def abort(self, request_id: str) -> bool:
         return self._service.abort(request_id)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import uuid
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
@@ -22,6 +23,7 @@ def connect(address: str = "auto", *, application: str = "mlx-fleet") -> "Client
     try:
         if not ray.is_initialized():
             ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+            logging.getLogger("ray.serve").setLevel(logging.WARNING)
         return Client(serve.get_app_handle(application))
     except (ConnectionError, RayServeException) as error:
         raise UnavailableError(
@@ -96,7 +98,9 @@ class Client:
     def _calling(self, method: str, *args: Any) -> Iterator[Any]:
         from ray.exceptions import RayActorError, RayTaskError
 
-        response = self._handle.options(method_name=method, stream=method == "stream").remote(*args)
+        ticket = [uuid.uuid4().hex] if method in ("generate", "stream") else []
+        handle = self._handle.options(method_name=method, stream=method == "stream")
+        response = handle.remote(*args, *ticket)
         try:
             yield response
         except RayTaskError as error:
@@ -107,6 +111,8 @@ class Client:
             raise UnavailableError("The ingress has gone away.") from error
         except (GeneratorExit, KeyboardInterrupt, asyncio.CancelledError):
             response.cancel()
+            if ticket:
+                self._handle.abandon.remote(*ticket)
             raise
 
 

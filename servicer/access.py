@@ -4,12 +4,15 @@ import hashlib
 import hmac
 import ipaddress
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from servicer.config import ConfigError, FleetConfig
 from servicer.errors import UnauthenticatedError
 
 KEYS_VARIABLE = "MLX_FLEET_API_KEYS"
+# With any of these, the address is a proxy's or is whatever the header claims.
+FORWARDING_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 
 
 class AccessRule:
@@ -17,12 +20,12 @@ class AccessRule:
         self._networks = config.trusted_networks
         self._key_digests = [_digest(key) for key in configured_keys(config)]
 
-    def admits(self, *, address: str | None, key: str | None) -> bool:
+    def admits(self, *, address: str | None, keys: Sequence[str]) -> bool:
         """Pass no address for one that cannot be believed."""
-        return self._trusts(address) or self._accepts(key)
+        return self._trusts(address) or any(self._accepts(key) for key in keys)
 
-    def check(self, *, address: str | None, key: str | None) -> None:
-        if self.admits(address=address, key=key):
+    def check(self, *, address: str | None, keys: Sequence[str]) -> None:
+        if self.admits(address=address, keys=keys):
             return
         if not self._key_digests:
             raise UnauthenticatedError(
@@ -31,7 +34,7 @@ class AccessRule:
             )
         raise UnauthenticatedError(
             "The API key is not valid."
-            if key
+            if keys
             else "An API key is needed. Send it as 'authorization: Bearer KEY' or 'x-api-key: KEY'."
         )
 
@@ -43,15 +46,17 @@ class AccessRule:
         caller = getattr(caller, "ipv4_mapped", None) or caller
         return caller.is_loopback or any(caller in network for network in self._networks)
 
-    def _accepts(self, key: str | None) -> bool:
+    def _accepts(self, key: str) -> bool:
         # Digests have one length, and every key is tried, so the time taken reveals nothing.
-        offered = _digest(key or "")
+        offered = _digest(key)
         return sum(hmac.compare_digest(offered, known) for known in self._key_digests) > 0
 
 
-def presented_key(*, authorization: str | None, x_api_key: str | None) -> str | None:
-    scheme, _, credentials = (authorization or "").partition(" ")
-    return (credentials.strip() if scheme.lower() == "bearer" else None) or x_api_key
+def presented_keys(headers: Mapping[str, str]) -> list[str]:
+    """Claude Code may send both headers, with this server's key in only one."""
+    scheme, _, credentials = headers.get("authorization", "").partition(" ")
+    bearer = credentials.strip() if scheme.lower() == "bearer" else None
+    return [key for key in (bearer, headers.get("x-api-key")) if key]
 
 
 def configured_keys(config: FleetConfig) -> list[str]:

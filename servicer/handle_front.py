@@ -2,12 +2,12 @@
 
 import contextlib
 import dataclasses
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
-from servicer.config import Section, describe
+from servicer.config import describe, unknown_key
 from servicer.errors import InvalidRequestError
 from servicer.models.catalog import ServedModel
 from servicer.requests.call import Call, Options, Prompt
@@ -18,12 +18,13 @@ from servicer.text.parts import Reasoning, Text, ToolCall
 from servicer.text.prompts import chat_prompt, text_prompt
 
 Reply = dict[str, Any]
+OnOpen = Callable[[Request], None]
 
 JOINED_FIELDS = ("text", "reasoning", "tool_calls", "token_ids", "logprobs")
 CHAT_FIELDS = ("tools", "tool_choice", "chat_template_kwargs")
 
 
-class HandleRequest(Section):
+class HandleRequest(BaseModel):
     """docs/python.md describes these."""
 
     prompt: str | list[int] | None = None
@@ -50,10 +51,14 @@ class HandleRequest(Section):
     chat_template_kwargs: dict[str, Any] | None = None
 
 
-async def stream(service: Service, fields: Mapping[str, Any]) -> AsyncGenerator[Reply, None]:
+async def stream(
+    service: Service, fields: Mapping[str, Any], on_open: OnOpen | None = None
+) -> AsyncGenerator[Reply, None]:
     """Yield each new piece of the output. The last has a finish reason and the usage."""
     request_id = fields.get("request_id") if isinstance(fields, Mapping) else None
     with service.open("python", request_id if isinstance(request_id, str) else None) as request:
+        if on_open:
+            on_open(request)
         asked = _parse(fields)
         model = await service.catalog.get(asked.model)
         names = {field.name for field in dataclasses.fields(Options)}
@@ -64,8 +69,10 @@ async def stream(service: Service, fields: Mapping[str, Any]) -> AsyncGenerator[
                 yield _reply(request, delta)
 
 
-async def generate(service: Service, fields: Mapping[str, Any]) -> Reply:
-    async with contextlib.aclosing(stream(service, fields)) as replies:
+async def generate(
+    service: Service, fields: Mapping[str, Any], on_open: OnOpen | None = None
+) -> Reply:
+    async with contextlib.aclosing(stream(service, fields, on_open)) as replies:
         pieces = [reply async for reply in replies]
     whole = dict(pieces[-1])
     for name in JOINED_FIELDS:
@@ -75,6 +82,9 @@ async def generate(service: Service, fields: Mapping[str, Any]) -> Reply:
 
 
 def _parse(fields: Mapping[str, Any]) -> HandleRequest:
+    for key in fields if isinstance(fields, Mapping) else ():
+        if key not in HandleRequest.model_fields:
+            raise InvalidRequestError(unknown_key(str(key)[:100], HandleRequest.model_fields))
     try:
         return HandleRequest.model_validate(fields)
     except ValidationError as error:

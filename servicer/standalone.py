@@ -49,6 +49,8 @@ async def listening(
             raise OSError(f"Cannot listen for {purpose} on {name}:{port}: {error}") from None
 
     with bind(http_port, "HTTP") as http_socket:
+        # Connections inherit this. asyncio sets it only on sockets that it has made itself.
+        http_socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # gRPC's own error does not say why a port cannot be used.
         bind(grpc_port, "gRPC").close()
         grpc_server = build_grpc_server(service)

@@ -3,9 +3,7 @@
 from typing import Any
 from urllib.parse import quote, unquote
 
-from servicer.access import presented_key
-
-FORWARDING_KEYS = ("forwarded", "x-forwarded-for", "x-real-ip")
+from servicer.access import FORWARDING_HEADERS, presented_keys
 
 
 class Caller:
@@ -20,16 +18,13 @@ class Caller:
         return self._metadata.get("model")
 
     @property
-    def key(self) -> str | None:
-        return presented_key(
-            authorization=self._metadata.get("authorization"),
-            x_api_key=self._metadata.get("x-api-key"),
-        )
+    def keys(self) -> list[str]:
+        return presented_keys(self._metadata)
 
     @property
     def address(self) -> str | None:
         """None behind a proxy, whose own address must not vouch for its callers."""
-        if any(key in self._metadata for key in FORWARDING_KEYS):
+        if any(key in self._metadata for key in FORWARDING_HEADERS):
             return None
         # As in "ipv4:127.0.0.1:5000" and "ipv6:%5B::1%5D:5000".
         host_and_port = unquote(self._context.peer()).partition(":")[2]

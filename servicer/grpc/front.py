@@ -52,7 +52,7 @@ class GrpcFront:
     def _begin(self, rpc: Rpc, request: Any, context: Any) -> Any:
         caller = Caller(context)
         if rpc.name not in OPEN_TO_ALL:
-            self._access.check(address=caller.address, key=caller.key)
+            self._access.check(address=caller.address, keys=caller.keys)
         if not rpc.streams_in:
             limits.require_at_most(request.ByteSize(), limits.BODY_BYTES, "bytes in the message")
         if not hasattr(self._methods, rpc.name):

@@ -41,7 +41,7 @@ class Methods:
 
     async def HealthCheck(self, request: Any, caller: Caller) -> Any:
         service = self._service
-        if not service.access.admits(address=caller.address, key=caller.key):
+        if not service.access.admits(address=caller.address, keys=caller.keys):
             return mlx_engine_pb2.HealthCheckResponse(healthy=self._is_serving(caller))
         health = service.model_health(service.catalog.resolve(caller.model))
         return mlx_engine_pb2.HealthCheckResponse(healthy=health.serving, message=health.reason)

@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from servicer import limits
-from servicer.access import presented_key
+from servicer.access import FORWARDING_HEADERS, presented_keys
 from servicer.errors import UnauthenticatedError
 from servicer.http.errors import error_response
 from servicer.requests.call import new_request_id
@@ -17,7 +17,6 @@ from servicer.service import Service
 
 # The page holds no data, and asks for a key when the server does.
 OPEN_PATHS = ("/health", "/")
-FORWARDING_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 
 
 class RequestIds:
@@ -73,22 +72,14 @@ class AccessGuard:
         headers = Headers(scope=scope)
         doubt = self._doubt(headers)
         address = scope["client"][0] if scope.get("client") and not doubt else None
-        # Claude Code may send both headers, and only one of them holds this server's key.
-        bearer = presented_key(authorization=headers.get("authorization"), x_api_key=None)
-        keys = [key for key in (bearer, headers.get("x-api-key")) if key]
-        message = ""
-        for key in keys or [""]:
-            try:
-                self._access.check(address=address, key=key or None)
-            except UnauthenticatedError as error:
-                message = error.message
-            else:
-                return None
-        return UnauthenticatedError(f"{message} {doubt}".strip())
+        try:
+            self._access.check(address=address, keys=presented_keys(headers))
+        except UnauthenticatedError as error:
+            return UnauthenticatedError(f"{error.message} {doubt}".strip())
+        return None
 
     def _doubt(self, headers: Headers) -> str:
         """Why the caller's address earns it no trust, if so."""
-        # The server in front replaces the address with whatever X-Forwarded-For claims.
         if any(name in headers for name in FORWARDING_HEADERS):
             return "A forwarded request is not trusted for its address."
         # A page whose own name resolves to this machine would count as the same origin.

@@ -83,7 +83,7 @@ class Fleet:
         path = self.scratch / "serve_config.yaml"
         path.write_text(yaml.safe_dump(config))
         if not ray.is_initialized():
-            ray.init(address=self._cluster.address, namespace="serve")
+            ray.init(address=self._cluster.address, namespace="serve", log_to_driver=False)
         scripts.run.main([str(path), "--non-blocking"], standalone_mode=False)
         wait_until(self._answers, timeout=240)
         self.client = self.client or mlx_fleet.connect()

@@ -112,8 +112,8 @@ def test_keys_come_from_three_places_and_networks_from_the_config(tmp_path, monk
         parse_config({"models": ["auto"], "trusted_networks": ["192.0.2.0/28"], **args})
     )
     for key in ("from-config", "from-file", "from-env", "another"):
-        assert rule.admits(address=None, key=key)
-    for key in (None, "", "# a comment", "from-"):
-        assert not rule.admits(address="192.0.2.99", key=key)
+        assert rule.admits(address=None, keys=[key])
+    for key in ("", "# a comment", "from-"):
+        assert not rule.admits(address="192.0.2.99", keys=[key])
     for address in ("127.0.0.9", "::1", "::ffff:127.0.0.1", "192.0.2.7", "::ffff:192.0.2.7"):
-        assert rule.admits(address=address, key=None)
+        assert rule.admits(address=address, keys=[])
