@@ -11,6 +11,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 FAILURE_MARK = "mlx-fleet deployment failed: "
 POLL_S = 1
 
@@ -27,23 +29,25 @@ def main() -> None:
     ray.init(address=order["address"], namespace="serve")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "serve_config.yaml"
-        path.write_text(_as_yaml(order["config"]))
+        path.write_text(yaml.safe_dump(order["config"]))
         scripts.run.main([str(path), "--non-blocking"], standalone_mode=False)
 
     reported = ""
     while not select.select([sys.stdin], [], [], POLL_S)[0]:
-        for application in serve.status().applications.values():
+        try:
+            applications = serve.status().applications
+        except ray.exceptions.RayError as error:
+            # Replicas go on serving while the controller restarts.
+            print(f"Serve's status is not available: {error}")
+            continue
+        for application in applications.values():
             if application.status == "DEPLOY_FAILED" and (cause := _cause(application)) != reported:
                 reported = cause
                 # One write keeps the line whole among those that Ray's threads print.
                 os.write(1, f"\n{FAILURE_MARK}{json.dumps(cause)}\n".encode())
-    serve.shutdown()
-
-
-def _as_yaml(config: dict[str, Any]) -> str:
-    import yaml
-
-    return yaml.safe_dump(config)
+    # serve.shutdown() would stop the proxy first, and cut every running stream.
+    for name in serve.status().applications:
+        serve.delete(name)
 
 
 def _cause(application: Any) -> str:

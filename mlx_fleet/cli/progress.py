@@ -18,6 +18,7 @@ class Snapshot:
     # A line for each worker, by its id.
     workers: dict[str, str]
     is_loading: bool
+    is_busy: bool
 
 
 def base_url(settings: Settings, *, outside_address: str | None = None) -> str:
@@ -51,6 +52,7 @@ def look(client: httpx.Client) -> Snapshot | None:
         health,
         describe(workers),
         any(worker["state"] in ("downloading", "loading") for worker in workers),
+        any(worker["load"]["running"] or worker["load"]["waiting"] for worker in workers),
     )
 
 

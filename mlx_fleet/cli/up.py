@@ -27,6 +27,7 @@ from mlx_fleet.cli.network import (
 )
 from mlx_fleet.cli.node import (
     CLUSTER_VARIABLE,
+    DRAIN_S,
     START_TIMEOUT_S,
     Node,
     node_environment,
@@ -36,8 +37,8 @@ from mlx_fleet.cli.node import (
 from mlx_fleet.cli.run import Run, running
 from servicer.access import KEYS_VARIABLE, configured_keys
 
-# Serve's own shutdown waits 30 s for running requests.
-DRAIN_S = 35
+# Requests that arrive during the drain have this long, while Serve removes the replicas.
+REMOVAL_S = 20
 # While one model serves, another may wait for ever for a Mac that it fits on.
 SETTLE_S = 60
 _REQUEST_STATS = re.compile(r'\{.*"request_stats".*\}')
@@ -84,9 +85,10 @@ def up(
                     application.deploy(head, serve_config)
                     run.journal.say(join_instructions(head))
                     watch(run, application, settings, keys, head)
-                run.journal.say("Stopping once running requests end. Ctrl-C again stops now.")
+                    run.journal.say("Stopping once running requests end. Ctrl-C again stops now.")
+                    _wait_for_requests(run, settings, keys)
             finally:
-                grace_s = DRAIN_S if run.stopping else 0
+                grace_s = REMOVAL_S if run.stopping else 0
                 application.driver.stop(grace_s=grace_s, hurried=lambda: run.hurried)
         run.journal.say("Stopped.")
 
@@ -222,6 +224,16 @@ def _wait_for_head(run: Run, node: Node, head: Endpoint, token: str) -> bool:
                 return True
         run.pause(0.2)
     return False
+
+
+def _wait_for_requests(run: Run, settings: Settings, keys: list[str]) -> None:
+    deadline = time.monotonic() + DRAIN_S
+    with progress.connect(settings, keys) as client:
+        while not run.hurried and time.monotonic() < deadline:
+            # A worker's load is reported with a delay, so the pause comes first.
+            time.sleep(1)
+            if not (now := progress.look(client)) or not now.is_busy:
+                return
 
 
 def _endpoints(settings: Settings, head: Endpoint) -> str:

@@ -94,7 +94,7 @@ def package_files(root):
 def user_environment(commands):
     with short_scratch() as scratch:
         environment = loopback_environment(scratch)
-        for name in ("PYTHONPATH", "VIRTUAL_ENV"):
+        for name in ("PYTHONPATH", "VIRTUAL_ENV", "PYTHONDONTWRITEBYTECODE"):
             environment.pop(name, None)
         yield {**environment, "PATH": f"{commands}{os.pathsep}{os.defpath}"}
 

@@ -6,11 +6,13 @@ import shutil
 import signal
 import sys
 
+import httpx
 import psutil
 import pytest
 
 from tests.support.commands import Command, completion_tokens, get_json, short_scratch
 from tests.support.ray_environment import loopback_environment
+from tests.support.ray_shim import with_ray_shim
 from tests.support.waiting import free_port, wait_until
 
 MLX_FLEET = [sys.executable, "-P", "-m", "mlx_fleet.cli.main"]
@@ -64,9 +66,31 @@ def test_a_node_joins_serves_and_rejoins_after_the_head_restarts(tiny_model, tmp
         head.wait_for('"event": "request_stats"')
 
         public = [command_line(process) for process in head.survivors() + node.survivors()]
-        assert head.stop() == 0
-        wait_until(lambda: not head.survivors())
+        assert not any("dashboard.py" in line for line in public)
         assert head.output.count('"event": "request_stats"') == 1
+
+        plain = with_ray_shim({**environment("third"), "RAY_AUTH_TOKEN": token}, scratch / "bin")
+        start = ["ray", "start", "--block", f"--address=127.0.0.1:{ray_port}", "--memory=1000"]
+        start += [f"--temp-dir={scratch}/third", "--dashboard-agent-listen-port=0"]
+        with Command(start, environment=plain, folder=scratch) as third:
+            third.wait_for("Ray runtime started")
+            doctor = [*MLX_FLEET, "doctor", "conf/fleet.yaml", f"--head=127.0.0.1:{ray_port}"]
+            with Command(doctor, environment=environment("second"), folder=tmp_path) as report:
+                assert report.process.wait() == 0
+                assert report.output.count("can be reached from here") == 3
+
+        body = {"model": "tiny", "prompt": "The", "max_tokens": 900, "ignore_eos": True}
+        with httpx.stream(
+            "POST",
+            f"{url}/v1/completions",
+            json=body | {"stream": True},
+            timeout=60,
+            trust_env=False,
+        ) as stream:
+            head.process.terminate()
+            assert b'"finish_reason":"length"' in stream.read()
+        assert head.process.wait() == 0
+        wait_until(lambda: not head.survivors())
         assert len(head.output.splitlines()) < 30
         assert not (scratch / "first/ray/ray_current_cluster").exists()
 
