@@ -39,6 +39,9 @@ controller_options:
       RAY_SERVE_LOG_TO_STDERR: "0" # Serve's own lines go to its log files only
       RAY_SERVE_GRPC_MAX_MESSAGE_SIZE: "33554432"
       RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "268435456"
+      # These make an idle cluster cheaper.
+      RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
+      RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "10000"
       # These make a streamed message several times cheaper.
       RAY_SERVE_USE_GRPC_BY_DEFAULT: "1"
       RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"

@@ -21,6 +21,8 @@ REPLICA_ENVIRONMENT = {
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    # Serve's own metrics are otherwise gathered ten times a second.
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
     # The default of 4 MiB is less than the largest request, or a long prompt's logprobs.
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(256 << 20),
     # The ingress logs what happens to workers in plain words, and Serve's files keep the rest.

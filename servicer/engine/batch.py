@@ -17,7 +17,7 @@ from servicer.status import Load
 
 logger = logging.getLogger(__name__)
 
-# After a chunk, running sequences decode for this share of the time that the chunk took.
+# Between the chunks of a long prompt, running sequences decode for this share of a chunk's time.
 DECODE_SHARE = 0.2
 # Enough to pass the step that failed, and the step ahead of it.
 PROBATION_TOKENS = 3
@@ -65,14 +65,11 @@ class Batch:
         for sequence in self.sequences:
             if sequence.over:
                 self._release(sequence)
-        joined = False
         if not self._roster.running or time.monotonic() >= self._decode_until:
             self._prefill()
-            joined = self._hand_over()
+            self._hand_over()
         self._decode()
-        if joined:
-            # The generator holds a new row's first token back for one step.
-            self._decode()
+        self._prefixes.settle()
 
     def flush_cache(self) -> int:
         return self._prefixes.flush()
@@ -111,12 +108,13 @@ class Batch:
         seconds = time.monotonic() - started
         tokens = sum(chunk.members.values())
         self._runner.pace.record(tokens, context, seconds, planned_tokens=chunk.planned_tokens)
-        self._decode_until = time.monotonic() + DECODE_SHARE * seconds
+        if any(sequence.remaining for sequence in chunk.members):
+            self._decode_until = time.monotonic() + DECODE_SHARE * seconds
         for sequence in chunk.members:
             if sequence.prefilled in sequence.snapshot_points:
                 self._prefixes.keep(sequence, sequence.cache, sequence.prefilled)
 
-    def _hand_over(self) -> bool:
+    def _hand_over(self) -> None:
         ready = [sequence for sequence in self._roster.prefilling if not sequence.remaining]
         for sequence in ready:
             self._prefixes.keep(sequence, sequence.cache, sequence.prefilled)
@@ -130,29 +128,28 @@ class Batch:
             elif cache is not None:
                 self._roster.running.append(sequence)
                 self._decoder.insert(Row(sequence, self._vocab_size), cache)
-        return bool(ready)
 
     def _decode(self) -> None:
+        roster = self._roster
         self._make_room()
-        if not self._roster.running:
+        if not roster.running:
             return
         started = time.monotonic()
         try:
-            step = self._decoder.step()
-            for decoded in step:
-                self._deliver(decoded)
-            if step:
-                seconds = time.monotonic() - started
-                self._decode_step_s = 0.9 * (self._decode_step_s or seconds) + 0.1 * seconds
-            for decoded in step:
-                if decoded.sequence.over:
-                    self._release(decoded.sequence)
+            # A token left in the background would wait out the next prefill chunk.
+            for decoded in self._decoder.step(eager=bool(roster.prefilling or roster.waiting)):
+                if not decoded.sequence.over:
+                    self._deliver(decoded)
+            seconds = time.monotonic() - started
+            self._decode_step_s = 0.9 * (self._decode_step_s or seconds) + 0.1 * seconds
+            for sequence in [sequence for sequence in roster.running if sequence.over]:
+                self._release(sequence)
         except Exception as error:
             if device.is_fatal(error):
                 raise
             self._decoder.close()
             self._decoder = self._runner.new_decoder()
-            affected, self._roster.running = self._roster.running, []
+            affected, roster.running = roster.running, []
             self._recover([sequence for sequence in affected if not sequence.over], error)
 
     def _make_room(self) -> None:
@@ -183,7 +180,9 @@ class Batch:
         self._roster.remove(sequence)
         if not was_running:
             self._prefixes.keep(sequence, sequence.cache, sequence.prefilled)
-        elif kept := self._decoder.remove(sequence, keep_cache=True):
+        elif (kept := self._decoder.remove(sequence, keep_cache=True)) and kept[
+            1
+        ] <= sequence.length:
             self._prefixes.keep(sequence, *kept)
         sequence.cache = None
 

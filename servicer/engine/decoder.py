@@ -23,7 +23,9 @@ class Decoder(Protocol):
         """Take over a sequence whose cache holds all its tokens but the last."""
         ...
 
-    def step(self) -> list[Decoded]: ...
+    def step(self, *, eager: bool) -> list[Decoded]:
+        """With `eager`, no token is left to compute in the background."""
+        ...
 
     def remove(self, sequence: Sequence, *, keep_cache: bool) -> tuple[Cache, int] | None:
         """If asked, return the sequence's cache and the number of tokens in it."""
@@ -48,8 +50,6 @@ class _Float32Logits:
 
 
 class BatchDecoder:
-    """A sequence's first token comes from the second step after its insertion."""
-
     def __init__(self, model: Any, max_batch_size: int) -> None:
         # Sequences end by `remove`, so that the rules for ending are in one place.
         self._generator = BatchGenerator(
@@ -71,14 +71,15 @@ class BatchDecoder:
             [[last]],
             caches=[cache],
             all_tokens=[history],
-            samplers=[row.sampler],
+            samplers=[row.sample],
             logits_processors=[[row.process] if row.processes else []],
         )
         self._rows[uid] = row
 
-    def step(self) -> list[Decoded]:
-        _, responses = self._generator.next()
-        return [self._rows[response.uid].collect(response.token) for response in responses]
+    def step(self, *, eager: bool) -> list[Decoded]:
+        # The generator's own responses are always a step late, even for a first token.
+        self._generator.next()
+        return [decoded for row in self._rows.values() for decoded in row.collect(eager=eager)]
 
     def remove(self, sequence: Sequence, *, keep_cache: bool) -> tuple[Cache, int] | None:
         uid = next(uid for uid, row in self._rows.items() if row.sequence is sequence)
@@ -105,14 +106,15 @@ class SingleDecoder:
     def insert(self, row: Row, cache: Cache) -> None:
         self._row, self._cache = row, cache
 
-    def step(self) -> list[Decoded]:
+    def step(self, *, eager: bool) -> list[Decoded]:
         if (row := self._row) is None:
             return []
         last = mx.array((row.sequence.output or row.sequence.request.prompt)[-1:])
         logits = self._model(last[None], self._cache)[:, -1]
         if row.processes:
             logits = row.process(last, logits)
-        return [row.collect(int(row.sampler(logits - mx.logsumexp(logits))[0]))]
+        row.sample(logits - mx.logsumexp(logits))
+        return row.collect(eager=True)
 
     def remove(self, sequence: Sequence, *, keep_cache: bool) -> tuple[Cache, int] | None:
         cache, self._cache, self._row = self._cache, [], None

@@ -60,7 +60,9 @@ class Planner:
             if sequence.cache is None:
                 # Nothing overtakes a sequence that waits for room, or it might wait for ever.
                 admitting = admitting and self._roster.can_start(sequence)
-                if not admitting or (segments and sequence.remaining > size):
+                if not admitting or (
+                    segments and sequence.remaining > scheduler.SHARED_CHUNK_SIZE * size
+                ):
                     continue
                 sequence = self._start_or_follow(sequence)
             if sequence in segments or not sequence.remaining:

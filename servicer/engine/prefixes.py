@@ -21,6 +21,7 @@ class Prefixes:
         self._roster = roster
         self._limit_bytes = limit_bytes
         self._cache = PrefixCache[Cache](rewindable=runner.rewindable)
+        self._unsettled: list[Cache] = []
 
     @property
     def nbytes(self) -> int:
@@ -70,17 +71,18 @@ class Prefixes:
         entry = Entry(tokens, state, caches.size_bytes(state))
         if entry.nbytes > limit:
             return
-        # The copy is lazy, so the eviction comes before it takes any memory.
         self._cache.store(entry, limit_bytes=limit)
-        try:
-            caches.evaluate(state)
-        except Exception:
-            self.flush()
-            raise
+        self._unsettled.append(state)
         for other in self._roster.waiting:
             if not other.owes_prompt_logprobs:
                 usable = self._cache.usable_tokens(tokens, other.to_prefill)
                 other.prefilled = max(other.prefilled, usable)
+
+    def settle(self) -> None:
+        """Make the step's copies. They stay lazy until now, so that they delay no token."""
+        states, self._unsettled = self._unsettled, []
+        for state in states:
+            caches.evaluate(state)
 
     def yield_room(self) -> None:
         self._shrink(self._roster.room())

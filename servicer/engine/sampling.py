@@ -13,16 +13,10 @@ from servicer.backend import Sampling, TokenLogprob
 GREEDY_BELOW = 1e-5
 
 
-def greedy(logits: mx.array) -> mx.array:
-    return mx.argmax(logits, axis=-1)
-
-
-def is_greedy(sampling: Sampling) -> bool:
-    return sampling.temperature < GREEDY_BELOW or sampling.top_k == 1
-
-
 def sample(logits: mx.array, sampling: Sampling, position: int) -> mx.array:
     """The random key depends only on the seed and position, so any worker draws the same."""
+    if sampling.temperature < GREEDY_BELOW:
+        return mx.argmax(logits, axis=-1)
     digest = hashlib.blake2b(struct.pack("<QQ", sampling.seed, position), digest_size=8).digest()
     key = mx.random.key(int.from_bytes(digest))
     return mx.random.categorical(truncate(logits, sampling), key=key)

@@ -12,6 +12,8 @@ ATTENTION_PARITY_TOKENS = 4096
 # The oldest prompt gets at least one turn in this many, so that short ones cannot starve it.
 OLDEST_TURN = 4
 MAX_PADDING_SHARE = 0.25
+# Each group that joins the batch costs a pass of its own, so a shared chunk may be larger.
+SHARED_CHUNK_SIZE = 2
 
 
 class QueuedPrompt(Protocol):
@@ -68,7 +70,7 @@ def can_share_chunk(segments: list[Segment], chunk_tokens: int) -> bool:
     useful = sum(segment.length for segment in segments)
     contexts = [segment.context for segment in segments]
     return (
-        padded <= chunk_tokens
+        padded <= SHARED_CHUNK_SIZE * chunk_tokens
         and padded - useful <= MAX_PADDING_SHARE * padded
         and max(contexts) <= 2 * min(contexts) + 128
     )

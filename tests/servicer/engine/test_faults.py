@@ -154,12 +154,12 @@ async def test_short_prompts_overtake_a_long_one_without_starving_it(tiny_model,
         original(runner, members)
 
     monkeypatch.setattr(Runner, "prefill", record)
-    prompts = [random_prompt(1001, seed=0), *(random_prompt(16, seed=n) for n in range(1, 13))]
+    prompts = [random_prompt(1001, seed=0), *(random_prompt(18, seed=n) for n in range(1, 7))]
     async with running_engine(tiny_model(), prefill_chunk_s=1e-6) as engine:
         await run_all(engine, prompts, count=1)
-    first = chunks.index(15)
-    contested = chunks[first : len(chunks) - chunks[::-1].index(15)]
-    assert contested.count(15) == 12
+    first = chunks.index(17)
+    contested = chunks[first : len(chunks) - chunks[::-1].index(17)]
+    assert contested.count(17) == 12
     assert contested.count(1000) in (3, 4)
 
 

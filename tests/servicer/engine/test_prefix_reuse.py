@@ -37,7 +37,7 @@ async def test_repeats_and_later_turns_hit_and_equal_the_cold_answer(tiny_model,
         stranger = await run_and_check(engine, folder, (*SYSTEM, 1, 1, 1))
     assert cold.cached_tokens == 0
     assert repeat.cached_tokens == len(prompt) - 1
-    assert turn.cached_tokens == len(prompt) + 12
+    assert turn.cached_tokens == len(prompt) + 11
     assert rewritten.cached_tokens == len(prompt) - 4
     assert stranger.cached_tokens == len(SYSTEM)
 

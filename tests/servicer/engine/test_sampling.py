@@ -50,7 +50,7 @@ def test_draws_across_positions_follow_the_distribution():
 
 
 def test_a_vanishing_temperature_is_greedy():
-    assert sampling.is_greedy(Sampling(temperature=1e-40))
+    assert sampling.sample(mx.array(LOGITS)[None], Sampling(1e-40), 0).item() == LOGITS.argmax()
 
 
 def test_penalties_see_the_whole_history_and_two_of_them_skip_the_prompt():

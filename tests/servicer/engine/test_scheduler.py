@@ -17,6 +17,6 @@ def test_the_pace_follows_full_chunks_and_ignores_small_ones():
 
 def test_only_similar_prompts_share_a_chunk():
     assert can_share_chunk([Segment(0, 20), Segment(0, 24)], 100)
-    assert not can_share_chunk([Segment(0, 20), Segment(0, 24)], 40)
+    assert not can_share_chunk([Segment(0, 20), Segment(0, 24)], 20)
     assert not can_share_chunk([Segment(0, 2), Segment(0, 40)], 100)
     assert not can_share_chunk([Segment(0, 20), Segment(2000, 20)], 100)
