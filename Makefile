@@ -6,7 +6,7 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -Iservicer/grpc/generated=proto pro
 .PHONY: run test test-installs lint proto setup
 
 run: .venv/.installed
-	@. ./scripts/quiet-ray.sh && exec $(BIN)/serve run serve_config.yaml
+	@PATH="$(CURDIR)/$(BIN):$$PATH" exec scripts/serve-run serve_config.yaml
 
 test: setup
 	$(BIN)/python -m tests.support.downloads

@@ -66,7 +66,7 @@ def mlx_fleet(model: Model, log: Path) -> Iterator[Endpoint]:
         path = Path(scratch) / "serve_config.yaml"
         path.write_text(yaml.safe_dump(config))
         with running(
-            [SCRIPTS / "serve", "run", path],
+            [ROOT / "scripts" / "serve-run", path],  # as `make run` does
             ready=partial(_answers, port, "/health"),
             log=log,
             environment=loopback_environment(Path(scratch)),

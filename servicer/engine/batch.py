@@ -48,13 +48,13 @@ class Batch:
         return self._roster.everyone
 
     def add(self, sequence: Sequence) -> None:
-        if sequence.length + min(1, sequence.request.max_tokens) > self._max_length:
-            needed = self._runner.cost.batch_bytes(1, sequence.length + 1)
+        needed = self._runner.cost.batch_bytes(1, sequence.length + 1)
+        if needed > self._roster.budget_bytes:
             sequence.send(
                 ContextLengthError(
                     f"The prompt is too long for the memory of {self._node}: its "
                     f"{sequence.length} tokens need {needed:,} bytes of KV cache, and the budget "
-                    f"is {self._roster.budget_bytes:,} bytes ({self._max_length} tokens)."
+                    f"is {self._roster.budget_bytes:,} bytes ({self._max_length - 1} prompt tokens)."
                 )
             )
             return

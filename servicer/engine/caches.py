@@ -37,17 +37,24 @@ def evaluate(cache: Cache) -> None:
     mx.eval([layer.state for layer in cache])
 
 
-def snapshot(cache: Cache, length: int) -> Cache:
-    """A copy that holds `length` tokens and no spare room, and shares no larger buffer.
+def branch(cache: Cache, length: int) -> Cache:
+    """A cache of the first `length` tokens that shares buffers until either one is written.
 
     `length` may be below the cache's own only if the cache can be rewound.
     """
     copied = copy.deepcopy(cache)
     for leaf in _leaves(copied):
         if type(leaf) is KVCache and leaf.keys is not None:
-            leaf.keys = mx.contiguous(leaf.keys[..., :length, :])
-            leaf.values = mx.contiguous(leaf.values[..., :length, :])
-            leaf.offset = length
+            leaf.state = (leaf.keys[..., :length, :], leaf.values[..., :length, :], length)
+    return copied
+
+
+def snapshot(cache: Cache, length: int) -> Cache:
+    """A branch that keeps no larger buffer alive."""
+    copied = branch(cache, length)
+    for leaf in _leaves(copied):
+        if type(leaf) is KVCache and leaf.keys is not None:
+            leaf.keys, leaf.values = mx.contiguous(leaf.keys), mx.contiguous(leaf.values)
         elif isinstance(leaf, ArraysCache):
             leaf.cache = [None if part is None else mx.contiguous(part) for part in leaf.cache]
     return copied

@@ -31,6 +31,7 @@ class Planner:
         self._chunk_s = chunk_s
         self._node = node
         self._turns_without_oldest = 0
+        self._followed: dict[Sequence, Sequence] = {}
 
     def plan(self) -> Chunk:
         candidates = self._candidates()
@@ -39,7 +40,10 @@ class Planner:
         order = scheduler.prefill_order(candidates, turns_without_oldest=self._turns_without_oldest)
         chunk = self._fill(order)
         oldest = min(candidates, key=lambda sequence: sequence.arrived)
-        if oldest in chunk.members or (oldest.cache is not None and not oldest.remaining):
+        # A chunk of the prefill that it follows is its turn too.
+        served = {oldest, self._followed.get(oldest)} & chunk.members.keys()
+        self._followed.clear()
+        if served or (oldest.cache is not None and not oldest.remaining):
             self._turns_without_oldest = 0
         elif self._roster.prefilling:
             self._turns_without_oldest += 1
@@ -89,6 +93,7 @@ class Planner:
             leader, shared = found
             if leader.prefilled < shared:
                 leader.snapshot_points.add(shared)
+                self._followed[sequence] = leader
                 return leader
             self._prefixes.keep(leader, leader.cache, shared)
         self._roster.waiting.remove(sequence)

@@ -48,7 +48,7 @@ class Prefixes:
         """Give the sequence its cache, and plan the snapshots that later prompts can use."""
         tokens = sequence.to_prefill
         state, length = (None, 0) if sequence.owes_prompt_logprobs else self._cache.look_up(tokens)
-        sequence.cache = caches.snapshot(state, length) if state else self._runner.new_cache()
+        sequence.cache = caches.branch(state, length) if state else self._runner.new_cache()
         sequence.prefilled = length
         self.yield_room()
         if self._runner.rewindable or not self._limit_bytes:

@@ -3,7 +3,6 @@
 import time
 
 import mlx.core as mx
-from mlx_lm.generate import PromptProcessingBatch
 from mlx_lm.models.cache import make_prompt_cache
 
 from servicer.config import ModelConfig
@@ -11,7 +10,7 @@ from servicer.engine import caches, device, sampling
 from servicer.engine.caches import Cache
 from servicer.engine.decoder import BatchDecoder, Decoder, SingleDecoder
 from servicer.engine.loading import Weights
-from servicer.engine.scheduler import MAX_CHUNK_TOKENS, PrefillPace
+from servicer.engine.scheduler import PrefillPace
 from servicer.engine.sequence import Sequence
 
 WARM_UP_TOKENS = 32
@@ -50,19 +49,28 @@ class Runner:
         if len(chunk) == 1:
             self._prefill_alone(chunk[0][0], inputs[0])
         else:
-            batch = PromptProcessingBatch(
-                self.weights.model,
-                uids=list(range(len(chunk))),
-                caches=[sequence.cache for sequence, _ in chunk],
-                prefill_step_size=2 * MAX_CHUNK_TOKENS,
-            )
-            batch.prompt(inputs)
-            for index, (sequence, _) in enumerate(chunk):
-                sequence.cache = cache = batch.extract_cache(index)
-                caches.trim_windows(cache)
-                caches.evaluate(cache)
+            self._prefill_together(list(members), inputs)
         for sequence, count in chunk:
             sequence.prefilled += count
+
+    def _prefill_together(self, sequences: list[Sequence], inputs: list[list[int]]) -> None:
+        # mlx-lm's PromptProcessingBatch does this too, but empties the buffer pool on each call.
+        layers = zip(*(sequence.cache or () for sequence in sequences), strict=True)
+        merged = [rows[0].merge(rows) for rows in layers]
+        lengths = [len(tokens) for tokens in inputs]
+        padding = [max(lengths) - length for length in lengths]
+        for layer in merged if any(padding) else ():
+            layer.prepare(lengths=lengths, right_padding=padding)
+        padded = [tokens + [0] * count for tokens, count in zip(inputs, padding, strict=True)]
+        self.weights.model(mx.array(padded), cache=merged)
+        for layer in merged if any(padding) else ():
+            layer.finalize()
+        extracted = [[layer.extract(row) for layer in merged] for row in range(len(sequences))]
+        for sequence, cache in zip(sequences, extracted, strict=True):
+            caches.trim_windows(cache)
+            sequence.cache = cache
+        # Layer by layer, so that the merged copy of each is freed before the next is made.
+        caches.evaluate([row for layer in zip(*extracted, strict=True) for row in layer])
 
     def _prefill_alone(self, sequence: Sequence, tokens: list[int]) -> None:
         assert sequence.cache is not None

@@ -185,3 +185,22 @@ async def test_a_model_that_cannot_load_says_why(tiny_model, tmp_path, damage, m
 def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+async def test_an_old_prompt_that_follows_a_long_prefill_does_not_hold_up_others(tiny_model):
+    shared = random_prompt(1000, seed=0)
+    prompts = [(*shared, 5, 5, 5), (*shared, 6), random_prompt(200, seed=1)]
+    finished = []
+
+    async def run(engine, prompt):
+        await collect(engine, token_request(prompt, 1))
+        finished.append(len(prompt))
+
+    async with running_engine(tiny_model(), prefill_chunk_s=1e-6) as engine:
+        release = threading.Event()
+        engine._thread.call(lambda batch: release.wait())  # all three then arrive in one step
+        runs = asyncio.gather(*(run(engine, prompt) for prompt in prompts))
+        await until(lambda: engine._thread._inbox.qsize() >= 3)
+        release.set()
+        await runs
+    assert finished[0] == 200

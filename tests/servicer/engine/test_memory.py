@@ -57,6 +57,8 @@ async def test_a_prompt_that_can_never_fit_is_refused_and_an_output_stops_at_the
     async with running_engine(tiny_model(), kv_cache_budget=budget) as engine:
         with pytest.raises(ContextLengthError, match=f"50 tokens need 157,184 bytes.*{budget:,}"):
             await collect(engine, token_request(random_prompt(50, seed=0)))
+        with pytest.raises(ContextLengthError):
+            await collect(engine, token_request(random_prompt(40, seed=0), 0, prompt_logprobs=0))
         output = await collect(engine, token_request(random_prompt(30, seed=0), 100))
     assert (len(output.tokens), output.finish) == (10, "length")
 
