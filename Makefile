@@ -22,6 +22,7 @@ lint: setup
 	$(BIN)/lint-imports
 	@out=$$(mktemp -d) && $(PROTOC) --python_out=$$out --pyi_out=$$out && \
 	  diff -r -x __init__.py -x __pycache__ $$out/servicer/grpc/generated servicer/grpc/generated
+	diff serve_config.yaml mlx_fleet/serve_config.yaml
 	MACOSX_DEPLOYMENT_TARGET=14.0 $(UV) pip compile --quiet pyproject.toml \
 	  --python-platform aarch64-apple-darwin --only-binary :all: >/dev/null
 

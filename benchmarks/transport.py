@@ -20,7 +20,7 @@ from tests.support.grpc_client import engine_stub, generate_request
 from tests.support.standalone import running_standalone
 from tests.support.tiny_models import write_tiny_model
 
-SECONDS = 10
+SECONDS = 5
 ROUNDS = 3
 # Streams, and tokens a second for each.
 LOADS = ((32, 100), (32, 4), (320, 4))
@@ -88,7 +88,8 @@ async def measure(fleet, standalone) -> None:
                 per_token.append(spent_ms / (streams * rate * SECONDS))
                 per_message.append(spent_ms / sum(map(len, runs)))
             print(
-                f"  {streams:3} streams of {rate:3} tokens/s: {statistics.median(per_token):.3f} ms "
+                f"  {streams:3} streams of {rate:3} tokens/s: "
+                f"{statistics.median(per_token):.3f} ms "
                 f"of CPU a token ({min(per_token):.3f} to {max(per_token):.3f}), "
                 f"{statistics.median(per_message):.3f} ms a message"
             )

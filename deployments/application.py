@@ -8,12 +8,12 @@ from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 
 from deployments.ingress import Ingress
-from deployments.placement import BASE_BYTES, required_memory
 from deployments.ray_internals import PinningRouter, blank_out_of_serves_log
 from deployments.scaling import FollowLoadAndNodes
 from deployments.worker import LEASE_S, Worker
 from servicer.access import configured_keys
 from servicer.config import FleetConfig, ModelConfig
+from servicer.models.footprint import BASE_BYTES, required_memory
 
 # These make a streamed message several times cheaper. User code then shares the replica's event
 # loop, and must never block it.

@@ -35,11 +35,12 @@ class Failover:
             # A suspect's last try waits until it cannot take the last worker with it.
             last_chance = strikes == MAX_STRIKES - 1
             spare = int(last_chance and fleet_size > 1)
-            async with contextlib.aclosing(self._wait(spare, last_chance, failovers)) as beats:
+            async with contextlib.aclosing(
+                self._wait(request, spare, last_chance, failovers)
+            ) as beats:
                 async for beat in beats:
                     yield beat
             link = self._pool.choose(request)
-            assert link is not None
             self._last_chance_taken |= last_chance
             try:
                 async with contextlib.aclosing(link.generate(request)) as updates:
@@ -68,26 +69,27 @@ class Failover:
             yield Update(failovers=1)
 
     async def _wait(
-        self, spare: int, last_chance: bool, failovers: int
+        self, request: TokenRequest, spare: int, last_chance: bool, failovers: int
     ) -> AsyncGenerator[Update, None]:
         """Beat until a worker can take the stream. Suspects take their last try one at a time."""
         pool = self._pool
 
-        def may_go() -> bool:
-            return len(pool.serving) > spare and not (last_chance and self._last_chance_taken)
+        def may_go(spare: int) -> bool:
+            in_turn = not (last_chance and self._last_chance_taken)
+            return in_turn and len(pool.serving) > spare and bool(pool.able(request))
 
-        if may_go():
+        if may_go(spare):
             return
         started = time.monotonic()
         next_beat = started + (BEAT_INTERVAL_S if failovers else FIRST_BEAT_S)
         with pool.demanding():
-            while not may_go():
+            while not may_go(spare):
                 expired = time.monotonic() > started + self._wait_s
-                if expired and pool.serving and not (last_chance and self._last_chance_taken):
+                if expired and may_go(spare=0):
                     return  # the fleet has shrunk for good, so no spare will come
                 if expired or pool.is_hopeless:
                     waited = f" after {self._wait_s:g} s" if expired else ""
-                    reason = pool.health().reason or "none has started yet"
+                    reason = pool.health().reason or "none that is large enough has started"
                     raise UnavailableError(
                         f"No worker can serve {pool.config.name}{waited}: {reason}"
                     )

@@ -7,6 +7,8 @@ import logging
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
+from ray import serve
+
 from deployments import ray_internals
 from deployments.cluster import ClusterBackend
 from deployments.grpc_binding import add_rpc_methods
@@ -22,6 +24,9 @@ from servicer.service import Service
 
 logger = logging.getLogger(__name__)
 
+# Requests that were routed here just before the stop are still served.
+LAST_ARRIVALS_S = 3
+
 
 class Ingress:
     """Its lower-case methods are what a Serve handle can call."""
@@ -35,7 +40,7 @@ class Ingress:
         self._service = Service(config, self._backend)
         self.grpc_front = GrpcFront(self._service)
         self._tickets = Tickets()
-        self._announcing = asyncio.create_task(self._announce())
+        self._tasks = [asyncio.create_task(job) for job in (self._announce(), self._await_stop())]
 
     def __serve_build_asgi_app__(self) -> Any:
         # Serve's proxy adds the request id header itself.
@@ -71,9 +76,22 @@ class Ingress:
         return await self._service.flush_cache(model)
 
     async def __del__(self) -> None:
-        if hasattr(self, "_announcing"):
-            self._announcing.cancel()
+        if hasattr(self, "_tasks"):
+            for task in self._tasks:
+                task.cancel()
             self._backend.close()
+
+    async def _await_stop(self) -> None:
+        """Serve tells a replica nothing while it drains, and a health Watch would hold it open."""
+        context = serve.get_replica_context()
+        handle = serve.get_deployment_handle(context.deployment, context.app_name)
+        for routable in (False, True):
+            while (
+                context.replica_id.unique_id in ray_internals.routable_replicas(handle)
+            ) == routable:
+                await asyncio.sleep(1)
+        await asyncio.sleep(LAST_ARRIVALS_S)
+        self._service.draining = True
 
     async def _announce(self) -> None:
         told, first_model = "", self._service.catalog.names[0]

@@ -64,6 +64,10 @@ class Link:
     def state(self) -> WorkerState | None:
         return (self._overruled or self._reported.state) if self._reported else None
 
+    @property
+    def room(self) -> int:
+        return self._reported.load.max_sequence_tokens if self._reported else 0
+
     def retire(self) -> None:
         """Serve no longer routes to this worker. Its streams may go on for a while."""
         self._polling.cancel()

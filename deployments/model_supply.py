@@ -32,7 +32,8 @@ async def obtain_model(config: ModelConfig, report: Progress) -> Path:
         with _right_to_download(config) as entitled:
             # Asked while the right is held, so that a download which has just ended is seen.
             offers = await _offers(config)
-            if own and not any(not offer.is_copy for _, offer in offers):
+            originals = {offer.version for _, offer in offers if not offer.is_copy}
+            if own and (own.version in originals or not originals):
                 return Path(own.folder)
             if not offers and entitled:
                 return await download(config, report)

@@ -35,7 +35,8 @@ class Pool:
         self._links: dict[str, Link] = {}
         self._retired: list[Link] = []
         self._largest_node: int | None = None
-        self._has_served = False
+        # The longest sequence that any worker could ever hold.
+        self._most_room = 0
         self._waiting = 0
         self._wake: asyncio.Task[None] | None = None
 
@@ -89,17 +90,22 @@ class Pool:
     @property
     def is_hopeless(self) -> bool:
         """Whether a request should fail now instead of waiting for a worker."""
-        return self.health().failed or (self._fits_nowhere and not self._has_served)
+        return self.health().failed or (self._fits_nowhere and not self._most_room)
 
-    def choose(self, request: TokenRequest) -> Link | None:
-        links = self.serving
-        if len(links) < 2:
-            return links[0] if links else None
+    def able(self, request: TokenRequest) -> list[Link]:
+        """The serving workers that can hold the sequence. If none ever could, any may refuse it."""
+        length = len(request.prompt) + len(request.resumed)
+        return [link for link in self.serving if link.room > length or self._most_room <= length]
+
+    def choose(self, request: TokenRequest) -> Link:
+        links = self.able(request)
+        if len(links) == 1:
+            return links[0]
         tokens = request.prompt + request.resumed
-        room = {link: link.status.load.max_sequence_tokens for link in links if link.status}
         # A worker whose memory would cut the answer short is the last resort.
-        needed = min(len(request.prompt) + request.max_tokens, len(tokens) + ROOM_FOR_OUTPUT)
-        links = [link for link in links if room[link] >= min(needed, max(room.values()))]
+        wanted = min(len(request.prompt) + request.max_tokens, len(tokens) + ROOM_FOR_OUTPUT)
+        enough = min(wanted, max(link.room for link in links))
+        links = [link for link in links if link.room >= enough]
         hashes = routing.block_hashes(tokens)
         candidates = [link.candidate(hashes, len(tokens)) for link in links]
         return links[routing.choose(candidates, request.max_tokens)]
@@ -140,7 +146,7 @@ class Pool:
             self._wake = asyncio.create_task(wake())
 
     def _on_change(self, status: WorkerStatus) -> None:
-        self._has_served = self._has_served or status.state == "serving"
+        self._most_room = max(self._most_room, status.load.max_sequence_tokens)
         self._note(f"{self.config.name} on {_describe(status)}")
         self.changed.set()
         self.changed = asyncio.Event()

@@ -12,6 +12,7 @@ from ray.serve import handle as serve_handle
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
 PIN = "pinned_to"
+READ_AHEAD_MESSAGES = 16
 
 
 class PinningRouter(RequestRouter):
@@ -112,11 +113,16 @@ def make_streams_cancellable(server: Any) -> None:
 def _pumped(handler: Callable[[Any, Any], AsyncGenerator[bytes, None]]) -> Any:
     async def behaviour(request: Any, context: Any) -> None:
         messages: asyncio.Queue[bytes | None] = asyncio.Queue()
+        room = asyncio.Semaphore(READ_AHEAD_MESSAGES)
 
         async def pump() -> None:
             try:
                 async for message in handler(request, context):
                     messages.put_nowait(message)
+                    try:
+                        await room.acquire()
+                    except asyncio.CancelledError:
+                        pumping.cancel()  # again, so that it strikes in the next read
             finally:
                 messages.put_nowait(None)
 
@@ -124,6 +130,7 @@ def _pumped(handler: Callable[[Any, Any], AsyncGenerator[bytes, None]]) -> Any:
         try:
             while (message := await messages.get()) is not None:
                 await context.write(message)
+                room.release()
             await pumping
         finally:
             pumping.cancel()

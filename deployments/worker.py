@@ -12,12 +12,12 @@ from ray import serve
 
 from deployments.model_supply import obtain_model
 from deployments.nodes import this_node_memory
-from deployments.placement import memory_share
-from deployments.scaling import STREAMS_METRIC
+from deployments.scaling import FAILED_METRIC, STREAMS_METRIC
 from servicer.backend import TokenRequest, Update
 from servicer.config import ModelConfig
 from servicer.errors import FleetError, UnavailableError
 from servicer.logs import configure_logging
+from servicer.models.footprint import memory_share
 from servicer.status import WorkerStatus
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ class Worker:
     async def record_autoscaling_stats(self) -> dict[str, float]:
         # The peak, so that a request shorter than the sampling period still counts.
         peak, self._peak_streams = self._peak_streams, self._streams
-        return {STREAMS_METRIC: peak}
+        return {STREAMS_METRIC: peak, FAILED_METRIC: int(self._engine.status().state == "failed")}
 
     async def __del__(self) -> None:
         self._loading.cancel()

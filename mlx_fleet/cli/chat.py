@@ -12,7 +12,7 @@ import httpx
 import typer
 
 from mlx_fleet.cli.display import duration, plural, printable
-from mlx_fleet.cli.endpoint import (
+from mlx_fleet.cli.http_client import (
     DEFAULT_URL,
     TIMEOUT_S,
     EndpointError,
@@ -104,7 +104,7 @@ def _reply(client: httpx.Client, settings: Json, messages: list[Json], pieces: l
     try:
         for chunk in _chunks(client, settings | body):
             delta = chunk["choices"][0]["delta"] if chunk["choices"] else {}
-            reasoning = delta.get("reasoning_content") or delta.get("reasoning")
+            reasoning = delta.get("reasoning_content")
             content = delta.get("content")
             if (reasoning or content) and first_token_s is None:
                 first_token_s = time.monotonic() - began

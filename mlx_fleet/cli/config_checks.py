@@ -56,8 +56,8 @@ def _ports(settings: Settings) -> Finding:
 
 
 def _memory(models: list[ModelConfig], memory: int, *, as_head: bool) -> Iterator[Finding]:
-    from deployments.placement import required_memory
     from servicer.models import source
+    from servicer.models.footprint import required_memory
 
     fitting = []
     for model in models:

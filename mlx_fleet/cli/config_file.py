@@ -48,10 +48,8 @@ class Settings:
 
 
 def default_path() -> Path:
-    """The wheel holds the default config in the package, and a checkout holds it beside that."""
-    package = Path(__file__).parents[1]
-    shipped = package / FILE_NAME
-    return shipped if shipped.is_file() else package.parent / FILE_NAME
+    """A copy of the repository's file, because that one is for users to edit."""
+    return Path(__file__).parents[1] / FILE_NAME
 
 
 def load_settings(path: Path | None, overrides: Overrides) -> Settings:

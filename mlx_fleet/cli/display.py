@@ -25,7 +25,7 @@ def duration(seconds: float | None) -> str:
 
 
 def size(count: float) -> str:
-    return f"{count / 2**20:.0f} MB" if count < 2**30 else f"{round(count / 2**30, 1):g} GB"
+    return f"{count / 2**20:.0f} MiB" if count < 2**30 else f"{round(count / 2**30, 1):g} GiB"
 
 
 def speed(per_second: float | None) -> str:

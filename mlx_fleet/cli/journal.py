@@ -7,11 +7,12 @@ import re
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
+from mlx_fleet.cli.display import printable
+
 MAX_LOG_BYTES = 10 * 1024**2
 OLD_LOGS = 3
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Journal:
@@ -49,4 +50,4 @@ class Journal:
 
 def plain(text: str) -> str:
     """Text from other machines and from models' files must not drive the terminal."""
-    return _CONTROLS.sub("", _COLOURS.sub("", text))
+    return printable(_COLOURS.sub("", text))

@@ -43,6 +43,7 @@ DEFAULTS = {
     "RAY_prestart_worker_first_driver": "0",
     # Ray's own metrics are one more port with no guard. The fleet has /metrics.
     "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     # Ray would take two request_stats events for repeats of one line.

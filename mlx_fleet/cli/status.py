@@ -11,7 +11,7 @@ import typer
 from rich.console import Console
 from rich.live import Live
 
-from mlx_fleet.cli.endpoint import (
+from mlx_fleet.cli.http_client import (
     DEFAULT_URL,
     EndpointError,
     Url,

@@ -5,6 +5,7 @@ import ipaddress
 import json
 import os
 import re
+import secrets
 import time
 from typing import Annotated, Any
 
@@ -67,6 +68,10 @@ def up(
     check_own_address(head.host)
     check_free_ports(listening_endpoints(settings, ray_port))
     serve_config, key_variables = split_off_keys(settings)
+    if not keys and settings.host not in (LOOPBACK, "0.0.0.0"):
+        # This command then reaches the front from an address that may not be trusted.
+        keys = [secrets.token_hex()]
+        key_variables[KEYS_VARIABLE] = keys[0]
     environment = {**node_environment(token_file.token_path()), **key_variables}
     token = token_file.head_token()
 

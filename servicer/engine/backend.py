@@ -7,15 +7,17 @@ from servicer.backend import TokenRequest, Update
 from servicer.config import FleetConfig
 from servicer.engine.engine import Engine
 from servicer.errors import UnavailableError
+from servicer.models.footprint import BASE_BYTES, required_memory
 from servicer.status import FleetStatus, Health
 
 
 class LocalBackend:
     def __init__(self, config: FleetConfig) -> None:
-        share = 1 / len(config.models)
+        models = config.models
+        needs = [required_memory(model) or BASE_BYTES for model in models] if models[1:] else [1]
         self._engines = {
-            model.name: Engine(model, worker_id=f"local-{index}", memory_share=share)
-            for index, model in enumerate(config.models)
+            model.name: Engine(model, worker_id=f"local-{index}", memory_share=need / sum(needs))
+            for index, (model, need) in enumerate(zip(models, needs, strict=True))
         }
 
     async def start(self) -> None:

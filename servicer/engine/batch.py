@@ -54,7 +54,7 @@ class Batch:
                 ContextLengthError(
                     f"The prompt is too long for the memory of {self._node}: its "
                     f"{sequence.length} tokens need {needed:,} bytes of KV cache, and the budget "
-                    f"is {self._roster.budget_bytes:,} bytes ({self._max_length - 1} prompt tokens)."
+                    f"is {self._roster.budget_bytes:,} bytes (a prompt of {self._max_length - 1})."
                 )
             )
             return

@@ -6,6 +6,9 @@ import psutil
 # Freed buffers otherwise stay pooled without bound.
 BUFFER_POOL_BYTES = 1 << 30
 
+# The wired limit is one for the process, which may run several models.
+_wired: dict[str, int] = {}
+
 
 def has_gpu() -> bool:
     return bool(mx.default_device() == mx.gpu)
@@ -16,7 +19,7 @@ def working_set_bytes() -> int:
     return int(recommended or psutil.virtual_memory().total)
 
 
-def limit_memory(wired_memory: str, weight_bytes: int) -> None:
+def limit_memory(model: str, wired_memory: str, weight_bytes: int) -> None:
     """Call this after making a BatchGenerator, which wires the whole working set.
 
     Wired KV caches that grow under load can panic the kernel, and unwired weights are slow.
@@ -24,8 +27,8 @@ def limit_memory(wired_memory: str, weight_bytes: int) -> None:
     working_set = working_set_bytes()
     mx.set_cache_limit(min(BUFFER_POOL_BYTES, working_set // 16))
     if mx.metal.is_available():
-        wired = {"weights": weight_bytes, "all": working_set, "none": 0}[wired_memory]
-        mx.set_wired_limit(min(wired, working_set))
+        _wired[model] = {"weights": weight_bytes, "all": working_set, "none": 0}[wired_memory]
+        mx.set_wired_limit(min(sum(_wired.values()), working_set))
 
 
 def is_fatal(error: Exception) -> bool:

@@ -6,7 +6,7 @@ from servicer.backend import Admission, FinishReason, TokenLogprob, Update
 from servicer.errors import FleetError
 
 # A message through Ray costs as much CPU as several tokens, so tokens after the first wait.
-FLUSH_INTERVAL_S = 0.05
+FLUSH_INTERVAL_S = 0.06
 BEAT_INTERVAL_S = 1.0
 
 

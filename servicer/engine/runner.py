@@ -39,7 +39,7 @@ class Runner:
         decoder = (
             BatchDecoder(model, self.max_batch_size) if self._batches else SingleDecoder(model)
         )
-        device.limit_memory(self._config.wired_memory, self.weights.nbytes)
+        device.limit_memory(self._config.name, self._config.wired_memory, self.weights.nbytes)
         return decoder
 
     def prefill(self, members: dict[Sequence, int]) -> None:

@@ -6,7 +6,7 @@ import zipfile
 from pathlib import Path
 
 from servicer.errors import PreconditionError
-from servicer.text.tokenizer import TOKENIZER_FILES
+from servicer.models.source import TOKENIZER_FILES
 
 BUNDLED = (
     *TOKENIZER_FILES,

@@ -2,12 +2,12 @@
 
 import base64
 import hashlib
-import json
 from importlib.resources import files
 from typing import Any
 
 from fastapi import APIRouter, Response
 
+from servicer.http.encoding import json_response
 from servicer.monitoring.metrics import CONTENT_TYPE, render_metrics
 from servicer.monitoring.report import status_report
 from servicer.service import Service
@@ -47,8 +47,7 @@ def router(service: Service) -> APIRouter:
 
 
 def _json(value: dict[str, Any]) -> Response:
-    headers = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
-    return Response(json.dumps(value), media_type="application/json", headers=headers)
+    return json_response(value, headers={"cache-control": "no-store"})
 
 
 def _assemble_page() -> tuple[str, str]:

@@ -99,8 +99,9 @@ class Catalog:
     async def _open(self, name: str) -> ServedModel | FleetError:
         try:
             model = await asyncio.to_thread(open_model, self._configs[name])
-        except FleetError as error:
-            self._failures[name] = (time.monotonic(), error)
-            return error
+        except Exception as error:
+            failure = UnavailableError(str(error))
+            self._failures[name] = (time.monotonic(), failure)
+            return failure
         self._failures.pop(name, None)
         return model

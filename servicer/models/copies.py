@@ -1,6 +1,7 @@
 """Copies of a model that came from another machine. A copy has its name only once it is whole."""
 
 import asyncio
+import fcntl
 import hashlib
 import json
 import os
@@ -59,6 +60,19 @@ def file_digest(folder: str, name: str) -> str:
 
 async def copy_model(config: ModelConfig, offer: Offer, source: Source, report: Progress) -> Path:
     """Go on from where an earlier try stopped, check each file, and then drop older copies."""
+    _shelf(config).mkdir(parents=True, exist_ok=True)
+    # Two served names can stand for one model, and their workers share this machine's copy.
+    with _shelf(config).with_suffix(".lock").open("w") as lock:
+        while True:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                await asyncio.sleep(0.2)
+            else:
+                return await _copy(config, offer, source, report)
+
+
+async def _copy(config: ModelConfig, offer: Offer, source: Source, report: Progress) -> Path:
     final = _shelf(config) / offer.version
     partial = final.with_suffix(PARTIAL)
     if final.is_dir():

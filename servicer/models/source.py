@@ -15,6 +15,7 @@ from servicer.config import ModelConfig
 from servicer.errors import UnavailableError
 
 WEIGHTS = "model*.safetensors"
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "*.model", "*.tiktoken")
 TEXT_FILES = ("*.json", "*.model", "*.tiktoken", "*.txt", "*.jinja")
 
 Progress = Callable[[float], None]
@@ -35,6 +36,10 @@ def model_files(folder: Path, config: ModelConfig) -> list[Path]:
     )
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES)
+
+
 def is_folder(model: str) -> bool:
     """Whether `model` names a folder, present on this machine or not, and not a Hub id."""
     return model.startswith(("/", ".", "~")) or Path(model).is_dir()
@@ -49,6 +54,8 @@ def find_local(config: ModelConfig, *, weights: bool) -> Path | None:
             folder = _snapshot(config, weights=weights, local_files_only=True)
         except (OSError, ValueError, hub_errors.EntryNotFoundError):
             return None
+        if not has_tokenizer(folder):  # another program may have cached config.json alone
+            return None
     complete = (folder / "config.json").is_file() and (not weights or _has_weights(folder))
     return folder if complete else None
 
@@ -59,8 +66,9 @@ def fetch(config: ModelConfig, *, weights: bool, on_progress: Progress | None = 
         return found
     if is_folder(config.model):
         raise UnavailableError(_folder_fault(Path(config.model).expanduser()))
+    bar = _reporting_bar(on_progress, (on_progress and weight_bytes(config)) or 0)
     try:
-        folder = _snapshot(config, weights=weights, tqdm_class=_reporting_bar(on_progress))
+        folder = _snapshot(config, weights=weights, tqdm_class=bar)
     except hub_errors.GatedRepoError:
         raise UnavailableError(
             f"The model {config.model} is gated. Accept its terms on huggingface.co, "
@@ -135,7 +143,10 @@ def _folder_fault(folder: Path) -> str:
     return f"The model folder {folder} lacks some or all of its {WEIGHTS} files."
 
 
-def _reporting_bar(on_progress: Progress | None) -> type[tqdm]:
+def _reporting_bar(on_progress: Progress | None, expected_bytes: int) -> type[tqdm]:
+    """The Hub library counts the same bytes on two bars, whose totals grow as files start."""
+    furthest = 0.0
+
     class ReportingBar(tqdm):
         received = 0.0
 
@@ -144,8 +155,10 @@ def _reporting_bar(on_progress: Progress | None) -> type[tqdm]:
             super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
 
         def update(self, n: float | None = 1) -> None:
+            nonlocal furthest
             self.received += n or 0
-            if on_progress and self.counts_bytes and self.total:
-                on_progress(min(1.0, self.received / self.total))
+            if on_progress and self.counts_bytes:
+                furthest = max(furthest, self.received / max(self.total or 1, expected_bytes))
+                on_progress(min(1.0, furthest))
 
     return ReportingBar

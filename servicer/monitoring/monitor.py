@@ -7,13 +7,14 @@ from typing import get_args
 from servicer.backend import Backend
 from servicer.config import FleetConfig
 from servicer.errors import NotFoundError, PreconditionError
+from servicer.logs import STATISTICS_LOGGER
 from servicer.monitoring.history import History
 from servicer.monitoring.records import Record, request_record
 from servicer.monitoring.store import TraceStore
 from servicer.monitoring.tallies import NO_NODE, Tallies
 from servicer.requests.trace import ChoiceTrace, Outcome, Trace
 
-statistics_log = logging.getLogger("mlx_fleet.request_stats")
+statistics_log = logging.getLogger(STATISTICS_LOGGER)
 
 KEPT_CHOICES = 10_000
 # The status report lists recent requests even when statistics are off.
@@ -94,10 +95,8 @@ class Monitor:
     def _count_choices(self, trace: Trace) -> None:
         prompts: dict[int, list[ChoiceTrace]] = {}
         for choice in trace.choices:
-            # A worker that is lost before it admits the choice leaves no name in the trace.
-            lost = choice.nodes[:-1] + [NO_NODE] * choice.failovers
-            for node in lost[: choice.failovers]:
-                self._tallies.at(trace.model, node).failovers += 1
+            for node in choice.lost:
+                self._tallies.at(trace.model, node or NO_NODE).failovers += 1
             if choice.queued_s is not None:
                 self._tallies.at(trace.model, choice.nodes[0]).queued.observe(choice.queued_s)
                 prompts.setdefault(choice.prompt_index, []).append(choice)

@@ -70,7 +70,7 @@ class Choice:
 
     def _note_placement(self, update: Update) -> None:
         trace = self.trace
-        trace.failovers += update.failovers
+        trace.lost += [trace.nodes[-1] if trace.nodes else None] * update.failovers
         if admission := update.admission:
             # Usage describes the first start, so that a failover does not change it.
             if trace.queued_s is None:

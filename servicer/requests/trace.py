@@ -23,7 +23,12 @@ class ChoiceTrace:
     # "stop", "length", "abort" or "error".
     finish_reason: str | None = None
     nodes: list[str] = field(default_factory=list)
-    failovers: int = 0
+    # For each failover, the last node that had admitted the choice, if any had.
+    lost: list[str | None] = field(default_factory=list)
+
+    @property
+    def failovers(self) -> int:
+        return len(self.lost)
 
 
 @dataclass(frozen=True, slots=True)

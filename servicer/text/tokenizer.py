@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "*.model", "*.tiktoken")
+from servicer.models.source import has_tokenizer
+
 # Counting a long text in slices of this many characters keeps the memory small.
 SLICE_CHARACTERS = 1 << 16
 
@@ -94,7 +95,7 @@ def well_formed(text: str) -> str:
 
 
 def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Tokenizer | None:
-    if not any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES):
+    if not has_tokenizer(folder):
         return None
     from mlx_lm.utils import load_tokenizer as load_wrapper
 

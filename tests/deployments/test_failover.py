@@ -8,9 +8,11 @@ import pytest
 
 from deployments.failover import Failover
 from deployments.link import WorkerLostError
+from deployments.pool import Pool
 from servicer.backend import Update
+from servicer.config import ModelConfig
 from servicer.errors import InternalError, UnavailableError
-from servicer.status import Health
+from servicer.status import Health, Load, Machine, WorkerStatus
 from tests.support.engines import collect, token_request
 from tests.support.waiting import until
 
@@ -28,6 +30,9 @@ class FakePool:
 
     def health(self):
         return Health(False, "every Mac is asleep")
+
+    def able(self, request):
+        return self.serving
 
     def choose(self, request):
         return self
@@ -68,3 +73,14 @@ async def test_with_no_worker_a_stream_waits_for_one_but_not_for_ever():
 
     with pytest.raises(UnavailableError, match=r"after 0.1 s: every Mac is asleep"):
         await collect(Failover(FakePool(1, [5]), wait_s=0.1), token_request([1], 10))
+
+
+def test_a_long_sequence_waits_for_a_worker_that_is_large_enough():
+    pool = Pool(ModelConfig(model="auto"), None, 0, ingress="", note=print)
+    pool._links = {"small": (small := SimpleNamespace(state="serving", room=100))}
+    large = WorkerStatus(
+        "large", "", Machine("", "", 0), "suspect", load=Load(max_sequence_tokens=500)
+    )
+    pool._on_change(large)
+    able = [pool.able(token_request([1] * length)) for length in (99, 100, 500)]
+    assert able == [[small], [], [small]]

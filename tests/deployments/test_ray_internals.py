@@ -42,3 +42,25 @@ async def test_a_call_that_is_routed_but_unread_is_cancelled_only_with_the_patch
 
     assert await is_cancelled_by("cancel")
     assert not await is_cancelled_by("_unreliable_cancel"), "Ray has fixed it: drop the patch"
+
+
+async def test_a_stalled_caller_holds_few_messages_and_its_leaving_strikes_in_a_read():
+    sent, interrupted = [], asyncio.Event()
+
+    async def proxys_handler(request, context):
+        while True:
+            try:
+                await asyncio.sleep(0)
+            except asyncio.CancelledError:
+                interrupted.set()
+                return
+            sent.append(b"")
+            yield b""
+
+    stalled = mock.Mock(write=lambda message: asyncio.Future())
+    rpc = asyncio.create_task(ray_internals._pumped(proxys_handler)(None, stalled))
+    for _ in range(200):
+        await asyncio.sleep(0)
+    rpc.cancel()
+    await asyncio.wait_for(interrupted.wait(), 10)
+    assert len(sent) == ray_internals.READ_AHEAD_MESSAGES + 1

@@ -3,9 +3,9 @@ import dataclasses
 import pytest
 
 from benchmarks.routing_simulation import POLICIES, p95_first_token_s
-from deployments.placement import memory_share
 from deployments.routing import Candidate, PrefixMemory, block_hashes, choose
 from deployments.scaling import desired_replicas
+from servicer.models.footprint import memory_share
 
 IDLE = Candidate(
     uncached_tokens=3000,
@@ -67,6 +67,12 @@ def test_with_64_mixed_workers_the_first_token_comes_sooner_than_with_simple_pol
 def test_replicas_follow_the_load_within_the_bounds_and_the_nodes(load, low, high, nodes, expected):
     wanted = desired_replicas(load=load, per_replica=4, low=low, high=high, fitting_nodes=nodes)
     assert wanted == expected
+
+
+@pytest.mark.parametrize(("low", "expected"), [(1, 2), (0, 0)])
+def test_a_replica_that_cannot_load_gets_a_stand_in_while_one_is_wanted(low, expected):
+    bounds = {"low": low, "high": "all", "fitting_nodes": 3}
+    assert desired_replicas(load=0, per_replica=4, failed=1, **bounds) == expected
 
 
 def test_models_that_can_share_a_node_divide_its_memory():

@@ -104,8 +104,7 @@ def test_the_wheel_and_the_git_url_install_the_same_files_with_the_config_and_th
 ):
     """What works from one source therefore works from the other."""
     expected = package_files(repository)
-    expected["mlx_fleet/serve_config.yaml"] = (repository / "serve_config.yaml").read_bytes()
-    assert "servicer/http/page/index.html" in expected
+    assert {"mlx_fleet/serve_config.yaml", "servicer/http/page/index.html"} <= expected.keys()
     for source in ("git", "wheel"):
         assert package_files(site_packages(install(source))) == expected
 

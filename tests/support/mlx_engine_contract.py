@@ -103,7 +103,9 @@ class MlxEngineContract:
         with fails_with(StatusCode.INVALID_ARGUMENT, cause):
             complete(stub, prompt, metadata=TINY, **params)
 
-    @pytest.mark.parametrize(("mebibytes", "cause"), [(6, "too long"), (17, "bytes in the message")])
+    @pytest.mark.parametrize(
+        ("mebibytes", "cause"), [(6, "too long"), (17, "bytes in the message")]
+    )
     def test_a_huge_message_gets_a_clear_refusal(self, stub, mebibytes, cause):
         with fails_with(StatusCode.INVALID_ARGUMENT, cause):
             complete(stub, "hello w " * (mebibytes << 17), metadata=TINY)

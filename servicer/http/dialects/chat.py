@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
+from servicer import limits
 from servicer.errors import InvalidRequestError
 from servicer.http.dialects.chunks import ChunkedReply
 from servicer.http.dialects.logprobs import VisibleLogprobs, chat_logprobs
@@ -41,11 +42,11 @@ class ChatParameters(Parameters):
 
     messages: Any
     max_tokens: Integer | None = None
-    max_completion_tokens: Integer | None = None
+    max_completion_tokens: Integer | None = Field(None, ge=1)
     n: Integer = 1
     stop: Any = None
     logprobs: bool = False
-    top_logprobs: Integer = 0
+    top_logprobs: Integer = Field(0, ge=0, le=limits.TOP_LOGPROBS)
     tools: Any = None
     tool_choice: Any = None
     parallel_tool_calls: bool = True

@@ -50,7 +50,7 @@ class Parameters(Fields):
     @classmethod
     def read(cls, body: Json) -> Self:
         for name, advice in {**_REFUSED_EXTENSIONS, **cls.REFUSED}.items():
-            if body.get(name):
+            if body.get(name) or (name in _ON_WHEN_PRESENT and body.get(name) is not None):
                 raise InvalidRequestError(f"{name} is not supported. {advice}".strip(), name)
         if body.get("skip_special_tokens") is False:
             raise unsupported(False, "skip_special_tokens", "Ask for logprobs to see every token.")
@@ -87,6 +87,8 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
+# For these, even {} or 0 asks for something.
+_ON_WHEN_PRESENT = ("web_search_options", "prompt_logprobs")
 _ENTRY_LIMITS = {"logit_bias": limits.LOGIT_BIAS_ENTRIES, "stop_token_ids": limits.STOP_TOKEN_IDS}
 # What other servers offer under these names.
 _REFUSED_EXTENSIONS = {

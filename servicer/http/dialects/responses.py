@@ -38,6 +38,10 @@ class TextSetting(Fields):
     verbosity: Literal["medium"] = "medium"
 
 
+class CacheSetting(Fields):
+    prewarm: Literal[False] = False
+
+
 class ResponsesParameters(Parameters):
     REFUSED: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(("previous_response_id", "conversation", "prompt"), _STATELESS),
@@ -49,12 +53,13 @@ class ResponsesParameters(Parameters):
 
     input: Any = None
     instructions: str | None = None
-    max_output_tokens: Integer | None = None
+    max_output_tokens: Integer | None = Field(None, ge=1)
     tools: Any = None
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     reasoning: ReasoningSetting = ReasoningSetting()
     text: TextSetting = TextSetting()
+    prompt_cache_options: CacheSetting = CacheSetting()
     truncation: Literal["disabled"] = "disabled"
     include: list[str] = Field(default_factory=list, fail_fast=True)
     metadata: Json = Field(default_factory=dict)

@@ -45,6 +45,6 @@ function duration(seconds) {
 }
 
 function size(bytes) {
-  if (bytes < 2 ** 30) return `${Math.round(bytes / 2 ** 20)} MB`;
-  return `${Number((bytes / 2 ** 30).toFixed(1))} GB`;
+  if (bytes < 2 ** 30) return `${Math.round(bytes / 2 ** 20)} MiB`;
+  return `${Number((bytes / 2 ** 30).toFixed(1))} GiB`;
 }

@@ -56,8 +56,8 @@ def test_status_shows_each_machine_and_recent_requests(fleet):
     result = run(fleet.url, "status")
     assert result.exit_code == 0
     assert "● serving  2 machines" in result.stdout
-    assert line_of(result, "studio") == "studio Test Chip, 64 GB tiny serving 3 2 47 – 25%"
-    assert line_of(result, "spare") == "spare Other Chip, 8 GB idle"
+    assert line_of(result, "studio") == "studio Test Chip, 64 GiB tiny serving 3 2 47 – 25%"
+    assert line_of(result, "spare") == "spare Other Chip, 8 GiB idle"
     assert "chat finished node-1" in " ".join(result.stdout.split())
 
 

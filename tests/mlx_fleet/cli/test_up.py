@@ -121,7 +121,7 @@ def test_the_log_rotates_and_only_chosen_lines_reach_the_terminal(tmp_path, caps
         journal.record(f"warning {number}")
     journal.say("100%s \x1b[31mready\x1b]0;title\x07")
     journal.close()
-    assert capsys.readouterr().out == "100%s ready]0;title\n"
+    assert capsys.readouterr().out == "100%s ready\ufffd]0;title\ufffd\n"
     assert len(list(tmp_path.iterdir())) == 1 + OLD_LOGS
     assert max(path.stat().st_size for path in tmp_path.iterdir()) <= 1000
     assert "warning 499" in journal.last_lines()

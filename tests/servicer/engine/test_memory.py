@@ -96,5 +96,7 @@ def test_on_a_stand_in_for_metal_the_chosen_memory_is_wired(monkeypatch, choice,
     monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 1600})
     monkeypatch.setattr(mx, "set_wired_limit", lambda n: calls.update(wired=n))
     monkeypatch.setattr(mx, "set_cache_limit", lambda n: calls.update(pool=n))
-    device.limit_memory(choice, weight_bytes=300)
+    monkeypatch.setattr(device, "_wired", {})
+    device.limit_memory("first", choice, weight_bytes=200)
+    device.limit_memory("second", choice, weight_bytes=100)
     assert calls == {"wired": wired, "pool": 100}

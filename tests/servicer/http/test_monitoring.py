@@ -134,7 +134,7 @@ def test_the_page_follows_a_worker_through_its_states_and_fits_a_phone(fleet, pa
     machine = page.locator(".machine").first
     expect(machine.locator(".state")).to_have_text("downloading")
     expect(machine).to_contain_text("Download40%")
-    expect(machine).to_contain_text("Test Chip · 64 GB")
+    expect(machine).to_contain_text("Test Chip · 64 GiB")
     expect(page.locator("#health")).to_have_text("not serving")
     expect(page.locator("#notice")).to_have_text("tiny: no worker is ready")
 
@@ -143,7 +143,7 @@ def test_the_page_follows_a_worker_through_its_states_and_fits_a_phone(fleet, pa
     fleet.show(state="suspect", detail=long, events=[long], idle=[Machine(long, long, 1)])
     expect(machine.locator(".state")).to_have_text("suspect")
     expect(machine.locator("dd")).to_have_text(["3", "2", "47", "–"])
-    expect(machine).to_contain_text("1 GB of 4 GB")
+    expect(machine).to_contain_text("1 GiB of 4 GiB")
     expect(page.locator("#health")).to_have_text("serving")
     for place in (".detail", "#events span", ".machine:last-child h2"):
         expect(page.locator(place)).to_have_text(long)

@@ -1,3 +1,4 @@
+import asyncio
 import shutil
 from pathlib import Path
 
@@ -72,3 +73,10 @@ async def test_a_damaged_file_is_found_and_fetched_again(config, head, tmp_path)
         await copies.copy_model(config, head.offer, head, lambda progress: None)
     folder = await copies.copy_model(config, head.offer, head, lambda progress: None)
     assert contents(folder) == contents(head.folder)
+
+
+async def test_two_workers_on_one_machine_make_one_copy(config, head):
+    copying = [copies.copy_model(config, head.offer, head, lambda p: None) for _ in range(2)]
+    first, second = await asyncio.gather(*copying)
+    assert contents(first) == contents(second) == contents(head.folder)
+    assert head.sent == sum(head.offer.sizes.values())

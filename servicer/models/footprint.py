@@ -1,4 +1,4 @@
-"""How much memory a model needs, and which nodes have that much."""
+"""How much memory a model needs, and its share of a machine."""
 
 import sys
 from collections.abc import Sequence
