@@ -95,7 +95,8 @@ def worker_deployment(worker_class: type, model: ModelConfig, memory: int) -> An
         ray_actor_options={
             "num_cpus": 0,
             "memory": memory,
-            "runtime_env": {"env_vars": REPLICA_ENVIRONMENT},
+            # Unless this is set, Ray sets it to 1, and a BLAS on the CPU then uses one core.
+            "runtime_env": {"env_vars": {**REPLICA_ENVIRONMENT, "OMP_NUM_THREADS": ""}},
         },
     )
 
