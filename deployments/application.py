@@ -87,6 +87,8 @@ def worker_deployment(worker_class: type, model: ModelConfig, memory: int) -> An
             look_back_period_s=4,
         ),
         request_router_config={"request_router_class": PinningRouter},
+        # One at a time, a replica that waits for a sleeping Mac would hold up all the others.
+        rolling_update_percentage=1.0,
         health_check_period_s=2,
         health_check_timeout_s=10,
         graceful_shutdown_wait_loop_s=0.5,

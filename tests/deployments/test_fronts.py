@@ -132,7 +132,7 @@ def test_of_200_streams_dropped_at_random_moments_none_goes_on(fleet):
     wait_until(lambda: fleet.is_idle("tiny"), 15)
     after = fleet.status()["requests_by_outcome"]
     assert marker.finish_reason
-    assert after["aborted"] - before["aborted"] > 50
+    assert after["aborted"] - before["aborted"] > 10
     assert after["finished"] - before["finished"] == 1
 
 

@@ -18,7 +18,9 @@ def test_standalone_serves_logs_statistics_and_ends_cleanly_on_sigterm(tiny_mode
         assert server.stop() == 0
 
 
-def test_standalone_fails_with_one_line_on_a_taken_port(mlx_fleet, tiny_model):
+def test_standalone_fails_with_one_line_on_a_taken_port(mlx_fleet, tiny_model, monkeypatch):
+    # The command runs in this process, and its log handlers would outlive the test.
+    monkeypatch.setattr("servicer.standalone.configure_logging", lambda: None)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         outcome = mlx_fleet(
