@@ -27,6 +27,8 @@ REPLICA_ENVIRONMENT = {
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(256 << 20),
     # The ingress logs what happens to workers in plain words, and Serve's files keep the rest.
     "RAY_SERVE_LOG_TO_STDERR": "0",
+    # Ray would set OMP_NUM_THREADS to 1, and a BLAS on the CPU would then use one core.
+    "RAY_NUM_THREADS_ENV_VARS": "",
 }
 # Queues are bounded in the ingress, where a refusal can have the client's own dialect.
 UNLIMITED = 100_000
@@ -97,8 +99,7 @@ def worker_deployment(worker_class: type, model: ModelConfig, memory: int) -> An
         ray_actor_options={
             "num_cpus": 0,
             "memory": memory,
-            # Unless this is set, Ray sets it to 1, and a BLAS on the CPU then uses one core.
-            "runtime_env": {"env_vars": {**REPLICA_ENVIRONMENT, "OMP_NUM_THREADS": ""}},
+            "runtime_env": {"env_vars": REPLICA_ENVIRONMENT},
         },
     )
 

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 import random
 import socket
 import time
@@ -9,8 +10,10 @@ import anthropic
 import httpx
 import openai
 import pytest
+import ray
 
 import mlx_fleet
+from deployments.application import REPLICA_ENVIRONMENT
 from servicer.grpc.messages import mlx_engine_pb2 as pb
 from tests.support.grpc_client import complete, engine_stub, generate_request, open_channel
 from tests.support.mlx_engine_contract import ENDLESS, KEY, TINY, MlxEngineContract
@@ -154,3 +157,11 @@ def test_no_log_or_status_holds_a_key(fleet):
     assert any("'api_keys'" in text for text in texts.values())
     assert [name for name, text in texts.items() if KEY in text] == []
     assert KEY not in json.dumps(fleet.status())
+
+
+def test_ray_does_not_hold_a_replicas_blas_to_one_core(fleet):
+    @ray.remote(num_cpus=0, runtime_env={"env_vars": REPLICA_ENVIRONMENT})
+    def threads():
+        return os.environ.get("OMP_NUM_THREADS")
+
+    assert ray.get(threads.remote(), timeout=60) == os.environ.get("OMP_NUM_THREADS")
