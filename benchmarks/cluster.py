@@ -50,11 +50,12 @@ def longest_pause_s(fleet: Fleet, fault: str) -> float:
             stack.enter_context(frozen(fleet.processes("right")))
         finished = [run.result() for run in runs]
     moved = [s for s in finished if fleet.client.request_stats(s.request_id)["failovers"]]
-    return max(s.longest_pause_s for s in moved) if moved else longest_pause_s(fleet, fault)
+    assert moved, f"{fault}: no stream was routed to that node"
+    return max(stream.longest_pause_s for stream in moved)
 
 
 def hit_rate(ask: Ask) -> float:
-    """A hit means that the whole history came from the cache."""
+    """A hit has the whole history cached, but for its last token, which no model has read."""
 
     def converse(number: int) -> int:
         chance = random.Random(number)
@@ -62,7 +63,7 @@ def hit_rate(ask: Ask) -> float:
         for turn in range(TURNS):
             prompt = history + [chance.randrange(3, 500) for _ in range(chance.randrange(100, 300))]
             reply, cached = ask(prompt)
-            hits += turn > 0 and cached >= len(history)
+            hits += turn > 0 and cached >= len(history) - 1
             history = prompt + reply
             time.sleep(chance.uniform(0, 0.3))
         return hits
@@ -102,7 +103,6 @@ def through_serves_own_router(folder: str) -> Ask:
 
 
 def main() -> None:
-    lines = []
     with tempfile.TemporaryDirectory() as folder, running_fleet() as fleet:
         write_tiny_model(Path(folder))
         for node in NODES:
@@ -110,14 +110,13 @@ def main() -> None:
         model = {"model": folder, "name": "tiny", "min_replicas": "all"}
         fleet.deploy({"models": [model], "enable_request_statistics": True})
         fleet.wait_for("tiny", NODES)
-        lines.append(f"later turns that hit, mlx-fleet: {hit_rate(through_the_ingress(fleet)):.0%}")
+        print(f"later turns that hit, mlx-fleet: {hit_rate(through_the_ingress(fleet)):.0%}")
         for fault in ("kill replica", "kill node", "freeze node"):
             pauses = [longest_pause_s(fleet, fault) for _ in range(ROUNDS)]
             spread = f"{min(pauses):.2f} to {max(pauses):.2f}"
-            lines.append(f"pause after {fault}: {statistics.median(pauses):.2f} s ({spread})")
+            print(f"pause after {fault}: {statistics.median(pauses):.2f} s ({spread})")
         default = hit_rate(through_serves_own_router(folder))
-        lines.append(f"later turns that hit, Serve's default router: {default:.0%}")
-    print(*lines, sep="\n")
+        print(f"later turns that hit, Serve's default router: {default:.0%}")
 
 
 if __name__ == "__main__":

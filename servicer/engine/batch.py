@@ -11,6 +11,7 @@ from servicer.engine.roster import Roster
 from servicer.engine.row import Decoded, Row
 from servicer.engine.runner import Runner
 from servicer.engine.sequence import Sequence
+from servicer.engine.speed import DecodeSpeed
 from servicer.errors import ContextLengthError, FleetError, InternalError
 from servicer.models.catalog import ServedModel
 from servicer.status import Load
@@ -41,7 +42,7 @@ class Batch:
         )
         self._decoder = runner.new_decoder()
         self._decode_until = 0.0
-        self._decode_step_s = 0.0
+        self._speed = DecodeSpeed()
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -78,12 +79,15 @@ class Batch:
         roster = self._roster
         held = sum(caches.size_bytes(s.cache) for s in roster.prefilling if s.cache)
         unready = roster.prefilling + roster.waiting
+        pace, speed = self._runner.pace, self._speed
+        # An idle engine reports its best. One that looked slow would get no request, and so never
+        # be measured again.
         return Load(
             running=len(roster.running),
             waiting=len(unready),
             pending_prefill_tokens=sum(sequence.remaining for sequence in unready),
-            prefill_tokens_per_s=self._runner.pace.tokens_per_s,
-            decode_tokens_per_s=1 / self._decode_step_s if self._decode_step_s else 0.0,
+            prefill_tokens_per_s=pace.tokens_per_s if unready else pace.best_tokens_per_s,
+            decode_tokens_per_s=speed.tokens_per_s if roster.running else speed.best_tokens_per_s,
             kv_bytes=held + self._decoder.nbytes + self._prefixes.nbytes,
             kv_budget_bytes=roster.budget_bytes,
             prefix_cache_bytes=self._prefixes.nbytes,
@@ -140,8 +144,7 @@ class Batch:
             for decoded in self._decoder.step(eager=bool(roster.prefilling or roster.waiting)):
                 if not decoded.sequence.over:
                     self._deliver(decoded)
-            seconds = time.monotonic() - started
-            self._decode_step_s = 0.9 * (self._decode_step_s or seconds) + 0.1 * seconds
+            self._speed.record(time.monotonic() - started)
             for sequence in [sequence for sequence in roster.running if sequence.over]:
                 self._release(sequence)
         except Exception as error:

@@ -21,8 +21,9 @@ class Runner:
         """Warm the model up, and learn its speed and the shape of its cache."""
         self.weights = weights
         self._config = config
+        # The first pass compiles kernels and touches the weights, so the second is the one timed.
+        self._forward(self.new_cache(), [0] * WARM_UP_TOKENS)
         cache = self.new_cache()
-        self._forward(cache, [0, 0])
         started = time.monotonic()
         self._forward(cache, [0] * WARM_UP_TOKENS)
         self.pace = PrefillPace(WARM_UP_TOKENS / (time.monotonic() - started))

@@ -1,7 +1,7 @@
 """Decides which prompt to prefill next, and how much of it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 MIN_CHUNK_TOKENS = 16
@@ -32,6 +32,10 @@ class PrefillPace:
     """The measured speed of prefill, scaled to an empty context."""
 
     tokens_per_s: float
+    best_tokens_per_s: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.best_tokens_per_s = self.tokens_per_s
 
     def chunk_tokens(self, seconds: float, context: int) -> int:
         tokens = int(seconds * self.tokens_per_s / _slowdown(context))
@@ -41,6 +45,7 @@ class PrefillPace:
         # A small chunk is mostly fixed cost, and says little about the speed.
         if tokens * 2 >= planned_tokens and seconds > 0:
             self.tokens_per_s = (self.tokens_per_s + tokens * _slowdown(context) / seconds) / 2
+            self.best_tokens_per_s = max(self.best_tokens_per_s, self.tokens_per_s)
 
 
 def _slowdown(context: int) -> float:

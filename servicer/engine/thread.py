@@ -17,6 +17,7 @@ from servicer.engine.batch import Batch
 from servicer.engine.loading import load_weights
 from servicer.engine.runner import Runner
 from servicer.engine.sequence import Sequence
+from servicer.engine.speed import WINDOW_STEPS
 from servicer.errors import FleetError, UnavailableError
 from servicer.models.catalog import ServedModel
 from servicer.status import Load
@@ -131,14 +132,14 @@ def _build_batch(model: ServedModel, folder: Path, node: str, memory_share: floa
 
 
 def _warm_up(batch: Batch, model: str) -> None:
-    """Decode two tokens, so that a model which cannot is found before it is reported ready."""
+    """Decode a few tokens, to learn the speed, and to find a model that cannot."""
 
     def check(item: object) -> None:
         if isinstance(item, FleetError):
             raise item
 
     sampling = Sampling(temperature=0.7, top_p=0.9)
-    batch.add(Sequence(TokenRequest("warm-up", model, (0,), 2, sampling), check))
+    batch.add(Sequence(TokenRequest("warm-up", model, (0,), WINDOW_STEPS, sampling), check))
     while batch.sequences:
         batch.step()
     batch.flush_cache()
