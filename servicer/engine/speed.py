@@ -16,7 +16,8 @@ class DecodeSpeed:
 
     def record(self, seconds: float) -> None:
         self._recent_s.append(seconds)
-        self._best_s = min(self._best_s, statistics.median(self._recent_s))
+        if len(self._recent_s) == WINDOW_STEPS:
+            self._best_s = min(self._best_s, statistics.median(self._recent_s))
 
     @property
     def tokens_per_s(self) -> float:

@@ -16,6 +16,7 @@ from tests.support.engines import (
     running_engine,
     token_request,
 )
+from tests.support.tiny_models import write_tiny_model
 
 # Two layers of two heads of 16 float32 values, for keys and for values.
 PLAIN_COST = KvCost(bytes_per_token=2 * 2 * 16 * 4 * 2)
@@ -70,23 +71,27 @@ async def test_a_budget_that_holds_no_request_fails_the_load(tiny_model):
 
 
 async def test_memory_stays_flat_over_ten_thousand_tokens_of_a_recurrent_model(tmp_path):
-    from tests.support.tiny_models import write_tiny_model
+    # A lazy part of the cache costs 4 bytes a token, which on Metal is a buffer a token. It takes
+    # two recurrent layers and a prompt of one token to have such a part.
+    layers = {"num_hidden_layers": 3, "full_attention_interval": 3, "mlp_only_layers": [0, 1, 2]}
+    narrow = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 4}
+    folder = write_tiny_model(tmp_path, "recurrent", **layers, **narrow)
 
-    # With one narrow attention layer, nearly all growth would be a leak.
-    folder = write_tiny_model(
-        tmp_path, "recurrent", num_attention_heads=1, num_key_value_heads=1, head_dim=4
-    )
+    def bytes_outside_the_cache(batch):
+        mx.synchronize()
+        return mx.get_active_memory() - batch.load().kv_bytes
+
+    gc.collect()
     samples, count = [], 0
     async with running_engine(folder) as engine:
-        async for update in engine.generate(token_request((5, 6, 7), 10_000)):
+        async for update in engine.generate(token_request((5,), 10_000)):
             count += len(update.tokens)
             if count // 1000 > len(samples) and not update.finish:
-                gc.collect()
-                measure = engine._thread.call(lambda b: mx.get_active_memory() - b.load().kv_bytes)
+                measure = engine._thread.call(bytes_outside_the_cache)
                 samples.append(await asyncio.wrap_future(measure))
     assert count == 10_000
     assert len(samples) >= 8
-    assert max(samples) - samples[0] < 1 << 20
+    assert max(samples) - samples[0] < 16_000
 
 
 @pytest.mark.parametrize(("choice", "wired"), [("weights", 300), ("all", 1600), ("none", 0)])
