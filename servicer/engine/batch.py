@@ -63,9 +63,7 @@ class Batch:
         self._roster.waiting.append(sequence)
 
     def step(self) -> None:
-        for sequence in self.sequences:
-            if sequence.over:
-                self._release(sequence)
+        self._release_ended(self.sequences)
         if not self._roster.running or time.monotonic() >= self._decode_until:
             self._prefill()
             self._hand_over()
@@ -145,8 +143,7 @@ class Batch:
                 if not decoded.sequence.over:
                     self._deliver(decoded)
             self._speed.record(time.monotonic() - started)
-            for sequence in [sequence for sequence in roster.running if sequence.over]:
-                self._release(sequence)
+            self._release_ended(roster.running)
         except Exception as error:
             if device.is_fatal(error):
                 raise
@@ -177,21 +174,21 @@ class Batch:
         if finish or decoded.error:
             sequence.over = True
 
-    def _release(self, sequence: Sequence) -> None:
-        """Free the sequence's place, and keep its state for the next turn or a retry."""
-        was_running = sequence in self._roster.running
-        self._roster.remove(sequence)
-        if not was_running:
-            self._prefixes.keep(sequence, sequence.cache, sequence.prefilled)
-        elif (kept := self._decoder.remove(sequence, keep_cache=True)) and kept[
-            1
-        ] <= sequence.length:
-            self._prefixes.keep(sequence, *kept)
-        sequence.cache = None
+    def _release_ended(self, sequences: list[Sequence]) -> None:
+        """Free the places of those that are over, and keep their state for a next turn or retry."""
+        ended = [sequence for sequence in sequences if sequence.over]
+        decoding = [sequence for sequence in ended if sequence in self._roster.running]
+        kept = self._decoder.remove(decoding, keep_caches=True) if decoding else {}
+        for sequence in ended:
+            self._roster.remove(sequence)
+            cache, length = kept.get(sequence, (sequence.cache, sequence.prefilled))
+            if length <= sequence.length:
+                self._prefixes.keep(sequence, cache, length)
+            sequence.cache = None
 
     def _requeue(self, sequence: Sequence) -> None:
         if sequence in self._roster.running:
-            self._decoder.remove(sequence, keep_cache=False)
+            self._decoder.remove([sequence], keep_caches=False)
         self._roster.remove(sequence)
         sequence.rewind()
         self.add(sequence)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache
+from mlx_lm.models.cache import ArraysCache, BatchKVCache, CacheList, KVCache, RotatingKVCache
 
 from servicer.engine.memory import GROWTH_TOKENS, KvCost
 
@@ -58,6 +58,15 @@ def snapshot(cache: Cache, length: int) -> Cache:
         elif isinstance(leaf, ArraysCache):
             leaf.cache = [None if part is None else mx.contiguous(part) for part in leaf.cache]
     return copied
+
+
+def merge(rows: list[Cache], *, room: int) -> Cache:
+    """One batched cache, for one pass over `room` more tokens."""
+    merged = [layer[0].merge(layer) for layer in zip(*rows, strict=True)]
+    for leaf in _leaves(merged):
+        if type(leaf) is BatchKVCache:
+            leaf.step = room  # it would grow by 256 tokens for every row
+    return merged
 
 
 def trim_windows(cache: Cache) -> None:

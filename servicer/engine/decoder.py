@@ -14,6 +14,9 @@ from servicer.engine.sequence import Sequence
 # Parts of a cache that no logit depends on stay lazy, and each step adds a buffer to them.
 EVALUATE_STATE_EVERY = 64
 
+# For each sequence, its cache and the number of tokens in it.
+Kept = dict[Sequence, tuple[Cache, int]]
+
 
 class Decoder(Protocol):
     @property
@@ -27,8 +30,8 @@ class Decoder(Protocol):
         """With `eager`, no token is left to compute in the background."""
         ...
 
-    def remove(self, sequence: Sequence, *, keep_cache: bool) -> tuple[Cache, int] | None:
-        """If asked, return the sequence's cache and the number of tokens in it."""
+    def remove(self, sequences: list[Sequence], *, keep_caches: bool) -> Kept:
+        """Each call copies the rows that stay, so pass all that leave at once."""
         ...
 
     def close(self) -> None: ...
@@ -81,11 +84,11 @@ class BatchDecoder:
         self._generator.next()
         return [decoded for row in self._rows.values() for decoded in row.collect(eager=eager)]
 
-    def remove(self, sequence: Sequence, *, keep_cache: bool) -> tuple[Cache, int] | None:
-        uid = next(uid for uid, row in self._rows.items() if row.sequence is sequence)
-        del self._rows[uid]
-        removed = self._generator.remove([uid], return_prompt_caches=keep_cache)
-        return (removed[uid][0], len(removed[uid][1])) if keep_cache else None
+    def remove(self, sequences: list[Sequence], *, keep_caches: bool) -> Kept:
+        uids = [uid for uid, row in self._rows.items() if row.sequence in sequences]
+        leaving = {uid: self._rows.pop(uid).sequence for uid in uids}
+        removed = self._generator.remove(uids, return_prompt_caches=keep_caches)
+        return {leaving[uid]: (cache, len(tokens)) for uid, (cache, tokens) in removed.items()}
 
     def close(self) -> None:
         self._generator.close()
@@ -116,9 +119,10 @@ class SingleDecoder:
         row.sample(logits - mx.logsumexp(logits))
         return row.collect(eager=True)
 
-    def remove(self, sequence: Sequence, *, keep_cache: bool) -> tuple[Cache, int] | None:
+    def remove(self, sequences: list[Sequence], *, keep_caches: bool) -> Kept:
+        (sequence,) = sequences
         cache, self._cache, self._row = self._cache, [], None
-        return (cache, sequence.length - 1) if keep_cache else None
+        return {sequence: (cache, sequence.length - 1)} if keep_caches else {}
 
     def close(self) -> None:
         self._cache, self._row = [], None

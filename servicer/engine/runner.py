@@ -56,9 +56,8 @@ class Runner:
 
     def _prefill_together(self, sequences: list[Sequence], inputs: list[list[int]]) -> None:
         # mlx-lm's PromptProcessingBatch does this too, but empties the buffer pool on each call.
-        layers = zip(*(sequence.cache or () for sequence in sequences), strict=True)
-        merged = [rows[0].merge(rows) for rows in layers]
         lengths = [len(tokens) for tokens in inputs]
+        merged = caches.merge([sequence.cache or [] for sequence in sequences], room=max(lengths))
         padding = [max(lengths) - length for length in lengths]
         for layer in merged if any(padding) else ():
             layer.prepare(lengths=lengths, right_padding=padding)
@@ -71,6 +70,7 @@ class Runner:
             caches.trim_windows(cache)
             sequence.cache = cache
         # Layer by layer, so that the merged copy of each is freed before the next is made.
+        merged.clear()
         caches.evaluate([row for layer in zip(*extracted, strict=True) for row in layer])
 
     def _prefill_alone(self, sequence: Sequence, tokens: list[int]) -> None:

@@ -7,6 +7,7 @@ import pytest
 from servicer.engine import device
 from servicer.engine.batch import Batch
 from servicer.engine.memory import KvCost
+from servicer.engine.sequence import Sequence
 from servicer.errors import ContextLengthError, UnavailableError
 from tests.support.engines import (
     KINDS,
@@ -68,6 +69,21 @@ async def test_a_budget_that_holds_no_request_fails_the_load(tiny_model):
     with pytest.raises(UnavailableError, match="Raise kv_cache_budget"):
         async with running_engine(tiny_model(), kv_cache_budget="10KB"):
             pass
+
+
+async def test_rows_that_start_and_end_together_need_little_beyond_their_batch(tmp_path):
+    def peak_over_batch(batch):
+        before = mx.get_active_memory()
+        mx.reset_peak_memory()
+        for seed in range(32):
+            batch.add(Sequence(token_request(random_prompt(8, seed), 4), lambda update: None))
+        while batch.sequences:
+            batch.step()
+        return (mx.get_peak_memory() - before) / batch._runner.cost.batch_bytes(32, 12)
+
+    async with running_engine(write_tiny_model(tmp_path, num_hidden_layers=8)) as engine:
+        gc.collect()
+        assert 0.5 < await asyncio.wrap_future(engine._thread.call(peak_over_batch)) < 1.5
 
 
 async def test_memory_stays_flat_over_ten_thousand_tokens_of_a_recurrent_model(tmp_path):
