@@ -43,6 +43,7 @@ _LIVE_KEYS = (
 )
 
 Replicas = Annotated[int | Literal["all"], BeforeValidator(spellings.replica_count)]
+Shards = Annotated[int | Literal["auto"], BeforeValidator(spellings.shard_count)]
 Seconds = Annotated[float, Field(gt=0)]
 Size = Annotated[ByteSize, BeforeValidator(spellings.size_in_bytes)]
 Text = Annotated[str, BeforeValidator(spellings.as_text)]
@@ -90,6 +91,7 @@ class ModelConfig(Section):
     min_replicas: Replicas = 1
     max_replicas: Replicas = "all"
     nodes: list[Annotated[Text, Field(min_length=1)]] = []
+    shards: Shards = "auto"
     sampling_defaults: Literal["model", "openai"] = "model"
     preferred_sampling_params: SamplingDefaults = SamplingDefaults()
     chat_template_kwargs: dict[str, JsonValue] = {}

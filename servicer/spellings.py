@@ -79,6 +79,15 @@ def replica_count(value: Any) -> int | str:
     return int(text.partition(".")[0])
 
 
+def shard_count(value: Any) -> int | str:
+    text = str(value).strip().lower()
+    if text == "auto":
+        return text
+    if not re.fullmatch(r"\+?0*[1-9][0-9]*(\.0*)?", text):
+        raise ValueError("write a whole number from 1 up, or 'auto'")
+    return int(text.partition(".")[0])
+
+
 def whole_number(value: Any) -> Any:
     """Quotes around a number change nothing."""
     return int(value) if isinstance(value, str) and value.strip().isdecimal() else value

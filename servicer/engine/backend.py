@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator
 
-from servicer.config import FleetConfig
+from servicer.config import ConfigError, FleetConfig
 from servicer.engine.engine import Engine
 from servicer.models.footprint import footprint
 from servicer.protocol.backend import TokenRequest, Update
@@ -14,12 +14,17 @@ from servicer.protocol.status import FleetStatus, Health
 class LocalBackend:
     def __init__(self, config: FleetConfig) -> None:
         models = config.models
+        if split := next((model for model in models if model.shards not in ("auto", 1)), None):
+            raise ConfigError(
+                f"{split.name} has `shards: {split.shards}`, and the standalone server is one Mac. "
+                "Use `mlx-fleet up`, or remove the key."
+            )
         self._engines = {m.name: Engine(m, worker_id=f"local-{n}") for n, m in enumerate(models)}
         if models[1:]:
             # A model of no known size cannot be loaded either.
             needs = [size.comfortable if (size := footprint(model)) else 1 for model in models]
             for engine, need in zip(self._engines.values(), needs, strict=True):
-                engine.grant(engine.held_bytes * need // sum(needs))
+                engine.grant(sum(engine.held) * need // sum(needs))
 
     async def start(self) -> None:
         for engine in self._engines.values():

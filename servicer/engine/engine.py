@@ -16,7 +16,7 @@ import numpy as np
 from servicer.config import ModelConfig
 from servicer.engine.execution import device
 from servicer.engine.execution.grammar import compile_grammar
-from servicer.engine.loop import Loop
+from servicer.engine.loop import Group, Loop
 from servicer.engine.mailbox import BEAT_INTERVAL_S, Mailbox
 from servicer.engine.scheduling.sequence import Sequence
 from servicer.engine.states.fetching import Fetcher
@@ -25,6 +25,7 @@ from servicer.engine.thread import EngineThread
 from servicer.machine import this_machine
 from servicer.models.copies import content_version
 from servicer.models.hub import Progress
+from servicer.models.manifest import has_files
 from servicer.models.source import download
 from servicer.models.tokenizer import load_tokenizer
 from servicer.protocol.backend import TokenRequest, Update
@@ -45,8 +46,8 @@ class Engine:
     def __init__(self, config: ModelConfig, *, worker_id: str) -> None:
         self._config = config
         self._worker_id = worker_id
-        self._grant = device.working_set_bytes()
-        self._grant_at_start = 0
+        self._grants: tuple[int, ...] = (device.working_set_bytes(),)
+        self._grants_at_start: tuple[int, ...] = ()
         self._machine = this_machine()
         self._state: WorkerState = "loading"
         self._detail = ""
@@ -61,22 +62,22 @@ class Engine:
         # By prompt_id, for as long as a choice of that prompt runs.
         self._prepared = weakref.WeakValueDictionary[str, asyncio.Future[Prepared]]()
 
-    async def start(self, obtain: Obtain = download) -> None:
+    async def start(self, obtain: Obtain = download, group: Group | None = None) -> None:
         """Fetch, load and warm up the model. After a failure this may be called again."""
         config, thread = self._config, None
         try:
             folders = [await obtain(part, self._note_download) for part in config.parts]
             self._state, self._detail, self._progress = "loading", "", None
             model = await asyncio.to_thread(_open, config, folders)
-            fingerprint = await asyncio.to_thread(_fingerprint, config, folders[0])
-            grant = self._grant_at_start = self._grant
-            options: Any = {"node": self._machine.name, "salt": config.weights, "grant": grant}
-            thread = EngineThread(lambda: Loop(model, folders, **options))
+            files = await asyncio.to_thread(_version, config, folders[0], group)
+            grants = self._grants_at_start = self._grants
+            options: Any = {"node": self._machine.name, "salt": config.weights, "grants": grants}
+            thread = EngineThread(lambda: Loop(model, folders, group=group, **options))
             await asyncio.wrap_future(thread.loaded)
-            if fingerprint != await asyncio.to_thread(_fingerprint, config, folders[0]):
+            if not files or files != await asyncio.to_thread(_version, config, folders[0], group):
                 raise UnavailableError(f"The files of {config.model} changed while it was loading.")
             if thread.traits.portable:
-                await self._open_stock(thread, fingerprint)
+                await self._open_stock(thread, _fingerprint(config, files))
         except Exception as error:
             if thread:
                 await asyncio.to_thread(thread.stop)
@@ -84,8 +85,8 @@ class Engine:
             raise UnavailableError(self._detail) from error
         self._model, self._thread, self._state = model, thread, "serving"
         self._detail = " ".join(filter(None, (thread.note, self._detail)))
-        if self._grant != grant:
-            thread.call(lambda loop: loop.grant(self._grant))
+        if self._grants != grants:
+            thread.call(lambda loop: loop.grant(self._grants))
 
     async def _open_stock(self, thread: EngineThread, fingerprint: str) -> None:
         stock = self.stock = await asyncio.to_thread(Stock, self._config, fingerprint, thread)
@@ -99,25 +100,31 @@ class Engine:
         if stock.disk:
             thread.call(lambda loop: setattr(loop.scheduler.index, "on_stored", keep))
 
-    def grant(self, size: int) -> None:
-        """Set the memory that it may use, which at first is all that the device recommends."""
-        changed, self._grant = size != self._grant, size
+    def grant(self, *sizes: int) -> None:
+        """Set the memory that each shard may use. At first it is all that the device recommends."""
+        changed, self._grants = sizes != self._grants, sizes
         if changed and self._thread:
-            self._thread.call(lambda loop: loop.grant(size))
+            self._thread.call(lambda loop: loop.grant(sizes))
 
     @property
-    def held_bytes(self) -> int:
-        return max(self._grant, self._thread.held_bytes if self._thread else self._grant_at_start)
+    def held(self) -> tuple[int, ...]:
+        earlier = self._thread.held if self._thread else self._grants_at_start
+        return tuple(map(max, self._grants, earlier or self._grants))
 
     @property
-    def least_bytes(self) -> int:
-        return self._thread.least_bytes if self._thread else 0
+    def least(self) -> tuple[int, ...]:
+        return self._thread.least if self._thread else ()
 
     async def stop(self) -> None:
         if self.stock:
             await self.stock.finish_writing()
         if self._thread:
             await asyncio.to_thread(self._thread.stop)
+
+    async def abandon(self, cause: str) -> None:
+        """Its streams end with this cause, and it frees its memory."""
+        if self._thread:
+            await asyncio.to_thread(self._thread.stop, cause)
 
     @property
     def fault(self) -> str | None:
@@ -141,7 +148,7 @@ class Engine:
             detail=fault or self._detail,
             progress=self._progress,
             load=load,
-            granted_bytes=self.held_bytes,
+            granted_bytes=sum(self.held),
         )
 
     async def generate(
@@ -254,7 +261,14 @@ def _open(config: ModelConfig, folders: list[Path]) -> ServedModel:
     return model
 
 
-def _fingerprint(config: ModelConfig, folder: Path) -> str:
+def _version(config: ModelConfig, folder: Path, group: Group | None) -> str:
+    """A shard has only some of the files. Empty if those are not the manifest's."""
+    if group is None:
+        return content_version(folder, config)
+    return group.part.manifest.version * has_files(folder, group.part.manifest, group.part.files)
+
+
+def _fingerprint(config: ModelConfig, files: str) -> str:
     """Engines with the same one compute the same states, but for rounding."""
-    files, code = content_version(folder, config), importlib.metadata.version("mlx-lm")
+    code = importlib.metadata.version("mlx-lm")
     return f"{files} {code} {device.dtype_for(config.dtype)} {config.kv_cache_bits}"

@@ -1,8 +1,9 @@
 """Joins a scheduler to an executor. It lives on the MLX thread."""
 
 import logging
+import math
 import time
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,24 @@ from servicer.engine.execution import device
 from servicer.engine.execution.draft_model import DraftModel
 from servicer.engine.execution.executor import Executor
 from servicer.engine.execution.loading import load_weights
-from servicer.engine.execution.trial import try_model
-from servicer.engine.scheduling.budget import GROWTH_TOKENS
+from servicer.engine.execution.sharding.lead import Lead
+from servicer.engine.execution.sharding.messages import Grants
+from servicer.engine.execution.sharding.surveying import try_stage
+from servicer.engine.execution.trial import NOT_QUANTISED, try_model
+from servicer.engine.scheduling import survey
+from servicer.engine.scheduling.budget import GROWTH_TOKENS, Traits
 from servicer.engine.scheduling.scheduler import Limits, Scheduler
 from servicer.engine.scheduling.sequence import Sequence
 from servicer.engine.scheduling.speculation import Speculator
 from servicer.engine.scheduling.speed import WINDOW_STEPS, PrefillPace
 from servicer.engine.scheduling.step import Step
 from servicer.models.footprint import divide_grant, grant_for
+from servicer.models.layers import Part
 from servicer.protocol.backend import TokenRequest
 from servicer.protocol.errors import FleetError, UnavailableError
 from servicer.protocol.pieces import Piece
 from servicer.protocol.prefix_keys import Tokens
+from servicer.protocol.ring import Ring
 from servicer.protocol.sampling import Sampling
 from servicer.text.catalog import ServedModel
 
@@ -38,25 +45,43 @@ NO_SPECULATION = "This architecture cannot take a token back, so it does not spe
 NOT_PORTABLE = "This architecture's cache cannot be written to disk or sent to another Mac."
 
 
+@dataclass(frozen=True, slots=True)
+class Group:
+    """For an engine that is the first shard of a split model."""
+
+    part: Part
+    ring: Ring
+
+
 class Loop:
     def __init__(
-        self, model: ServedModel, folders: list[Path], *, node: str, salt: str, grant: int
+        self,
+        model: ServedModel,
+        folders: list[Path],
+        *,
+        node: str,
+        salt: str,
+        grants: tuple[int, ...],
+        group: Group | None = None,
     ) -> None:
-        """Load the model, try it, and warm it up. `grant` is all the memory that it may use."""
-        self._served = model
-        self.held = self._grant = grant
+        """Load the model, try it, and warm it up. A grant is all the memory for one shard."""
+        self._served, self._group = model, group
+        self.held = self._grants = grants
+        self._export_s = 0.0
+        self._grammars: dict[int, Any] = {}
         config = model.config
-        weights = load_weights(folders, config, grant)
-        self._weight_bytes = weights.nbytes
-        device.limit_pool(divide_grant(grant, weights.nbytes)[1])
-        found = try_model(weights.model, config.kv_cache_bits)
-        if config.draft_model and not found.traits.verifies:
+        self.executor, self.traits, surveys = self._load(folders)
+        if config.draft_model and not self.traits.verifies:
             raise UnavailableError(f"{NO_SPECULATION} Remove draft_model.")
-        if config.disk_cache_size and not found.traits.portable:
+        if config.disk_cache_size and not self.traits.portable:
             raise UnavailableError(f"{NOT_PORTABLE} Remove disk_cache_size.")
-        draft_model = None if weights.draft_model is None else DraftModel(weights.draft_model)
-        cost = replace(found.traits.cost, draft_bytes=draft_model.row_bytes if draft_model else 0)
-        self.traits = replace(found.traits, cost=cost)
+        if config.kv_cache_bits and not self.traits.cost.span_bytes:
+            raise UnavailableError(NOT_QUANTISED)
+        # Of each shard: its weights, and the most that it holds of the caches.
+        self._shards = [
+            (own.weight_bytes, survey.cache_share(own.traits.cost, self.traits.cost))
+            for own in surveys
+        ]
         limits, shortest = self._limits(), self.traits.cost.row_bytes(4 + GROWTH_TOKENS)
         if limits.budget_bytes < shortest:
             raise UnavailableError(
@@ -64,17 +89,14 @@ class Loop:
                 f"shortest request needs {shortest:,}. Raise kv_cache_budget, or choose a "
                 "smaller model."
             )
-        self.least = grant_for(shortest, weights.nbytes)
-        pace = PrefillPace(found.prefill_tokens_per_s)
-        self._export_s = 0.0
-        self._grammars: dict[int, Any] = {}
+        self.least = tuple(
+            grant_for(math.ceil(shortest * share), weights) for weights, share in self._shards
+        )
+        pace = PrefillPace(survey.prefill_tokens_per_s(surveys))
         speculates = config.speculation and self.traits.verifies
-        speculator = Speculator(has_draft_model=bool(draft_model)) if speculates else None
+        speculator = Speculator(has_draft_model=bool(config.draft_model)) if speculates else None
         self.scheduler = Scheduler(
             self.traits, limits, pace, node=node, salt=salt, speculator=speculator
-        )
-        self.executor = Executor(
-            found.model, found.layout, self.traits, self._grammars, draft_model
         )
         self._warm_up(model.name)
 
@@ -93,11 +115,12 @@ class Loop:
             self._grammars[sequence.id] = grammar
         self.scheduler.add(sequence)
 
-    def grant(self, size: int) -> None:
+    def grant(self, sizes: tuple[int, ...]) -> None:
         """`held` follows once the running sequences allow it."""
-        self._grant = max(size, self.least)
-        self.held = max(self.held, self._grant)
-        device.limit_pool(divide_grant(self._grant, self._weight_bytes)[1])
+        self._grants = tuple(map(max, sizes, self.least))
+        self.held = tuple(map(max, self.held, self._grants))
+        self._tell_followers()
+        device.limit_pool(divide_grant(self._grants[0], self._shards[0][0])[1])
         self.scheduler.resize(self._limits())
 
     def step(self) -> bool:
@@ -110,7 +133,7 @@ class Loop:
         for ended in self._grammars.keys() - {s.id for s in self.scheduler.sequences}:
             del self._grammars[ended]
         if not self.scheduler.is_resizing:
-            self.held = self._grant
+            self.held = self._grants
         return bool(self.scheduler.running) or step != Step(eager=step.eager)
 
     def export(self, tokens: Tokens, start: int, end: int) -> Piece | None:
@@ -128,9 +151,33 @@ class Loop:
         finally:
             self._export_s += time.monotonic() - started
 
+    def _load(self, folders: list[Path]) -> tuple[Executor | Lead, Traits, list[survey.Survey]]:
+        config, group, grant = self._served.config, self._group, self._grants[0]
+        self._tell_followers()
+        weights = load_weights(folders, config, grant, group.part if group else None)
+        device.limit_pool(divide_grant(grant, weights.nbytes)[1])
+        model, grammars = weights.model, self._grammars
+        found = try_stage(model, config) if group else try_model(model, config.kv_cache_bits)
+        draft_model = None if weights.draft_model is None else DraftModel(weights.draft_model)
+        own = found.survey(weights.nbytes, draft_model.row_bytes if draft_model else 0)
+        if group:
+            lead = Lead(group.ring, model, found, own, grammars, draft_model)
+            return lead, lead.traits, lead.surveys
+        executor = Executor(found.model, found.layout, own.traits, grammars, draft_model)
+        return executor, own.traits, [own]
+
+    def _tell_followers(self) -> None:
+        if self._group:
+            self._group.ring.send(Grants(self._grants[1:]))
+
     def _limits(self) -> Limits:
-        config = self._served.config
-        budget, _ = divide_grant(self._grant, self._weight_bytes)
+        """The shard that would be full first sets the budget."""
+        config, shards = self._served.config, zip(self._grants, self._shards, strict=True)
+        budget = min(
+            int(divide_grant(grant, weights)[0] / share)
+            for grant, (weights, share) in shards
+            if share
+        )
         budget = min(budget, config.kv_cache_budget or budget)
         cached = budget if config.prefix_cache_size is None else config.prefix_cache_size
         context = self._served.facts.context_length

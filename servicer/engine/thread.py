@@ -15,6 +15,7 @@ from servicer.engine.loop import Loop
 from servicer.engine.scheduling.budget import KvCost, Traits
 from servicer.protocol.errors import FleetError, UnavailableError
 from servicer.protocol.prefix_keys import CachedPrefixes
+from servicer.protocol.ring import BrokenRingError
 from servicer.protocol.status import Load
 
 logger = logging.getLogger(__name__)
@@ -35,7 +36,9 @@ class EngineThread:
         self.loaded: Future[None] = Future()
         self.load = Load()
         self.note, self.traits = "", Traits(KvCost(0))
-        self.held_bytes = self.least_bytes = 0
+        # Bytes, for each shard.
+        self.held: tuple[int, ...] = ()
+        self.least: tuple[int, ...] = ()
         self.cached = CachedPrefixes()
         self._listed_at = 0.0
         self._ending: str | None = None
@@ -68,9 +71,9 @@ class EngineThread:
         self._inbox.put(run)
         return future
 
-    def stop(self) -> None:
+    def stop(self, cause: str = "the engine has stopped") -> None:
         """This blocks until the current step ends."""
-        self._ending = self._ending or "the engine has stopped"
+        self._ending = self._ending or cause
         self._inbox.put(lambda loop: None)
         self._thread.join(timeout=10)
 
@@ -79,7 +82,7 @@ class EngineThread:
         try:
             loop = make_loop()
             self.note, self.traits = loop.note, loop.traits
-            self.held_bytes, self.least_bytes = loop.held, loop.least
+            self.held, self.least = loop.held, loop.least
             self.load = loop.scheduler.load()
         except Exception as error:
             known = isinstance(error, FleetError)
@@ -106,6 +109,8 @@ class EngineThread:
                 if loop.scheduler.has_work and not has_worked:
                     with contextlib.suppress(queue.Empty):
                         self._inbox.get(timeout=LOOK_AGAIN_S)(loop)
+        except BrokenRingError as error:
+            self._ending, self._step_started = error.message, None
         except Exception as error:
             logger.exception("The engine died")
             self._ending, self._step_started = f"the engine died: {str(error)[:300]}", None
@@ -117,7 +122,7 @@ class EngineThread:
         is_due = now > self._listed_at + LIST_PREFIXES_EVERY_S or not loop.scheduler.has_work
         if index.version != self.cached.version and is_due:
             self.cached, self._listed_at = CachedPrefixes(index.version, index.keys()), now
-        self.load, self.held_bytes = loop.scheduler.load(), loop.held
+        self.load, self.held = loop.scheduler.load(), loop.held
 
     def _wait_for_work(self) -> Callable[[Loop], None]:
         try:

@@ -1,4 +1,7 @@
-"""Copies of a model that came from another machine. A copy has its name only once it is whole."""
+"""Copies of a model that came from another machine. A copy has its name only once it is whole.
+
+A Mac that runs only some of a model's layers keeps their files as a partial copy.
+"""
 
 import asyncio
 import contextlib
@@ -36,7 +39,11 @@ class Offer:
 
     @property
     def version(self) -> str:
-        return _short_hash(json.dumps(self.digests, sort_keys=True))
+        return version_of(self.digests)
+
+
+def version_of(digests: dict[str, str]) -> str:
+    return _short_hash(json.dumps(digests, sort_keys=True))
 
 
 def local_folder(config: ModelConfig) -> Path | None:
@@ -67,7 +74,9 @@ def read_chunk(folder: str, name: str, offset: int) -> bytes:
         return file.read(CHUNK_BYTES)
 
 
-async def copy_model(config: ModelConfig, offer: Offer, read: Read, report: Progress) -> Path:
+async def copy_model(
+    config: ModelConfig, offer: Offer, read: Read, report: Progress, only: list[str] | None = None
+) -> Path:
     """Go on from where an earlier try stopped, check each file, and then drop older copies."""
     shelf = shelf_of(config)
     shelf.mkdir(parents=True, exist_ok=True)
@@ -81,7 +90,7 @@ async def copy_model(config: ModelConfig, offer: Offer, read: Read, report: Prog
             except BlockingIOError:
                 await asyncio.sleep(0.2)
             else:
-                return await _copy(config, offer, read, report)
+                return await _copy(config, offer, read, report, only or list(offer.sizes))
 
 
 def shelves() -> Path:
@@ -96,18 +105,24 @@ def shelf_of(config: ModelConfig) -> Path:
     return shelves() / _short_hash(identity)
 
 
-async def _copy(config: ModelConfig, offer: Offer, read: Read, report: Progress) -> Path:
+def partial_folder(config: ModelConfig, version: str) -> Path:
+    return (shelf_of(config) / version).with_suffix(PARTIAL)
+
+
+async def _copy(
+    config: ModelConfig, offer: Offer, read: Read, report: Progress, names: list[str]
+) -> Path:
     own = await asyncio.to_thread(newest_copy, config)
     if own and (await asyncio.to_thread(_offer, own, config)).version == offer.version:
         return own
-    final = shelf_of(config) / offer.version
-    partial = final.with_suffix(PARTIAL)
+    partial = partial_folder(config, offer.version)
     partial.mkdir(parents=True, exist_ok=True)
-    total, done = sum(offer.sizes.values()), 0
-    missing = total - sum(path.stat().st_size for path in partial.iterdir())
+    sizes = {name: offer.sizes[name] for name in names}
+    total, done = sum(sizes.values()), 0
+    missing = total - sum(path.stat().st_size for path in partial.iterdir() if path.name in sizes)
     if missing > (free := shutil.disk_usage(partial).free):
         raise UnavailableError(f"{config.name} needs {missing:,} bytes of disk; {free:,} are free.")
-    for name, size in offer.sizes.items():
+    for name, size in sizes.items():
         path = partial / Path(name).name
         with path.open("ab") as file:
             while (offset := file.tell()) < size and (chunk := await read(name, offset)):
@@ -115,24 +130,24 @@ async def _copy(config: ModelConfig, offer: Offer, read: Read, report: Progress)
                 report((done + file.tell()) / total)
             file.flush()
             await asyncio.to_thread(os.fsync, file)
-        if await asyncio.to_thread(_digest, path) != offer.digests[name]:
+        if await asyncio.to_thread(digest, path) != offer.digests[name]:
             path.unlink()
             raise UnavailableError(f"The copy of {name} has a wrong checksum.")
         done += size
-    for older in final.parent.iterdir():
+    for older in partial.parent.iterdir():
         if older != partial and older.is_dir():
             await asyncio.to_thread(shutil.rmtree, older)
-    return partial.rename(final)
+    return partial.rename(partial.with_suffix("")) if sizes == offer.sizes else partial
 
 
 def _offer(folder: Path, config: ModelConfig) -> Offer:
     files = model_files(folder, config)
     sizes = {path.name: path.stat().st_size for path in files}
-    digests = {path.name: _digest(path) for path in files}
+    digests = {path.name: digest(path) for path in files}
     return Offer(str(folder), sizes, digests, folder.parent == shelf_of(config))
 
 
-def _digest(path: Path) -> str:
+def digest(path: Path) -> str:
     """A large file's digest is kept for as long as the file is untouched."""
     stat = path.stat()
     stamp = f"{path.name} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
@@ -140,12 +155,12 @@ def _digest(path: Path) -> str:
     with contextlib.suppress(OSError, ValueError):
         return str(json.loads(note.read_bytes()))
     with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
+        found = hashlib.file_digest(file, "sha256").hexdigest()
     if stat.st_size > CHUNK_BYTES:
         with contextlib.suppress(OSError):
             note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(json.dumps(digest))
-    return digest
+            note.write_text(json.dumps(found))
+    return found
 
 
 def cache_folder() -> Path:

@@ -1,13 +1,15 @@
 """How much memory a model needs, and how a worker divides what it is granted."""
 
+import contextlib
 import fnmatch
 import math
 import sys
 from dataclasses import dataclass
 
 from servicer.config import ModelConfig
-from servicer.models import copies, hub, weight_files
-from servicer.models.source import is_folder
+from servicer.models import copies, hub, manifest, source, weight_files
+from servicer.models.layers import LayerSizes, layer_sizes
+from servicer.protocol.errors import UnavailableError
 
 MIB = 1 << 20
 # Python, Ray, MLX and a tokenizer.
@@ -34,6 +36,31 @@ class Footprint:
         if self.least > largest_node:
             return self.least
         return min(self.comfortable, largest_node)
+
+
+@dataclass(frozen=True, slots=True)
+class Division:
+    """What a model needs when it is split. Each Mac has a process, and its layers' caches."""
+
+    weights: LayerSizes
+    cache_bytes: int
+    comfort_share: float
+
+    @property
+    def layer_count(self) -> int:
+        return len(self.weights.each)
+
+    def fixed_bytes(self, *, is_first: bool) -> int:
+        return PROCESS_BYTES + self.weights.rest * is_first
+
+    def part(self, start: int, end: int) -> Footprint:
+        weights = sum(self.weights.each[start:end])
+        caches = -(-self.cache_bytes * (end - start) // self.layer_count)
+        least = self.fixed_bytes(is_first=start == 0) + weights + caches
+        return Footprint(least, least + int(weights * self.comfort_share))
+
+    def least(self, macs: int) -> int:
+        return self.part(0, self.layer_count).least + (macs - 1) * PROCESS_BYTES
 
 
 def divide_grant(grant: int, weight_bytes: int) -> tuple[int, int]:
@@ -65,6 +92,39 @@ def footprint_of(config: ModelConfig, weight_bytes: int) -> Footprint:
     return Footprint(least, least + int(weight_bytes * COMFORT_SHARE), not config.kv_cache_budget)
 
 
+def division(config: ModelConfig) -> Division | None:
+    """None when neither this disk nor the Hub says."""
+    if (weights := known_layer_sizes(config)) is None:
+        return None
+    return division_of(config, weights, known_weight_bytes(config.draft) if config.draft else 0)
+
+
+def division_of(config: ModelConfig, weights: LayerSizes, draft_bytes: int) -> Division:
+    weights = LayerSizes(weights.each, weights.rest + draft_bytes)
+    caches = grant_for(config.kv_cache_budget or LEAST_KV_BYTES, 0) - PROCESS_BYTES
+    if config.memory is None:
+        return Division(weights, caches, COMFORT_SHARE)
+    beside = config.memory - sum(weights.each) - weights.rest - PROCESS_BYTES
+    return Division(weights, max(caches, beside), 0)
+
+
+def known_layer_sizes(config: ModelConfig) -> LayerSizes | None:
+    if (found := local_layer_sizes(config)) or source.is_folder(config.model):
+        return found
+    with contextlib.suppress(UnavailableError, ValueError):
+        folder, headers = source.fetch(config, weights=False), manifest.from_hub(config).headers
+        return layer_sizes(folder, headers, float_bytes=_float_bytes(config))
+    return None
+
+
+def local_layer_sizes(config: ModelConfig) -> LayerSizes | None:
+    if folder := copies.local_folder(config):
+        with contextlib.suppress(ValueError):  # loading names the fault of a config.json
+            headers = weight_files.read_headers(folder)
+            return layer_sizes(folder, headers, float_bytes=_float_bytes(config))
+    return None
+
+
 def local_weight_bytes(config: ModelConfig) -> int:
     """0 if this machine lacks them. Files that cannot be read count by their size."""
     if (folder := copies.local_folder(config)) is None:
@@ -75,7 +135,7 @@ def local_weight_bytes(config: ModelConfig) -> int:
 
 def _listed_weight_bytes(config: ModelConfig) -> int:
     """The Hub's list gives no types, so the weights are taken to be of half precision."""
-    sizes = {} if is_folder(config.model) else hub.file_sizes(config.model, config.revision)
+    sizes = {} if source.is_folder(config.model) else hub.file_sizes(config.model, config.revision)
     listed = sum(sizes[name] for name in fnmatch.filter(sizes, weight_files.WEIGHTS))
     return listed * (_float_bytes(config) or 2) // 2
 

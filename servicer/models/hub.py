@@ -2,8 +2,11 @@
 
 import contextlib
 import fcntl
+import fnmatch
 import shutil
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +17,17 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils._xet import abort_xet_session
 from huggingface_hub.utils.tqdm import tqdm
 
+from servicer.models.weight_files import WEIGHTS
 from servicer.protocol.errors import UnavailableError
 
 Progress = Callable[[float], None]
+
+
+@dataclass(frozen=True, slots=True)
+class WeightFile:
+    size: int
+    digest: str
+    tensors: dict[str, Any]
 
 
 def cached(model: str, revision: str, patterns: list[str]) -> Path | None:
@@ -58,6 +69,31 @@ def file_sizes(model: str, revision: str) -> dict[str, int]:
     except Exception:
         return {}
     return {file.rfilename: file.size or 0 for file in info.siblings or []}
+
+
+def weight_files(model: str, commit: str) -> dict[str, WeightFile]:
+    """Only their headers are fetched."""
+
+    def describe(file: Any) -> WeightFile:
+        if not file.lfs:
+            raise ValueError(f"the Hub has no checksum of {file.rfilename}")
+        found = huggingface_hub.parse_safetensors_file_metadata(
+            model, file.rfilename, revision=commit
+        )
+        tensors = {
+            name: {"dtype": t.dtype, "shape": t.shape, "data_offsets": list(t.data_offsets)}
+            for name, t in found.tensors.items()
+        }
+        return WeightFile(file.size, file.lfs.sha256, tensors)
+
+    try:
+        info = huggingface_hub.model_info(model, revision=commit, files_metadata=True, timeout=10)
+        listed = (file for file in info.siblings or [] if "/" not in file.rfilename)
+        files = {f.rfilename: f for f in listed if fnmatch.fnmatch(f.rfilename, WEIGHTS)}
+        with ThreadPoolExecutor(8) as threads:
+            return dict(zip(files, threads.map(describe, files.values()), strict=True))
+    except Exception as error:
+        raise UnavailableError(_explain(model, commit, error)) from None
 
 
 def _snapshot(model: str, revision: str, patterns: list[str], **options: Any) -> Any:

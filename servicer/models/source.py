@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import fnmatch
+import functools
+from collections.abc import Callable
 from pathlib import Path
 
 from servicer.config import ModelConfig
@@ -69,6 +71,16 @@ def fetch(config: ModelConfig, *, weights: bool, on_progress: Progress | None = 
 
 async def download(config: ModelConfig, on_progress: Progress) -> Path:
     """Fetch the whole model without blocking the event loop. Cancelling this ends the download."""
+    return await _in_a_thread(
+        lambda report: fetch(config, weights=True, on_progress=report), on_progress
+    )
+
+
+async def download_files(model: str, commit: str, names: list[str], on_progress: Progress) -> Path:
+    return await _in_a_thread(functools.partial(hub.download, model, commit, names), on_progress)
+
+
+async def _in_a_thread(get: Callable[[Progress], Path], on_progress: Progress) -> Path:
     abandoned = False
 
     def report(progress: float) -> None:
@@ -78,7 +90,7 @@ async def download(config: ModelConfig, on_progress: Progress) -> Path:
         on_progress(progress)
 
     try:
-        return await asyncio.to_thread(fetch, config, weights=True, on_progress=report)
+        return await asyncio.to_thread(get, report)
     except asyncio.CancelledError:
         abandoned = True
         hub.abort_downloads()

@@ -8,6 +8,9 @@ from typing import Any
 
 WEIGHTS = "model*.safetensors"
 
+# By file and by name: each tensor's `dtype`, `shape` and `data_offsets`.
+Headers = dict[str, dict[str, Any]]
+
 _SHARD = re.compile(r"model-\d+-of-(\d+)\.safetensors")
 # mlx-lm loads only the language model of a checkpoint that sees or hears.
 _OTHER_SENSES = re.compile("vision|visual|audio|multi_modal|connector")
@@ -30,24 +33,46 @@ def are_whole(folder: Path) -> bool:
     return not any(_is_cut_off(folder / name) for name in present)
 
 
+def read_headers(folder: Path) -> Headers:
+    return {path.name: _header(path)[1] for path in folder.glob(WEIGHTS)}
+
+
 def loaded_bytes(folder: Path, *, float_bytes: int | None) -> int:
-    """The size of the language model in memory, where floats may be converted to another width."""
-    total = 0
-    for path in folder.glob(WEIGHTS):
-        for name, tensor in _header(path)[1].items():
-            if _OTHER_SENSES.search(name):
-                continue
-            if float_bytes and tensor["dtype"] in ("F16", "BF16", "F32"):
-                total += math.prod(tensor["shape"]) * float_bytes
-            else:
-                total += tensor["data_offsets"][1] - tensor["data_offsets"][0]
-    return total
+    """The size of the language model in memory."""
+    return sum(
+        tensor_bytes(tensor, float_bytes)
+        for tensors in read_headers(folder).values()
+        for name, tensor in tensors.items()
+        if is_of_language_model(name)
+    )
+
+
+def is_of_language_model(name: str) -> bool:
+    return not _OTHER_SENSES.search(name)
+
+
+def tensor_bytes(tensor: dict[str, Any], float_bytes: int | None) -> int:
+    """In memory, where floats may be converted to another width."""
+    if float_bytes and tensor["dtype"] in ("F16", "BF16", "F32"):
+        return int(math.prod(tensor["shape"]) * float_bytes)
+    return int(tensor["data_offsets"][1] - tensor["data_offsets"][0])
+
+
+def write_outline(path: Path, tensors: dict[str, Any]) -> None:
+    """A file with these tensors whose data is a hole, and takes no disk."""
+    header = json.dumps(tensors).encode()
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + _data_bytes(tensors))
 
 
 def _is_cut_off(path: Path) -> bool:
     start, tensors = _header(path)
-    end = max((tensor["data_offsets"][1] for tensor in tensors.values()), default=0)
-    return path.stat().st_size < start + end
+    return path.stat().st_size < start + _data_bytes(tensors)
+
+
+def _data_bytes(tensors: dict[str, Any]) -> int:
+    return int(max((tensor["data_offsets"][1] for tensor in tensors.values()), default=0))
 
 
 def _header(path: Path) -> tuple[int, dict[str, Any]]:

@@ -1,5 +1,6 @@
 """What a backend says about itself."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,6 +20,11 @@ class Machine:
     name: str
     chip: str
     memory_bytes: int
+
+
+def place_name(machines: Iterable[Machine]) -> str:
+    """Where a worker runs, for a message."""
+    return "+".join(machine.name for machine in machines)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +53,16 @@ class Load:
 
 
 @dataclass(frozen=True, slots=True)
+class ShardStatus:
+    machine: Machine
+    # The number of each layer that it runs, from 0.
+    layers: tuple[int, ...]
+    granted_bytes: int = 0
+    # The most that MLX has held in its process.
+    peak_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class WorkerStatus:
     worker_id: str
     model: str
@@ -58,6 +74,12 @@ class WorkerStatus:
     load: Load = Load()
     # The memory that it may use.
     granted_bytes: int = 0
+    # Empty unless it is split. `machine` is then that of the first.
+    shards: tuple[ShardStatus, ...] = ()
+
+    @property
+    def machines(self) -> tuple[Machine, ...]:
+        return tuple(shard.machine for shard in self.shards) or (self.machine,)
 
 
 @dataclass(frozen=True, slots=True)

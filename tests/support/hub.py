@@ -45,6 +45,11 @@ class StandInHub:
                 server.shutdown()
 
 
+def _large_file(content):
+    digest = hashlib.sha256(content).hexdigest()
+    return {"lfs": {"size": len(content), "sha256": digest, "pointerSize": 130}}
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, route = self.server.hub, ROUTE.fullmatch(urlsplit(self.path).path.rstrip("/"))
@@ -56,19 +61,24 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         if route[4]:
             return self.send_file(commit, route[4], files[route[4]])
+        is_tree = route[1] == "tree"
         entries = [
             {"type": "file", "path": name, "rfilename": name}
             | {"size": hub.size(name, content), "oid": hashlib.sha1(content).hexdigest()}
+            | (_large_file(content) if name.endswith(".safetensors") and not is_tree else {})
             for name, content in files.items()
         ]
         info = {"id": REPOSITORY, "sha": commit, "siblings": entries}
-        return self.answer(200, {}, json.dumps(entries if route[1] == "tree" else info).encode())
+        return self.answer(200, {}, json.dumps(entries if is_tree else info).encode())
 
     do_HEAD = do_GET
 
     def send_file(self, commit, name, content):
         hub = self.server.hub
         headers = {"ETag": hashlib.sha1(content).hexdigest(), "X-Repo-Commit": commit}
+        if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("range", "")):
+            self.answer(206, headers, content[int(wanted[1]) : int(wanted[2]) + 1])
+            return
         self.answer(200, headers | {"Content-Length": hub.size(name, content)}, content)
         if self.command == "GET":
             hub.fetched.append(name)

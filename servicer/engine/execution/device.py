@@ -9,6 +9,8 @@ from unittest import mock
 import mlx.core as mx
 import psutil
 
+from servicer.protocol.ring import BrokenRingError
+
 # The wired limit is one for the process, which may run several models.
 _wired: dict[str, int] = {}
 _patching = threading.Lock()
@@ -33,6 +35,10 @@ def model_memory() -> int:
     total = int(psutil.virtual_memory().total)
     share = total * 3 // 4 if total > 32 << 30 else total * 2 // 3
     return int(mx.device_info().get("max_recommended_working_set_size") or share)
+
+
+def peak_bytes() -> int:
+    return int(mx.get_peak_memory())
 
 
 def limit_pool(size: int) -> None:
@@ -67,4 +73,5 @@ def is_refused_allocation(error: Exception) -> bool:
 
 def is_fatal(error: Exception) -> bool:
     """After a Metal fault the GPU may ignore this process, so only a new process will do."""
-    return "[metal" in str(error).lower() and not is_refused_allocation(error)
+    is_metals = "[metal" in str(error).lower() and not is_refused_allocation(error)
+    return is_metals or isinstance(error, BrokenRingError)

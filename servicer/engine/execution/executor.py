@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import operator
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -45,8 +46,13 @@ class Executor:
         traits: Traits,
         grammars: Mapping[int, Any],
         draft_model: DraftModel | None = None,
+        choose: verifying.Choose | None = None,
     ) -> None:
-        """`grammars` has the compiled grammar of each sequence that needs one."""
+        """`grammars` has the compiled grammar of each sequence that needs one.
+
+        With `choose` it is one shard's. It then raises every failure, as it may not go on alone.
+        """
+        self._is_shard, self._choose = choose is not None, choose or operator.call
         self._model = model
         self._layout = layout
         self._traits = traits
@@ -70,6 +76,14 @@ class Executor:
             + sum(b.nbytes for b in self._blocks.values())
             + (self._draft_model.nbytes if self._draft_model else 0)
         )
+
+    @property
+    def sequences(self) -> set[int]:
+        return {*self._prefilling, *(s for block in self._blocks.values() for s in block.rows)}
+
+    @property
+    def is_decoding(self) -> bool:
+        return bool(self._blocks)
 
     def run(self, step: Step) -> Result:
         result = Result()
@@ -114,7 +128,7 @@ class Executor:
         try:
             yield
         except Exception as error:
-            if device.is_fatal(error):
+            if device.is_fatal(error) or self._is_shard:
                 raise
             logger.warning("A step failed with %d sequences in it", len(affected), exc_info=error)
             # The traceback would keep the arrays of the failed pass alive.
@@ -126,11 +140,8 @@ class Executor:
         """Copies stay lazy until the drops are done, so that each frees its source as it goes."""
         starts = [move.sequence for move in moves if isinstance(move, Start)]
         released = [move.sequence for move in moves if isinstance(move, Release)]
-        decoding = [sequence for block in self._blocks.values() for sequence in block.rows]
         # Without knowing which state a failure here has spoilt, none can be trusted.
-        with self._guarded(
-            {*self._prefilling, *decoding}.difference(released).union(starts), result
-        ):
+        with self._guarded(self.sequences.difference(released).union(starts), result):
             kept = self._apply(moves, released)
             # Layer by layer, or MLX would make every copy before it frees a source.
             for layer in zip(*(self._spans[s] for s in kept if s in self._spans), strict=True):
@@ -262,7 +273,9 @@ class Executor:
 
     def _verify(self, block: Decoder, drafts: list[Draft], result: Result) -> None:
         """Rows leave their block for this pass. Those without a draft come along if they can."""
-        guesses = {d.sequence: self._guess(block.rows[d.sequence], d, result) for d in drafts}
+        guesses = self._choose(
+            lambda: {d.sequence: self._guess(block.rows[d.sequence], d, result) for d in drafts}
+        )
         leaving = list(block.rows if self._traits.packs else guesses)
         attempts = [
             verifying.Attempt(block.rows[number], block.cache_of(number), guesses.get(number, ()))
@@ -273,7 +286,7 @@ class Executor:
             block.step()
         tokens = _collect(block, eager=True)
         for group in [attempts] if self._traits.packs else ([attempt] for attempt in attempts):
-            verifying.verify(self._model, self._layout, group)
+            verifying.verify(self._model, self._layout, group, self._choose)
         block.join([(attempt.row, attempt.cache) for attempt in attempts], is_return=True)
         result.tokens += tokens + [token for attempt in attempts for token in attempt.decoded]
         result.verdicts |= {t.row.sequence: Verdict(len(t.draft), t.accepted) for t in attempts}

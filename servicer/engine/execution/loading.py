@@ -10,8 +10,11 @@ from mlx_lm.utils import load_config, load_model
 
 from servicer.config import ModelConfig
 from servicer.engine.execution import device
-from servicer.models import architecture, weight_files
-from servicer.models.footprint import PROCESS_BYTES
+from servicer.engine.execution.sharding.stage import Stage
+from servicer.engine.execution.sharding.wiring import NoChainError
+from servicer.models import architecture, copies, manifest, source, weight_files
+from servicer.models.footprint import PROCESS_BYTES, known_layer_sizes
+from servicer.models.layers import Part
 from servicer.protocol.errors import UnavailableError
 
 
@@ -22,17 +25,22 @@ class Weights:
     nbytes: int
 
 
-def load_weights(folders: list[Path], config: ModelConfig, grant: int) -> Weights:
+def load_weights(
+    folders: list[Path], config: ModelConfig, grant: int, part: Part | None = None
+) -> Weights:
     """There is a folder for the model, and one for its draft model if it has one."""
-    models = [build_model(*pair) for pair in zip(folders, config.parts, strict=True)]
-    dtype = device.dtype_for(config.dtype)
-    for model in models if dtype != "auto" else ():
-        model.set_dtype(getattr(mx, dtype))
+    if part:
+        with part.as_whole_folder(folders[0]) as whole:
+            models = [build_stage(whole, config, part.layers, part.count)]
+    else:
+        models = [build_model(folders[0], config)]
+    models += [build_model(*pair) for pair in zip(folders[1:], config.parts[1:], strict=True)]
     parameters = [model.parameters() for model in models]
     nbytes = tree_reduce(lambda total, array: total + array.nbytes, parameters, 0)
     if nbytes + PROCESS_BYTES > grant:
+        which = f"layers {part.layers[0]} to {part.layers[-1]} of " if part else ""
         raise UnavailableError(
-            f"The weights of {config.model} take {nbytes:,} bytes, the process takes "
+            f"The weights of {which}{config.model} take {nbytes:,} bytes, the process takes "
             f"{PROCESS_BYTES:,}, and it may use {grant:,} here. "
             "Choose a smaller or more quantised model."
         )
@@ -41,6 +49,38 @@ def load_weights(folders: list[Path], config: ModelConfig, grant: int) -> Weight
     # One at a time, so that a conversion never holds two copies of many.
     tree_map(mx.eval, parameters)
     return Weights(models[0], next(iter(models[1:]), None), nbytes)
+
+
+def check_splits(config: ModelConfig) -> None:
+    """For a model whose layer sizes are known. No weights are fetched or read."""
+    if (sizes := known_layer_sizes(config)) is None:
+        return
+    count = len(sizes.each)
+    if folder := copies.local_folder(config):
+        build_stage(folder, config, range(count), count)
+        return
+    with Part(manifest.from_hub(config), range(1, 1), count).as_whole_folder(
+        source.fetch(config, weights=False)
+    ) as outline:
+        build_stage(outline, config, range(count), count)
+
+
+def build_stage(folder: Path, config: ModelConfig, layers: range, count: int) -> Stage:
+    model = build_model(folder, config)
+    try:
+        return Stage(model, layers, count)
+    except Exception as error:
+        cause = str(error) if isinstance(error, NoChainError) else f"tracing it gave {error!r}"
+        raise refusal_to_split(
+            config, f"in {load_config(folder)['model_type']}, {cause}"
+        ) from error
+
+
+def refusal_to_split(config: ModelConfig, cause: str) -> UnavailableError:
+    return UnavailableError(
+        f"{config.model} cannot be split over several Macs: {cause}. "
+        "Run it on one Mac that holds it, or choose another model."
+    )
 
 
 def build_model(folder: Path, config: ModelConfig) -> Any:
@@ -55,11 +95,14 @@ def build_model(folder: Path, config: ModelConfig) -> Any:
             model, arguments = architecture.model_classes(inner) or (None, None)
             classes = (_within_a_checkpoint(model), arguments)
             options.update(model_config=inner, get_model_classes=lambda config: classes)
-        return load_model(folder, **options)[0]
+        built = load_model(folder, **options)[0]
     except Exception as error:
         # A mismatch of weights lists every tensor.
         cause = str(error)[:500]
         raise UnavailableError(f"mlx-lm cannot load the model {config.model}: {cause}") from error
+    if (dtype := device.dtype_for(config.dtype)) != "auto":
+        built.set_dtype(getattr(mx, dtype))
+    return built
 
 
 def _within_a_checkpoint(model: Any) -> Any:

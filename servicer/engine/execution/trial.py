@@ -17,6 +17,7 @@ from servicer.engine.execution.caches import Cache, Layout
 from servicer.engine.execution.quantising import QuantisingModel
 from servicer.engine.scheduling.budget import GROWTH_TOKENS, Decoding, KvCost, Traits
 from servicer.engine.scheduling.step import Restore
+from servicer.engine.scheduling.survey import Survey
 from servicer.protocol.errors import UnavailableError
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,10 @@ CONTINUATIONS = ((7, 31), (9, 17))
 FLOAT32_TOLERANCE = 1e-3
 HALF_TOLERANCE = 0.1
 EIGHT_BIT_TOLERANCE = 0.25
+NOT_QUANTISED = (
+    "kv_cache_bits does not work with this model. It needs layers of full attention whose "
+    "heads are a multiple of 32 wide, and which only they read. Remove the key."
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,18 @@ class Findings:
     traits: Traits
     layout: Layout
     prefill_tokens_per_s: float
+
+    def survey(self, weight_bytes: int, draft_bytes: int = 0) -> Survey:
+        layout, cost = self.layout, replace(self.traits.cost, draft_bytes=draft_bytes)
+        form = 2 * layout.is_cut.count(True), layout.is_cut.count(False)
+        traits = replace(self.traits, cost=cost)
+        return Survey(weight_bytes, traits, self.prefill_tokens_per_s, layout.rewinds, form)
+
+    def agreed(self, traits: Traits, *, rewinds: bool) -> "Findings":
+        """The shards of a model must all take the same paths."""
+        layout = copy.copy(self.layout)
+        layout.rewinds = rewinds
+        return replace(self, traits=traits, layout=layout)
 
 
 def try_model(model: Any, kv_cache_bits: int | None = None) -> Findings:
@@ -53,14 +70,16 @@ def try_model(model: Any, kv_cache_bits: int | None = None) -> Findings:
             raise
         works = False
     if not works:
-        raise UnavailableError(
-            "kv_cache_bits does not work with this model. It needs layers of full attention whose "
-            "heads are a multiple of 32 wide, and which only they read. Remove the key."
-        )
+        raise UnavailableError(NOT_QUANTISED)
     final = _Trial(QuantisingModel(model, kv_cache_bits, plain.layout.is_cut), plain)
     return Findings(
         final.model, replace(traits, cost=final.cost()), final.layout, final.tokens_per_s
     )
+
+
+def can_pad(model: Any) -> bool:
+    trial = _Trial(model)
+    return trial.has(Traits(trial.cost(), decoding="padded", packs=False))
 
 
 def measure_cost(model: Any) -> KvCost:

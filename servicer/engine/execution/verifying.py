@@ -5,6 +5,7 @@ sample. So a draft changes how soon tokens come, and not which, but for rounding
 """
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,9 @@ from servicer.engine.execution import caches, unpadded
 from servicer.engine.execution.caches import Cache, Checkpoint, Layout
 from servicer.engine.execution.row import Row
 from servicer.engine.scheduling.step import Decoded
+
+# Calls a function that needs tokens. In a split model the first shard does, and tells the others.
+Choose = Callable[[Callable[[], Any]], Any]
 
 
 @dataclass(slots=True)
@@ -33,7 +37,7 @@ class Attempt:
         return not last.error and self.draft[self.accepted :][:1] == (last.token,)
 
 
-def verify(model: Any, layout: Layout, attempts: list[Attempt]) -> None:
+def verify(model: Any, layout: Layout, attempts: list[Attempt], choose: Choose) -> None:
     """Several attempts need a model that packs."""
     inputs = [(attempt.row.output[-1], *attempt.draft) for attempt in attempts]
     earlier = None if layout.rewinds else layout.checkpoint(attempts[0].cache)
@@ -41,7 +45,15 @@ def verify(model: Any, layout: Layout, attempts: list[Attempt]) -> None:
         logits = unpadded.run_packed(model, [attempt.cache for attempt in attempts], inputs)
     else:
         logits = model(mx.array(inputs), cache=attempts[0].cache)[0]
-    starts = itertools.accumulate(map(len, inputs), initial=0)
+    counts = choose(lambda: _judge(attempts, logits))
+    for attempt, tokens, kept in zip(attempts, inputs, counts, strict=True):
+        attempt.cache = keep_first(model, layout, attempt.cache, tokens, kept, earlier)
+    caches.evaluate([layer for attempt in attempts for layer in attempt.cache])
+
+
+def _judge(attempts: list[Attempt], logits: mx.array) -> list[int]:
+    """How many tokens of each attempt's input were right."""
+    starts = itertools.accumulate((1 + len(attempt.draft) for attempt in attempts), initial=0)
     going = list(zip(attempts, starts, strict=False))
     while going:
         picks = [a.row.pick(logits[line : line + 1].astype(mx.float32)) for a, line in going]
@@ -49,10 +61,7 @@ def verify(model: Any, layout: Layout, attempts: list[Attempt]) -> None:
         for attempt, _ in going:
             attempt.decoded += attempt.row.collect(eager=True)
         going = [(attempt, line + 1) for attempt, line in going if attempt.goes_on]
-    for attempt, tokens in zip(attempts, inputs, strict=True):
-        kept = len(attempt.decoded)
-        attempt.cache = keep_first(model, layout, attempt.cache, tokens, kept, earlier)
-    caches.evaluate([layer for attempt in attempts for layer in attempt.cache])
+    return [len(attempt.decoded) for attempt in attempts]
 
 
 def keep_first(

@@ -1,6 +1,7 @@
 """Every architecture gives mlx-lm's logprobs, whichever paths it gets."""
 
 import asyncio
+import functools
 import importlib
 import json
 import os
@@ -12,7 +13,11 @@ import pytest
 from mlx_lm.models import llama
 from mlx_lm.models.cache import make_prompt_cache
 
+from servicer.config import ModelConfig
+from servicer.engine.execution.loading import build_stage
 from servicer.engine.scheduling.lookup import Lookup
+from servicer.models.footprint import local_layer_sizes
+from servicer.protocol.errors import UnavailableError
 from tests.support.engines import (
     always_draft,
     collect,
@@ -23,12 +28,14 @@ from tests.support.engines import (
     together,
     token_request,
 )
+from tests.support.groups import running_group
 from tests.support.tiny_models import ARCHITECTURES, make_model, save_model
 
 FILE = os.environ.get("MLX_FLEET_ARCHITECTURES")
 CONFIGS = {f"own-{kind}": make_model(kind)[1] for kind in ARCHITECTURES}
 CONFIGS |= json.loads(Path(FILE).read_text()) if FILE else {}
 MANUAL = (Path(__file__).parents[3] / "docs/models.md").read_text()
+SPLITTING = (Path(__file__).parents[3] / "docs/splitting.md").read_text()
 
 
 def mlx_lms_rows(folder, tokens):
@@ -55,12 +62,12 @@ def wrong_drafts(monkeypatch):
     monkeypatch.setattr(Lookup, "guess", lambda lookup, count: [3, 4][:count])
 
 
-async def check(folder):
+async def check(folder, running=running_engine):
     def request(prompt, count=4):
         return token_request(prompt, count, logprobs=5)
 
     lone, *unlike = (random_prompt(n, seed=n) for n in (21, 30, 34, 37, 1, 70))
-    async with running_engine(folder, prefill_chunk_s=60, speculation=True) as engine:
+    async with running(folder, prefill_chunk_s=60, speculation=True) as engine:
         outputs = [await collect(engine, request(lone, 6))]
         outputs += await together(engine, [request(p, 3 + n) for n, p in enumerate(unlike)])
         turns = [(*p, *o.tokens, 5, 6, 7) for p, o in zip([lone, *unlike], outputs, strict=True)]
@@ -84,14 +91,54 @@ def is_over_charge(loop):
     return loop.executor.nbytes > loop.scheduler.load().kv_bytes
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-async def test_logprobs_are_mlx_lms_alone_among_unlike_rows_and_from_the_cache(name, tmp_path):
-    config = CONFIGS[name]
+def write_model(folder, config):
+    """Return its number of layers."""
     module = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
     mx.random.seed(0)
-    save_model(
-        tmp_path, module.Model(module.ModelArgs.from_dict(json.loads(json.dumps(config)))), config
-    )
+    model = module.Model(module.ModelArgs.from_dict(json.loads(json.dumps(config))))
+    save_model(folder, model, config)
+    return len(model.layers)
+
+
+def is_listed_as_unsplit(config):
+    (line,) = (line for line in SPLITTING.splitlines() if line.startswith("| Refused |"))
+    return f"`{config['model_type']}`" in line
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_each_layer_on_a_shard_of_its_own_gives_the_same_logits_or_is_refused(name, tmp_path):
+    count = write_model(tmp_path, config := CONFIGS[name])
+    settings, tokens = ModelConfig(model=str(tmp_path)), mx.array([random_prompt(40, seed=1)])
+    if is_listed_as_unsplit(config):
+        with pytest.raises(UnavailableError, match=f"cannot be split.*in {config['model_type']},"):
+            build_stage(tmp_path, settings, range(1), count)
+        return
+    assert len(local_layer_sizes(settings).each) == count
+    stages = [build_stage(tmp_path, settings, range(n, n + 1), count) for n in range(count)]
+    held = [stage.make_cache() for stage in stages]
+    whole = reference_model(tmp_path)
+    cache = make_prompt_cache(whole)
+    for inputs in mx.split(tokens, [25, 38, 39], axis=1):
+
+        def onward(hidden, inputs=inputs):
+            for stage, own in zip(stages[1:], held[1:], strict=True):
+                hidden = stage.follow(inputs, own, hidden)
+            return hidden
+
+        logits = stages[0].lead(inputs, held[0], onward)
+        assert mx.allclose(logits, whole(inputs, cache=cache), atol=1e-5)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", [n for n in CONFIGS if not is_listed_as_unsplit(CONFIGS[n])])
+async def test_a_split_engine_gives_mlx_lms_logprobs_too(name, tmp_path):
+    count = write_model(tmp_path, CONFIGS[name])
+    await check(tmp_path, functools.partial(running_group, cuts=sorted({1, min(2, count), count})))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+async def test_logprobs_are_mlx_lms_alone_among_unlike_rows_and_from_the_cache(name, tmp_path):
+    write_model(tmp_path, config := CONFIGS[name])
     traits = await check(tmp_path)
     path = "packed" if traits.packs else traits.decoding
     (row,) = (line for line in MANUAL.splitlines() if line.startswith(f"| {path.capitalize()} |"))

@@ -78,12 +78,12 @@ async def test_the_budget_and_the_pool_follow_the_grant(tiny_model):
     async with running_engine(tiny_model()) as engine:
         for grant in (8 << 30, 500 << 20, 1 << 30):
             engine.grant(grant)
-            await until(lambda grant=grant: engine.held_bytes == engine._thread.held_bytes == grant)
+            await until(lambda grant=grant: engine.held == engine._thread.held == (grant,))
             mx.set_cache_limit(pool := mx.set_cache_limit(0))
             budget = engine.status().load.kv_budget_bytes
             assert 0.7 * (grant - PROCESS_BYTES) < budget + pool < 0.75 * (grant - PROCESS_BYTES)
         engine.grant(1)
-        await until(lambda: engine.held_bytes == engine.least_bytes)
+        await until(lambda: engine.held == engine.least)
         assert (await collect(engine, token_request([5], 2))).finish == "length"
 
 

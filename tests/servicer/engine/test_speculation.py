@@ -1,10 +1,8 @@
 """Speculation on the real engine. It changes how soon tokens come, and never which."""
 
 import asyncio
-import dataclasses
 import random
 
-import llguidance
 import pytest
 
 from servicer.config import ModelConfig
@@ -12,7 +10,6 @@ from servicer.engine.engine import Engine
 from servicer.protocol.errors import UnavailableError
 from servicer.protocol.sampling import Sampling
 from tests.support.engines import (
-    GREEDY,
     KINDS,
     always_draft,
     collect,
@@ -21,32 +18,8 @@ from tests.support.engines import (
     running_engine,
     token_request,
 )
-from tests.support.tiny_models import EOS, write_tiny_model, write_tokenizer
-
-FEW = {7: 12.0, 8: 11.0, 9: 10.0}
-SAMPLINGS = [
-    GREEDY,
-    Sampling(0, logit_bias=FEW),
-    Sampling(0.3, logit_bias=FEW),
-    Sampling(0.9, 0.95, 50, 0.01, 1.2, 0.3, 0.2, FEW),
-    Sampling(1),
-]
-SCHEMA = {"type": "array", "items": {"enum": ["a", "bb"]}, "minItems": 6, "maxItems": 6}
-GRAMMAR = llguidance.LLMatcher.grammar_from_json_schema(SCHEMA, {"whitespace_flexible": False})
-
-
-def random_request(chance):
-    prompt = random_prompt(chance.choice([1, 7, 40]), chance.random())
-    prompt += tuple(chance.choices(list(FEW), k=chance.choice([0, 30])))
-    sampling = dataclasses.replace(chance.choice(SAMPLINGS), seed=chance.randrange(99))
-    extras = [
-        {},
-        {"logprobs": 2},
-        {"grammar": GRAMMAR, "stop_token_ids": frozenset({EOS})},
-        {"stop_token_ids": frozenset({9}), "min_tokens": 15},
-        {"resumed": (7, 8, 7, 8)},
-    ]
-    return token_request(prompt, chance.choice([6, 30, 50]), sampling, **chance.choice(extras))
+from tests.support.mixed_requests import random_request
+from tests.support.tiny_models import write_tiny_model, write_tokenizer
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "latent"])

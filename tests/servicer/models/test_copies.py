@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from servicer.config import ModelConfig
-from servicer.models import copies, stock
+from servicer.models import copies, manifest, stock
 from servicer.protocol.errors import UnavailableError
+from tests.support.groups import LAYERS, parts_of, write_split_model
 
 
 class Head:
@@ -111,3 +112,20 @@ async def test_a_copy_is_listed_by_its_models_name_and_can_be_removed(config, he
     assert (stored.kind, stored.size) == ("copy", sum(head.offer.sizes.values()))
     stock.remove(stored)
     assert (listed(), copies.local_offer(config)) == ([], None)
+
+
+async def test_a_shard_copies_only_its_own_files_and_a_whole_copy_goes_on_from_them(
+    config, tmp_path
+):
+    config = ModelConfig(model=str(folder := write_split_model(tmp_path / "split", "plain")))
+    part = parts_of(folder, [3, 4, LAYERS])[1]
+    head = Head(folder, config)
+    own = await copies.copy_model(config, head.offer, head.read, lambda _: None, part.files)
+    assert [path.name[6:11] for path in own.glob("*.safetensors")] == ["00003"]
+    assert manifest.find_files(config, part.manifest, part.files) == own
+    assert copies.local_folder(config) is None
+
+    other = part.manifest.model_copy(update={"digests": dict.fromkeys(part.files, "0")})
+    assert not manifest.has_files(own, other, part.files)
+    whole = await copies.copy_model(config, head.offer, head.read, lambda _: None)
+    assert (contents(whole), head.sent) == (contents(head.folder), sum(head.offer.sizes.values()))

@@ -7,9 +7,11 @@ import pytest
 from huggingface_hub import constants
 
 from servicer.config import ModelConfig
-from servicer.models import source
-from servicer.models.footprint import Footprint, footprint
+from servicer.models import manifest, source
+from servicer.models.footprint import Footprint, division, footprint
+from servicer.models.layers import Part
 from servicer.protocol.errors import UnavailableError
+from tests.support.groups import LAYERS, parts_of, write_split_model
 from tests.support.hub import REPOSITORY, StandInHub, commit_of
 from tests.support.waiting import until
 
@@ -152,3 +154,22 @@ def test_a_models_size_is_known_before_its_download(hub, tiny_model):
 @pytest.mark.parametrize(("node", "reserved"), [(20, 12), (11, 11), (10, 10), (9, 10)])
 def test_the_rough_estimate_never_keeps_out_a_model_that_could_serve(node, reserved):
     assert Footprint(least=10, comfortable=12).reservation(node) == reserved
+
+
+async def test_a_shard_downloads_only_its_own_files_and_needs_the_hub_no_more(
+    hub, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "own"))
+    hub.publish(folder := write_split_model(tmp_path / "split", "plain"))
+    assert division(CONFIG) == division(ModelConfig(model=str(folder)))
+    found = manifest.from_hub(CONFIG)
+    assert found.version == parts_of(folder, [LAYERS])[0].manifest.version
+    names = Part(found, range(6, 7), LAYERS).files
+    assert manifest.find_files(CONFIG, found, names) is None
+    own = await source.download_files(REPOSITORY, found.commit, names, lambda progress: None)
+    assert [name for name in hub.fetched if "safetensors" in name] == [
+        "model-00005-of-00005.safetensors"
+    ]
+    hub.refusal = 500, "Down"
+    assert manifest.find_files(CONFIG, manifest.from_hub(CONFIG), names) == own
+    assert source.find_local(CONFIG, weights=True) is None
