@@ -5,14 +5,18 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -Iservicer/fronts/grpc/generated=pr
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-installs lint proto setup
+.PHONY: run test test-long test-installs lint proto setup
 
 run: .venv/.installed
 	@PATH="$(CURDIR)/$(BIN):$$PATH" exec scripts/serve-run serve_config.yaml
 
 test: setup
 	$(BIN)/python -m tests.support.downloads
-	$(BIN)/pytest -m "not install" -n 2 --dist loadgroup
+	$(BIN)/pytest -m "not install and not long" -n 2 --dist loadgroup
+
+test-long: setup
+	$(BIN)/python -m tests.support.downloads
+	$(BIN)/pytest -m long
 
 test-installs: setup
 	$(BIN)/pytest -m install

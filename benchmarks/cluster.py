@@ -119,7 +119,7 @@ def through_serves_own_router(folder: str) -> Ask:
         ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": REPLICA_ENVIRONMENT}},
     )
     handle = serve.run(deployment.bind(ModelConfig(model=folder), "default"), route_prefix=None)
-    poll = Poll("benchmark", 1 << 30, frozenset(), 0)
+    poll = Poll("benchmark", (1 << 30,), frozenset(), 0)
 
     def states() -> set[str]:
         return {report.status.state for report in handle.broadcast("report", poll).results()}

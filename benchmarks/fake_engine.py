@@ -19,7 +19,7 @@ DEFAULT_RATE = 100
 class FakeEngine:
     """Also a Backend, for the same measurement without Ray."""
 
-    fault, least_bytes, stock = None, 0, None
+    fault, held, least, stock = None, (), (), None
     cached = CachedPrefixes()
 
     def __init__(self, config: ModelConfig) -> None:
@@ -30,7 +30,7 @@ class FakeEngine:
         self._rows: dict[int, dict[Mailbox, int]] = {}
         self._steppers: list[asyncio.Task[None]] = []
 
-    def grant(self, size: int) -> None:
+    def grant(self, *sizes: int) -> None:
         pass
 
     async def start(self, obtain: object) -> None:

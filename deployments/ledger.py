@@ -9,23 +9,36 @@ from deployments import ray_internals
 from servicer.config import FleetConfig, ModelConfig
 from servicer.protocol.status import Machine
 
-FORMAT = 1
+FORMAT = 2
+
+
+class Share(BaseModel):
+    """What a worker has on one node. `placement` explains the three sizes."""
+
+    node: str
+    reserved: int
+    grant: int
+    held: int
+    # The start and the end of its layers, if the model is split.
+    layers: tuple[int, int] | None = None
 
 
 class Assignment(BaseModel):
-    """One worker's place. `placement` explains the three sizes."""
+    """One worker's place."""
 
     # The name of its Serve application.
     id: str
     config: ModelConfig
     version: str
-    node: str
-    reserved: int
-    grant: int
-    held: int
+    # Its replica is on the node of the first.
+    shares: list[Share]
     takes_spare: bool
     has_served: bool = False
     leaving: bool = False
+
+    @property
+    def nodes(self) -> set[str]:
+        return {share.node for share in self.shares}
 
 
 class Ledger(BaseModel):

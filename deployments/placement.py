@@ -2,13 +2,17 @@
 
 A worker has a reservation, without which it does not start, and a grant: the reservation and a part
 of what is spare on its node. A grant can shrink, but its bytes count as held until they are back.
+A worker whose model is split has both on each of its nodes, and starts and stops as one.
 """
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from servicer.models.footprint import Footprint
+from deployments import cuts
+from servicer.models.footprint import MIB, Division, Footprint
 
 GIB = 1 << 30
 Bound = int | Literal["all"]
@@ -43,9 +47,25 @@ class Model:
     barred: frozenset[str] = frozenset()
     # The nodes of its earlier version that this one has yet to take over.
     vacated: frozenset[str] = frozenset()
+    # Without a division it is never split.
+    division: Division | None = None
+    shards: int | Literal["auto"] = "auto"
+    # The nodes that a group has lately lost. A new one does without them if it can.
+    shunned: frozenset[str] = frozenset()
 
     def may_run_on(self, node: Node) -> bool:
         return not node.drained and (not self.pins or any(is_named(node, p) for p in self.pins))
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """What a worker has on one node."""
+
+    node: str
+    reserved: int
+    held: int = 0
+    # None for the whole model.
+    layers: cuts.Layers | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,12 +73,22 @@ class Worker:
     id: str
     model: str
     version: str
-    node: str
-    reserved: int
-    held: int
+    shares: tuple[Share, ...]
     takes_spare: bool = True
     state: Literal["starting", "serving", "silent", "leaving"] = "serving"
     streams: int = 0
+
+    @property
+    def nodes(self) -> set[str]:
+        return {share.node for share in self.shares}
+
+    @property
+    def is_split(self) -> bool:
+        return len(self.shares) > 1
+
+    def on(self, node: Node) -> Share:
+        """An empty share where it has none."""
+        return next((share for share in self.shares if share.node == node.id), Share(node.id, 0))
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,19 +106,27 @@ class Plan:
     pending: list[Worker] = field(default_factory=list)
     # The reason, by worker.
     stops: dict[str, str] = field(default_factory=dict)
-    # For each worker that stays.
-    grants: dict[str, int] = field(default_factory=dict)
+    # For each worker that stays, in the order of its shares.
+    grants: dict[str, tuple[int, ...]] = field(default_factory=dict)
     # By model: what keeps it from a worker that it needs.
     obstacles: dict[str, Obstacle] = field(default_factory=dict)
 
 
 def place(models: Sequence[Model], nodes: Sequence[Node], workers: Sequence[Worker]) -> Plan:
-    """Each of the workers is on one of the nodes."""
+    """Only a worker that is leaving may have a share on a node that is not among these."""
     return _Planner(models, nodes, workers).plan()
 
 
 def is_named(node: Node, name: str) -> bool:
     return node.name.casefold() == name.casefold().removesuffix(".local")
+
+
+@dataclass(frozen=True, slots=True)
+class _Option:
+    """A place for a new worker, and the idle ones that must go for it."""
+
+    shares: tuple[Share, ...]
+    victims: list[Worker]
 
 
 class _Needs:
@@ -99,22 +137,72 @@ class _Needs:
         self.allowed = {node.id: node for node in nodes if model.may_run_on(node)}
         self.largest = max((node.memory for node in self.allowed.values()), default=0)
         self.reserved = model.footprint.reservation(self.largest) if model.footprint else 0
-        homes = {w.node for w in workers if self.is_current(w) and w.state != "leaving"}
-        self.fitting = [
-            node
-            for node in self.allowed.values()
-            if node.memory >= self.reserved or node.id in homes
-        ]
-        count = len(self.fitting)
-        low, high = (count if b == "all" else min(b, count) for b in (model.low, model.high))
+        alike = [w for w in workers if self._is_alike(w) and w.state != "leaving"]
+        homes = {w.shares[0].node for w in alike if not w.is_split}
+        fitting = [n for n in self.allowed.values() if n.memory >= self.reserved or n.id in homes]
+        self.count = None if model.shards == "auto" else model.shards
+        self.is_split = self.count != 1 if self.count else bool(model.division and not fitting)
+        # How many workers the nodes could hold, were they empty.
+        self.places = self._count_groups(alike) if self.is_split else len(fitting)
+        places = self.places
+        low, high = (places if b == "all" else min(b, places) for b in (model.low, model.high))
         self.least = min(low, high)
         self.target = max(self.least, min(model.wanted, high))
         self.most = max(self.target, min(model.kept, high))
         self.is_needed = model.low != 0 or model.busy_since is not None
 
     def is_current(self, worker: Worker) -> bool:
-        is_alike = (worker.model, worker.version) == (self.model.name, self.model.version)
-        return is_alike and worker.node in self.allowed
+        return self._is_alike(worker) and worker.is_split == self.is_split
+
+    def split_over(self, rooms: dict[str, int]) -> tuple[Share, ...]:
+        """Empty if those nodes' rooms do not hold it. The largest takes the first layers."""
+        if (division := self.model.division) is None:
+            return ()
+        order = sorted(rooms, key=lambda node: -rooms[node])
+        layers = cuts.cut(division, tuple(rooms[node] for node in order), self.count)
+        return tuple(
+            Share(node, division.part(*own).reservation(rooms[node]), layers=own)
+            for node, own in zip(order, layers, strict=False)
+        )
+
+    def shortfall(self) -> str:
+        """Why the nodes could not hold it, were they empty."""
+        division, macs = self.model.division, len(self.allowed)
+        whole = (
+            f"it needs {_gib(self.reserved)} of memory, "
+            f"and the largest node offers {_gib(self.largest)}"
+        )
+        if not self.count and (macs < 2 or not division):
+            return whole
+        if self.count == 1:
+            return f"{whole}; `shards: 1` keeps it from being split"
+        if not (division and division.layer_count > 1):
+            return f"{whole}; its files have no layers by which to split it"
+        rooms = tuple(sorted((node.memory for node in self.allowed.values()), reverse=True))
+        if (missing := cuts.missing_bytes(division, rooms, self.count)) is None:
+            has = (
+                f"{macs} may run it"
+                if macs < division.layer_count
+                else f"it has {division.layer_count} layers"
+            )
+            return f"`shards` asks for {self.count} Macs, and {has}"
+        lack = f"{_gib(missing)} is missing" if missing > 0 else "no cut between its layers fits"
+        split = f"split over {self.count or 'the'} Macs, {lack}"
+        return split if self.count else f"{whole}; {split}"
+
+    def _is_alike(self, worker: Worker) -> bool:
+        is_same = (worker.model, worker.version) == (self.model.name, self.model.version)
+        return is_same and worker.nodes <= self.allowed.keys()
+
+    def _count_groups(self, alike: list[Worker]) -> int:
+        taken = _nodes_of(alike)
+        rooms = {id: node.memory for id, node in self.allowed.items() if id not in taken}
+        count = len(alike)
+        while shares := self.split_over(rooms):
+            count += 1
+            for share in shares:
+                del rooms[share.node]
+        return count
 
 
 class _Planner:
@@ -142,10 +230,9 @@ class _Planner:
                 self._add(needs, evicting=False)
         for needs in sized:
             self._replace_one(needs)
-            if not needs.fitting:
+            if not needs.places:
                 self._plan.obstacles[needs.model.name] = self._explain(needs)
-        for node in self._nodes.values():
-            self._grant(node)
+        self._grant()
         return self._plan
 
     def _current(self, needs: _Needs, *states: str) -> list[Worker]:
@@ -154,7 +241,7 @@ class _Planner:
     def _outdated(self, needs: _Needs) -> list[Worker]:
         """Those of an old version or on the wrong node, in the order in which they should go."""
         own = [w for w in self._staying if w.model == needs.model.name and not needs.is_current(w)]
-        return sorted(own, key=lambda w: (w.node in needs.allowed, w.streams, w.id))
+        return sorted(own, key=lambda w: (w.nodes <= needs.allowed.keys(), w.streams, w.id))
 
     def _stop(self, worker: Worker, reason: str) -> None:
         self._staying.remove(worker)
@@ -162,7 +249,11 @@ class _Planner:
 
     def _stop_outdated(self, worker: Worker, needs: _Needs) -> None:
         reason = "its config has changed"
-        self._stop(worker, "its Mac is drained" if self._nodes[worker.node].drained else reason)
+        if any(self._nodes[node].drained for node in worker.nodes):
+            reason = "its Mac is drained"
+        elif worker.version == needs.model.version and worker.nodes <= needs.allowed.keys():
+            reason = "one Mac can now hold its model"
+        self._stop(worker, reason)
 
     def _trim(self, needs: _Needs) -> None:
         alive = self._current(needs, "starting", "serving")
@@ -170,10 +261,12 @@ class _Planner:
         for worker in alive[needs.most :]:
             self._stop(worker, "the load no longer needs it")
         serving = self._current(needs, "serving")
-        for worker in self._current(needs, "silent") if len(serving) >= needs.most else ():
-            self._stop(worker, "it does not answer")
+        for worker in self._current(needs, "silent"):
+            # A group's successor may need the Macs that are still there.
+            if len(serving) >= needs.most or worker.is_split:
+                self._stop(worker, "it does not answer")
         for worker in self._outdated(needs):
-            if worker.state != "serving" or any(w.node == worker.node for w in serving):
+            if worker.state != "serving" or worker.nodes & _nodes_of(serving):
                 self._stop_outdated(worker, needs)
         outdated = self._outdated(needs)
         stand_ins = max(needs.target, needs.is_needed) - len(serving)
@@ -200,142 +293,199 @@ class _Planner:
         if not outdated or self._current(needs, "starting"):
             return
         first, serving = outdated[0], self._current(needs, "serving")
-        if first.node not in needs.allowed:
+        # A group that only fits beside the old one by taking more Macs would stay that way.
+        beside = self._find(needs, evicting=False)
+        if beside and first.is_split and len(beside.shares) > len(first.shares):
+            beside = None
+        if not first.nodes <= needs.allowed.keys():
+            if first.is_split and not beside and self._take_over(first, needs):
+                return
             if not self._insist(needs) and (serving or outdated[1:]):
                 self._stop_outdated(first, needs)
             return
         leaving = [w for w in self._workers if w.model == first.model and w not in self._staying]
-        if self._add(needs, evicting=False) or leaving:
+        if beside:
+            self._settle(needs, beside)
+        if beside or leaving:
             return
         if needs.model.failed_on and not serving:
             return  # what works is not given up for a version that has yet to load anywhere
-        for worker in outdated:
-            node = self._nodes[worker.node]
-            victims = self._victims(node, needs.reserved - worker.reserved, needs)
-            if node in self._open_to(needs) and victims is not None:
-                self._stop_outdated(worker, needs)
-                self._settle(needs, node, victims)
-                return
-        if self._open_to(needs):
+        if not any(self._take_over(worker, needs) for worker in outdated) and self._open_to(needs):
             self._plan.obstacles[first.model] = self._explain(needs)
 
-    def _open_to(self, needs: _Needs) -> list[Node]:
-        taken = {worker.node for worker in self._staying if needs.is_current(worker)}
-        return [
-            node
-            for node in needs.fitting
-            if node.id not in taken | needs.model.barred and node.memory >= needs.reserved
-        ]
+    def _take_over(self, worker: Worker, needs: _Needs) -> bool:
+        """Stop it for a successor that needs its memory."""
+        if option := self._find(needs, evicting=True, after=worker):
+            self._stop_outdated(worker, needs)
+            self._settle(needs, option)
+        return bool(option)
 
-    def _free(self, node: Node) -> int:
-        return node.memory - sum(w.reserved for w in self._staying if w.node == node.id)
+    def _open_to(self, needs: _Needs) -> list[Node]:
+        closed = _nodes_of(filter(needs.is_current, self._staying)) | needs.model.barred
+        nodes = [node for node in needs.allowed.values() if node.id not in closed]
+        if needs.is_split:
+            return nodes if needs.split_over({node.id: node.memory for node in nodes}) else []
+        return [node for node in nodes if node.memory >= needs.reserved]
+
+    def _free(self, node: Node, after: Worker | None = None) -> int:
+        return node.memory - sum(w.on(node).reserved for w in self._staying if w is not after)
 
     def _add(self, needs: _Needs, *, evicting: bool) -> bool:
-        replaced = {worker.node for worker in self._outdated(needs)} | needs.model.vacated
+        if option := self._find(needs, evicting=evicting):
+            self._settle(needs, option)
+        return bool(option)
+
+    def _find(
+        self, needs: _Needs, *, evicting: bool, after: Worker | None = None
+    ) -> _Option | None:
+        """`after` is a worker whose memory counts as free."""
+        find = self._find_nodes if needs.is_split else self._find_node
+        return find(needs, evicting, after)
+
+    def _find_node(self, needs: _Needs, evicting: bool, after: Worker | None) -> _Option | None:
+        replaced = _nodes_of(self._outdated(needs)) | needs.model.vacated
 
         def cost(option: tuple[Node, list[Worker]]) -> tuple[object, ...]:
             node, victims = option
-            leaving = (w for w in self._workers if w.node == node.id and w not in self._staying)
+            leaving = (w.on(node).held for w in self._workers if w not in self._staying)
             return (
                 node.id in needs.model.failed_on,
                 bool(victims),
                 max((self._needs[w.model].model.used_at for w in victims), default=0),
-                self._free(node) - sum(worker.held for worker in leaving) < needs.reserved,
+                self._free(node) - sum(leaving) < needs.reserved,
                 node.id not in replaced,
                 -self._free(node),
             )
 
-        options = [
-            (node, victims)
-            for node in self._open_to(needs)
-            if (victims := self._victims(node, needs.reserved, needs)) is not None
-            and (evicting or not victims)
-        ]
-        if options:
-            self._settle(needs, *min(options, key=cost))
-        return bool(options)
+        options = []
+        for node in self._open_to(needs):
+            idle = self._idle(node, needs) if evicting else []
+            victims = _victims(node, idle, needs.reserved - self._free(node, after))
+            if victims is not None and (after is None or node.id in after.nodes):
+                options.append((node, victims))
+        if not options:
+            return None
+        node, victims = min(options, key=cost)
+        return _Option((Share(node.id, needs.reserved),), victims)
 
-    def _settle(self, needs: _Needs, node: Node, victims: list[Worker]) -> None:
+    def _find_nodes(self, needs: _Needs, evicting: bool, after: Worker | None) -> _Option | None:
+        nodes, doubted = self._open_to(needs), needs.model.failed_on | needs.model.shunned
+        idle: dict[Node, list[Worker]] = {}
+        for node in sorted(nodes, key=lambda node: -node.memory):
+            idle[node] = self._idle(node, needs, [w for found in idle.values() for w in found])
+        trusted = [node for node in nodes if node.id not in doubted]
+        for choice, evicts in itertools.product((trusted, nodes), sorted({False, evicting})):
+            gains = {n: sum(w.on(n).reserved for w in idle[n]) * evicts for n in choice}
+            if shares := needs.split_over({n.id: self._free(n, after) + gains[n] for n in choice}):
+                victims = []
+                for share in shares:
+                    node = self._nodes[share.node]
+                    lacking = share.reserved - self._free(node, after)
+                    victims += _victims(node, idle[node], lacking) or []
+                return _Option(shares, list(dict.fromkeys(victims)))
+        return None
+
+    def _settle(self, needs: _Needs, option: _Option) -> None:
         model = needs.model
         assert model.footprint
-        for victim in victims:
+        for victim in option.victims:
             self._stop(victim, f"it is idle, and {model.name} needs the room")
         takes_spare = model.footprint.takes_spare
         self._staying.append(
-            Worker(
-                "", model.name, model.version, node.id, needs.reserved, 0, takes_spare, "starting"
-            )
+            Worker("", model.name, model.version, option.shares, takes_spare, "starting")
         )
 
-    def _victims(self, node: Node, size: int, needs: _Needs) -> list[Worker] | None:
-        """The idle workers that must go for `size` to fit, least recently used first."""
+    def _idle(self, node: Node, needs: _Needs, going: Sequence[Worker] = ()) -> list[Worker]:
+        """Those that could go from the node beside these, least recently used first."""
         idle = [
             worker
             for worker in self._staying
-            if worker.id and worker.node == node.id and worker.model != needs.model.name
-            if self._needs[worker.model].model.busy_since is None and not self._is_kept(worker)
+            if worker.id and node.id in worker.nodes and worker.model != needs.model.name
+            if self._needs[worker.model].model.busy_since is None
+            if not self._is_kept(worker, going)
         ]
-        idle.sort(key=lambda worker: (self._needs[worker.model].model.used_at, worker.id))
-        spare = self._free(node) + sum(worker.reserved for worker in idle) - size
-        if spare < 0:
-            return None
-        for worker in reversed(list(idle)):
-            if worker.reserved <= spare:
-                idle.remove(worker)
-                spare -= worker.reserved
-        return idle
+        return sorted(idle, key=lambda worker: (self._needs[worker.model].model.used_at, worker.id))
 
-    def _is_kept(self, worker: Worker) -> bool:
-        """Whether its model would fall below its minimum without its workers on this node."""
+    def _is_kept(self, worker: Worker, going: Sequence[Worker] = ()) -> bool:
+        """Whether its model would fall below its minimum without its workers on these nodes."""
         needs = self._needs[worker.model]
-        others = [w for w in self._current(needs, "serving") if w.node != worker.node]
+        serving = self._current(needs, "serving")
+        others = [w for w in serving if not w.nodes & worker.nodes and w not in going]
         return needs.model.low == "all" or len(others) < needs.model.low
 
     def _explain(self, needs: _Needs) -> Obstacle:
-        size = f"it needs {_gib(needs.reserved)} of memory"
         if not needs.allowed:
             names = [n.name + " (drained)" * n.drained for n in self._nodes.values()]
             pins = f", and its `nodes` are {', '.join(needs.model.pins)}" * bool(needs.model.pins)
             return Obstacle(f"no Mac may run it: the fleet has {', '.join(names)}{pins}", True)
-        if not needs.fitting:
-            return Obstacle(f"{size}, and the largest node offers {_gib(needs.largest)}", True)
-        holders, lasting = [], True
+        if not needs.places:
+            return Obstacle(needs.shortfall(), True)
+        holders, rooms = [], {}
         for node in self._open_to(needs):
-            residents = [worker for worker in self._staying if worker.node == node.id]
-            kept = sum(worker.reserved for worker in residents if self._is_kept(worker))
-            lasting &= node.memory - kept < needs.reserved
-            listed = " and ".join(map(self._describe, residents))
-            holders.append(f"{node.name} ({_gib(node.memory)}) holds {listed}")
-        return Obstacle(f"{size}, and no Mac has room: {'; '.join(holders)}", lasting)
+            residents = [worker for worker in self._staying if node.id in worker.nodes]
+            kept = sum(worker.on(node).reserved for worker in residents if self._is_kept(worker))
+            rooms[node.id] = node.memory - kept
+            listed = " and ".join(self._describe(worker, node) for worker in residents)
+            holders.append(f"{node.name} ({_gib(node.memory)}) holds {listed or 'nothing'}")
+        if needs.is_split:
+            nowhere, lasting = "no group of Macs", not needs.split_over(rooms)
+        else:
+            nowhere, lasting = "no Mac", max(rooms.values(), default=0) < needs.reserved
+        size = f"it needs {_gib(needs.reserved)} of memory"
+        return Obstacle(f"{size}, and {nowhere} has room: {'; '.join(holders)}", lasting)
 
-    def _describe(self, worker: Worker) -> str:
+    def _describe(self, worker: Worker, node: Node) -> str:
         is_idle = self._needs[worker.model].model.busy_since is None
         why = "kept by min_replicas" if self._is_kept(worker) else "idle" if is_idle else "busy"
-        return f"{worker.model} ({_gib(worker.reserved)}, {why})"
+        return f"{worker.model} ({_gib(worker.on(node).reserved)}, {why})"
 
     def _is_retry(self, worker: Worker) -> bool:
         failed_on = self._needs[worker.model].model.failed_on
-        return worker.state == "starting" and worker.node in failed_on
+        return worker.state == "starting" and bool(worker.nodes & failed_on)
 
-    def _grant(self, node: Node) -> None:
+    def _grant(self) -> None:
+        by_node = {id: self._grants_on(node) for id, node in self._nodes.items()}
+        for worker in self._staying:
+            shares = tuple(replace(s, held=by_node[s.node][worker]) for s in worker.shares)
+            if worker.id:
+                self._plan.grants[worker.id] = tuple(share.held for share in shares)
+            elif all(share.held >= share.reserved for share in shares):
+                self._plan.starts.append(replace(worker, shares=shares))
+            else:
+                self._plan.pending.append(worker)
+
+    def _grants_on(self, node: Node) -> dict[Worker, int]:
         """New workers come first. No grant grows into bytes that another still holds."""
-        residents = [worker for worker in self._staying if worker.node == node.id]
+        residents = [worker for worker in self._staying if node.id in worker.nodes]
         spare = max(0, self._free(node))
         takers = [worker for worker in residents if worker.takes_spare]
         # Each new try of a model that has failed here would otherwise shrink the others' caches.
         takers = [worker for worker in takers if not self._is_retry(worker)] or takers
-        weight = sum(worker.reserved for worker in takers)
-        left = max(0, node.memory - sum(w.held for w in self._workers if w.node == node.id))
+        weight = sum(worker.on(node).reserved for worker in takers)
+        left = max(0, node.memory - sum(worker.on(node).held for worker in self._workers))
+        grants = {}
         for worker in sorted(residents, key=lambda worker: bool(worker.id)):
-            share = spare * worker.reserved // weight if worker in takers and weight else 0
-            grant = min(worker.reserved + share, worker.held + left)
-            left -= max(0, grant - worker.held)
-            if worker.id:
-                self._plan.grants[worker.id] = grant
-            elif grant >= worker.reserved:
-                self._plan.starts.append(replace(worker, held=grant))
-            else:
-                self._plan.pending.append(worker)
+            own = worker.on(node)
+            extra = spare * own.reserved // weight if worker in takers and weight else 0
+            grants[worker] = min(own.reserved + extra, own.held + left)
+            left -= max(0, grants[worker] - own.held)
+        return grants
+
+
+def _victims(node: Node, idle: list[Worker], lacking: int) -> list[Worker] | None:
+    """The first of these idle workers that must go to free so much of the node."""
+    spare, victims = sum(worker.on(node).reserved for worker in idle) - lacking, list(idle)
+    if spare < 0:
+        return None
+    for worker in reversed(idle):
+        if (size := worker.on(node).reserved) <= spare:
+            victims.remove(worker)
+            spare -= size
+    return victims
+
+
+def _nodes_of(workers: Iterable[Worker]) -> set[str]:
+    return {node for worker in workers for node in worker.nodes}
 
 
 def _urgency(needs: _Needs, number: int) -> tuple[object, ...]:
@@ -344,9 +494,10 @@ def _urgency(needs: _Needs, number: int) -> tuple[object, ...]:
     A model that has only made room for its own next version does not lose that room.
     """
     if number < needs.least:
-        return 0, not needs.model.vacated, number, len(needs.fitting), -needs.reserved
+        return 0, not needs.model.vacated, number, needs.places, -needs.reserved
     return 1, number, needs.model.busy_since or 0
 
 
 def _gib(size: int) -> str:
-    return f"{size / GIB:.1f} GiB"
+    """A size that would round to nothing is in MiB."""
+    return f"{size / GIB:.1f} GiB" if size >= GIB // 10 else f"{math.ceil(size / MIB)} MiB"

@@ -82,14 +82,19 @@ class ClusterBackend:
     def status(self) -> FleetStatus:
         workers = [status for pool in self.pools for status in pool.statuses()]
         # A try that is under way speaks for itself.
-        trying = {(s.assignment.version, s.assignment.node) for s in self.seats if s.link}
+        trying = {
+            (s.assignment.version, node)
+            for s in self.seats
+            if s.link
+            for node in s.assignment.nodes
+        }
         workers += [
             failure.status
             for wish in self.wishes.values()
             for node, failure in wish.failures.items()
             if (wish.version, node) not in trying
         ]
-        busy = {worker.machine.name for worker in workers}
+        busy = {machine.name for worker in workers for machine in worker.machines}
         idle = [machine for machine in self.ledger.machines.values() if machine.name not in busy]
         drained, absent = tuple(self.ledger.drained), tuple(self.roster.absent)
         return FleetStatus(tuple(workers), tuple(idle), tuple(self._events), drained, absent)

@@ -17,6 +17,7 @@ from deployments.ingress.claim import Claim, SharedPrompt
 from deployments.ingress.routing import Candidate, cached_tokens
 from deployments.ledger import Assignment
 from deployments.worker.applications import address_of
+from deployments.worker.group import Loss
 from deployments.worker.replica import Poll, Report
 from servicer.protocol.backend import Update
 from servicer.protocol.errors import FleetError, ReleasedError, UnavailableError
@@ -59,7 +60,7 @@ class Link:
         replica: str,
         handle: Any,
         assignment: Assignment,
-        machine: Machine,
+        machines: list[Machine],
         *,
         poller: Poller,
         on_change: Callable[[WorkerStatus], None],
@@ -70,10 +71,14 @@ class Link:
         # The prompts that the worker holds for their other choices.
         self.prompts = weakref.WeakSet[SharedPrompt]()
         self.replica = replica
-        self.machine = machine
+        # A split model's worker goes by the name of its first Mac.
+        self.machine, self.machines = machines[0], machines
         self.max_rows = assignment.config.max_batch_size
         self.has_served = self.is_retired = False
+        # Whether it failed to answer when it was last asked.
+        self.is_suspect = False
         self.load_failure = ""
+        self.loss: Loss | None = None
         self._on_progress = on_progress
         self._handle = handle
         self._generate = handle.options(stream=True, method_name="generate")
@@ -115,7 +120,7 @@ class Link:
         self._lends_until = time.monotonic() + LEND_FOR_S
 
     def close_to_new_streams(self) -> None:
-        if self._overruled != "draining" and not self.load_failure:
+        if self._overruled != "draining" and not (self.load_failure or self.loss):
             self._overrule("draining")
 
     def retire(self) -> None:
@@ -222,8 +227,9 @@ class Link:
             asked = time.monotonic()
             try:
                 prompts = {p.id for p in self.prompts} | {c.prompt.id for c in self.claims}
-                grant = self._assignment.grant if self._poller.is_in_charge else None
-                poll = Poll(self._poller.id, grant, frozenset(prompts), self._cached.version)
+                grants = tuple(share.grant for share in self._assignment.shares)
+                told = grants if self._poller.is_in_charge else None
+                poll = Poll(self._poller.id, told, frozenset(prompts), self._cached.version)
                 self._take(await self._ask("report", poll, timeout_s=SUSPECT_AFTER_S), asked)
             except (Exception, asyncio.CancelledError) as error:
                 raise_if_cancelled(error)
@@ -234,14 +240,19 @@ class Link:
 
     def _take(self, report: Report, asked: float) -> None:
         before, own = self.state, self._assignment
-        status = dataclasses.replace(report.status, machine=self.machine)
-        self._reported, self._tokens_since_report = status, 0
+        named = zip(report.status.shards, self.machines, strict=False)
+        shards = tuple(dataclasses.replace(shard, machine=machine) for shard, machine in named)
+        status = dataclasses.replace(report.status, machine=self.machine, shards=shards)
+        if loss := report.loss:
+            detail = f"{self.machines[loss.shard].name}: {loss.cause}"
+            status, self.loss = dataclasses.replace(status, state="failed", detail=detail), loss
+        self._reported, self._tokens_since_report, self.is_suspect = status, 0, False
         self._overruled = "draining" if self._overruled == "draining" else None
         self._cached, self.load_failure = report.cached or self._cached, report.load_failure
-        own.held, own.reserved = (
-            max(own.grant, status.granted_bytes),
-            max(own.reserved, report.least),
-        )
+        for share, held in zip(own.shares, report.held, strict=False):
+            share.held = max(share.grant, held)
+        for share, least in zip(own.shares, report.least, strict=False):
+            share.reserved = max(share.reserved, least)
         if status.state == "serving":
             own.has_served = self.has_served = True
         while self._ended and self._ended[0][0] < asked - LISTED_AFTER_S:
@@ -258,6 +269,7 @@ class Link:
             response.cancel()
 
     def _suspect(self) -> None:
+        self.is_suspect = True
         if self._overruled is None:
             self._overrule("suspect")
 

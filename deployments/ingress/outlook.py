@@ -32,14 +32,14 @@ def outlook_for(
     staying = [seat for seat in seats if not seat.assignment.leaving]
     pending = [worker for worker in plan.pending if worker.model == name]
     statuses = [status for seat in staying if seat.link and (status := seat.link.status)]
-    tries = {seat.assignment.node for seat in staying if not seat.assignment.has_served}
-    tries |= {worker.node for worker in pending}
+    tries = [seat.assignment.nodes for seat in staying if not seat.assignment.has_served]
+    tries += [worker.nodes for worker in pending]
 
     causes = [wish.fault, *(describe(failure.status) for failure in failures.values())]
     trouble = "; ".join(filter(None, [*causes, obstacle.reason if obstacle else ""]))
     is_measuring = not (wish.footprint or wish.fault)
     is_leaving = any(seat.assignment.leaving and seat.assignment.has_served for seat in seats)
-    is_changing = is_measuring or is_leaving or bool(tries - failures.keys())
+    is_changing = is_measuring or is_leaving or any(nodes.isdisjoint(failures) for nodes in tries)
 
     has_prospects = (
         is_changing

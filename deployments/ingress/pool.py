@@ -10,7 +10,7 @@ from deployments.ingress.link import Link, Poller
 from deployments.ingress.seat import Seat
 from servicer.config import ModelConfig
 from servicer.protocol.backend import TokenRequest
-from servicer.protocol.status import Health, WorkerStatus
+from servicer.protocol.status import Health, WorkerStatus, place_name
 
 
 class Pool:
@@ -39,6 +39,7 @@ class Pool:
             seat.link
             for seat in leaving
             if seat.link and seat.link.state == "draining" and not seat.is_restarting
+            if not seat.link.loss
         ]
 
     def statuses(self) -> list[WorkerStatus]:
@@ -60,7 +61,7 @@ class Pool:
                     replica,
                     seat.handle,
                     seat.assignment,
-                    seat.machine,
+                    seat.machines,
                     poller=self._poller,
                     on_change=self._on_change,
                     on_progress=self.backlog.dispatch,
@@ -68,7 +69,7 @@ class Pool:
             if seat.link and seat.link.state in ("downloading", "loading", "serving"):
                 seat.heard_at = time.monotonic()
                 seat.is_restarting = seat.link.state != "serving"
-        self.rooms |= {link.machine.name: link.room for link in self.serving}
+        self.rooms |= {m.name: link.room for link in self.serving for m in link.machines}
 
     def health(self) -> Health:
         return Health(True) if self.serving else self.outlook
@@ -89,7 +90,7 @@ class Pool:
 
     def _on_change(self, status: WorkerStatus) -> None:
         if status.state == "serving":
-            self.rooms[status.machine.name] = status.load.max_sequence_tokens
+            self.rooms |= {m.name: status.load.max_sequence_tokens for m in status.machines}
         self._note(f"{self.config.name} on {describe(status)}")
         self.changed.set()
         self.changed = asyncio.Event()
@@ -98,5 +99,5 @@ class Pool:
 
 def describe(status: WorkerStatus) -> str:
     if status.state == "failed":
-        return f"{status.machine.name} failed: {status.detail}"
-    return f"{status.machine.name} is {status.state}"
+        return f"{place_name(status.machines)} failed: {status.detail}"
+    return f"{place_name(status.machines)} is {status.state}"

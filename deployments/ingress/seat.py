@@ -7,7 +7,7 @@ from typing import Any
 from deployments import placement
 from deployments.ingress.link import Link
 from deployments.ledger import Assignment
-from servicer.protocol.status import Machine
+from servicer.protocol.status import Machine, place_name
 
 # Another node gets a worker in place of one that has said nothing for this long.
 SILENT_AFTER_S = 20.0
@@ -18,7 +18,8 @@ MAX_CRASHES = 3
 @dataclass(eq=False)
 class Seat:
     assignment: Assignment
-    machine: Machine
+    # Of each of its shares.
+    machines: list[Machine]
     handle: Any
     link: Link | None = None
     # How many replicas in a row have ended before they served.
@@ -28,6 +29,10 @@ class Seat:
     # Whether Serve has been told to remove it, and whether it has.
     is_deleted: bool = False
     is_gone: bool = False
+
+    @property
+    def where(self) -> str:
+        return place_name(self.machines)
 
     @property
     def streams(self) -> int:
@@ -48,13 +53,12 @@ class Seat:
         state: Any = "serving" if own.has_served and not self.is_restarting else "starting"
         if own.has_served and now > self.heard_at + SILENT_AFTER_S:
             state = "silent"
+        shares = (placement.Share(s.node, s.reserved, s.held, s.layers) for s in own.shares)
         return placement.Worker(
             own.id,
             own.config.name,
             own.version,
-            own.node,
-            own.reserved,
-            own.held,
+            tuple(shares),
             own.takes_spare,
             "leaving" if own.leaving else state,
             self.streams,

@@ -3,19 +3,19 @@
 import asyncio
 import math
 import time
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from deployments import placement, ray_internals
 from deployments.ingress.cluster import ClusterBackend
 from deployments.ingress.outlook import Outlook, outlook_for
 from deployments.ingress.pool import Pool
-from deployments.ingress.seat import Seat
+from deployments.ingress.seat import MAX_CRASHES, SILENT_AFTER_S, Seat
 from deployments.ingress.wish import Wish, version_of
-from deployments.ledger import Assignment, Ledger
+from deployments.ledger import Assignment, Ledger, Share
 from deployments.scaling import Demand
 from deployments.worker import applications
 from servicer.config import FleetConfig, ModelConfig
-from servicer.protocol.status import Health
+from servicer.protocol.status import Health, Machine
 from servicer.text.catalog import Catalog
 
 # A model that is placed first can take another's only node, so sizes and nodes get time to come.
@@ -24,6 +24,8 @@ ASK_SERVE_S = 30.0
 ASK_SERVE_WHILE_CHANGING_S = 0.5
 # A request that was read with a model's old tokenizer has this long to reach the old workers.
 LAST_ARRIVALS_S = 3.0
+# A Mac of a group that left while no ingress was running.
+ABSENT = Machine("a Mac", "", 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +54,8 @@ class Supervisor:
         self._asked_serve_at = self._configured_at = -math.inf
         self._next: dict[str, tuple[ModelConfig, Wish]] = {}
         self._current_at: dict[Pool, float] = {}
+        # The models with a worker that starts once memory has been given back.
+        self._pending: set[str] = set()
         self._adopt(backend.ledger)
 
     def configure(self, config: FleetConfig) -> None:
@@ -119,8 +123,9 @@ class Supervisor:
     def _adopt(self, ledger: Ledger) -> None:
         seated = {seat.assignment.id for seat in self._backend.seats}
         for assignment in list(ledger.assignments.values()):
-            if assignment.id not in seated and (machine := ledger.machines.get(assignment.node)):
-                seat = Seat(assignment, machine, applications.handle_of(assignment))
+            if assignment.id not in seated and assignment.shares[0].node in ledger.machines:
+                machines = [ledger.machines.get(s.node, ABSENT) for s in assignment.shares]
+                seat = Seat(assignment, machines, applications.handle_of(assignment))
                 self._backend.pool_for(assignment.config).seats.append(seat)
 
     def _save(self) -> None:
@@ -146,24 +151,49 @@ class Supervisor:
         """A seat's memory counts until its application or its node is gone."""
         backend, now = self._backend, time.monotonic()
         live = backend.ledger.machines
-        gone = [seat for seat in backend.seats if seat.is_gone or seat.assignment.node not in live]
+        gone = [s for s in backend.seats if s.is_gone or s.assignment.shares[0].node not in live]
         for seat in gone:
             backend.pool_for(seat.assignment.config).seats.remove(seat)
             if seat.link:
                 seat.link.retire()
-            backend.note(f"{seat.assignment.config.name} on {seat.machine.name} has stopped")
+            backend.note(f"{seat.assignment.config.name} on {seat.where} has stopped")
         for seat in backend.seats:
+            if seat.machines[1:]:
+                self._watch_group(seat, now)
             self._note_failure(seat, seat.failure(now), now)
         return gone
 
-    def _note_failure(self, seat: Seat, cause: str, now: float) -> None:
+    def _watch_group(self, seat: Seat, now: float) -> None:
+        """A group that has lost a shard leaves, and placement forms another."""
+        own, link, live = seat.assignment, seat.link, self._backend.ledger.machines
+        is_silent = own.has_served and now > seat.heard_at + SILENT_AFTER_S
+        if is_silent and (not link or link.is_suspect):
+            for share in own.shares[1:]:  # they end when the first falls silent
+                share.grant = share.held = 0
+        if own.leaving:
+            return
+        if away := [
+            m.name for m, s in zip(seat.machines, own.shares, strict=True) if s.node not in live
+        ]:
+            own.leaving = True
+            self._backend.note(f"{own.config.name} on {seat.where} will stop: {away[0]} has left")
+        elif link and (loss := link.loss):
+            wish, node = self._backend.wishes.get(own.config.name), own.shares[loss.shard].node
+            count = wish.note_loss(node, now, had_served=link.has_served) if wish else 0
+            if loss.is_load_failure or count >= MAX_CRASHES:
+                self._note_failure(seat, loss.cause, now, loss.shard)
+            own.leaving = True
+        elif is_silent and (wish := self._backend.wishes.get(own.config.name)):
+            wish.note_loss(own.shares[0].node, now, had_served=True)
+
+    def _note_failure(self, seat: Seat, cause: str, now: float, shard: int = 0) -> None:
         own, wish = seat.assignment, self._backend.wishes.get(seat.assignment.config.name)
         if cause and not own.leaving:
             own.leaving = True
             if wish and wish.version == own.version:
-                wish.note_failure(own.node, seat.machine, cause, now)
-            if not (seat.link and seat.link.load_failure):
-                self._backend.note(f"{own.config.name} on {seat.machine.name} failed: {cause}")
+                wish.note_failure(own.shares[shard].node, seat.machines[shard], cause, now)
+            if not (seat.link and (seat.link.load_failure or seat.link.loss)):
+                self._backend.note(f"{own.config.name} on {seat.where} failed: {cause}")
 
     def _take_up_changes(self) -> None:
         wishes = self._backend.wishes
@@ -186,32 +216,32 @@ class Supervisor:
         for name, wish in backend.wishes.items():
             own = [s.assignment for s in backend.seats if s.assignment.config.name == name]
             staying = [assignment for assignment in own if not assignment.leaving]
-            wish.demand.update(wish.config, len({a.node for a in staying}), now)
+            wish.demand.update(wish.config, len({a.shares[0].node for a in staying}), now)
             alike = [assignment for assignment in staying if assignment.version == wish.version]
-            usable = backend.ledger.machines.keys() - {a.node for a in alike if a.has_served}
-            wish.vacated |= {a.node for a in own if a.version != wish.version}
-            wish.vacated -= {a.node for a in alike}
-            wish.forget_failures(live=usable, trying={a.node for a in alike}, now=now)
+            trying = {node for a in alike for node in a.nodes}
+            proven = {node for a in alike if a.has_served for node in a.nodes}
+            wish.vacated |= {node for a in own if a.version != wish.version for node in a.nodes}
+            wish.vacated -= trying
+            live = backend.ledger.machines.keys() - proven
+            wish.forget_failures(live=live, trying=trying, now=now)
 
     def _carry_out(self, plan: placement.Plan) -> list[Assignment]:
         """Return the workers to start."""
         backend = self._backend
         for seat in backend.seats:
             own = seat.assignment
-            own.grant = plan.grants.get(own.id, own.grant)
-            own.held = max(own.held, own.grant)
+            for share, grant in zip(own.shares, plan.grants.get(own.id, ()), strict=False):
+                share.grant, share.held = grant, max(share.held, grant)
             if reason := plan.stops.get(own.id):
                 own.leaving = True
-                backend.note(f"{own.config.name} on {seat.machine.name} will stop: {reason}")
+                backend.note(f"{own.config.name} on {seat.where} will stop: {reason}")
+        self._pending = {worker.model for worker in plan.pending}
         starts = [
             Assignment(
                 id=applications.new_name(self._fleet, worker.model),
                 config=backend.wishes[worker.model].config,
                 version=worker.version,
-                node=worker.node,
-                reserved=worker.reserved,
-                grant=worker.held,
-                held=worker.held,
+                shares=[Share(**asdict(share), grant=share.held) for share in worker.shares],
                 takes_spare=worker.takes_spare,
             )
             for worker in plan.starts
@@ -236,7 +266,7 @@ class Supervisor:
         for name, wish in backend.wishes.items():
             pool = backend.current[name]
             seats = [seat for seat in backend.seats if seat.assignment.config.name == name]
-            homes = away | {seat.machine.name for seat in pool.seats}
+            homes = away | {machine.name for seat in pool.seats for machine in seat.machines}
             pool.rooms = {name: room for name, room in pool.rooms.items() if name in homes}
             misses = bool(away & pool.rooms.keys())
             outlook = outlook_for(wish, seats, plan, misses_a_mac=misses, now=now)
@@ -264,7 +294,11 @@ class Supervisor:
                 if not is_current and is_wanted and link.state == "serving" and not others:
                     continue  # no other worker will ever have these weights
                 link.close_to_new_streams()
-                if all(any(o.room > claim.length for o in others) for claim in link.claims):
+                can_move = all(any(o.room > claim.length for o in others) for claim in link.claims)
+                # A group's successor needs its Macs, and is where its streams go on.
+                if can_move or (
+                    is_next and link.machines[1:] and pool.config.name in self._pending
+                ):
                     link.retire()
             if not (seat.streams or seat.is_deleted or (link and link.is_lending)):
                 seat.is_deleted = True

@@ -32,12 +32,12 @@ def start(worker_class: type, assignment: Assignment, fleet: str) -> None:
         ray_actor_options={
             "num_cpus": 0,
             # For the cluster's other applications to see.
-            "memory": assignment.reserved,
-            "label_selector": {"ray.io/node-id": assignment.node},
+            "memory": assignment.shares[0].reserved,
+            "label_selector": {"ray.io/node-id": assignment.shares[0].node},
             "runtime_env": {"env_vars": REPLICA_ENVIRONMENT},
         },
     )
-    bound = deployment.bind(assignment.config, fleet)
+    bound = deployment.bind(assignment.config, fleet, assignment.shares)
     serve.run_many(
         [serve.RunTarget(bound, name=assignment.id, route_prefix=None)],
         wait_for_ingress_deployment_creation=False,

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,12 @@ import ray
 
 from deployments.nodes import Node, live_nodes, run_on, this_node_id
 from servicer.config import ModelConfig
-from servicer.models import copies, footprint, source
+from servicer.models import copies, footprint, manifest, source, weight_files
 from servicer.models.copies import Offer
-from servicer.models.footprint import Footprint
+from servicer.models.footprint import Division, Footprint
 from servicer.models.hub import Progress
+from servicer.models.layers import Part
+from servicer.models.manifest import Manifest
 from servicer.protocol.errors import UnavailableError
 
 ANSWER_TIMEOUT_S = 30
@@ -25,6 +28,16 @@ WAIT_FOR_DOWNLOADER_S = 5
 _weight_bytes = ray.remote(footprint.local_weight_bytes)
 _offer = ray.remote(copies.local_offer)
 _read = ray.remote(copies.read_chunk)
+_layer_sizes = ray.remote(footprint.local_layer_sizes)
+_headers = ray.remote(weight_files.read_headers)
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """The one version of a model that a group runs, and the nodes that have all of it."""
+
+    manifest: Manifest
+    holders: list[tuple[Node, Offer]]
 
 
 async def measure(config: ModelConfig) -> Footprint:
@@ -32,6 +45,48 @@ async def measure(config: ModelConfig) -> Footprint:
     if size := await asyncio.to_thread(footprint.footprint, config):
         return size
     return footprint.footprint_of(config, sum([await _weigh(part) for part in config.parts]))
+
+
+async def measure_division(config: ModelConfig) -> Division | None:
+    """None when no disk and not the Hub tells the size of its layers."""
+    weights = await asyncio.to_thread(footprint.known_layer_sizes, config)
+    if weights is None:
+        answers = await _ask(await _other_nodes(), _layer_sizes, config, ANSWER_TIMEOUT_S)
+        if not answers:
+            return None
+        weights = answers[0][1]
+    return footprint.division_of(config, weights, await _weigh(config.draft) if config.draft else 0)
+
+
+async def find_origin(config: ModelConfig) -> Origin:
+    """An original comes before a copy, and the Hub last."""
+    own = await asyncio.to_thread(copies.local_offer, config)
+    offers = [] if own and not own.is_copy else await _offers(config)
+    if own:
+        here = [node for node in await asyncio.to_thread(live_nodes) if node.id == this_node_id()]
+        offers = sorted([(here[0], own), *offers], key=lambda pair: pair[1].is_copy)
+    if not offers:
+        if source.is_folder(config.model):
+            raise UnavailableError(f"No Mac has the whole of the folder {config.model}.")
+        return Origin(await asyncio.to_thread(manifest.from_hub, config), [])
+    node, offer = offers[0]
+    if offer is own:
+        headers = await asyncio.to_thread(weight_files.read_headers, Path(offer.folder))
+    else:
+        reading = run_on(node.id, _headers, Path(offer.folder))
+        headers = await asyncio.wait_for(reading, READ_TIMEOUT_S)
+    found = Manifest(sizes=offer.sizes, digests=offer.digests, headers=headers)
+    return Origin(found, [pair for pair in offers if pair[1].version == offer.version])
+
+
+async def obtain_part(config: ModelConfig, part: Part, origin: Origin, report: Progress) -> Path:
+    """A folder with the files of those layers. It fetches no others."""
+    names, commit = part.files, part.manifest.commit
+    if folder := await asyncio.to_thread(manifest.find_files, config, part.manifest, names):
+        return folder
+    if commit:
+        return await source.download_files(config.model, commit, names, report)
+    return await _copy_from_any(config, origin.holders, report, names)
 
 
 async def _weigh(config: ModelConfig) -> int:
@@ -88,8 +143,11 @@ async def _ask(
 
 async def _holders(config: ModelConfig) -> list[tuple[Node, int]]:
     """The other nodes that have the weights, with their size."""
-    nodes = [node for node in await asyncio.to_thread(live_nodes) if node.id != this_node_id()]
-    return await _ask(nodes, _weight_bytes, config, ANSWER_TIMEOUT_S)
+    return await _ask(await _other_nodes(), _weight_bytes, config, ANSWER_TIMEOUT_S)
+
+
+async def _other_nodes() -> list[Node]:
+    return [node for node in await asyncio.to_thread(live_nodes) if node.id != this_node_id()]
 
 
 async def _offers(config: ModelConfig) -> list[tuple[Node, Offer]]:
@@ -100,13 +158,16 @@ async def _offers(config: ModelConfig) -> list[tuple[Node, Offer]]:
 
 
 async def _copy_from_any(
-    config: ModelConfig, offers: list[tuple[Node, Offer]], report: Progress
+    config: ModelConfig,
+    offers: list[tuple[Node, Offer]],
+    report: Progress,
+    only: list[str] | None = None,
 ) -> Path:
     causes = []
     for node, offer in offers:
         try:
             read = functools.partial(_read_from, node, offer.folder)
-            return await copies.copy_model(config, offer, read, report)
+            return await copies.copy_model(config, offer, read, report, only)
         except (UnavailableError, ray.exceptions.RayError, OSError) as error:
             last_line = str(error).strip().rpartition("\n")[2]
             causes.append(f"{node.hostname}: {last_line or type(error).__name__}")

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,8 +13,11 @@ from typing import TYPE_CHECKING
 from ray import serve
 
 from deployments.background import repeat
+from deployments.ledger import Share
 from deployments.worker.donors import DonorAddress, Handles, RemoteSupplier, in_messages
+from deployments.worker.group import Loss, ShardGroup
 from deployments.worker.model_supply import obtain_model, obtain_other_original
+from deployments.worker.shard import Shard
 from servicer.config import ModelConfig
 from servicer.logs import configure_logging
 from servicer.models.hub import Progress
@@ -38,8 +41,8 @@ GIVE_UP_AFTER_S = 900.0
 @dataclass(frozen=True, slots=True)
 class Poll:
     ingress: str
-    # None from an ingress that has been replaced.
-    grant: int | None
+    # For each shard. None from an ingress that has been replaced.
+    grants: tuple[int, ...] | None
     # The ids of the prompts whose other choices may still come.
     prompts: frozenset[str]
     cache_version: int
@@ -48,9 +51,12 @@ class Poll:
 @dataclass(frozen=True, slots=True)
 class Report:
     status: WorkerStatus
-    # The fewest bytes with which it can serve.
-    least: int
+    # For each shard: the bytes that it may be using, and the fewest with which it can serve.
+    held: tuple[int, ...]
+    least: tuple[int, ...]
     load_failure: str
+    # Set once a shard after the first has failed.
+    loss: Loss | None
     # None if the ingress has this version.
     cached: CachedPrefixes | None
 
@@ -58,12 +64,13 @@ class Report:
 class Worker:
     """Starts at once and loads in the background, so that the ingress sees progress and errors."""
 
-    async def __init__(self, config: ModelConfig, fleet: str) -> None:  # type: ignore[misc]
+    async def __init__(self, config: ModelConfig, fleet: str, shares: Sequence[Share] = ()) -> None:  # type: ignore[misc]
         """`fleet` is the name of the ingress's application."""
         configure_logging()
         context = serve.get_replica_context()
         self._engine = self._make_engine(config, context.replica_id.unique_id)
         self._application, self._fleet, self._model = context.app_name, fleet, config.model
+        self._group = self._make_group(config, shares) if len(shares) > 1 else None
         self._polled: dict[str, float] = {"": time.monotonic()}
         # By id: the first choice of each prompt that has several, and when it was last wanted.
         self._prompts: dict[str, tuple[TokenRequest, float]] = {}
@@ -105,8 +112,8 @@ class Worker:
 
     async def report(self, poll: Poll) -> Report:
         now = self._polled[poll.ingress] = time.monotonic()
-        if poll.grant is not None:
-            self._engine.grant(poll.grant)
+        if poll.grants is not None:
+            self._engine.grant(*poll.grants)
             self._granted.set()
         self._prompts = {
             name: (first, now if name in poll.prompts else wanted)
@@ -118,25 +125,34 @@ class Worker:
         engine, status = self._engine, self._engine.status()
         if status.state == "failed" and not (self._load_failure or engine.fault):
             status = dataclasses.replace(status, state="loading", detail="")  # it has a second try
-        return Report(status, engine.least_bytes, self._load_failure, news)
+        if group := self._group:
+            status = group.describe(status, engine.held)
+        loss = group.loss if group else None
+        return Report(status, engine.held, engine.least, self._load_failure, loss, news)
 
     async def flush_cache(self) -> int:
         return await asyncio.shield(self._engine.flush_cache())  # the ingress may give up waiting
 
     async def check_health(self) -> None:
-        if fault := self._engine.fault:
+        """A group that has lost a shard is not started again in the same places."""
+        if (fault := self._engine.fault) and not (self._group and self._group.loss):
             raise RuntimeError(fault)
 
     async def __del__(self) -> None:
         for task in self._tasks:
             task.cancel()
         await self._engine.stop()
+        if self._group:
+            self._group.close("The worker has stopped.")
 
     def _make_engine(self, config: ModelConfig, worker_id: str) -> "Engine":
         # Importing MLX takes seconds, which the ingress is spared.
         from servicer.engine.engine import Engine
 
         return Engine(config, worker_id=worker_id)
+
+    def _make_group(self, config: ModelConfig, shares: Sequence[Share]) -> ShardGroup:
+        return ShardGroup(config, shares, Shard)
 
     async def _donor_at(self, address: DonorAddress | None) -> Donor | None:
         if not (address and (stock := self._engine.stock)):
@@ -158,6 +174,12 @@ class Worker:
     async def _load(self) -> None:
         """If this Mac's files do not load, another's that differ from them may."""
         await self._granted.wait()
+        if self._group:
+            try:
+                await self._group.run(self._engine)
+            except UnavailableError as error:
+                self._load_failure = error.message
+            return
         try:
             await self._engine.start(obtain_model)
         except UnavailableError as first:

@@ -1,7 +1,7 @@
 """The whole fleet's metrics in Prometheus's text format."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 from typing import get_args
 
@@ -15,7 +15,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from servicer.monitoring.tallies import CallerTally, Histogram, Place, Tally
-from servicer.protocol.status import WorkerState, WorkerStatus
+from servicer.protocol.status import ShardStatus, WorkerState, WorkerStatus
 from servicer.service import Service
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -50,6 +50,11 @@ SPEEDS = {
     "prefill_tokens_per_second": ("prefill_tokens_per_s", "A worker's measured prefill speed."),
     "decode_tokens_per_second": ("decode_tokens_per_s", "The speed of each stream on a worker."),
 }
+SHARDS: dict[str, tuple[Callable[[ShardStatus], int], str]] = {
+    "shard_first_layer": (lambda s: s.layers[0], "The first layer that a node runs, from 0."),
+    "shard_last_layer": (lambda s: s.layers[-1], "The last layer that a node runs."),
+    "shard_peak_bytes": (lambda s: s.peak_bytes, "The most memory that MLX has held for a shard."),
+}
 
 
 def render_metrics(service: Service) -> bytes:
@@ -64,7 +69,9 @@ class _FleetCollector(Collector):
         yield from _model_metrics(self._service)
         yield from _request_metrics(self._service.monitor.tallies().by_place)
         yield from _caller_metrics(self._service.monitor.callers)
-        yield from _worker_metrics(self._service.backend.status().workers)
+        workers = self._service.backend.status().workers
+        yield from _worker_metrics(workers)
+        yield from _shard_metrics(workers)
 
 
 def _model_metrics(service: Service) -> Iterator[Metric]:
@@ -130,6 +137,20 @@ def _caller_metrics(callers: Mapping[str, CallerTally]) -> Iterator[Metric]:
         tokens.add_metric([name, "prompt"], tally.prompt_tokens)
         tokens.add_metric([name, "completion"], tally.completion_tokens)
     yield from (requests, tokens)
+
+
+def _shard_metrics(workers: tuple[WorkerStatus, ...]) -> Iterator[Metric]:
+    """`group` is the node under which a split model's worker has its other metrics."""
+    shards = {
+        (worker.model, shard.machine.name, worker.machine.name): shard
+        for worker in sorted(workers, key=lambda worker: worker.state == "serving")
+        for shard in worker.shards
+    }
+    for name, (read, text) in SHARDS.items():
+        gauge = GaugeMetricFamily(PREFIX + name, text, labels=[*PLACE, "group"])
+        for labels, shard in shards.items():
+            gauge.add_metric(labels, read(shard))
+        yield gauge
 
 
 def _worker_metrics(workers: tuple[WorkerStatus, ...]) -> Iterator[Metric]:

@@ -11,7 +11,7 @@ from deployments import ray_internals
 from deployments.ingress import failover, link
 from deployments.ingress.pool import Pool
 from deployments.ingress.seat import Seat
-from deployments.ledger import Assignment
+from deployments.ledger import Assignment, Share
 from deployments.worker import replica
 from servicer.config import ModelConfig
 from servicer.protocol.backend import Admission, Update
@@ -28,7 +28,7 @@ LOAD = Load(0, 0, 0, 500, 40, max_sequence_tokens=300_000, kv_capacity_tokens=10
 class HeldEngine:
     """Each sequence gives a token once prompts are read, and ends when it is let go."""
 
-    cached, fault, least_bytes, stock = CachedPrefixes(), None, 0, None
+    cached, fault, held, least, stock = CachedPrefixes(), None, (), (), None
 
     def __init__(self):
         self.state, self.load, self.rows, self.started = "serving", LOAD, [], []
@@ -94,9 +94,9 @@ class Cluster:
         await worker.__init__(CONFIG, "fleet")
         self.workers[name := str(len(self.workers))] = worker
         handle = SimpleNamespace(name=name, report="report", options=lambda **options: "generate")
-        sizes = {"reserved": 1, "grant": 1, "held": 1, "takes_spare": True}
-        assignment = Assignment(id=name, config=CONFIG, version="", node=name, **sizes)
-        self.pool.seats.append(Seat(assignment, Machine(name, "", 0), handle))
+        shares = [Share(node=name, reserved=1, grant=1, held=1)]
+        assignment = Assignment(id=name, config=CONFIG, version="", shares=shares, takes_spare=True)
+        self.pool.seats.append(Seat(assignment, [Machine(name, "", 0)], handle))
         self.pool.refresh()
         await until(lambda: len(self.pool.statuses()) == len(self.workers))
         return engine

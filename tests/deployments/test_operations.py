@@ -17,7 +17,9 @@ from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.main import app
 from servicer.config import ConfigError
 from servicer.fronts.grpc.messages import health_pb2
+from tests.support.engines import reference
 from tests.support.fleet import frozen, send_signal
+from tests.support.groups import write_split_model
 from tests.support.grpc_client import open_channel, rpc_named
 from tests.support.streams import GREEDY, Stream
 from tests.support.tiny_models import write_tiny_model
@@ -170,6 +172,25 @@ def test_three_models_take_turns_on_a_node_that_holds_two_and_stay_within_their_
     reload(*({**model, "min_replicas": int(model["name"] != "b")} for model in models))
     with pytest.raises(mlx_fleet.UnavailableError, match=r"small \(1.0 GiB\) holds a .*, kept by"):
         fleet.client.generate("hello", model="b")
+
+
+def test_a_split_model_answers_as_a_whole_one_through_the_death_of_a_shard(fleet, reload, tmp_path):
+    folder = write_split_model(tmp_path, "sliding")
+    reload({"model": str(folder), "name": "split", "shards": 2, "nodes": ["head", "left"]})
+    ((first, worker),) = fleet.workers("split").items()
+    places = {shard["machine"]["name"]: shard["layers"] for shard in worker["shards"]}
+    assert places.keys() == {"head", "left"}
+    assert [layer for layers in places.values() for layer in layers] == list(range(7))
+
+    stream = Stream("grpc", "split", tuple(range(3, 300)), {**GREEDY, "max_tokens": 150})
+    (second,) = places.keys() - {first}
+    shard = fleet.process(second, "Shard")
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(stream.run, fleet)
+        wait_until(lambda: stream.output)
+        send_signal([shard], signal.SIGKILL)
+        assert running.result().output == reference(folder, stream.prompt, 150)[0]
+    assert fleet.client.request_stats(stream.request_id)["failovers"] == 1
 
 
 def test_a_new_ingress_takes_over_the_workers_and_down_removes_them(fleet, fleet_args):

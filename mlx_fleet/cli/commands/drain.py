@@ -21,7 +21,7 @@ def drain(node: NodeName) -> None:
         say(f"Draining {name}.")
         for overview in fleet.follow(workers):
             ids = {node.id for node in overview.nodes if node.name == name}
-            own = [assignment for assignment in overview.assignments if assignment.node in ids]
+            own = [assignment for assignment in overview.assignments if assignment.nodes & ids]
             if not own:
                 break
             for model in (assignment.config.name for assignment in own if not assignment.leaving):

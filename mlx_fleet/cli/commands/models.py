@@ -8,7 +8,7 @@ import typer
 
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node.connection import connected, say
-from mlx_fleet.cli.terminal.display import size
+from mlx_fleet.cli.terminal.display import place_of, size
 from mlx_fleet.cli.terminal.journal import plain
 from servicer.config import FleetConfig, ModelConfig, parse_config
 from servicer.protocol.errors import UnavailableError
@@ -34,7 +34,7 @@ def list_models() -> None:
         say("Served")
         for model in status["models"]:
             places = [
-                f"{worker['machine']['name']} ({worker['state']})"
+                f"{place_of(worker)} ({worker['state']})"
                 for worker in status["workers"]
                 if worker["model"] == model["name"]
             ]
@@ -84,7 +84,7 @@ def delete(model: Model, nodes: Nodes = None) -> None:
             ]
             found = [stored for stored in found if stored.kind != "folder"]
             seen.extend(found)
-            users = _parts([a.config for a in overview.assignments if a.node == node.id])
+            users = _parts([a.config for a in overview.assignments if node.id in a.nodes])
             # The head reads the tokenizer of every model in the config.
             users += overview.config.models if node.id == head else []
             if found and (names := {user.name for user in users if user.model == wanted}):

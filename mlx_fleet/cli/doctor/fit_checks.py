@@ -1,21 +1,24 @@
 """The doctor's checks of whether the models fit, by the rule that places them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from deployments import placement
 from mlx_fleet.cli.doctor.finding import Finding
 from mlx_fleet.cli.node.macos import GIB
+from mlx_fleet.cli.terminal.display import layer_range
 from servicer.config import ModelConfig
+from servicer.protocol.errors import FleetError
 
 REMEDY = "Use a smaller or more quantised model, or join a Mac with more memory."
 
 
 def check_fit(configs: list[ModelConfig], offers: list[tuple[str, int]]) -> Iterator[Finding]:
-    from servicer.models.footprint import footprint
+    from servicer.models.footprint import division, footprint
     from servicer.models.source import is_folder
 
     nodes = [placement.Node(str(n), name, memory) for n, (name, memory) in enumerate(offers)]
-    fitting = []
+    fitting: list[placement.Model] = []
     for config in configs:
         size, low, high = footprint(config), config.min_replicas, config.max_replicas
         model = placement.Model(config.name, "", size, low, high, tuple(config.nodes))
@@ -32,6 +35,11 @@ def check_fit(configs: list[ModelConfig], offers: list[tuple[str, int]]) -> Iter
                 f"{config.name} may run only on {', '.join(config.nodes)}, not seen from here."
             )
             yield Finding("warn", "Memory", message, "Check `nodes`, with --head if it has joined.")
+        elif config.shards != 1 and (config.shards != "auto" or size.least > largest.memory):
+            model = replace(model, division=division(config), shards=config.shards)
+            findings = list(_check_split(config, model, nodes))
+            fitting += [model] * all(finding.level == "ok" for finding in findings)
+            yield from findings
         else:
             needed = size.comfortable if size.comfortable <= largest.memory else size.least
             room = f"{gib(largest.memory)} for models on {largest.name}"
@@ -39,7 +47,7 @@ def check_fit(configs: list[ModelConfig], offers: list[tuple[str, int]]) -> Iter
             if needed > largest.memory:
                 yield Finding("fail", "Memory", sizes, REMEDY)
                 continue
-            fitting.append(model)
+            fitting.append(replace(model, shards=1))
             if size.comfortable > largest.memory:
                 yield Finding("warn", "Memory", f"{sizes} Little is left for long prompts.", REMEDY)
             else:
@@ -49,6 +57,34 @@ def check_fit(configs: list[ModelConfig], offers: list[tuple[str, int]]) -> Iter
         yield Finding(
             "warn", "Memory", message, "Join another Mac, or give some `min_replicas: 0`."
         )
+
+
+def _check_split(
+    config: ModelConfig, model: placement.Model, nodes: list[placement.Node]
+) -> Iterator[Finding]:
+    from servicer.engine.execution.loading import check_splits
+
+    if model.division is None and config.shards != "auto":
+        message = f"The layers of {config.name} are unknown: neither the disk nor the Hub says."
+        yield Finding("warn", "Memory", message, "Run this on a Mac that has the model.")
+        return
+    plan = placement.place([replace(model, low=1)], nodes, [])
+    if obstacle := plan.obstacles.get(model.name):
+        remedy = f"{REMEDY} With --head, the Macs that have joined count too."
+        yield Finding("fail", "Memory", f"{config.name} does not fit: {obstacle.reason}.", remedy)
+        return
+    by_id, (worker,) = {node.id: node for node in nodes}, plan.starts
+    parts = [
+        f"{layer_range(range(*share.layers))} on {by_id[share.node].name} "
+        f"({gib(share.reserved)} of {gib(by_id[share.node].memory)})"
+        for share in worker.shares
+        if share.layers
+    ]
+    yield Finding("ok", "Memory", f"{config.name} is split: {', '.join(parts)}.")
+    try:
+        check_splits(config)
+    except FleetError as error:
+        yield Finding("fail", "Model", str(error))
 
 
 def gib(size: int) -> str:

@@ -1,6 +1,8 @@
 """Text and numbers as a terminal should show them."""
 
 import re
+from collections.abc import Sequence
+from typing import Any
 
 NOTHING = "–"
 # Control characters, overrides of the writing direction, and lone surrogates.
@@ -32,6 +34,19 @@ def speed(per_second: float | None) -> str:
     if not per_second:
         return NOTHING
     return f"{per_second:.1f}" if per_second < 10 else f"{per_second:,.0f}"
+
+
+def machines_of(worker: dict[str, Any]) -> list[dict[str, Any]]:
+    """Of a worker in a status report, which may be of a release that has no shards."""
+    return [shard["machine"] for shard in worker.get("shards", ())] or [worker["machine"]]
+
+
+def place_of(worker: dict[str, Any]) -> str:
+    return "+".join(machine["name"] for machine in machines_of(worker))
+
+
+def layer_range(layers: Sequence[int]) -> str:
+    return f"layers {layers[0]}–{layers[-1]}" if layers[1:] else f"layer {layers[0]}"
 
 
 def plural(count: int, noun: str) -> str:

@@ -9,7 +9,17 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from mlx_fleet.cli.terminal.display import NOTHING, duration, plural, printable, size, speed
+from mlx_fleet.cli.terminal.display import (
+    NOTHING,
+    duration,
+    layer_range,
+    machines_of,
+    place_of,
+    plural,
+    printable,
+    size,
+    speed,
+)
 
 Json = dict[str, Any]
 
@@ -61,7 +71,7 @@ def _headline(report: Json) -> Text:
         health = ("● partly serving", "yellow") if report["reason"] else ("● serving", "green")
     else:
         health = ("● not serving", "red" if report["failed"] else "yellow")
-    names = {worker["machine"]["name"] for worker in report["workers"]}
+    names = {machine["name"] for worker in report["workers"] for machine in machines_of(worker)}
     facts = [
         plural(len(names) + len(report["idle_machines"]), "machine"),
         plural(report["active_requests"], "open request"),
@@ -104,7 +114,7 @@ def _spark(values: Sequence[float | None], columns: int, colour: str) -> Text:
 
 
 def _machines(report: Json, *, wide: bool) -> Table:
-    rows = [_worker_row(worker) for worker in report["workers"]]
+    rows = [row for worker in report["workers"] for row in _worker_rows(worker)]
     rows += [_machine_cells(m) | {"State": _text("idle", "dim")} for m in report["idle_machines"]]
     if wide:
         return _table(
@@ -119,6 +129,22 @@ def _machine_cells(machine: Json) -> dict[str, Text]:
         "Machine": _text(machine["name"], "bold"),
         "Chip": _text(f"{machine['chip'].removeprefix('Apple ')}, {size(machine['memory_bytes'])}"),
     }
+
+
+def _worker_rows(worker: Json) -> list[dict[str, Text]]:
+    """A split model has a row for the whole, and one for each of its Macs."""
+    row = _worker_row(worker)
+    if not (shards := worker.get("shards")):
+        return [row]
+    rows = [
+        row
+        | {"Machine": _text(place_of(worker), "bold"), "Chip": _text(plural(len(shards), "Mac"))}
+    ]
+    for shard in shards:
+        cells = _machine_cells(shard["machine"])
+        name, layers = Text("  ") + cells["Machine"], _text(layer_range(shard["layers"]), "dim")
+        rows.append(cells | {"Machine": name, "State": layers})
+    return rows
 
 
 def _worker_row(worker: Json) -> dict[str, Text]:
@@ -159,7 +185,7 @@ def _notes(report: Json) -> list[Text]:
     notes += [_text(f"{name} is drained", "dim") for name in report.get("drained", ())]
     notes += [_text(f"{name} has left", "yellow") for name in report.get("absent", ())]
     return notes + [
-        _text(f"{worker['machine']['name']}: {worker['detail']}", COLOURS.get(worker["state"], ""))
+        _text(f"{place_of(worker)}: {worker['detail']}", COLOURS.get(worker["state"], ""))
         for worker in report["workers"]
         if worker["detail"] and worker["state"] != "serving"
     ]

@@ -40,13 +40,26 @@ function loadFigures(load) {
     html("div", {}, html("dt", {}, name), html("dd", {}, value))));
 }
 
-function workerView({ worker_id: id, model, state, detail, progress, load }) {
-  const loaded = ["serving", "suspect", "draining"].includes(state);
+function machinesOf({ machine, shards }) {
+  return shards.length ? shards.map((shard) => shard.machine) : [machine];
+}
+
+function layersView(shards, here) {
+  const { layers } = shards.find((shard) => shard.machine.name === here);
+  const others = shards.map((shard) => shard.machine.name).filter((name) => name !== here);
+  const own = layers.length > 1 ? `Layers ${layers[0]}–${layers.at(-1)}` : `Layer ${layers[0]}`;
+  return html("p", { class: "detail" }, `${own}, with ${others.join(", ")}`);
+}
+
+// A split model shows on each of its Macs, and has its figures on the first.
+function workerView({ worker_id: id, model, machine, state, detail, progress, load, shards }, here) {
+  const loaded = machine.name === here && ["serving", "suspect", "draining"].includes(state);
   const used = load.kv_bytes / load.kv_budget_bytes;
   return html("div", { class: `worker ${TONES[state]}`, "data-key": id },
     html("div", { class: "title" },
       modelName(model),
       html("span", { class: "state" }, state)),
+    shards.length > 0 && layersView(shards, here),
     progress !== null && gauge("Download", `${Math.floor(100 * progress)}%`, progress, "busy"),
     loaded && loadFigures(load),
     loaded && load.kv_budget_bytes > 0 && gauge(
@@ -65,13 +78,13 @@ function machineView(machine, workers, isDrained) {
     html("h2", { class: "clip", title: machine.name }, machine.name),
     html("p", { class: "quiet clip" },
       `${isDrained ? "Drained · " : ""}${machine.chip} · ${size(machine.memory_bytes)}`),
-    ...(workers.length ? workers.map(workerView) : [idle]));
+    ...(workers.length ? workers.map((worker) => workerView(worker, machine.name)) : [idle]));
 }
 
 function machineViews({ workers, idle_machines: idle, drained }) {
-  const machines = new Map([...workers.map((w) => w.machine), ...idle].map((m) => [m.name, m]));
-  return [...machines].map(([name, machine]) =>
-    machineView(machine, workers.filter((w) => w.machine.name === name), drained.includes(name)));
+  const machines = new Map([...workers.flatMap(machinesOf), ...idle].map((m) => [m.name, m]));
+  const on = (name) => workers.filter((w) => machinesOf(w).some((m) => m.name === name));
+  return [...machines].map(([name, machine]) => machineView(machine, on(name), drained.includes(name)));
 }
 
 function troubleIn({ workers, absent }) {

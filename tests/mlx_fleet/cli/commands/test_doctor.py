@@ -8,6 +8,7 @@ import shutil
 import mlx.core as mx
 import pytest
 
+from mlx_fleet.cli.doctor.fit_checks import check_fit
 from mlx_fleet.cli.node import launchd
 from servicer.config import ModelConfig
 from servicer.models.footprint import footprint
@@ -56,7 +57,13 @@ def test_a_sound_mac_and_config_pass(doctor):
 @pytest.mark.parametrize(
     ("keys", "code", "phrases"),
     [
-        ({"memory": "60GiB"}, 1, ["fail Memory", "60.0 GiB of the 48.0 GiB", "more quantised"]),
+        (
+            {"memory": "60GiB"},
+            1,
+            ["fail Memory", "60.0 GiB of memory", "offers 48.0 GiB", "more quantised"],
+        ),
+        ({"shards": 2}, 1, ["fail Memory", "asks for 2 Macs, and 1 may run it", "--head"]),
+        ({"shards": 0}, 1, ["fail Config", "a whole number from 1 up, or 'auto'"]),
         ({"model": "./absent"}, 1, ["fail Model", "does not exist"]),
         ({"wired_memory": "all"}, 0, ["panic the kernel", "Use `wired_memory: weights`"]),
         ({"wired_memory": "none"}, 0, ["slower", "Use `wired_memory: weights`"]),
@@ -89,6 +96,19 @@ def test_a_model_that_only_just_fits_gets_a_warning_and_not_a_refusal(doctor, mo
     least = footprint(ModelConfig(model=str(model))).least
     monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": least})
     only(doctor(), 0, "warn Memory", "Little is left")
+
+
+def test_a_model_that_fits_no_mac_gets_its_plan_or_what_is_missing(tmp_path):
+    config = ModelConfig(model=str(write_tiny_model(tmp_path, num_hidden_layers=8)), name="big")
+    macs = [("mini", 16 << 30), ("studio", 48 << 30)]
+    (fits,) = check_fit([config.model_copy(update={"memory": 56 << 30})], macs)
+    assert fits.message == (
+        "big is split: layers 0–5 on studio (42.1 GiB of 48.0 GiB), "
+        "layers 6–7 on mini (14.3 GiB of 16.0 GiB)."
+    )
+    (short,) = check_fit([config.model_copy(update={"memory": 70 << 30})], macs)
+    assert short.level == "fail"
+    assert short.message.endswith("split over the Macs, 6.4 GiB is missing.")
 
 
 def test_models_that_fit_only_apart_get_a_warning(doctor):

@@ -20,7 +20,7 @@ from mlx_fleet.cli.terminal.display import printable
 from servicer.protocol.errors import UnavailableError
 from servicer.protocol.status import Health, Machine
 from tests.support.waiting import free_port, wait_until
-from tests.support.watched_fleet import KEY, watched_fleet
+from tests.support.watched_fleet import KEY, SHARDS, watched_fleet
 
 TRICKS = "[red]a[/nope] :smile: \x1b]0;title\x07\x9b2J"
 TRICKS_AS_TEXT = "[red]a[/nope] :smile: �]0;title��2J"
@@ -47,6 +47,14 @@ def run(url, *arguments, stdin=None, key=None, columns=140):
 
 def line_of(result, start):
     return " ".join(next(x for x in result.stdout.splitlines() if x.startswith(start)).split())
+
+
+def test_status_shows_which_mac_has_which_layers(fleet):
+    fleet.show(shards=SHARDS)
+    result = run(fleet.url, "status")
+    assert "2 machines" in result.stdout
+    assert line_of(result, "studio") == "studio+mini 2 Macs tiny serving 3 2 47 – 25%"
+    assert line_of(result, "  mini") == "mini Other Chip, 16 GiB layers 20–24"
 
 
 def test_status_shows_each_machine_and_recent_requests(fleet):

@@ -18,7 +18,7 @@ from servicer.protocol.errors import UnavailableError
 from servicer.protocol.status import Health, Machine
 from tests.support.http_server import serving
 from tests.support.waiting import wait_until
-from tests.support.watched_fleet import KEY, WORKER, watched_fleet
+from tests.support.watched_fleet import KEY, SHARDS, WORKER, watched_fleet
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
 CHROME_ON_MACOS = "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome"
@@ -108,6 +108,18 @@ def test_metrics_are_served_as_prometheus_text(fleet):
     families = {family.name: family for family in text_string_to_metric_families(response.text)}
     (sample,) = families["mlx_fleet_waiting_sequences"].samples
     assert (sample.labels, sample.value) == ({"model": "tiny", "node": "studio"}, 2)
+
+
+def test_the_page_and_the_metrics_show_which_mac_has_which_layers(fleet, page):
+    fleet.show(shards=SHARDS)
+    page.goto(fleet.url)
+    studio, mini = (page.locator(f'.machine[data-key="{name}"]') for name in ("studio", "mini"))
+    expect(studio).to_contain_text("Layers 0–19, with mini")
+    expect(mini).to_contain_text("Layers 20–24, with studio")
+    expect(page.get_by_text("KV cache")).to_have_count(1)
+    text = httpx.get(f"{fleet.url}/metrics", trust_env=False).text
+    for name, value in {"first_layer": 20, "last_layer": 24, "peak_bytes": 4}.items():
+        assert f'shard_{name}{{group="studio",model="tiny",node="mini"}} {value}.0' in text
 
 
 def test_a_chat_shows_markup_as_text_and_remembers_its_turns(fleet, page):
