@@ -1,5 +1,7 @@
 """Loads a model's weights."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from servicer.config import ModelConfig
 from servicer.engine.execution import device
 from servicer.engine.execution.sharding.stage import Stage
 from servicer.engine.execution.sharding.wiring import NoChainError
+from servicer.engine.execution.trial import PROMPTS
 from servicer.models import architecture, copies, manifest, source, weight_files
 from servicer.models.footprint import PROCESS_BYTES, known_layer_sizes
 from servicer.models.layers import Part
@@ -48,6 +51,8 @@ def load_weights(
     device.limit_pool(0)
     # One at a time, so that a conversion never holds two copies of many.
     tree_map(mx.eval, parameters)
+    if part:
+        check_stage(models[0], folders[0], config)
     return Weights(models[0], next(iter(models[1:]), None), nbytes)
 
 
@@ -67,20 +72,28 @@ def check_splits(config: ModelConfig) -> None:
 
 def build_stage(folder: Path, config: ModelConfig, layers: range, count: int) -> Stage:
     model = build_model(folder, config)
-    try:
+    with _refusing_to_split(folder, config):
         return Stage(model, layers, count)
+
+
+def check_stage(stage: Stage, folder: Path, config: ModelConfig) -> None:
+    with _refusing_to_split(folder, config):
+        stage.check(mx.array(PROMPTS[:1]))
+
+
+@contextlib.contextmanager
+def _refusing_to_split(folder: Path, config: ModelConfig) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
-        cause = str(error) if isinstance(error, NoChainError) else f"tracing it gave {error!r}"
-        raise refusal_to_split(
-            config, f"in {load_config(folder)['model_type']}, {cause}"
+        if device.is_fatal(error) or device.is_refused_allocation(error):
+            raise
+        cause = str(error) if isinstance(error, NoChainError) else f"a trial gave {error!r}"
+        raise UnavailableError(
+            f"{config.model} cannot be split over several Macs: "
+            f"in {load_config(folder)['model_type']}, {cause}. "
+            "Run it on one Mac that holds it, or choose another model."
         ) from error
-
-
-def refusal_to_split(config: ModelConfig, cause: str) -> UnavailableError:
-    return UnavailableError(
-        f"{config.model} cannot be split over several Macs: {cause}. "
-        "Run it on one Mac that holds it, or choose another model."
-    )
 
 
 def build_model(folder: Path, config: ModelConfig) -> Any:

@@ -14,7 +14,7 @@ from mlx_lm.models import llama
 from mlx_lm.models.cache import make_prompt_cache
 
 from servicer.config import ModelConfig
-from servicer.engine.execution.loading import build_stage
+from servicer.engine.execution.loading import build_stage, check_stage
 from servicer.engine.scheduling.lookup import Lookup
 from servicer.models.footprint import local_layer_sizes
 from servicer.protocol.errors import UnavailableError
@@ -35,6 +35,7 @@ FILE = os.environ.get("MLX_FLEET_ARCHITECTURES")
 CONFIGS = {f"own-{kind}": make_model(kind)[1] for kind in ARCHITECTURES}
 CONFIGS |= json.loads(Path(FILE).read_text()) if FILE else {}
 MANUAL = (Path(__file__).parents[3] / "docs/models.md").read_text()
+NEEDS_EACH_KIND = "Refused if a Mac would lack one kind of layer"
 SPLITTING = (Path(__file__).parents[3] / "docs/splitting.md").read_text()
 
 
@@ -100,23 +101,15 @@ def write_model(folder, config):
     return len(model.layers)
 
 
-def is_listed_as_unsplit(config):
-    (line,) = (line for line in SPLITTING.splitlines() if line.startswith("| Refused |"))
+def is_listed_as_unsplit(config, row="Refused"):
+    (line,) = (line for line in SPLITTING.splitlines() if line.startswith(f"| {row} |"))
     return f"`{config['model_type']}`" in line
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-def test_each_layer_on_a_shard_of_its_own_gives_the_same_logits_or_is_refused(name, tmp_path):
-    count = write_model(tmp_path, config := CONFIGS[name])
-    settings, tokens = ModelConfig(model=str(tmp_path)), mx.array([random_prompt(40, seed=1)])
-    if is_listed_as_unsplit(config):
-        with pytest.raises(UnavailableError, match=f"cannot be split.*in {config['model_type']},"):
-            build_stage(tmp_path, settings, range(1), count)
-        return
-    assert len(local_layer_sizes(settings).each) == count
-    stages = [build_stage(tmp_path, settings, range(n, n + 1), count) for n in range(count)]
+def assert_same_logits(folder, stages):
+    tokens = mx.array([random_prompt(40, seed=1)])
     held = [stage.make_cache() for stage in stages]
-    whole = reference_model(tmp_path)
+    whole = reference_model(folder)
     cache = make_prompt_cache(whole)
     for inputs in mx.split(tokens, [25, 38, 39], axis=1):
 
@@ -129,11 +122,46 @@ def test_each_layer_on_a_shard_of_its_own_gives_the_same_logits_or_is_refused(na
         assert mx.allclose(logits, whole(inputs, cache=cache), atol=1e-5)
 
 
+@pytest.mark.parametrize("name", CONFIGS)
+def test_each_layer_on_a_shard_of_its_own_gives_the_same_logits_or_is_refused(name, tmp_path):
+    count = write_model(tmp_path, config := CONFIGS[name])
+    settings = ModelConfig(model=str(tmp_path))
+    if is_listed_as_unsplit(config):
+        with pytest.raises(UnavailableError, match=f"cannot be split.*in {config['model_type']},"):
+            build_stage(tmp_path, settings, range(1), count)
+        return
+    assert len(local_layer_sizes(settings).each) == count
+    stages = [build_stage(tmp_path, settings, range(n, n + 1), count) for n in range(count)]
+    if is_listed_as_unsplit(config, NEEDS_EACH_KIND):
+        with pytest.raises(UnavailableError, match=f"cannot be split.*in {config['model_type']},"):
+            [check_stage(stage, tmp_path, settings) for stage in stages]
+        halves = range(count // 2), range(count // 2, count)
+        stages = [build_stage(tmp_path, settings, layers, count) for layers in halves]
+    for stage in stages:
+        check_stage(stage, tmp_path, settings)
+    assert_same_logits(tmp_path, stages)
+
+
+def test_a_model_is_refused_for_its_wiring_and_not_its_name(tmp_path):
+    if "gemma4" not in CONFIGS:
+        pytest.skip("MLX_FLEET_ARCHITECTURES is not set")
+    config = json.loads(json.dumps(CONFIGS["gemma4"]))
+    # As in the large ones.
+    config["text_config"] |= {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}
+    count = write_model(tmp_path, config)
+    settings = ModelConfig(model=str(tmp_path))
+    assert_same_logits(
+        tmp_path, [build_stage(tmp_path, settings, range(n, n + 1), count) for n in range(count)]
+    )
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("name", [n for n in CONFIGS if not is_listed_as_unsplit(CONFIGS[n])])
 async def test_a_split_engine_gives_mlx_lms_logprobs_too(name, tmp_path):
     count = write_model(tmp_path, CONFIGS[name])
-    await check(tmp_path, functools.partial(running_group, cuts=sorted({1, min(2, count), count})))
+    ends = [count // 2] if is_listed_as_unsplit(CONFIGS[name], NEEDS_EACH_KIND) else [1, 2]
+    cuts = [*(end for end in ends if end < count), count]
+    await check(tmp_path, functools.partial(running_group, cuts=cuts))
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import functools
+import gc
 import random
 import threading
 
@@ -189,9 +190,10 @@ def test_a_shard_holds_its_own_weights_and_no_others_even_while_it_loads(tmp_pat
     sizes = local_layer_sizes(config)
     for part in parts_of(folder, CUTS):
         own = sum(sizes.each[layer] for layer in part.layers) + sizes.rest * (0 in part.layers)
+        gc.collect()
         before, _ = mx.get_active_memory(), mx.reset_peak_memory()
         weights = load_weights([folder], config, 8 << 30, part)
-        assert weights.nbytes == own <= mx.get_peak_memory() - before < 1.05 * own
+        assert weights.nbytes == own <= mx.get_peak_memory() - before < 1.1 * own
         assert len(list(caches.leaves(weights.model.make_cache()))) == len(part.layers)
         del weights
 

@@ -68,6 +68,24 @@ class Stage:
         self._arrived = hidden
         return self._through(inputs, cache)
 
+    def check(self, tokens: mx.array) -> None:
+        """Run the layers by themselves, to show that they need nothing else that is elsewhere."""
+        which = f"layers {self._layers[0]} to {self._layers[-1]}"
+        pairs = zip(caches.leaves(self._whole), self._stand_ins, strict=True)
+        blanks = [leaf for leaf, own in pairs if own is None and hasattr(leaf, "offset")]
+        outputs = []
+        for position in (tokens.size, 0) if blanks else (0,):
+            self._alone(tokens, cache := self.make_cache())
+            for leaf in blanks:
+                leaf.offset = position
+            outputs.append(self._alone(tokens, cache))
+            for leaf in blanks:
+                leaf.offset = 0
+        if mx.isnan(outputs[0]).any():
+            raise NoChainError(f"{which} use weights that another Mac would hold")
+        if not mx.array_equal(outputs[0], outputs[-1]):
+            raise NoChainError(f"{which} take their position from a layer on another Mac")
+
     def _alone(self, inputs: mx.array, cache: Cache) -> mx.array:
         """For the trial. Each token brings a state of its own, made up from its id."""
         form = self._outputs[self._before]
