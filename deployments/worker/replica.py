@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import os
+import threading
 import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
@@ -67,6 +69,7 @@ class Worker:
     async def __init__(self, config: ModelConfig, fleet: str, shares: Sequence[Share] = ()) -> None:  # type: ignore[misc]
         """`fleet` is the name of the ingress's application."""
         configure_logging()
+        threading.Thread(target=_end_with_node, args=(os.getppid(),), daemon=True).start()
         context = serve.get_replica_context()
         self._engine = self._make_engine(config, context.replica_id.unique_id)
         self._application, self._fleet, self._model = context.app_name, fleet, config.model
@@ -198,3 +201,10 @@ class Worker:
             status = await asyncio.to_thread(serve.status)
             if self._fleet not in status.applications or unpolled_s > GIVE_UP_AFTER_S:
                 await asyncio.to_thread(serve.delete, self._application, _blocking=False)
+
+
+def _end_with_node(raylet: int) -> None:
+    """Ray's own watch can hang in a process that wakes with calls to dead actors still open."""
+    while os.getppid() == raylet:
+        time.sleep(1)
+    os._exit(1)
