@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from deployments import cuts
+from servicer import extra
 from servicer.models.footprint import MIB, Division, Footprint
 
 GIB = 1 << 30
@@ -24,6 +25,7 @@ class Node:
     name: str
     memory: int
     drained: bool = False
+    has_extra: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +54,13 @@ class Model:
     shards: int | Literal["auto"] = "auto"
     # The nodes that a group has lately lost. A new one does without them if it can.
     shunned: frozenset[str] = frozenset()
+    # A vision model only wants it, since it serves text without.
+    extra: Literal["unused", "wanted", "needed"] = "unused"
 
     def may_run_on(self, node: Node) -> bool:
+        return self.is_let_on(node) and (node.has_extra or self.extra != "needed")
+
+    def is_let_on(self, node: Node) -> bool:
         return not node.drained and (not self.pins or any(is_named(node, p) for p in self.pins))
 
 
@@ -350,6 +357,7 @@ class _Planner:
             leaving = (w.on(node).held for w in self._workers if w not in self._staying)
             return (
                 node.id in needs.model.failed_on,
+                needs.model.extra == "wanted" and not node.has_extra,
                 bool(victims),
                 max((self._needs[w.model].model.used_at for w in victims), default=0),
                 self._free(node) - sum(leaving) < needs.reserved,
@@ -414,6 +422,11 @@ class _Planner:
         return needs.model.low == "all" or len(others) < needs.model.low
 
     def _explain(self, needs: _Needs) -> Obstacle:
+        if not needs.allowed and (
+            plain := list(filter(needs.model.is_let_on, self._nodes.values()))
+        ):
+            names = [node.name for node in plain]
+            return Obstacle(f"it needs the extra. On {' or '.join(names)}, {extra.ADVICE}", True)
         if not needs.allowed:
             names = [n.name + " (drained)" * n.drained for n in self._nodes.values()]
             pins = f", and its `nodes` are {', '.join(needs.model.pins)}" * bool(needs.model.pins)

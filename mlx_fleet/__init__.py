@@ -2,8 +2,20 @@
 
 from mlx_fleet.application import add_grpc_services, build_app
 from mlx_fleet.client import Client, connect
-from mlx_fleet.results import GenerationOptions, Output, TokenLogprob, ToolCall, Usage
+from mlx_fleet.results import (
+    Embeddings,
+    EmbedOptions,
+    GenerationOptions,
+    Output,
+    Ranked,
+    Ranking,
+    RerankOptions,
+    TokenLogprob,
+    ToolCall,
+    Usage,
+)
 from servicer.protocol.errors import (
+    AbortedError,
     ContextLengthError,
     DuplicateRequestError,
     FleetError,
@@ -16,9 +28,12 @@ from servicer.protocol.errors import (
 )
 
 __all__ = [
+    "AbortedError",
     "Client",
     "ContextLengthError",
     "DuplicateRequestError",
+    "EmbedOptions",
+    "Embeddings",
     "FleetError",
     "GenerationOptions",
     "InternalError",
@@ -27,6 +42,9 @@ __all__ = [
     "Output",
     "OverloadedError",
     "PreconditionError",
+    "Ranked",
+    "Ranking",
+    "RerankOptions",
     "TokenLogprob",
     "ToolCall",
     "UnavailableError",

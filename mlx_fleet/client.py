@@ -7,11 +7,20 @@ import uuid
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
-from mlx_fleet.results import GenerationOptions, Output
+from mlx_fleet.results import (
+    Embeddings,
+    EmbedOptions,
+    GenerationOptions,
+    Output,
+    Ranking,
+    RerankOptions,
+)
 from servicer.protocol.errors import FleetError, UnavailableError
 
 # Text to continue, token ids, or chat messages in OpenAI's form.
 Input = str | Sequence[int] | Sequence[Mapping[str, Any]]
+# A text or its token ids, or several of either.
+Texts = str | Sequence[int] | Sequence[str | Sequence[int]]
 
 
 def connect(address: str = "auto", *, application: str = "mlx-fleet") -> "Client":
@@ -59,6 +68,24 @@ class Client:
             async for reply in replies:
                 yield Output.from_dict(reply)
 
+    def embed(self, inputs: Texts, **options: Unpack[EmbedOptions]) -> Embeddings:
+        return Embeddings.from_dict(self._call("embed", {"inputs": inputs, **options}))
+
+    async def embed_async(self, inputs: Texts, **options: Unpack[EmbedOptions]) -> Embeddings:
+        return Embeddings.from_dict(await self._call_async("embed", {"inputs": inputs, **options}))
+
+    def rerank(
+        self, query: str, documents: Sequence[str], **options: Unpack[RerankOptions]
+    ) -> Ranking:
+        request = {"query": query, "documents": documents, **options}
+        return Ranking.from_dict(self._call("rerank", request))
+
+    async def rerank_async(
+        self, query: str, documents: Sequence[str], **options: Unpack[RerankOptions]
+    ) -> Ranking:
+        request = {"query": query, "documents": documents, **options}
+        return Ranking.from_dict(await self._call_async("rerank", request))
+
     def abort(self, request_id: str) -> bool:
         """End a request from any front, and say whether it was running."""
         return bool(self._call("abort", request_id))
@@ -98,7 +125,7 @@ class Client:
     def _calling(self, method: str, *args: Any) -> Iterator[Any]:
         from ray.exceptions import RayActorError, RayTaskError
 
-        ticket = [uuid.uuid4().hex] if method in ("generate", "stream") else []
+        ticket = [uuid.uuid4().hex] if method in ("generate", "stream", "embed", "rerank") else []
         handle = self._handle.options(method_name=method, stream=method == "stream")
         response = handle.remote(*args, *ticket)
         try:

@@ -84,3 +84,49 @@ class Output:
             usage=Usage(**reply["usage"]) if reply["usage"] else None,
             ignored=reply.get("ignored", []),
         )
+
+
+class EmbedOptions(TypedDict, total=False):
+    model: str
+    request_id: str
+    truncate: bool
+    dimensions: int
+
+
+class RerankOptions(TypedDict, total=False):
+    model: str
+    request_id: str
+    truncate: bool
+    top_n: int
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    request_id: str
+    model: str
+    # One for each input, in their order.
+    vectors: list[list[float]]
+    prompt_tokens: int
+
+    @classmethod
+    def from_dict(cls, reply: Mapping[str, Any]) -> Self:
+        return cls(**{**reply, "vectors": reply["vectors"].tolist()})
+
+
+@dataclass(frozen=True)
+class Ranked:
+    index: int
+    score: float
+
+
+@dataclass(frozen=True)
+class Ranking:
+    request_id: str
+    model: str
+    # Best first.
+    results: list[Ranked]
+    prompt_tokens: int
+
+    @classmethod
+    def from_dict(cls, reply: Mapping[str, Any]) -> Self:
+        return cls(**{**reply, "results": [Ranked(**result) for result in reply["results"]]})

@@ -193,6 +193,7 @@ class FleetConfig(Section):
     trusted_networks: list[IPvAnyNetwork] = []
     allowed_hosts: list[Text] = []
     cors_origins: list[Text] = []
+    image_hosts: list[Annotated[Text, AfterValidator(spellings.host_and_port)]] = []
     worker_wait_s: Seconds = 120
 
     @field_validator("models", mode="before")
@@ -201,7 +202,7 @@ class FleetConfig(Section):
         entries = spellings.as_list(models)
         return [{"model": entry} if isinstance(entry, str) else entry for entry in entries]
 
-    @field_validator("api_keys", "allowed_hosts", "cors_origins", mode="before")
+    @field_validator("api_keys", "allowed_hosts", "cors_origins", "image_hosts", mode="before")
     @classmethod
     def _list_entries(cls, entries: Any) -> Any:
         return spellings.as_list(entries)

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import psutil
 
-from servicer import spawning
+from servicer import extra, spawning
 from servicer.protocol.status import Machine
 
 NAME_VARIABLE = "MLX_FLEET_NODE_NAME"
 
 
 def this_machine() -> Machine:
-    return Machine(machine_name(), _chip(), psutil.virtual_memory().total)
+    return Machine(machine_name(), _chip(), psutil.virtual_memory().total, extra.has_extra())
 
 
 def machine_name() -> str:

@@ -1,9 +1,12 @@
 """What every front talks to: the models, the open requests and the backend."""
 
 import time
+from dataclasses import replace
+from typing import Any
 
 from servicer.access import OPERATOR, AccessRule, Identity
 from servicer.config import FleetConfig
+from servicer.models.tasks import Task
 from servicer.monitoring.monitor import Monitor
 from servicer.protocol import limits
 from servicer.protocol.backend import Backend
@@ -11,13 +14,20 @@ from servicer.protocol.errors import (
     DuplicateRequestError,
     InvalidRequestError,
     OverloadedError,
+    PreconditionError,
     UnavailableError,
 )
 from servicer.protocol.status import Health
 from servicer.requests.call import Call, Front, new_request_id
 from servicer.requests.request import Request
 from servicer.requests.trace import Trace
-from servicer.text.catalog import Catalog
+from servicer.text.catalog import Catalog, ServedModel
+
+ABILITIES = {
+    "generate": "generate text (/v1/chat/completions)",
+    "embed": "make embeddings (/v1/embeddings)",
+    "rerank": "rerank (/v1/rerank)",
+}
 
 
 class Service:
@@ -72,6 +82,37 @@ class Service:
         )
         return request
 
+    async def model(self, name: str | None, task: Task = "generate") -> ServedModel:
+        """No name means the first model that has the task."""
+        model = await self.catalog.get(name)
+        for other in () if name or model.task == task else self.catalog.names[1:]:
+            if (model := await self.catalog.get(other)).task == task:
+                break
+        if model.task != task:
+            able = [
+                n for n in self.catalog.names if (m := self.catalog.opened(n)) and m.task == task
+            ]
+            advice = f"Use {', '.join(able)}." if able else "No served model can."
+            raise PreconditionError(
+                f"The model {model.name} cannot {ABILITIES[task]}. {advice} "
+                f"This one can {ABILITIES[model.task]}.",
+                "model",
+            )
+        return self._as_its_workers_run_it(model)
+
+    def abilities(self, name: str) -> dict[str, Any]:
+        """What is None is unknown, until the model's files have been read."""
+        if (model := self.catalog.opened(name)) is None:
+            return {"task": None, "input_modalities": None}
+        sees = self._as_its_workers_run_it(model).optics is not None
+        return {"task": model.task, "input_modalities": ["text", *["image"] * sees]}
+
+    @property
+    def body_bytes(self) -> int:
+        """The limit on a request's size."""
+        sees = any(m and m.optics for m in map(self.catalog.opened, self.catalog.names))
+        return limits.BODY_WITH_IMAGES_BYTES if sees else limits.BODY_BYTES
+
     def abort(self, request_id: str, caller: Identity = OPERATOR) -> bool:
         """End a request, and say whether it was running and the caller's to end."""
         request = self._requests.get(request_id)
@@ -100,6 +141,15 @@ class Service:
         """Empty the prefix caches of one model or of all, and return the bytes freed."""
         names = [self.catalog.resolve(model)] if model else self.catalog.names
         return sum([await self.backend.flush_cache(name) for name in names])
+
+    def _as_its_workers_run_it(self, model: ServedModel) -> ServedModel:
+        if model.optics is None:
+            return model
+        own = [worker for worker in self.backend.status().workers if worker.model == model.name]
+        if own and all(w.state == "serving" and not w.takes_images for w in own):
+            cause = f"no worker does. On {own[0].machine.name}: {own[0].detail.rstrip('.')}"
+            return replace(model, optics=None, blindness=cause)
+        return replace(model, image_hosts=self.config.image_hosts)
 
     def _admit(self, call: Call) -> None:
         if self.draining:

@@ -47,6 +47,14 @@ def revision(text: str) -> str:
     return text
 
 
+def host_and_port(text: str) -> str:
+    """As an address spells it, which leaves out the scheme's own port."""
+    address = urlsplit(text.lower() if "//" in text else f"//{text.lower()}")
+    if address.path.strip("/") or not re.fullmatch(r"[\w.*\[\]:-]+", address.netloc, re.ASCII):
+        raise ValueError("write a host, such as img.example.com, *.example.com or nas.local:8080")
+    return re.sub(r":(80|443)$", "", address.netloc)
+
+
 def _hub_id(page: str) -> str:
     steps = _steps(page)
     if not steps or steps[0] in ("datasets", "spaces", "collections", "models"):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from deployments.ingress import routing
 from deployments.ingress.claim import Claim
@@ -50,7 +51,7 @@ class Backlog:
         """Call this whenever a worker may have more room, or a prompt has been read."""
         ready = [claim for claim in self.waiting if claim.prompt.carrier is None]
         shortest = min(ready, key=lambda claim: claim.length, default=None)
-        links = self._able(shortest.request) if shortest else []
+        links = self._able(replace(shortest.request, images=())) if shortest else []
         free = sum(link.max_rows - len(link.claims) for link in links)
         in_line = Counter[Link]()
         for claim in fair_order(ready, self._placed) if free else ():

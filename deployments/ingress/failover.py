@@ -12,6 +12,7 @@ from deployments.ingress.link import Link, WorkerLostError
 from deployments.ingress.pool import Pool
 from servicer.protocol.backend import Admission, TokenRequest, Update
 from servicer.protocol.errors import InternalError, UnavailableError
+from servicer.protocol.images import marked
 from servicer.protocol.prefix_keys import prefix_keys
 
 # A request fails after this many losses in a row, in case it is what kills the workers.
@@ -83,7 +84,7 @@ class Failover:
 
     def _prompt_of(self, request: TokenRequest) -> SharedPrompt:
         if (prompt := self._prompts.get(request.prompt_id)) is None:
-            keys = prefix_keys(request.prompt, self._pool.config.weights)
+            keys = prefix_keys(marked(request.prompt, request.images), self._pool.config.weights)
             prompt = SharedPrompt(request.prompt_id, keys)
             if request.prompt_id:
                 self._prompts[request.prompt_id] = prompt
@@ -126,7 +127,8 @@ class Failover:
                 return  # the fleet has shrunk for good, so no spare will come
             if expired or (pool.is_hopeless and not pool.serving):
                 waited = f" after {self._wait_s():g} s" if expired else ""
-                reason = pool.health().reason or "none that is large enough has started"
+                able = "takes images" if request.images else "is large enough"
+                reason = pool.health().reason or f"none that {able} has started"
                 raise UnavailableError(f"No worker can serve {pool.config.name}{waited}: {reason}")
             if time.monotonic() >= next_beat:
                 next_beat = time.monotonic() + BEAT_INTERVAL_S

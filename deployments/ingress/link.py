@@ -19,8 +19,9 @@ from deployments.ledger import Assignment
 from deployments.worker.applications import address_of
 from deployments.worker.group import Loss
 from deployments.worker.replica import Poll, Report
-from servicer.protocol.backend import Update
+from servicer.protocol.backend import TokenRequest, Update
 from servicer.protocol.errors import FleetError, ReleasedError, UnavailableError
+from servicer.protocol.images import marked
 from servicer.protocol.prefix_keys import CachedPrefixes, prefix_keys
 from servicer.protocol.status import Machine, WorkerState, WorkerStatus
 
@@ -109,6 +110,13 @@ class Link:
         return self._reported.load.max_sequence_tokens if self._reported else 0
 
     @property
+    def takes_images(self) -> bool:
+        return bool(self._reported and self._reported.takes_images)
+
+    def can_hold(self, request: TokenRequest, length: int) -> bool:
+        return self.room > length and (self.takes_images or not request.images)
+
+    @property
     def capacity(self) -> int:
         return self._reported.load.kv_capacity_tokens if self._reported else 0
 
@@ -155,7 +163,7 @@ class Link:
         """Raises WorkerLostError when the stream can go on elsewhere."""
         request = sent = claim.request
         if claim.prompt in self.prompts:
-            sent = dataclasses.replace(request, prompt=(), grammar=None)
+            sent = dataclasses.replace(request, prompt=(), grammar=None, images=())
         output = list(request.resumed)
         donor = claim.donor and address_of(claim.donor._assignment, claim.donor.machine.name)
         arguments = sent, self._poller.id, donor
@@ -174,7 +182,7 @@ class Link:
         finally:
             response.cancel()
             if output:
-                tokens = request.prompt + tuple(output)
+                tokens = marked(request.prompt + tuple(output), request.images)
                 keys = prefix_keys(tokens, self._assignment.config.weights, claim.prompt.keys)
                 self._ended.append((time.monotonic(), keys))
 

@@ -78,7 +78,9 @@ class Pool:
         """The serving workers that can hold the sequence. If none ever could, any may refuse it."""
         length = len(request.prompt) + len(request.resumed)
         is_too_long = max(self.rooms.values(), default=0) <= length
-        return [link for link in self.serving if link.room > length or is_too_long]
+        return [
+            link for link in self.serving if link.can_hold(request, -1 if is_too_long else length)
+        ]
 
     async def flush_cache(self) -> int:
         return sum(await asyncio.gather(*(link.flush_cache() for link in self.donors())))

@@ -92,6 +92,14 @@ class Ingress:
             async for piece in pieces:
                 yield piece
 
+    async def embed(self, request: Mapping[str, Any], ticket: str | None = None) -> Reply:
+        attach = functools.partial(self._tickets.attach, ticket)
+        return await handle_front.embed(self._service, request, attach)
+
+    async def rerank(self, request: Mapping[str, Any], ticket: str | None = None) -> Reply:
+        attach = functools.partial(self._tickets.attach, ticket)
+        return await handle_front.rerank(self._service, request, attach)
+
     async def abandon(self, ticket: str) -> None:
         self._tickets.abandon(ticket)
 

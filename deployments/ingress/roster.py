@@ -37,7 +37,9 @@ class Roster:
         """A node counts once it has said who it is."""
         live, drained = self._live or {}, self._ledger.drained
         return [
-            placement.Node(id, machine.name, live[id].memory_bytes, machine.name in drained)
+            placement.Node(
+                id, machine.name, live[id].memory_bytes, machine.name in drained, machine.has_extra
+            )
             for id, machine in self._ledger.machines.items()
             if id in live
         ]

@@ -1,6 +1,7 @@
 """Picks the worker with the least expected wait."""
 
 import bisect
+import math
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -30,10 +31,9 @@ def expected_wait_s(candidate: Candidate, max_tokens: int) -> float:
     crowding = min(max_tokens, TYPICAL_OUTPUT_TOKENS) * STEP_SHARE_PER_STREAM * streams
     in_line = max(0, streams - candidate.max_batch_size)
     queueing = TYPICAL_OUTPUT_TOKENS * in_line / candidate.max_batch_size
-    return (
-        prefill / candidate.prefill_tokens_per_s
-        + (crowding + queueing) / candidate.decode_tokens_per_s
-    )
+    # An encoder decodes nothing.
+    decoding = (crowding + queueing) / (candidate.decode_tokens_per_s or math.inf)
+    return prefill / candidate.prefill_tokens_per_s + decoding
 
 
 def choose(candidates: Sequence[Candidate], max_tokens: int) -> int:

@@ -294,7 +294,10 @@ class Supervisor:
                 if not is_current and is_wanted and link.state == "serving" and not others:
                     continue  # no other worker will ever have these weights
                 link.close_to_new_streams()
-                can_move = all(any(o.room > claim.length for o in others) for claim in link.claims)
+                can_move = all(
+                    any(o.can_hold(claim.request, claim.length) for o in others)
+                    for claim in link.claims
+                )
                 # A group's successor needs its Macs, and is where its streams go on.
                 if can_move or (
                     is_next and link.machines[1:] and pool.config.name in self._pending

@@ -4,10 +4,11 @@ import asyncio
 import hashlib
 import time
 from dataclasses import dataclass
+from typing import Any
 
 from deployments import placement
 from deployments.scaling import Demand
-from deployments.worker.model_supply import measure, measure_division
+from deployments.worker.model_supply import measure, measure_division, use_of_extra
 from servicer.config import ModelConfig
 from servicer.models.footprint import Division, Footprint
 from servicer.protocol.errors import UnavailableError
@@ -37,6 +38,7 @@ class Wish:
         self.demand = demand
         self.footprint: Footprint | None = None
         self.division: Division | None = None
+        self.extra: Any = None
         # Why the size is not known.
         self.fault = ""
         # By node.
@@ -85,6 +87,7 @@ class Wish:
             self.division,
             config.shards,
             frozenset(node for node, (at, _) in self._losses.items() if now < at + SHUN_FOR_S),
+            self.extra or "unused",
         )
 
     def close(self) -> None:
@@ -93,6 +96,7 @@ class Wish:
     async def _measure(self) -> None:
         while True:
             try:
+                self.extra = await asyncio.to_thread(use_of_extra, self.config)
                 footprint, shards = await measure(self.config), self.config.shards
                 self.division = None if shards == 1 else await measure_division(self.config)
                 if not self.division and shards not in ("auto", 1):
@@ -101,7 +105,7 @@ class Wish:
                         "the Hub does not tell their layers. Check the name and the connection."
                     )
                 self.footprint, self.fault = footprint, ""
-                if self.division or shards == 1:
+                if self.extra and (self.division or shards == 1):
                     return
             except Exception as error:
                 self.fault = str(error) or type(error).__name__

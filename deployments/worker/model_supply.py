@@ -12,7 +12,7 @@ import ray
 
 from deployments.nodes import Node, live_nodes, run_on, this_node_id
 from servicer.config import ModelConfig
-from servicer.models import copies, footprint, manifest, source, weight_files
+from servicer.models import copies, footprint, manifest, optics, source, tasks, weight_files
 from servicer.models.copies import Offer
 from servicer.models.footprint import Division, Footprint
 from servicer.models.hub import Progress
@@ -38,6 +38,15 @@ class Origin:
 
     manifest: Manifest
     holders: list[tuple[Node, Offer]]
+
+
+def use_of_extra(config: ModelConfig) -> str | None:
+    """None while the model's small files cannot be had, which the catalog reports. This blocks."""
+    with contextlib.suppress(UnavailableError):
+        if tasks.task_of(folder := source.fetch(config, weights=False)) != "generate":
+            return "needed"
+        return "wanted" if optics.could_see(folder) else "unused"
+    return None
 
 
 async def measure(config: ModelConfig) -> Footprint:

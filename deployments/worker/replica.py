@@ -172,7 +172,9 @@ class Worker:
         if request.prompt_id not in self._prompts:
             raise ReleasedError("The worker no longer has the prompt.")
         first, _ = self._prompts[request.prompt_id]
-        return dataclasses.replace(request, prompt=first.prompt, grammar=first.grammar)
+        return dataclasses.replace(
+            request, prompt=first.prompt, grammar=first.grammar, images=first.images
+        )
 
     async def _load(self) -> None:
         """If this Mac's files do not load, another's that differ from them may."""

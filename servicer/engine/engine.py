@@ -11,9 +11,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from servicer.config import ModelConfig
+from servicer.engine.encoder_loop import EncoderLoop
 from servicer.engine.execution import device
 from servicer.engine.execution.grammar import compile_grammar
 from servicer.engine.loop import Group, Loop
@@ -29,7 +28,8 @@ from servicer.models.manifest import has_files
 from servicer.models.source import download
 from servicer.models.tokenizer import load_tokenizer
 from servicer.protocol.backend import TokenRequest, Update
-from servicer.protocol.errors import FleetError, UnavailableError
+from servicer.protocol.errors import FleetError, PreconditionError, UnavailableError
+from servicer.protocol.images import marked
 from servicer.protocol.pieces import Donor, Opening
 from servicer.protocol.prefix_keys import CachedPrefixes, Tokens, prefix_keys
 from servicer.protocol.status import Load, WorkerState, WorkerStatus
@@ -71,8 +71,16 @@ class Engine:
             model = await asyncio.to_thread(_open, config, folders)
             files = await asyncio.to_thread(_version, config, folders[0], group)
             grants = self._grants_at_start = self._grants
-            options: Any = {"node": self._machine.name, "salt": config.weights, "grants": grants}
-            thread = EngineThread(lambda: Loop(model, folders, group=group, **options))
+            node = self._machine.name
+            thread = EngineThread(
+                lambda: (
+                    EncoderLoop(model, folders[0], node=node, grant=grants[0])
+                    if model.encoder
+                    else Loop(
+                        model, folders, node=node, salt=config.weights, grants=grants, group=group
+                    )
+                )
+            )
             await asyncio.wrap_future(thread.loaded)
             if not files or files != await asyncio.to_thread(_version, config, folders[0], group):
                 raise UnavailableError(f"The files of {config.model} changed while it was loading.")
@@ -149,6 +157,7 @@ class Engine:
             progress=self._progress,
             load=load,
             granted_bytes=sum(self.held),
+            takes_images=bool(self._thread and self._thread.takes_images),
         )
 
     async def generate(
@@ -159,6 +168,8 @@ class Engine:
     ) -> AsyncGenerator[Update, None]:
         """`donor` may have its opening. Once it `must_leave`, it ends with a ReleasedError."""
         thread = self._serving_thread()
+        if request.images and not thread.takes_images:
+            raise PreconditionError(f"On {self._machine.name}: {thread.note}")
         preparing = self._prepared.get(request.prompt_id)
         if preparing is None:
             preparing = asyncio.ensure_future(self._prepare(request))
@@ -199,7 +210,7 @@ class Engine:
         flushing = asyncio.wrap_future(self._thread.call(lambda loop: loop.scheduler.flush_cache()))
         while not (await asyncio.wait([flushing], timeout=BEAT_INTERVAL_S))[0]:
             self._serving_thread()
-        return flushing.result() + (await self.stock.flush() if self.stock else 0)
+        return int(flushing.result()) + (await self.stock.flush() if self.stock else 0)
 
     @property
     def cached(self) -> CachedPrefixes:
@@ -219,7 +230,7 @@ class Engine:
 
     async def _prepare(self, request: TokenRequest) -> Prepared:
         def prepare() -> Prepared:
-            prompt = np.array(request.prompt, np.int32)
+            prompt = marked(request.prompt, request.images)
             grammar = request.grammar and compile_grammar(self._grammar_tokenizer, request.grammar)
             return prompt, prefix_keys(prompt, self._config.weights), grammar or None
 

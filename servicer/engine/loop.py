@@ -67,7 +67,7 @@ class Loop:
         """Load the model, try it, and warm it up. A grant is all the memory for one shard."""
         self._served, self._group = model, group
         self.held = self._grants = grants
-        self._export_s = 0.0
+        self._export_s, self.takes_images, self._blindness = 0.0, False, model.blindness
         self._grammars: dict[int, Any] = {}
         config = model.config
         self.executor, self.traits, surveys = self._load(folders)
@@ -102,11 +102,12 @@ class Loop:
 
     @property
     def note(self) -> str:
-        """The fast paths that this model lacks."""
+        """What this model lacks here."""
         notes = (
             FALLBACK_NOTES[self.traits.decoding],
             NO_SPECULATION * (self._served.config.speculation and not self.traits.verifies),
             NOT_PORTABLE * (not self.traits.portable),
+            self._blindness and f"It takes no images: {self._blindness}.",
         )
         return " ".join(filter(None, notes))
 
@@ -154,7 +155,13 @@ class Loop:
     def _load(self, folders: list[Path]) -> tuple[Executor | Lead, Traits, list[survey.Survey]]:
         config, group, grant = self._served.config, self._group, self._grants[0]
         self._tell_followers()
-        weights = load_weights(folders, config, grant, group.part if group else None)
+        weights = load_weights(
+            folders, config, grant, group.part if group else None, self._served.optics
+        )
+        self.takes_images, self._blindness = (
+            bool(weights.sight),
+            self._blindness or weights.blindness,
+        )
         device.limit_pool(divide_grant(grant, weights.nbytes)[1])
         model, grammars = weights.model, self._grammars
         found = try_stage(model, config) if group else try_model(model, config.kv_cache_bits)
@@ -163,7 +170,9 @@ class Loop:
         if group:
             lead = Lead(group.ring, model, found, own, grammars, draft_model)
             return lead, lead.traits, lead.surveys
-        executor = Executor(found.model, found.layout, own.traits, grammars, draft_model)
+        executor = Executor(
+            found.model, found.layout, own.traits, grammars, draft_model, sight=weights.sight
+        )
         return executor, own.traits, [own]
 
     def _tell_followers(self) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from servicer.protocol.backend import Admission, FinishReason, TokenLogprob, Update
+from servicer.protocol.backend import Admission, FinishReason, TokenLogprob, Update, Vectors
 from servicer.protocol.errors import FleetError
 
 # A message through Ray costs as much CPU as several tokens, so tokens after the first wait.
@@ -20,6 +20,7 @@ class Mailbox:
         self._prompt_logprobs: tuple[TokenLogprob, ...] | None = None
         self._admission: Admission | None = None
         self._finish: FinishReason | None = None
+        self._vectors: Vectors | None = None
         self._error: FleetError | None = None
         self._drafted = self._accepted = 0
         self._next_flush = 0.0
@@ -36,7 +37,8 @@ class Mailbox:
             self._drafted += item.drafted
             self._accepted += item.accepted
             self._admission = item.admission or self._admission
-            self._finish = item.finish or self._finish
+            if item.finish:
+                self._finish, self._vectors = item.finish, item.vectors
             if item.prompt_logprobs is not None:
                 self._prompt_logprobs = item.prompt_logprobs
         if self._reader and (due := self._due()) != due_before and due is not None:
@@ -64,6 +66,7 @@ class Mailbox:
             finish=self._finish,
             drafted=self._drafted,
             accepted=self._accepted,
+            vectors=self._vectors,
         )
         self._drafted = self._accepted = 0
         if update.tokens:

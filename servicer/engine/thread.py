@@ -7,10 +7,11 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import mlx.core as mx
 
+from servicer.engine.encoder_loop import EncoderLoop
 from servicer.engine.loop import Loop
 from servicer.engine.scheduling.budget import KvCost, Traits
 from servicer.protocol.errors import FleetError, UnavailableError
@@ -32,10 +33,10 @@ LOOK_AGAIN_S = 0.05
 class EngineThread:
     """Makes the loop and then steps it. Other threads reach it through `call`."""
 
-    def __init__(self, make_loop: Callable[[], Loop]) -> None:
+    def __init__(self, make_loop: Callable[[], Loop | EncoderLoop]) -> None:
         self.loaded: Future[None] = Future()
         self.load = Load()
-        self.note, self.traits = "", Traits(KvCost(0))
+        self.note, self.traits, self.takes_images = "", Traits(KvCost(0)), False
         # Bytes, for each shard.
         self.held: tuple[int, ...] = ()
         self.least: tuple[int, ...] = ()
@@ -43,7 +44,7 @@ class EngineThread:
         self._listed_at = 0.0
         self._ending: str | None = None
         self._step_started: float | None = None
-        self._inbox: queue.SimpleQueue[Callable[[Loop], None]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Callable[[Any], None]] = queue.SimpleQueue()
         self._thread = threading.Thread(
             target=self._run, args=(make_loop,), name="mlx", daemon=True
         )
@@ -57,11 +58,11 @@ class EngineThread:
             return f"the engine has been stuck in one step for over {STUCK_AFTER_S:g} s"
         return self._ending
 
-    def call(self, function: Callable[[Loop], Result]) -> Future[Result]:
+    def call(self, function: Callable[[Any], Result]) -> Future[Result]:
         """Run `function` between two steps. The future never resolves if the engine has ended."""
         future: Future[Result] = Future()
 
-        def run(loop: Loop) -> None:
+        def run(loop: Loop | EncoderLoop) -> None:
             wanted = future.set_running_or_notify_cancel()
             result = function(loop)
             self.load = loop.scheduler.load()
@@ -77,11 +78,11 @@ class EngineThread:
         self._inbox.put(lambda loop: None)
         self._thread.join(timeout=10)
 
-    def _run(self, make_loop: Callable[[], Loop]) -> None:
+    def _run(self, make_loop: Callable[[], Loop | EncoderLoop]) -> None:
         self.loaded.set_running_or_notify_cancel()
         try:
             loop = make_loop()
-            self.note, self.traits = loop.note, loop.traits
+            self.note, self.traits, self.takes_images = loop.note, loop.traits, loop.takes_images
             self.held, self.least = loop.held, loop.least
             self.load = loop.scheduler.load()
         except Exception as error:
@@ -95,7 +96,7 @@ class EngineThread:
             mx.clear_cache()
             mx.clear_streams()
 
-    def _serve(self, loop: Loop) -> None:
+    def _serve(self, loop: Loop | EncoderLoop) -> None:
         try:
             while self._ending is None:
                 if not loop.scheduler.has_work:
@@ -117,14 +118,15 @@ class EngineThread:
         for sequence in loop.scheduler.sequences:
             sequence.send(UnavailableError(f"The request was cut short: {self._ending}."))
 
-    def _publish(self, loop: Loop) -> None:
-        index, now = loop.scheduler.index, time.monotonic()
-        is_due = now > self._listed_at + LIST_PREFIXES_EVERY_S or not loop.scheduler.has_work
-        if index.version != self.cached.version and is_due:
-            self.cached, self._listed_at = CachedPrefixes(index.version, index.keys()), now
+    def _publish(self, loop: Loop | EncoderLoop) -> None:
+        if isinstance(loop, Loop):
+            index, now = loop.scheduler.index, time.monotonic()
+            is_due = now > self._listed_at + LIST_PREFIXES_EVERY_S or not loop.scheduler.has_work
+            if index.version != self.cached.version and is_due:
+                self.cached, self._listed_at = CachedPrefixes(index.version, index.keys()), now
         self.load, self.held = loop.scheduler.load(), loop.held
 
-    def _wait_for_work(self) -> Callable[[Loop], None]:
+    def _wait_for_work(self) -> Callable[[Any], None]:
         try:
             return self._inbox.get(timeout=RELEASE_BUFFERS_AFTER_S)
         except queue.Empty:

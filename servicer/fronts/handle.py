@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
-from collections.abc import AsyncGenerator, Callable, Mapping
-from typing import Any
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from servicer.config import describe, unknown_key
+from servicer.fronts import retrieval
 from servicer.protocol.errors import InvalidRequestError
 from servicer.protocol.sampling import SamplingFields
 from servicer.requests.call import Call, Options
@@ -21,6 +22,7 @@ from servicer.text.parts import Reasoning, Text, ToolCall
 from servicer.text.prompts import Prompt, chat_prompt, text_prompt
 
 Reply = dict[str, Any]
+Asked = TypeVar("Asked", bound=BaseModel)
 OnOpen = Callable[[Request], None]
 
 JOINED_FIELDS = ("text", "reasoning", "tool_calls", "token_ids", "logprobs")
@@ -51,17 +53,30 @@ class HandleRequest(SamplingFields):
     chat_template_kwargs: dict[str, Any] | None = None
 
 
+class EncoderRequest(BaseModel):
+    model: str | None = None
+    request_id: str | None = None
+    truncate: bool = False
+
+
+class EmbedRequest(EncoderRequest):
+    inputs: Any
+    dimensions: int | None = None
+
+
+class RerankRequest(EncoderRequest):
+    query: str
+    documents: list[str] = Field(fail_fast=True)
+    top_n: int | None = None
+
+
 async def stream(
     service: Service, fields: Mapping[str, Any], on_open: OnOpen | None = None
 ) -> AsyncGenerator[Reply, None]:
     """Yield each new piece of the output. The last has a finish reason and the usage."""
-    request_id = fields.get("request_id") if isinstance(fields, Mapping) else None
-    with service.open("python", request_id if isinstance(request_id, str) else None) as request:
-        if on_open:
-            on_open(request)
-        service.catalog.require_model(fields)
-        asked = _parse(fields)
-        model = await service.catalog.get(asked.model)
+    with _opened(service, fields, on_open) as request:
+        asked = _parse(HandleRequest, fields)
+        model = await service.model(asked.model)
         names = {field.name for field in dataclasses.fields(Options)}
         options = Options(asked.given(), **asked.model_dump(include=names, exclude_none=True))
         prompt = await _prompt(asked, model)
@@ -84,12 +99,57 @@ async def generate(
     return whole
 
 
-def _parse(fields: Mapping[str, Any]) -> HandleRequest:
+async def embed(
+    service: Service, fields: Mapping[str, Any], on_open: OnOpen | None = None
+) -> Reply:
+    with _opened(service, fields, on_open) as request:
+        asked = _parse(EmbedRequest, fields)
+        vectors = await retrieval.embed(
+            service,
+            request,
+            asked.model,
+            asked.inputs,
+            dimensions=asked.dimensions,
+            truncate=asked.truncate,
+        )
+        return {**retrieval.summary(request), "vectors": vectors}
+
+
+async def rerank(
+    service: Service, fields: Mapping[str, Any], on_open: OnOpen | None = None
+) -> Reply:
+    with _opened(service, fields, on_open) as request:
+        asked = _parse(RerankRequest, fields)
+        ranked = await retrieval.rerank(
+            service,
+            request,
+            asked.model,
+            asked.query,
+            asked.documents,
+            top_n=asked.top_n,
+            truncate=asked.truncate,
+        )
+        return {**retrieval.summary(request), "results": list(map(dataclasses.asdict, ranked))}
+
+
+@contextlib.contextmanager
+def _opened(
+    service: Service, fields: Mapping[str, Any], on_open: OnOpen | None
+) -> Iterator[Request]:
+    request_id = fields.get("request_id") if isinstance(fields, Mapping) else None
+    with service.open("python", request_id if isinstance(request_id, str) else None) as request:
+        if on_open:
+            on_open(request)
+        service.catalog.require_model(fields)
+        yield request
+
+
+def _parse(kind: type[Asked], fields: Mapping[str, Any]) -> Asked:
     for key in fields if isinstance(fields, Mapping) else ():
-        if key not in HandleRequest.model_fields:
-            raise InvalidRequestError(unknown_key(str(key)[:100], HandleRequest.model_fields))
+        if key not in kind.model_fields:
+            raise InvalidRequestError(unknown_key(str(key)[:100], kind.model_fields))
     try:
-        return HandleRequest.model_validate(fields)
+        return kind.model_validate(fields)
     except ValidationError as error:
         raise InvalidRequestError(describe(error)[:1000]) from None
 

@@ -39,10 +39,11 @@ def status_report(service: Service, reader: Identity = OPERATOR) -> dict[str, An
 
 def _model(service: Service, name: str) -> dict[str, Any]:
     model = service.catalog.opened(name)
-    chat = model.optional_chat if model else None
+    chat, encoder = (model.optional_chat, model.encoder) if model else (None, None)
     return {
         "name": name,
         **asdict(service.model_health(name)),
+        **service.abilities(name),
         "format": chat.format.name if chat else None,
-        "warning": chat.warning if chat else "",
+        "warning": chat.warning if chat else encoder.warning if encoder else "",
     }

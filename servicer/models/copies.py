@@ -119,11 +119,15 @@ async def _copy(
     partial.mkdir(parents=True, exist_ok=True)
     sizes = {name: offer.sizes[name] for name in names}
     total, done = sum(sizes.values()), 0
-    missing = total - sum(path.stat().st_size for path in partial.iterdir() if path.name in sizes)
+    paths = {
+        name: partial.joinpath(*(step for step in name.split("/") if step != ".."))
+        for name in sizes
+    }
+    missing = total - sum(path.stat().st_size for path in paths.values() if path.exists())
     if missing > (free := shutil.disk_usage(partial).free):
         raise UnavailableError(f"{config.name} needs {missing:,} bytes of disk; {free:,} are free.")
     for name, size in sizes.items():
-        path = partial / Path(name).name
+        (path := paths[name]).parent.mkdir(exist_ok=True)
         with path.open("ab") as file:
             while (offset := file.tell()) < size and (chunk := await read(name, offset)):
                 await asyncio.to_thread(file.write, chunk)
@@ -141,9 +145,9 @@ async def _copy(
 
 
 def _offer(folder: Path, config: ModelConfig) -> Offer:
-    files = model_files(folder, config)
-    sizes = {path.name: path.stat().st_size for path in files}
-    digests = {path.name: digest(path) for path in files}
+    files = {str(path.relative_to(folder)): path for path in model_files(folder, config)}
+    sizes = {name: path.stat().st_size for name, path in files.items()}
+    digests = {name: digest(path) for name, path in files.items()}
     return Offer(str(folder), sizes, digests, folder.parent == shelf_of(config))
 
 

@@ -44,9 +44,9 @@ class ModelFacts:
 def read_facts(
     folder: Path, *, tokenizer_eos: Iterable[int | None] = (), max_context_length: int | None = None
 ) -> ModelFacts:
-    config = _read_json(folder / "config.json")
+    config = read_json(folder / "config.json")
     generation_path = folder / "generation_config.json"
-    generation = _read_json(generation_path) if generation_path.exists() else {}
+    generation = read_json(generation_path) if generation_path.exists() else {}
     sections = [*text_sections(config), config]
 
     vocab_size = _first_number(sections, VOCABULARY_KEYS)
@@ -79,13 +79,15 @@ def read_facts(
     )
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, kind: type = dict) -> Any:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise UnavailableError(f"{path} cannot be read: {error}") from None
-    if not isinstance(content, dict):
-        raise UnavailableError(f"{path} does not hold a JSON object.")
+    if not isinstance(content, kind):
+        raise UnavailableError(
+            f"{path} does not hold a JSON {'object' if kind is dict else 'array'}."
+        )
     return content
 
 

@@ -6,8 +6,9 @@ import math
 import sys
 from dataclasses import dataclass
 
+from servicer import extra
 from servicer.config import ModelConfig
-from servicer.models import copies, hub, manifest, source, weight_files
+from servicer.models import copies, hub, manifest, optics, source, tasks, weight_files
 from servicer.models.layers import LayerSizes, layer_sizes
 from servicer.protocol.errors import UnavailableError
 
@@ -19,6 +20,8 @@ KV_SHARE = 0.7
 POOL_SHARE = 0.05
 MAX_POOL_BYTES = 1024 * MIB
 LEAST_KV_BYTES = 64 * MIB
+# What an encoder has for a pass.
+PASS_BYTES = 256 * MIB
 # A model of this much more than its weights has room for conversations.
 COMFORT_SHARE = 0.2
 
@@ -88,6 +91,9 @@ def known_weight_bytes(config: ModelConfig) -> int:
 
 
 def footprint_of(config: ModelConfig, weight_bytes: int) -> Footprint:
+    if _is_encoder(config):
+        least = weight_bytes + PROCESS_BYTES + PASS_BYTES
+        return Footprint(least, least + int(weight_bytes * COMFORT_SHARE), takes_spare=False)
     least = grant_for(config.kv_cache_budget or LEAST_KV_BYTES, weight_bytes)
     return Footprint(least, least + int(weight_bytes * COMFORT_SHARE), not config.kv_cache_budget)
 
@@ -100,6 +106,9 @@ def division(config: ModelConfig) -> Division | None:
 
 
 def division_of(config: ModelConfig, weights: LayerSizes, draft_bytes: int) -> Division:
+    """An encoder counts as having no layers, so that it is never split."""
+    if _is_encoder(config):
+        weights = LayerSizes((), sum(weights.each) + weights.rest)
     weights = LayerSizes(weights.each, weights.rest + draft_bytes)
     caches = grant_for(config.kv_cache_budget or LEAST_KV_BYTES, 0) - PROCESS_BYTES
     if config.memory is None:
@@ -130,7 +139,12 @@ def local_weight_bytes(config: ModelConfig) -> int:
     if (folder := copies.local_folder(config)) is None:
         return 0
     on_disk = sum(path.stat().st_size for path in folder.glob(weight_files.WEIGHTS))
-    return weight_files.loaded_bytes(folder, float_bytes=_float_bytes(config)) or on_disk
+    sees = extra.has_extra() and optics.could_see(folder)
+    return weight_files.loaded_bytes(folder, float_bytes=_float_bytes(config), sees=sees) or on_disk
+
+
+def _is_encoder(config: ModelConfig) -> bool:
+    return tasks.local_task(config) in ("embed", "rerank")
 
 
 def _listed_weight_bytes(config: ModelConfig) -> int:

@@ -98,9 +98,10 @@ def weight_files(model: str, commit: str) -> dict[str, WeightFile]:
 
 def _snapshot(model: str, revision: str, patterns: list[str], **options: Any) -> Any:
     options.setdefault("tqdm_class", _reporting_bar(None, 0))
-    # Subfolders hold other formats of the same model.
+    # Subfolders hold other formats of the same model, but for those named like 1_Pooling.
+    others = ["[!0-9]*/*", "?[!_]*/*", "?/*", "*/*/*"]
     return huggingface_hub.snapshot_download(
-        model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], **options
+        model, revision=revision, allow_patterns=patterns, ignore_patterns=others, **options
     )
 
 

@@ -41,7 +41,11 @@ class Part:
         wanted = {*self.layers, *[None] * (self.layers.start == 0)}
         headers = self.manifest.headers
         needed = {file for file, _, layer in _tensors(headers, self.count) if layer in wanted}
-        return [name for name in self.manifest.sizes if name in needed or name not in headers]
+        return [
+            name
+            for name in self.manifest.sizes
+            if name in needed or not (name in headers or "/" in name)
+        ]
 
     @contextlib.contextmanager
     def as_whole_folder(self, folder: Path) -> Iterator[Path]:

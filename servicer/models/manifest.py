@@ -35,7 +35,11 @@ def from_hub(config: ModelConfig) -> Manifest:
     with contextlib.suppress(OSError, ValueError):
         return Manifest.model_validate_json(note.read_bytes())
     files = hub.weight_files(config.model, commit)
-    others = [path for path in source.model_files(folder, config) if path.name not in files]
+    others = [
+        path
+        for path in source.model_files(folder, config)
+        if path.parent == folder and path.name not in files
+    ]
     manifest = Manifest(
         sizes={p.name: p.stat().st_size for p in others} | {n: f.size for n, f in files.items()},
         digests={p.name: copies.digest(p) for p in others}

@@ -15,11 +15,13 @@ from servicer.protocol.errors import UnavailableError
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "*.model", "*.tiktoken")
 TEXT_FILES = ("*.json", "*.model", "*.tiktoken", "*.txt", "*.jinja")
+# The folders in which an embedding model has its pooling and its last layers.
+MODULES = "[0-9]_*"
 
 
 def file_patterns(config: ModelConfig, *, weights: bool) -> list[str]:
     code = ["*.py"] if config.trust_remote_code else []
-    return [*TEXT_FILES, *code, *([WEIGHTS] if weights else [])]
+    return [*TEXT_FILES, *code, *([WEIGHTS, f"{MODULES}/{WEIGHTS}"] if weights else [])]
 
 
 def model_files(folder: Path, config: ModelConfig) -> list[Path]:
@@ -27,7 +29,7 @@ def model_files(folder: Path, config: ModelConfig) -> list[Path]:
     patterns = file_patterns(config, weights=True)
     return sorted(
         path
-        for path in folder.iterdir()
+        for path in (*folder.iterdir(), *folder.glob(f"{MODULES}/*"))
         if path.is_file() and any(fnmatch.fnmatch(path.name, pattern) for pattern in patterns)
     )
 

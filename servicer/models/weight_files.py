@@ -37,18 +37,22 @@ def read_headers(folder: Path) -> Headers:
     return {path.name: _header(path)[1] for path in folder.glob(WEIGHTS)}
 
 
-def loaded_bytes(folder: Path, *, float_bytes: int | None) -> int:
-    """The size of the language model in memory."""
+def loaded_bytes(folder: Path, *, float_bytes: int | None, sees: bool = False) -> int:
+    """The size in memory of the language model, and if it `sees`, of its tower."""
     return sum(
         tensor_bytes(tensor, float_bytes)
         for tensors in read_headers(folder).values()
         for name, tensor in tensors.items()
-        if is_of_language_model(name)
+        if is_of_language_model(name) or (sees and is_of_tower(name))
     )
 
 
 def is_of_language_model(name: str) -> bool:
     return not _OTHER_SENSES.search(name)
+
+
+def is_of_tower(name: str) -> bool:
+    return not (is_of_language_model(name) or "audio" in name)
 
 
 def tensor_bytes(tensor: dict[str, Any], float_bytes: int | None) -> int:

@@ -4,15 +4,29 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
+from servicer.protocol.images import Image
 from servicer.protocol.sampling import Sampling
 from servicer.protocol.status import FleetStatus, Health
 
 FinishReason = Literal["stop", "length", "abort"]
+Vectors = NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True)
+class Inputs:
+    """For an encoder: a prompt that is several inputs, end to end."""
+
+    lengths: tuple[int, ...]
+    # How many tokens of each have the type of a pair's first text.
+    firsts: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class TokenRequest:
-    """One validated sequence to generate."""
+    """One validated sequence to generate, or a batch of inputs to encode."""
 
     # The same for all choices of a request.
     request_id: str
@@ -39,6 +53,9 @@ class TokenRequest:
     prompt_id: str = ""
     # Which weights the tokens are for, as a name can pass to others while a request runs.
     weights: str = ""
+    # In the order of the prompt.
+    images: tuple[Image, ...] = ()
+    inputs: Inputs | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +80,7 @@ class Admission:
 class Update:
     """Progress of one sequence. An empty update is a beat: the sequence is alive but waiting.
 
-    When `finish` is "stop", the last token is the stop token.
+    When `finish` is "stop", the last token is the stop token, or else it has vectors.
     """
 
     tokens: tuple[int, ...] = ()
@@ -77,6 +94,8 @@ class Update:
     # The draft tokens that were verified since the previous update, and those that were right.
     drafted: int = 0
     accepted: int = 0
+    # A row for each of an encoder's inputs: its vector, or a reranker's logit.
+    vectors: Vectors | None = None
 
 
 class Backend(Protocol):

@@ -49,6 +49,10 @@ class ReleasedError(UnavailableError):
     """A worker let go of a healthy stream, which can go on elsewhere."""
 
 
+class AbortedError(FleetError):
+    """Someone other than this client ended the request."""
+
+
 class InternalError(FleetError):
     """The request failed inside the server."""
 

@@ -5,6 +5,8 @@ from servicer.protocol.errors import InvalidRequestError
 MIB = 1 << 20
 
 BODY_BYTES = 16 * MIB
+# Where a model that takes images is served.
+BODY_WITH_IMAGES_BYTES = 64 * MIB
 JSON_DEPTH = 64
 JSON_VALUES = 1_000_000
 MESSAGES = 10_000
@@ -20,6 +22,16 @@ SCHEMA_CHOICES = 2000
 SCHEMA_COMPILE_S = 5  # of a processor's time
 SCHEMA_WAIT_S = 20
 SCHEMA_COMPILE_BYTES = 512 * MIB
+INPUTS = 2048  # to embed or to rerank
+INPUT_TOKENS = 1_000_000
+IMAGES = 100
+IMAGE_BYTES = 32 * MIB
+ALL_IMAGES_BYTES = 48 * MIB
+IMAGE_PIXELS = 50_000_000
+# A larger image is scaled down to this, or with `detail: low` to the next.
+SHOWN_IMAGE_PIXELS = 1920 * 1080
+SMALL_IMAGE_PIXELS = 512 * 512
+IMAGE_FETCH_S = 10
 REQUEST_ID_CHARACTERS = 256
 STALLED_READER_S = 120
 STORED_RESPONSES_BYTES = 256 * MIB

@@ -20,6 +20,8 @@ class Machine:
     name: str
     chip: str
     memory_bytes: int
+    # Whether mlx-fleet[all] is installed there.
+    has_extra: bool = False
 
 
 def place_name(machines: Iterable[Machine]) -> str:
@@ -76,6 +78,7 @@ class WorkerStatus:
     granted_bytes: int = 0
     # Empty unless it is split. `machine` is then that of the first.
     shards: tuple[ShardStatus, ...] = ()
+    takes_images: bool = False
 
     @property
     def machines(self) -> tuple[Machine, ...]:

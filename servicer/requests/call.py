@@ -8,7 +8,9 @@ from typing import Literal
 from servicer.text.catalog import ServedModel
 from servicer.text.prompts import Prompt
 
-Front = Literal["grpc", "completions", "chat", "responses", "messages", "python"]
+Front = Literal[
+    "grpc", "completions", "chat", "responses", "messages", "embeddings", "rerank", "python"
+]
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from servicer.protocol.backend import FinishReason, TokenLogprob, Update
+from servicer.protocol.backend import FinishReason, TokenLogprob, Update, Vectors
 from servicer.requests.trace import ChoiceTrace
 from servicer.text.parts import Part, Transcriber
 
@@ -27,6 +27,7 @@ class Delta:
     prompt_logprobs: tuple[TokenLogprob, ...] | None = None
     parts: tuple[Part, ...] = ()
     finish: Finish | None = None
+    vectors: Vectors | None = None
 
     @property
     def is_beat(self) -> bool:
@@ -51,6 +52,8 @@ class Choice:
 
     def read(self, update: Update) -> Delta:
         self._note_placement(update)
+        if update.vectors is not None:
+            return Delta(self.trace.index, finish=Finish("stop"), vectors=update.vectors)
         self.trace.drafted_tokens += update.drafted
         self.trace.accepted_tokens += update.accepted
         tokens, logprobs, self.is_diverted = update.tokens, update.logprobs, False

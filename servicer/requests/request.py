@@ -8,11 +8,11 @@ import time
 from collections import deque
 from collections.abc import Callable
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from servicer.protocol import limits
 from servicer.protocol.backend import Backend, TokenRequest
-from servicer.protocol.errors import FleetError, InternalError, UnavailableError
+from servicer.protocol.errors import AbortedError, FleetError, InternalError, UnavailableError
 from servicer.requests.call import Call
 from servicer.requests.causes import cause_of
 from servicer.requests.choice import Choice, Delta, Finish
@@ -138,7 +138,8 @@ class Request:
             return
         if self._watchdog:
             self._watchdog.cancel()
-        failure = self._error or (error if isinstance(error, Exception) else None)
+        is_fault = isinstance(error, Exception) and not isinstance(error, AbortedError)
+        failure: Any = self._error or (error if is_fault else None)
         self._stop("error" if failure else "abort")
         if failure:
             trace.error, trace.cause = type(failure).__name__, cause_of(failure)

@@ -22,6 +22,14 @@ MAX_LOGIT_BIAS = 100
 def token_requests(call: Call, caller: str) -> list[TokenRequest]:
     """One request for each choice, in the order of their indexes."""
     model, options = call.model, call.options
+    if model.encoder:
+        batch = TokenRequest(
+            new_request_id(), model.name, (), 0, caller=caller, weights=model.config.weights
+        )
+        return [
+            dataclasses.replace(batch, prompt=tuple(p.tokens), inputs=p.inputs)
+            for p in call.prompts
+        ]
     if call.n < 1:
         raise InvalidRequestError(f"n must be at least 1, not {call.n}.", "n")
     if not call.prompts:
@@ -66,6 +74,7 @@ def token_requests(call: Call, caller: str) -> list[TokenRequest]:
                 caller=caller,
                 prompt_id=prompt_id,
                 weights=model.config.weights,
+                images=tuple(prompt.images),
             )
             for choice in range(call.n)
         ]

@@ -1,15 +1,19 @@
 """The served models, with what the fronts need of each: its facts and its tokenizer."""
 
 import asyncio
+import contextlib
 import fnmatch
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from servicer.config import ModelConfig
+from servicer.models.encoder_tokenizer import EncoderTokenizer
 from servicer.models.facts import ModelFacts, read_facts
+from servicer.models.optics import NoSightError, Optics, open_optics
 from servicer.models.source import fetch
+from servicer.models.tasks import EncoderFacts, Task, read_encoder
 from servicer.models.tokenizer import Tokenizer, load_tokenizer
 from servicer.protocol.errors import FleetError, NotFoundError, PreconditionError, UnavailableError
 from servicer.protocol.status import Health
@@ -26,10 +30,21 @@ class ServedModel:
     optional_tokenizer: Tokenizer | None
     # None for a model without a chat template.
     optional_chat: ChatFormat | None = None
+    # Both are None for a model that generates.
+    encoder: EncoderFacts | None = None
+    encoder_tokenizer: EncoderTokenizer | None = None
+    # None for a model that takes no images. If its checkpoint could, `blindness` says why not.
+    optics: Optics | None = None
+    blindness: str = ""
+    image_hosts: Sequence[str] = ()
 
     @property
     def name(self) -> str:
         return self.config.name
+
+    @property
+    def task(self) -> Task:
+        return self.encoder.task if self.encoder else "generate"
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -48,19 +63,36 @@ class ServedModel:
 def open_model(config: ModelConfig) -> ServedModel:
     """Fetch and read everything but the weights. This blocks."""
     folder = fetch(config, weights=False)
-    try:
+    if encoder := read_encoder(folder, config):
+        facts, trusts = (
+            read_facts(folder, max_context_length=encoder.max_tokens),
+            config.trust_remote_code,
+        )
+        with _loading_tokenizer(config):
+            own = EncoderTokenizer(folder, encoder, trust_remote_code=trusts)
+        return ServedModel(config, facts, None, None, encoder, own)
+    with _loading_tokenizer(config):
         tokenizer = load_tokenizer(folder, trust_remote_code=config.trust_remote_code)
-    except FleetError:
-        raise
-    except Exception as error:
-        raise UnavailableError(f"The tokenizer of {config.model} does not load: {error}") from error
     chat, eos = None, set[int | None](tokenizer.eos_token_ids if tokenizer else ())
     if tokenizer and tokenizer.wrapper.has_chat_template:
         chat = find_chat_format(tokenizer)
         chat.prompter.template.check_variables(config.chat_template_kwargs)
         eos.update(map(tokenizer.token_id, chat.format.stop_tokens))
     facts = read_facts(folder, tokenizer_eos=eos, max_context_length=config.max_context_length)
-    return ServedModel(config, facts, tokenizer, chat)
+    try:
+        return ServedModel(config, facts, tokenizer, chat, optics=open_optics(folder))
+    except NoSightError as cause:
+        return ServedModel(config, facts, tokenizer, chat, blindness=str(cause))
+
+
+@contextlib.contextmanager
+def _loading_tokenizer(config: ModelConfig) -> Iterator[None]:
+    try:
+        yield
+    except FleetError:
+        raise
+    except Exception as error:
+        raise UnavailableError(f"The tokenizer of {config.model} does not load: {error}") from error
 
 
 class _Opening:

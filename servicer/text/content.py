@@ -1,16 +1,19 @@
-"""Reads a message's content, in any vendor's form, into text and what the model cannot read."""
+"""Reads a message's content, in any vendor's form, into text, images and other media."""
 
 import base64
+import itertools
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from servicer.protocol.errors import InvalidRequestError
 from servicer.text.fields import Json, objects, optional, required, unsupported
 from servicer.text.ignored import Ignored
+from servicer.text.template import image_mark
 
 _TEXT_KINDS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+_IMAGE_KINDS = ("image", "image_url", "input_image")
 _MEDIA_KINDS = {
-    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
     **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
     **dict.fromkeys(("video", "video_url", "input_video"), "video"),
     "container_upload": "file",
@@ -26,6 +29,13 @@ class Media(Ignored):
         return f"[{self.what.capitalize()} left out: this model reads only text.]"
 
 
+@dataclass(frozen=True, slots=True)
+class Picture(Media):
+    # An address, a data URL, base64 or bytes. Only a model that takes images looks at it.
+    source: str | bytes = ""
+    is_small: bool = False
+
+
 class Content(tuple[str | Ignored, ...]):
     """Content that has been read. None of its texts is empty."""
 
@@ -33,6 +43,16 @@ class Content(tuple[str | Ignored, ...]):
         """With a note in the place of each medium."""
         shown = (piece.note if isinstance(piece, Media) else piece for piece in self)
         return "\n".join(piece for piece in shown if isinstance(piece, str))
+
+    def marked(self, pictures: list[Picture]) -> str:
+        """Each image is added to those, and its mark stands in its place."""
+        texts = []
+        for is_picture, pieces in itertools.groupby(self, lambda piece: isinstance(piece, Picture)):
+            texts.append("" if is_picture else Content(pieces).text())
+            for picture in (piece for piece in pieces if isinstance(piece, Picture)):
+                texts.append(image_mark(len(pictures)))
+                pictures.append(picture)
+        return "".join(texts)
 
 
 def read_content(content: object, place: str) -> Content:
@@ -57,6 +77,8 @@ def _pieces(part: Json, place: str) -> Iterator[str | Ignored]:
         yield optional(part, "text", str, place)
     elif kind == "refusal":
         yield optional(part, "refusal", str, place)
+    elif kind in _IMAGE_KINDS:
+        yield _picture(part, place)
     elif kind in _MEDIA_KINDS:
         yield Media(_MEDIA_KINDS[kind], place)
     elif kind == "file":
@@ -77,6 +99,18 @@ def _pieces(part: Json, place: str) -> Iterator[str | Ignored]:
         raise unsupported(kind, f"{place}.type", "No kind of content has that name.")
 
 
+def _picture(part: Json, place: str) -> Picture:
+    inner = part.get("image_url") or part.get("source") or part.get("image")
+    fields = {**part, **inner} if isinstance(inner, dict) else {**part, "data": inner}
+    source = fields.get("url") or fields.get("data")
+    return Picture(
+        "image",
+        place,
+        source if isinstance(source, str | bytes) else "",
+        fields.get("detail") == "low",
+    )
+
+
 def _document(source: Json, place: str) -> Iterator[str | Ignored]:
     kind, at = source.get("type"), f"{place}.source"
     if kind == "text":
@@ -93,7 +127,10 @@ def _file(file: Json, place: str) -> Iterator[str | Ignored]:
     yield optional(file, "filename", str, place)
     data = optional(file, "file_data", str, place)
     head = _TEXT_FILE.match(data, endpos=200)
-    yield _decoded(data[head.end() :], place) if head else Media("file", place)
+    if data.startswith("data:image/"):
+        yield Picture("image", place, data)
+    else:
+        yield _decoded(data[head.end() :], place) if head else Media("file", place)
 
 
 def _decoded(data: str, place: str) -> str:

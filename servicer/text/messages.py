@@ -5,7 +5,8 @@ import re
 
 from servicer.protocol import limits
 from servicer.protocol.errors import InvalidRequestError
-from servicer.text.content import Content, Media, read_content
+from servicer.text.catalog import ServedModel
+from servicer.text.content import Content, Media, Picture, read_content
 from servicer.text.fields import Json, objects, optional, required, unsupported
 from servicer.text.ignored import Ignored
 
@@ -15,37 +16,54 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 
 
-def read_messages(messages: object, ignored: list[Ignored], *, has_tools: bool) -> list[Json]:
+def read_messages(
+    messages: object, ignored: list[Ignored], model: ServedModel, *, has_tools: bool
+) -> tuple[list[Json], list[Picture]]:
     """Messages whose content is a string and whose tool calls have objects as arguments.
 
-    Media become a note to the model. An agent sends them again in every later turn, so a refusal
-    would end its session. Only a plain question that would go unread is refused.
+    Media that the model cannot read become a note to it. An agent sends them again in every later
+    turn, so a refusal would end its session. Only a plain question that would go unread is refused.
     """
     if not messages:
         raise InvalidRequestError("messages must hold at least one message.", "messages")
     if isinstance(messages, list):
         limits.require_at_most(len(messages), limits.MESSAGES, "messages", "messages")
-    result, question = [], Content()
+    result, pictures, question = [], list[Picture](), list[Ignored]()
     for message, place in objects(messages, "messages"):
         content = _content(message, place)
-        result.append(_message(message, content.text(), place))
-        ignored += (piece for piece in content if isinstance(piece, Ignored))
+        result.append(
+            _message(message, content.marked(pictures) if model.optics else content.text(), place)
+        )
+        unread = [
+            p
+            for p in content
+            if isinstance(p, Ignored) and not (model.optics and isinstance(p, Picture))
+        ]
+        ignored += unread
         if message["role"] in ("user", "tool"):
-            question = content if message["role"] == "user" else Content()
+            question = unread if message["role"] == "user" else []
     for piece in () if has_tools else question:
         if isinstance(piece, Media):
+            cause = "This model reads only text: no images, audio, video or files."
+            if model.optics:
+                cause = "This model reads only text and images."
+            elif model.blindness and isinstance(piece, Picture):
+                cause = f"This model takes no images here: {model.blindness}."
             raise InvalidRequestError(
-                f"The {piece.what} at {piece.place} is refused. This model reads only text: no "
-                "images, audio, video or files.",
-                piece.place,
+                f"The {piece.what} at {piece.place} is refused. {cause}", piece.place
             )
-    return result
+    return result, pictures
 
 
 def _content(message: Json, place: str) -> Content:
-    beside = {"images": "image", "audio": "audio"}
-    media = (Media(what, f"{place}.{key}") for key, what in beside.items() if message.get(key))
-    return Content((*read_content(message.get("content"), f"{place}.content"), *media))
+    """Ollama's clients put images beside the content."""
+    given = message.get("images") or ()
+    images = (
+        Picture("image", f"{place}.images", source if isinstance(source, str | bytes) else "")
+        for source in (given if isinstance(given, list | tuple) else [given])
+    )
+    audio = [Media("audio", f"{place}.audio")] * bool(message.get("audio"))
+    return Content((*read_content(message.get("content"), f"{place}.content"), *images, *audio))
 
 
 def _message(message: Json, content: str, place: str) -> Json:

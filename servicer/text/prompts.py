@@ -8,7 +8,9 @@ from typing import Any
 
 from servicer.models.tokenizer import SLICE_CHARACTERS
 from servicer.protocol import limits
+from servicer.protocol.backend import Inputs
 from servicer.protocol.errors import ContextLengthError, InvalidRequestError
+from servicer.protocol.images import Image
 from servicer.text.boundaries import find_boundaries
 from servicer.text.catalog import ServedModel
 from servicer.text.chat_format import Thinking, place_after
@@ -17,6 +19,7 @@ from servicer.text.enforcing import enforceable_answer, enforceable_arguments
 from servicer.text.fields import Json, expect
 from servicer.text.grammar import Reply, reply_grammar, text_grammar
 from servicer.text.ignored import Ignored
+from servicer.text.images import ReadImage, read_images, spread_out
 from servicer.text.infill import infill_tokens
 from servicer.text.markup import Markup, Place, Spacing
 from servicer.text.messages import read_messages
@@ -44,6 +47,8 @@ class Prompt:
     # These end the output, beside the model's own.
     stop_token_ids: frozenset[int] = frozenset()
     ignored: Sequence[Ignored] = ()
+    images: Sequence[Image] = ()
+    inputs: Inputs | None = None
 
 
 async def text_prompt(
@@ -97,15 +102,17 @@ async def chat_prompt(
     stops = _read_stop(stop)
     ignored: list[Ignored] = []
 
+    given, images = await _read_chat(model, messages, ignored, has_tools=bool(tools))
+
     def prepare() -> tuple[Prompt, Markup, Reply]:
         toolset = read_tools(tools, tool_choice, ignored, parallel=parallel_tool_calls)
         prompter = model.chat.prompter
-        asked = Chat(
-            read_messages(messages, ignored, has_tools=bool(tools)),
-            toolset.definitions,
-            _variables(model, thinking, chat_template_kwargs),
-            add_generation_prompt and not continue_final_message,
-            continue_final_message,
+        asked = replace(
+            given,
+            tools=toolset.definitions,
+            variables=_variables(model, thinking, chat_template_kwargs),
+            add_generation_prompt=add_generation_prompt and not continue_final_message,
+            continue_final_message=continue_final_message,
         )
         chat, rendered = prompter.prompt(asked)
         _refuse_if_far_too_long(model, rendered)
@@ -116,8 +123,18 @@ async def chat_prompt(
         thinks_anyway = markup.begins_in == "thought" or model.chat.format.channels
         if thinking.on is False and thinks_anyway:
             ignored.append(Ignored("thinking off", "this model always thinks"))
-        prompt = Prompt(tokens, find_boundaries(prompter.template, chat, rendered, tokens))
-        return prompt, markup, _reply(model, chat, markup, rendered)
+        boundaries, placed = (
+            find_boundaries(prompter.template, chat, rendered, tokens),
+            list[Image](),
+        )
+        if images:
+            shown = [images[number] for number in prompter.template.order_of_images(chat)]
+            tokens, boundaries, placed = spread_out(model, tokens, boundaries, shown)
+        return (
+            Prompt(tokens, boundaries, images=placed),
+            markup,
+            _reply(model, chat, markup, rendered),
+        )
 
     prompt, markup, reply = await asyncio.to_thread(prepare)
     grammar = None
@@ -146,15 +163,16 @@ async def count_chat_tokens(
 ) -> tuple[int, list[Ignored]]:
     """The length of the prompt that `chat_prompt` makes, even if the model cannot hold it."""
     ignored: list[Ignored] = []
+    given, images = await _read_chat(model, messages, ignored, has_tools=bool(tools))
 
     def count() -> int:
         prompter = model.chat.prompter
-        asked = Chat(
-            read_messages(messages, ignored, has_tools=bool(tools)),
-            read_tools(tools, tool_choice, ignored).definitions,
-            _variables(model, thinking, chat_template_kwargs),
-            not continue_final_message,
-            continue_final_message,
+        asked = replace(
+            given,
+            tools=read_tools(tools, tool_choice, ignored).definitions,
+            variables=_variables(model, thinking, chat_template_kwargs),
+            add_generation_prompt=not continue_final_message,
+            continue_final_message=continue_final_message,
         )
         _, rendered = prompter.prompt(asked)
         if _is_long(model, rendered):
@@ -163,7 +181,20 @@ async def count_chat_tokens(
                 return estimate
         return len(prompter.template.encode(rendered))
 
-    return await asyncio.to_thread(count), ignored
+    of_images = sum(length - 1 for image in images for length in image.spelling.runs)
+    return await asyncio.to_thread(count) + of_images, ignored
+
+
+async def _read_chat(
+    model: ServedModel, given: list[Json], ignored: list[Ignored], *, has_tools: bool
+) -> tuple[Chat, list[ReadImage]]:
+    reading = functools.partial(read_messages, given, ignored, model, has_tools=has_tools)
+    messages, pictures = await asyncio.to_thread(reading)
+    if not (model.optics and pictures):
+        return Chat(messages), []
+    images = await read_images(model, pictures, ignored)
+    texts, placeholder = [image.spelling.text for image in images], model.optics.family.placeholder
+    return Chat(messages, images=texts, image_placeholder=placeholder), images
 
 
 async def _grammar(model: ServedModel, reply: Reply, ignored: list[Ignored]) -> str:

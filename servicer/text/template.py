@@ -2,8 +2,9 @@
 
 import inspect
 import re
+import secrets
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from servicer.models.tokenizer import Tokenizer, well_formed
@@ -18,6 +19,13 @@ INSERT = "\ufdd1"
 # The content of a message that only a template's rules ask for.
 FILLER = "\ufdd2"
 _OWN_CHARACTERS = re.compile(f"[{SHIELD}{INSERT}{FILLER}]")
+# No client can spell an image's mark, and no template changes it.
+_MARK = f"image{secrets.token_hex(12)}n"
+_IMAGE_MARK = re.compile(rf"({_MARK}(\d+)x)")
+
+
+def image_mark(number: int) -> str:
+    return f"{_MARK}{number}x"
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +47,9 @@ class Chat:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     inserts: Sequence[Insert] = ()
+    # What each image's mark becomes, and what the template itself writes for an image.
+    images: Sequence[str] = ()
+    image_placeholder: str = ""
 
 
 class Template:
@@ -72,16 +83,20 @@ class Template:
     def render(self, chat: Chat) -> str:
         """The prompt, with its shields still in it."""
         options = {"continue_final_message": True} if chat.continue_final_message else {}
+        messages = chat.messages
+        if chat.images and self._writes_images(chat.image_placeholder):
+            messages = list(map(_with_image_parts, messages))
         try:
             rendered = self._wrapper.apply_chat_template(
-                list(map(_in_parts, chat.messages)) if self._wants_parts else chat.messages,
+                list(map(_in_parts, messages)) if self._wants_parts else messages,
                 tools=list(chat.tools) or None,
                 add_generation_prompt=chat.add_generation_prompt,
                 tokenize=False,
                 **options,
                 **chat.variables,
             )
-            return self._filler.sub("", _with_inserts(well_formed(rendered), chat.inserts))
+            rendered = self._filler.sub("", _with_inserts(well_formed(rendered), chat.inserts))
+            return _with_images(rendered, chat) if chat.images else rendered
         except Exception as error:  # a template is a program, and can raise anything
             raise InvalidRequestError(
                 f"The model's chat template refuses this conversation: {error!s:.300}", "messages"
@@ -92,6 +107,16 @@ class Template:
             return self.render(chat)
         except InvalidRequestError:
             return ""
+
+    def order_of_images(self, chat: Chat) -> list[int]:
+        """A template may move a message, or show it twice."""
+        marks = [image_mark(number) for number in range(len(chat.images))]
+        return [int(n) for _, n in _IMAGE_MARK.findall(self.render(replace(chat, images=marks)))]
+
+    def _writes_images(self, placeholder: str) -> bool:
+        parts = [{"type": "image"}, {"type": "text", "text": "probehello"}]
+        rendered = self.try_render(Chat([{"role": "user", "content": parts}]))
+        return rendered.count(placeholder) == 1 and "probehello" in rendered
 
     def encode(self, rendered: str) -> list[int]:
         """A special token that the client has spelt is encoded as plain text."""
@@ -136,6 +161,23 @@ def _in_parts(message: Json) -> Json:
     return (
         {**message, "content": [{"type": "text", "text": text}]} if type(text) is str else message
     )
+
+
+def _with_image_parts(message: Json) -> Json:
+    """Each mark follows its image as a part of its own. In other roles, templates drop images."""
+    text = message["content"]
+    if message["role"] != "user" or type(text) is not str or _MARK not in text:
+        return message
+    parts: list[Json] = []
+    for number, piece in enumerate(_IMAGE_MARK.split(text)):
+        parts += [{"type": "image"}] * (number % 3 == 1)
+        parts += [{"type": "text", "text": piece}] * (number % 3 < 2 and piece != "")
+    return {**message, "content": parts}
+
+
+def _with_images(rendered: str, chat: Chat) -> str:
+    written = rf"(?:{re.escape(chat.image_placeholder)}(\s*))?{_MARK}(\d+)x"
+    return re.sub(written, lambda found: chat.images[int(found[2])] + (found[1] or ""), rendered)
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:

@@ -24,7 +24,7 @@ class Api:
         self.openai = openai.OpenAI(base_url=f"{server.url}/v1", **strict)
         self.anthropic = anthropic.Anthropic(base_url=server.url, **strict)
         self.http = httpx.Client(base_url=server.url, timeout=60, trust_env=False)
-        self.tokenizer = server.run(self.service.catalog.get(None)).tokenizer
+        self.tokenizer = server.run(self.service.catalog.get(None)).optional_tokenizer
 
     def script(self, *items, chunk=3):
         """Play the items and then EOS. Text goes out a few tokens at a time."""

@@ -42,7 +42,10 @@ def chat(
     """Talk to a model that the fleet serves."""
     opening = [{"role": "system", "content": system}] if system else []
     with connected(url) as client:
-        served = [entry["name"] for entry in fetch_report(client)["models"]]
+        listed = sorted(
+            fetch_report(client)["models"], key=lambda m: m.get("task") in ("embed", "rerank")
+        )
+        served = [entry["name"] for entry in listed]
         if model and model not in served:
             raise EndpointError(f"{model!r} is not served. Served models: {', '.join(served)}.")
         options = {

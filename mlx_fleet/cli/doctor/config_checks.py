@@ -1,6 +1,7 @@
 """The doctor's checks of a config against this machine and its cluster."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from mlx_fleet.cli.commands.options import DEFAULT_RAY_PORT
 from mlx_fleet.cli.commands.up import listening_endpoints
@@ -9,9 +10,13 @@ from mlx_fleet.cli.doctor.finding import Finding
 from mlx_fleet.cli.doctor.fit_checks import check_fit, gib
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node.network import LOOPBACK, check_free_ports
+from servicer import extra
 from servicer.config import ConfigError, ModelConfig
 from servicer.keys import configured_keys
 from servicer.protocol.errors import FleetError
+
+if TYPE_CHECKING:
+    from servicer.text.catalog import ServedModel
 
 # macOS ends a GPU dispatch after about 5 s, and a chunk's time is only an estimate.
 SAFE_CHUNK_S = 2.0
@@ -72,6 +77,9 @@ def _models(models: list[ModelConfig], *, as_head: bool) -> Iterator[Finding]:
             if source.is_folder(config.model):
                 source.fetch(config, weights=True)
             model = open_model(config)
+            if model.encoder:
+                yield _encoder(model, has_weights=has_weights)
+                continue
             build_model(model.facts.folder, config)
         except FleetError as error:
             yield Finding("fail", "Model", str(error), "Correct `model` in the config.")
@@ -84,8 +92,25 @@ def _models(models: list[ModelConfig], *, as_head: bool) -> Iterator[Finding]:
             yield Finding("warn", "Format", f"{config.name}: {chat.warning}", remedy)
         else:
             yield Finding("ok", "Format", f"{config.name} has the {chat.format.name} format.")
+        if model.blindness:
+            yield Finding("warn", "Model", f"{config.name} takes no images: {model.blindness}.")
         checked = "loads" if has_weights else "knows the architecture of"
         yield Finding("ok", "Model", f"mlx-lm {checked} {config.name}.")
+
+
+def _encoder(model: "ServedModel", *, has_weights: bool) -> Finding:
+    from servicer.engine.execution.encoder import Encoder
+
+    assert model.encoder
+    if not extra.has_extra():
+        message = f"{model.name} needs the extra, so this Mac would not run it."
+        return Finding("warn", "Model", message, f"On a Mac that is to run it, {extra.ADVICE}.")
+    if has_weights:
+        Encoder(model.facts.folder, model.config, model.encoder)
+    message = f"{model.name} can {model.task}, up to {model.encoder.max_tokens} tokens an input."
+    return Finding(
+        "warn" if model.encoder.warning else "ok", "Model", message, model.encoder.warning
+    )
 
 
 def _gpu_hazards(models: list[ModelConfig], memory: int) -> Iterator[Finding]:

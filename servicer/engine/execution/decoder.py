@@ -9,6 +9,7 @@ from mlx_lm.generate import BatchGenerator
 from servicer.engine.execution import caches, device, unpadded
 from servicer.engine.execution.caches import Cache
 from servicer.engine.execution.row import Row
+from servicer.engine.execution.vision import positions
 from servicer.engine.scheduling.budget import Traits
 
 # Parts of a cache that no logit depends on stay lazy, and each step adds a buffer to them.
@@ -66,8 +67,9 @@ class _Passes:
             self.apart_for -= 1
         elif self._regroups:
             unpadded.regroup(cache)
-        # In float32, so that no row's rounding depends on its neighbours' sampling.
-        logits = self._model(inputs, cache=cache)[:, -1].astype(mx.float32)
+        with positions.shifted([row.shift for row in self._rows.values()]):
+            # In float32, so that no row's rounding depends on its neighbours' sampling.
+            logits = self._model(inputs, cache=cache)[:, -1].astype(mx.float32)
         self._count += 1
         if self._count % EVALUATE_STATE_EVERY == 0:
             mx.async_eval([leaf.state for leaf in caches.leaves(cache)])

@@ -14,6 +14,7 @@ from servicer.engine.execution.caches import Cache, Checkpoint, Layout, Span
 from servicer.engine.execution.decoder import BatchDecoder, Decoder, SingleDecoder
 from servicer.engine.execution.draft_model import DraftModel
 from servicer.engine.execution.row import Row
+from servicer.engine.execution.vision.sight import Sight
 from servicer.engine.scheduling.budget import Traits
 from servicer.engine.scheduling.step import (
     Decoded,
@@ -47,6 +48,7 @@ class Executor:
         grammars: Mapping[int, Any],
         draft_model: DraftModel | None = None,
         choose: verifying.Choose | None = None,
+        sight: Sight | None = None,
     ) -> None:
         """`grammars` has the compiled grammar of each sequence that needs one.
 
@@ -57,7 +59,7 @@ class Executor:
         self._layout = layout
         self._traits = traits
         self._grammars = grammars
-        self._draft_model = draft_model
+        self._draft_model, self._sight = draft_model, sight
         self._prefilling: dict[int, Cache] = {}
         # The sequences that have no token in their cache.
         self._blank: set[int] = set()
@@ -94,6 +96,10 @@ class Executor:
                 with self._guarded([restore.sequence], result):
                     self._restore(restore, step.checkpoints)
         started = time.monotonic()
+        if (look := step.look) and look.sequence not in result.failed:
+            assert self._sight
+            with self._guarded([look.sequence], result):
+                result.has_seen = self._sight.look(look)
         prefills = [prefill for prefill in step.prefills if prefill.sequence not in result.failed]
         for group in [prefills] if prefills and self._traits.packs else ([p] for p in prefills):
             with self._guarded([prefill.sequence for prefill in group], result):
@@ -201,6 +207,8 @@ class Executor:
         self._blank.difference_update(sequences)
         if self._draft_model:
             self._draft_model.release(sequences)
+        if self._sight:
+            self._sight.release(sequences)
         for sequence in sequences:
             self._prefilling.pop(sequence, None)
         for number, block in list(self._blocks.items()):
@@ -222,6 +230,8 @@ class Executor:
         rows = [self._prefilling[prefill.sequence] for prefill in group]
         if group[1:]:
             unpadded.run_packed(self._model, rows, [prefill.tokens for prefill in group])
+        elif self._sight and group[0].images:
+            self._sight.prefill(self._model, rows[0], group[0])
         else:
             # The logits stay lazy, and cost nothing unless they are read.
             (prefill,) = group

@@ -15,9 +15,12 @@ from servicer.engine.execution import device
 from servicer.engine.execution.sharding.stage import Stage
 from servicer.engine.execution.sharding.wiring import NoChainError
 from servicer.engine.execution.trial import PROMPTS
+from servicer.engine.execution.vision.sight import Sight
+from servicer.engine.execution.vision.tower import Tower
 from servicer.models import architecture, copies, manifest, source, weight_files
-from servicer.models.footprint import PROCESS_BYTES, known_layer_sizes
+from servicer.models.footprint import LEAST_KV_BYTES, PROCESS_BYTES, grant_for, known_layer_sizes
 from servicer.models.layers import Part
+from servicer.models.optics import Optics
 from servicer.protocol.errors import UnavailableError
 
 
@@ -26,10 +29,17 @@ class Weights:
     model: Any
     draft_model: Any | None
     nbytes: int
+    # None for a model that takes no images. If its checkpoint could, `blindness` says why not.
+    sight: Sight | None = None
+    blindness: str = ""
 
 
 def load_weights(
-    folders: list[Path], config: ModelConfig, grant: int, part: Part | None = None
+    folders: list[Path],
+    config: ModelConfig,
+    grant: int,
+    part: Part | None = None,
+    optics: Optics | None = None,
 ) -> Weights:
     """There is a folder for the model, and one for its draft model if it has one."""
     if part:
@@ -47,13 +57,24 @@ def load_weights(
             f"{PROCESS_BYTES:,}, and it may use {grant:,} here. "
             "Choose a smaller or more quantised model."
         )
+    sight, blindness = None, "a split model never does" * bool(optics and part)
+    if optics and not part:
+        try:
+            tower = Tower(optics, models[0], device.dtype_for(config.dtype))
+            size = sum(array.nbytes for array in tower.parameters)
+            if grant_for(LEAST_KV_BYTES, nbytes + size) > grant:
+                raise MemoryError(f"it takes {size:,} bytes, and there is no room for them")
+            sight, nbytes = Sight(tower, models[0]), nbytes + size
+            parameters.append(tower.parameters)
+        except Exception as error:
+            blindness = f"its vision tower does not load: {error!s:.300}"
     device.wire_memory(config.name, config.wired_memory, nbytes)
     device.limit_pool(0)
     # One at a time, so that a conversion never holds two copies of many.
     tree_map(mx.eval, parameters)
     if part:
         check_stage(models[0], folders[0], config)
-    return Weights(models[0], next(iter(models[1:]), None), nbytes)
+    return Weights(models[0], next(iter(models[1:]), None), nbytes, sight, blindness)
 
 
 def check_splits(config: ModelConfig) -> None:

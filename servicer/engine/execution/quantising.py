@@ -27,10 +27,10 @@ class QuantisingModel:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
-    def __call__(self, inputs: mx.array, cache: Cache) -> Any:
+    def __call__(self, inputs: mx.array, cache: Cache, **options: Any) -> Any:
         pairs = zip(caches.leaves(cache), self._chosen, strict=True)
         stand_ins = (_StandIn(leaf, self._bits) if chosen else leaf for leaf, chosen in pairs)
-        return self._model(inputs, cache=caches.with_leaves(cache, stand_ins))
+        return self._model(inputs, cache=caches.with_leaves(cache, stand_ins), **options)
 
 
 class _StandIn:

@@ -8,6 +8,7 @@ import mlx.core as mx
 from servicer.engine.execution import device, sampling
 from servicer.engine.execution.grammar import GrammarCursor
 from servicer.engine.scheduling.step import Decoded, Join
+from servicer.protocol.images import position_shift
 
 
 class Row:
@@ -17,6 +18,7 @@ class Row:
         # The next step's input, the output that has been read, and the number of logits.
         self.last = mx.array((join.output or request.prompt)[-1:], mx.uint32)
         self.output, self.width = list(join.output), 0
+        self.shift = position_shift(request.images, len(request.prompt))
         self._first_position = self._position = len(join.output)
         self._penalties = None
         if sampling.Penalties.needed(request.sampling):

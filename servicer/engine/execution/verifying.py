@@ -14,6 +14,7 @@ import mlx.core as mx
 from servicer.engine.execution import caches, unpadded
 from servicer.engine.execution.caches import Cache, Checkpoint, Layout
 from servicer.engine.execution.row import Row
+from servicer.engine.execution.vision import positions
 from servicer.engine.scheduling.step import Decoded
 
 # Calls a function that needs tokens. In a split model the first shard does, and tells the others.
@@ -41,13 +42,15 @@ def verify(model: Any, layout: Layout, attempts: list[Attempt], choose: Choose) 
     """Several attempts need a model that packs."""
     inputs = [(attempt.row.output[-1], *attempt.draft) for attempt in attempts]
     earlier = None if layout.rewinds else layout.checkpoint(attempts[0].cache)
-    if attempts[1:]:
-        logits = unpadded.run_packed(model, [attempt.cache for attempt in attempts], inputs)
-    else:
-        logits = model(mx.array(inputs), cache=attempts[0].cache)[0]
-    counts = choose(lambda: _judge(attempts, logits))
-    for attempt, tokens, kept in zip(attempts, inputs, counts, strict=True):
-        attempt.cache = keep_first(model, layout, attempt.cache, tokens, kept, earlier)
+    lines = [a.row.shift for a in attempts for _ in range(1 + len(a.draft) * bool(attempts[1:]))]
+    with positions.shifted(lines):
+        if attempts[1:]:
+            logits = unpadded.run_packed(model, [attempt.cache for attempt in attempts], inputs)
+        else:
+            logits = model(mx.array(inputs), cache=attempts[0].cache)[0]
+        counts = choose(lambda: _judge(attempts, logits))
+        for attempt, tokens, kept in zip(attempts, inputs, counts, strict=True):
+            attempt.cache = keep_first(model, layout, attempt.cache, tokens, kept, earlier)
     caches.evaluate([layer for attempt in attempts for layer in attempt.cache])
 
 

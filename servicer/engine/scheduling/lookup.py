@@ -12,7 +12,8 @@ class Lookup:
     """Each token is one character of a string, which Python searches quickly."""
 
     def __init__(self, tokens: Tokens) -> None:
-        self._text = tokens.astype("<u4").tobytes().decode("utf-32-le", "surrogatepass")
+        # An image's tokens are negative.
+        self._text = tokens.clip(0).astype("<u4").tobytes().decode("utf-32-le", "surrogatepass")
         # How many of the last tokens occurred before, and where the token after them is.
         self.matched = self._place = 0
         self._search()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from servicer.engine.scheduling.budget import GROWTH_TOKENS, Traits
 from servicer.engine.scheduling.prefix_index import PrefixIndex
-from servicer.engine.scheduling.sequence import Sequence, common_prefix
+from servicer.engine.scheduling.sequence import Sequence, common_prefix, for_client
 from servicer.engine.scheduling.speculation import MAX_DRAFT_TOKENS, Speculator
 from servicer.engine.scheduling.speed import MIN_CHUNK_TOKENS, ChunkSizer, DecodeSpeed, PrefillPace
 from servicer.engine.scheduling.step import (
@@ -16,6 +16,7 @@ from servicer.engine.scheduling.step import (
     Forget,
     Join,
     KeepCheckpoint,
+    Look,
     Move,
     Prefill,
     Release,
@@ -27,7 +28,7 @@ from servicer.engine.scheduling.step import (
     Verdict,
 )
 from servicer.protocol.backend import Admission, FinishReason, Update
-from servicer.protocol.errors import ContextLengthError, FleetError, InternalError, ReleasedError
+from servicer.protocol.errors import ContextLengthError, ReleasedError
 from servicer.protocol.fairness import fair_order
 from servicer.protocol.prefix_keys import Tokens
 from servicer.protocol.status import Load
@@ -146,6 +147,7 @@ class Scheduler:
         self._grow()
         restores = self._plan_restores()
         self._chunk = self._plan_chunk() if self._decode_owed_s <= 0 or not self.running else {}
+        look = self._plan_look()
         prefills = tuple(self._prefill(*member) for member in self._chunk.items())
         checkpoints = self._plan_checkpoints(restores)
         joins = tuple(
@@ -158,7 +160,13 @@ class Scheduler:
         # A token left in the background would wait out the next chunk, or be the last one.
         ending = any(s.leaving or s.computed + 2 >= self._longest(s) for s in self.running)
         step = Step(
-            moves, restores, prefills, checkpoints, joins, eager=bool(self.prefilling) or ending
+            moves,
+            restores,
+            prefills,
+            checkpoints,
+            joins,
+            eager=bool(self.prefilling) or ending,
+            look=look,
         )
         self._step = self._with_drafts(step, self._speculator) if self._speculator else step
         return self._step
@@ -166,6 +174,8 @@ class Scheduler:
     def update(self, result: Result) -> None:
         by_id = {sequence.id: sequence for sequence in self.started}
         self._note_speeds(result)
+        if result.has_seen and (look := self._step.look):
+            by_id[look.sequence].seen = look.image
         for sequence in list(self.prefilling):
             if sequence.id not in result.failed:
                 self._advance_prefill(sequence, result)
@@ -296,7 +306,7 @@ class Scheduler:
         candidates = computing + seated
         if not candidates:
             return {}
-        work = {s: s.remaining for s in computing}
+        work = {s: s.remaining + s.looked for s in computing}
         work |= {s: s.remaining - max(self._best_source(s).length, s.supplied) for s in seated}
         oldest = min(candidates, key=lambda sequence: sequence.arrived)
         first = oldest if self._turns_without_oldest >= OLDEST_TURN - 1 else None
@@ -313,7 +323,7 @@ class Scheduler:
             starts = sequence not in self.prefilling
             copying = sequence.length // COPIES_PER_TOKEN if starts else 0
             if not (members or spent):
-                self._size_chunk(sequence, sequence.length - 1 - work[sequence])
+                self._size_chunk(sequence, max(0, sequence.length - 1 - work[sequence]))
             elif not self._may_share(members, sequence, work[sequence], spent + copying):
                 served.discard(sequence)
                 continue
@@ -333,7 +343,17 @@ class Scheduler:
             self._sizer.lengthen(self._limits.chunk_s, members[0].computed, passes_per_s)
         # Only now are the stops known at which followers wait.
         chunk = {s: s.next_stop - s.computed for s in members}
-        return chunk if members[1:] else {s: min(chunk[s], self._sizer.tokens) for s in chunk}
+        if members[1:]:
+            return chunk
+        return {s: s.fitted_to_images(min(chunk[s], self._sizer.tokens)) for s in chunk}
+
+    def _plan_look(self) -> Look | None:
+        """A sequence whose chunk has no tokens gives its turn to its next image."""
+        for sequence, count in self._chunk.items():
+            if not count and (image := sequence.unseen):
+                self._chunk, sequence.looked = {}, sequence.looked + self._sizer.tokens
+                return Look(sequence.id, image, self._limits.chunk_s)
+        return None
 
     def _seated(self) -> list[Sequence]:
         """The waiting sequences that the free rows are for."""
@@ -354,7 +374,10 @@ class Scheduler:
         self, members: list[Sequence], sequence: Sequence, work: int, spent: int
     ) -> bool:
         """Only whole prompts share a chunk, so that none waits for a part of a long one."""
-        alone = any(s.owes_prompt_logprobs or s.probation for s in (*members[:1], sequence))
+        alone = any(
+            s.owes_prompt_logprobs or s.probation or s.request.images
+            for s in (*members[:1], sequence)
+        )
         fits = spent + work <= SHARED_CHUNK_SIZE * self._sizer.tokens
         return fits and not alone and (not members or members[0].remaining <= self._sizer.tokens)
 
@@ -475,7 +498,9 @@ class Scheduler:
         start, request = sequence.computed, sequence.request
         tokens = tuple(sequence.to_prefill[start : start + count].tolist())
         scored = request.prompt[start + 1 : start + 1 + count] * sequence.owes_prompt_logprobs
-        return Prefill(sequence.id, tokens, scored, request.prompt_logprobs or 0)
+        return Prefill(
+            sequence.id, tokens, scored, request.prompt_logprobs or 0, start, request.images
+        )
 
     # What spares a pass: states from outside, and drafts.
 
@@ -504,7 +529,7 @@ class Scheduler:
         if step.joins or speculator.needs_plain_pass:
             return replace(step, eager=True)
         if any(sequence.computed == sequence.length for sequence in self.running):
-            return replace(step, eager=True, only_collects=not step.prefills)
+            return replace(step, eager=True, only_collects=not (step.prefills or step.look))
         return replace(step, eager=True, drafts=drafts)
 
     # What a step gave.
@@ -519,6 +544,8 @@ class Scheduler:
             self._sizer.record(tokens, context, result.prefill_s)
             unfinished = any(s.remaining > count for s, count in self._chunk.items())
             self._decode_owed_s = DECODE_SHARE * result.prefill_s * unfinished
+        if self._step.look:
+            self._decode_owed_s = DECODE_SHARE * result.prefill_s
         if result.tokens:
             self._decode_owed_s -= result.decode_s
             if not (self._step.drafts or self._step.only_collects):
@@ -542,7 +569,7 @@ class Scheduler:
     def _deliver(self, sequence: Sequence, decoded: Decoded, verdict: Verdict) -> None:
         if decoded.error:
             sequence.over = True
-            sequence.send(_for_client(decoded.error, self._node))
+            sequence.send(for_client(decoded.error, self._node))
             return
         sequence.output.append(decoded.token)
         sequence.probation = max(0, sequence.probation - 1)
@@ -568,16 +595,9 @@ class Scheduler:
         self._remove(sequence)
         self._drop_checkpoints([sequence])
         if sequence.probation:
-            sequence.send(_for_client(error, self._node))
+            sequence.send(for_client(error, self._node))
         elif not sequence.over:
             # A piece that does not fit says nothing against the request.
             sequence.probation = PROBATION_TOKENS * (not sequence.is_restoring)
             sequence.rewind()
             self.waiting.append(sequence)
-
-
-def _for_client(error: Exception, node: str) -> FleetError:
-    if isinstance(error, FleetError):
-        return error
-    public = f"The model failed on this request with {type(error).__name__}, on {node}."
-    return InternalError(f"The model failed on this request: {str(error)[:300]}", public=public)

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from servicer.protocol.backend import TokenLogprob, TokenRequest, Update
-from servicer.protocol.errors import FleetError
+from servicer.protocol.errors import FleetError, InternalError
+from servicer.protocol.images import Image
 from servicer.protocol.pieces import Piece
 from servicer.protocol.prefix_keys import Tokens
 
@@ -71,6 +72,9 @@ class Sequence:
         # Where checkpoints are wanted, and the number of each that was taken.
         self.stops: set[int] = set()
         self.checkpoints: dict[int, int] = {}
+        # The image that the executor has ready, and the work that images have taken, as tokens.
+        self.seen: Image | None = None
+        self.looked = 0
         self.prompt_logprobs: list[TokenLogprob] = []
         self._shared: dict[int, int] = {}
         if self.is_restoring:
@@ -110,6 +114,21 @@ class Sequence:
         return min(ahead, default=len(self.to_prefill))
 
     @property
+    def unseen(self) -> Image | None:
+        """The next image that the tower must work on."""
+        ahead = (image for image in self.request.images if image.end > self.computed)
+        return next((image for image in ahead if image is not self.seen), None)
+
+    def fitted_to_images(self, count: int) -> int:
+        """The length of the next chunk. It is 0 if that must wait for the tower."""
+        end, seen = self.computed + count, self.seen
+        if unseen := self.unseen:
+            end = max(self.computed, min(end, unseen.start))
+        if seen and seen.is_mutual and seen.start < end < seen.end:
+            end = seen.end
+        return end - self.computed
+
+    @property
     def reply_start(self) -> int:
         """Where its last message ends. The next turn may write what follows in another way."""
         last = max(self.request.boundaries, default=0)
@@ -124,3 +143,10 @@ class Sequence:
         """Where its system prompt and tools end."""
         first = min(self.request.boundaries, default=self.reply_start)
         return first if first < self.reply_start else None
+
+
+def for_client(error: Exception, node: str) -> FleetError:
+    if isinstance(error, FleetError):
+        return error
+    public = f"The model failed on this request with {type(error).__name__}, on {node}."
+    return InternalError(f"The model failed on this request: {str(error)[:300]}", public=public)

@@ -7,6 +7,7 @@ the layers that can be cut anywhere. A checkpoint is the state of all other laye
 from dataclasses import dataclass, field
 
 from servicer.protocol.backend import TokenLogprob, TokenRequest
+from servicer.protocol.images import Image
 from servicer.protocol.pieces import Piece
 
 
@@ -76,12 +77,24 @@ class Restore:
 
 
 @dataclass(frozen=True, slots=True)
+class Look:
+    """The tower works on an image for about this long. It forgets the sequence's earlier one."""
+
+    sequence: int
+    image: Image
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
 class Prefill:
     sequence: int
     tokens: tuple[int, ...]
     # The token after each of those, if its logprob is wanted, and how many rivals to report.
     scored: tuple[int, ...] = ()
     alternatives: int = 0
+    # Where the chunk begins, and all the prompt's images. Their tokens are negative.
+    start: int = 0
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +135,8 @@ class Step:
     eager: bool = True
     # No row gets a pass. The tokens in the background come, so that the next step can draft.
     only_collects: bool = False
+    # In place of the prefills.
+    look: Look | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,6 +163,8 @@ class Result:
     failed: dict[int, Exception] = field(default_factory=dict)
     # The stored states are lost, or their memory is needed.
     drop_cache: bool = False
+    # Whether the step's look has finished its image.
+    has_seen: bool = False
     prefill_s: float = 0.0
     decode_s: float = 0.0
     # The part of that which the draft model took.

@@ -95,7 +95,8 @@ class Stock:
 
     async def _export(self, opening: Opening, start: int, end: int) -> Piece | None:
         exporting = self._thread.call(lambda loop: loop.export(opening.tokens, start, end))
-        return await asyncio.wrap_future(exporting)
+        piece: Piece | None = await asyncio.wrap_future(exporting)
+        return piece
 
     async def _write_all(self) -> None:
         while self.disk and self._unwritten:

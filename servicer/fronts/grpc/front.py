@@ -23,6 +23,7 @@ CODES: dict[type[Exception], StatusCode] = {
     errors.UnauthenticatedError: StatusCode.UNAUTHENTICATED,
     errors.PreconditionError: StatusCode.FAILED_PRECONDITION,
     errors.OverloadedError: StatusCode.RESOURCE_EXHAUSTED,
+    errors.AbortedError: StatusCode.ABORTED,
     errors.UnavailableError: StatusCode.UNAVAILABLE,
 }
 

@@ -20,7 +20,7 @@ from servicer.text.prompts import Prompt, text_prompt
 async def generate(service: Service, message: Any, caller: Caller) -> AsyncGenerator[Any, None]:
     with service.open("grpc", message.request_id, caller.identity(service.access)) as request:
         caller.tell_request_id(request.id)
-        model = await service.catalog.get(caller.model)
+        model = await service.model(caller.model)
         options = read_options(message.sampling_params)
         request.start(Call(model, [await _read_prompt(message, model)], options))
         (trace,) = request.trace.choices

@@ -1,6 +1,7 @@
 """What each RPC does. The methods carry the RPCs' names, and raise FleetError."""
 
 import asyncio
+import dataclasses
 import hashlib
 from collections.abc import AsyncGenerator, AsyncIterator
 from pathlib import Path
@@ -9,13 +10,16 @@ from typing import Any
 from google.protobuf import json_format
 from grpc_reflection.v1alpha import reflection
 
+from servicer.fronts import retrieval
 from servicer.fronts.grpc.bundle import build_bundle
 from servicer.fronts.grpc.caller import Caller
 from servicer.fronts.grpc.generation import generate
 from servicer.fronts.grpc.messages import common_pb2, fleet_pb2, health_pb2, mlx_engine_pb2
 from servicer.fronts.grpc.rpcs import SERVICES
 from servicer.fronts.report import status_report
+from servicer.protocol import limits
 from servicer.protocol.errors import NotFoundError
+from servicer.requests.request import Request
 from servicer.service import Service
 
 BUNDLE_CHUNK_BYTES = 64 << 10
@@ -55,7 +59,7 @@ class Methods:
         return mlx_engine_pb2.GetModelInfoResponse(
             model_path=model.config.model,
             served_model_name=model.name,
-            is_generation=True,
+            is_generation=model.task == "generate",
             max_context_length=facts.context_length,
             max_req_input_len=facts.context_length - 1,
             vocab_size=facts.vocab_size,
@@ -104,6 +108,40 @@ class Methods:
         freed = await self._service.flush_cache(request.model or caller.model)
         return fleet_pb2.FlushCacheResponse(freed_bytes=freed)
 
+    async def Embed(self, message: Any, caller: Caller) -> Any:
+        with self._open(message, caller) as request:
+            limits.require_at_most(len(message.inputs), limits.INPUTS, "entries in inputs")
+            given = [own.text or list(own.token_ids.ids) for own in message.inputs]
+            dimensions = message.dimensions if message.HasField("dimensions") else None
+            vectors = await retrieval.embed(
+                self._service,
+                request,
+                message.model or caller.model,
+                given,
+                dimensions=dimensions,
+                truncate=message.truncate,
+            )
+            response = fleet_pb2.EmbedResponse(**retrieval.summary(request))
+            await asyncio.to_thread(
+                lambda: [response.embeddings.add(values=v.tolist()) for v in vectors]
+            )
+            return response
+
+    async def Rerank(self, message: Any, caller: Caller) -> Any:
+        with self._open(message, caller) as request:
+            top_n = message.top_n if message.HasField("top_n") else None
+            ranked = await retrieval.rerank(
+                self._service,
+                request,
+                message.model or caller.model,
+                message.query,
+                message.documents,
+                top_n=top_n,
+                truncate=message.truncate,
+            )
+            results = [dataclasses.asdict(result) for result in ranked]
+            return fleet_pb2.RerankResponse(**retrieval.summary(request), results=results)
+
     async def Check(self, request: Any, caller: Caller) -> Any:
         status = self._serving_status(request.service, caller)
         if status == Serving.SERVICE_UNKNOWN:
@@ -122,6 +160,13 @@ class Methods:
 
     def ServerReflectionInfo(self, requests: AsyncIterator[Any], caller: Caller) -> Any:
         return self._reflection.ServerReflectionInfo(requests, None)
+
+    def _open(self, message: Any, caller: Caller) -> Request:
+        request = self._service.open(
+            "grpc", message.request_id, caller.identity(self._service.access)
+        )
+        caller.tell_request_id(request.id)
+        return request
 
     def _serving_status(self, name: str, caller: Caller) -> Any:
         if name and name not in SERVICE_NAMES:

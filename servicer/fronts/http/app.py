@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect
 
 from servicer.fronts.http import models, monitoring
 from servicer.fronts.http.body import read_json
-from servicer.fronts.http.dialects import chat, completions, messages, responses
+from servicer.fronts.http.dialects import chat, completions, messages, responses, retrieval
 from servicer.fronts.http.dialects.responses_store import ResponseStore
 from servicer.fronts.http.encoding import ignored_header, json_response
 from servicer.fronts.http.errors import MethodNotAllowedError, error_response
@@ -35,12 +35,16 @@ def build_http_app(service: Service, *, request_id_header: bool = True) -> FastA
             service, "responses", functools.partial(responses.prepare, store)
         ),
         "/v1/messages": Endpoint(service, "messages", messages.prepare),
+        "/v1/embeddings": Endpoint(service, "embeddings", answer=retrieval.embeddings),
+        **dict.fromkeys(
+            ("/v1/rerank", "/v2/rerank"), Endpoint(service, "rerank", answer=retrieval.rerank)
+        ),
     }.items():
         app.router.add_route(path, endpoint, methods=["POST"])  # type: ignore[arg-type]
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
-        service.catalog.require_model(body := await read_json(request))
+        service.catalog.require_model(body := await read_json(request, service.body_bytes))
         count, ignored = await messages.count_tokens(service, body)
         return json_response({"input_tokens": count}, headers=ignored_header(ignored))
 
@@ -79,7 +83,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return error_response(
         NotFoundError(
             f"There is no {route}. The APIs are /v1/chat/completions, /v1/completions, "
-            "/v1/responses, /v1/messages and /v1/models."
+            "/v1/responses, /v1/messages, /v1/embeddings, /v1/rerank and /v1/models."
         ),
         request.scope,
     )

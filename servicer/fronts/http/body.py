@@ -20,24 +20,22 @@ INLINE_BYTES = 16 * 1024
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
-async def read_json(request: Request) -> Json:
+async def read_json(request: Request, limit: int) -> Json:
     if (coding := request.headers.get("content-encoding", "identity")) != "identity":
         raise InvalidRequestError(f"Content-Encoding {coding!r:.40} is refused. Send plain JSON.")
     declared = request.headers.get("content-length", "")
     if declared.isdecimal():
-        _require_size(int(declared[:20]))
+        _require_size(int(declared[:20]), limit)
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        _require_size(len(body))
+        _require_size(len(body), limit)
     return _parse(body) if len(body) <= INLINE_BYTES else await asyncio.to_thread(_parse, body)
 
 
-def _require_size(size: int) -> None:
-    if size > limits.BODY_BYTES:
-        raise BodyTooLargeError(
-            f"The body has at least {size:,} bytes; the limit is {limits.BODY_BYTES:,}."
-        )
+def _require_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise BodyTooLargeError(f"The body has at least {size:,} bytes; the limit is {limit:,}.")
 
 
 def _parse(body: bytearray) -> Json:

@@ -23,10 +23,6 @@ class PreviousResponseError(errors.InvalidRequestError):
     """No stored response has the id that a request goes on from."""
 
 
-class AbortedError(errors.FleetError):
-    """Someone other than this client ended the request."""
-
-
 # The status, OpenAI's code and Anthropic's type. A subclass comes before its parent.
 _KINDS: tuple[tuple[type[errors.FleetError], int, str | None, str], ...] = (
     (BodyTooLargeError, 413, "request_too_large", "request_too_large"),
@@ -40,7 +36,7 @@ _KINDS: tuple[tuple[type[errors.FleetError], int, str | None, str], ...] = (
     (errors.DuplicateRequestError, 409, "duplicate_request_id", "invalid_request_error"),
     (errors.OverloadedError, 429, "rate_limit_exceeded", "rate_limit_error"),
     (errors.UnavailableError, 503, "service_unavailable", "overloaded_error"),
-    (AbortedError, 503, "request_aborted", "api_error"),
+    (errors.AbortedError, 503, "request_aborted", "api_error"),
     (errors.FleetError, 500, None, "api_error"),
 )
 
@@ -72,7 +68,7 @@ def error_response(error: errors.FleetError, scope: Scope) -> Response:
     status = _kind(error)[0]
     headers = {}
     # Both vendors' SDKs try again after 409, 429 and 5xx unless they are told not to.
-    if isinstance(error, AbortedError | errors.DuplicateRequestError):
+    if isinstance(error, errors.AbortedError | errors.DuplicateRequestError):
         headers["x-should-retry"] = "false"
     elif status in (429, 503):
         headers["retry-after"] = str(RETRY_AFTER_S)

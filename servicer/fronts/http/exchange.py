@@ -14,8 +14,8 @@ from starlette.types import Receive, Scope, Send
 
 from servicer.fronts.http.body import read_json
 from servicer.fronts.http.encoding import Event, encode_events, ignored_header, json_response
-from servicer.fronts.http.errors import AbortedError, error_response
-from servicer.protocol.errors import FleetError, InternalError
+from servicer.fronts.http.errors import error_response
+from servicer.protocol.errors import AbortedError, FleetError, InternalError
 from servicer.requests.call import Call, Front
 from servicer.requests.choice import Delta
 from servicer.requests.request import Request
@@ -81,13 +81,14 @@ class Plan:
 Prepare = Callable[[Service, Arrival], Awaitable[Plan]]
 
 
+@dataclass(frozen=True, slots=True)
 class Endpoint:
-    """The ASGI app of one dialect."""
+    """The ASGI app of one dialect. It has `prepare` if it generates, and otherwise `answer`."""
 
-    def __init__(self, service: Service, front: Front, prepare: Prepare) -> None:
-        self.service = service
-        self.front = front
-        self.prepare = prepare
+    service: Service
+    front: Front
+    prepare: Prepare | None = None
+    answer: Callable[[Service, Request, Json], Awaitable[Response]] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await _Exchange(self, scope, receive, send).run()
@@ -124,7 +125,9 @@ class _Exchange:
 
     async def _answer(self, request: Request) -> None:
         try:
-            body = await read_json(HttpRequest(self._scope, self._receive))
+            body = await read_json(
+                HttpRequest(self._scope, self._receive), self._endpoint.service.body_bytes
+            )
         except ClientDisconnect:
             self._connection.reschedule(0)
             await asyncio.Future()
@@ -132,6 +135,10 @@ class _Exchange:
         self._watcher = asyncio.create_task(self._watch())
         service, caller = self._endpoint.service, self._scope["state"]["caller"].id
         service.catalog.require_model(body)
+        if answer := self._endpoint.answer:
+            await self._respond(await answer(service, request, body))
+            return
+        assert self._endpoint.prepare
         plan = await self._endpoint.prepare(service, Arrival(body, request.id, caller))
         del body
         request.start(plan.call)
@@ -186,10 +193,12 @@ class _Exchange:
         def build() -> Response:
             return json_response(reply.body(usage), headers=plan.headers())
 
-        response = await asyncio.to_thread(build) if weight > INLINE_WEIGHT else build()
+        await self._respond(await asyncio.to_thread(build) if weight > INLINE_WEIGHT else build())
+        return True
+
+    async def _respond(self, response: Response) -> None:
         self._stop_watching()
         await response(self._scope, self._receive, self._send)
-        return True
 
     async def _refuse(self, error: FleetError) -> None:
         self._stop_watching()

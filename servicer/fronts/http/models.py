@@ -27,6 +27,7 @@ def router(service: Service) -> APIRouter:
                 "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
                 "lifecycle": "active",
                 "max_input_tokens": context,
+                **service.abilities(name),
             }
         return {
             "id": name,
@@ -34,6 +35,7 @@ def router(service: Service) -> APIRouter:
             "created": created,
             "owned_by": "mlx-fleet",
             "max_model_len": context,
+            **service.abilities(name),
         }
 
     @routes.get("/v1/models")

@@ -13,7 +13,7 @@ import mlx.core as mx
 from mlx.utils import tree_map
 from mlx_lm.models.cache import make_prompt_cache
 
-from servicer.engine.execution import caches
+from servicer.engine.execution import caches, hooks
 from servicer.engine.execution.caches import Cache
 from servicer.engine.execution.sharding import wiring
 from servicer.engine.execution.sharding.wiring import NoChainError
@@ -46,7 +46,7 @@ class Stage:
         self._arrived: Any = None
         self._leaving: Any = None
         self._onward: Any = None
-        wiring.intercept(every, self._on_layer)
+        hooks.intercept(every, self._on_layer)
 
     def __call__(self, inputs: mx.array, cache: Cache) -> mx.array:
         return self.run(inputs, cache)
@@ -109,7 +109,7 @@ class Stage:
 
     def _on_layer(self, number: int, run: Callable[[], Any], arguments: tuple[Any, ...]) -> Any:
         if number in self._layers:
-            self._leaving = wiring.hidden_of(output := run())
+            self._leaving = hooks.hidden_of(output := run())
             if self._layers.start and number == self._layers[-1]:
                 raise _HandedOn
             return output

@@ -1,6 +1,5 @@
 """Finds whether a model is a plain chain of layers, from the graph of a pass that never runs."""
 
-import functools
 import io
 import re
 from collections.abc import Callable
@@ -12,9 +11,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 
 from servicer.engine.execution import caches
-
-# From a layer's number, a function that runs it, and its arguments, to its output.
-Hook = Callable[[int, Callable[[], Any], tuple[Any, ...]], Any]
+from servicer.engine.execution.hooks import hidden_of, intercept
 
 _TOKENS = (1, 3)
 _READ = re.compile(r'"(weight|layer)(\d+)" ->')
@@ -45,21 +42,9 @@ class Wiring:
     owners: list[int]
 
 
-def hidden_of(output: Any) -> Any:
-    return output[0] if isinstance(output, tuple) else output
-
-
 def arrays_of(module: Any) -> list[mx.array]:
     flat: Any = tree_flatten(module.parameters())
     return [array for _, array in flat]
-
-
-def intercept(layers: list[Any], hook: Hook) -> None:
-    """The model keeps its layer objects, whose attributes it reads. A later hook replaces this."""
-    for number, layer in enumerate(layers):
-        kind = getattr(type(layer), "unhooked", type(layer))
-        members = {"unhooked": kind, "__call__": _hooked_call(kind, number, hook)}
-        object.__setattr__(layer, "__class__", type(kind.__name__, (kind,), members))
 
 
 def trace(model: Any) -> Wiring:
@@ -102,14 +87,6 @@ def trace(model: Any) -> Wiring:
             raise NoChainError("it has a cache that does not belong to one layer")
         owners += users
     return Wiring(outputs, owners)
-
-
-def _hooked_call(kind: Any, number: int, hook: Hook) -> Callable[..., Any]:
-    def call(layer: Any, *arguments: Any, **options: Any) -> Any:
-        run = functools.partial(kind.__call__, layer, *arguments, **options)
-        return hook(number, run, (*arguments, *options.values()))
-
-    return call
 
 
 def _read_by(array: mx.array, named: dict[str, mx.array]) -> tuple[bool, set[int]]:

@@ -88,7 +88,7 @@ async def prepare(service: Service, arrival: Arrival) -> Plan:
         ignored.append(Ignored("web_search_options"))
     if asked.reasoning.summary:
         ignored.append(Ignored("reasoning.summary"))
-    model = await service.catalog.get(asked.model)
+    model = await service.model(asked.model)
     if asked.top_logprobs and not asked.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     prompt = await chat_prompt(

@@ -43,7 +43,7 @@ class CompletionParameters(Parameters):
 
 async def prepare(service: Service, arrival: Arrival) -> Plan:
     asked, ignored = CompletionParameters.read(arrival.body)
-    model = await service.catalog.get(asked.model)
+    model = await service.model(asked.model)
     tokenizer = model.tokenizer
     if asked.best_of is not None and asked.best_of > asked.n:
         raise InvalidRequestError("best_of above n is not supported.", "best_of")

@@ -60,7 +60,7 @@ class MessagesParameters(Parameters):
 
 async def prepare(service: Service, arrival: Arrival) -> Plan:
     asked, ignored = MessagesParameters.read(arrival.body)
-    model = await service.catalog.get(asked.model)
+    model = await service.model(asked.model)
     output_format = asked.output_config.format or asked.output_format
     prompt = await chat_prompt(
         model,
@@ -85,7 +85,7 @@ async def prepare(service: Service, arrival: Arrival) -> Plan:
 
 async def count_tokens(service: Service, body: Json) -> tuple[int, list[Ignored]]:
     asked, unknown = MessagesParameters.read(body)
-    model = await service.catalog.get(asked.model)
+    model = await service.model(asked.model)
     count, ignored = await count_chat_tokens(model, **await asyncio.to_thread(_as_chat, asked))
     return count, ignored + unknown
 

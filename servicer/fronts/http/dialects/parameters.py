@@ -81,10 +81,25 @@ class StructuredOutputs(Fields):
     choice: Any = None
 
 
-class Parameters(Fields, SamplingFields):
+class Body(Fields):
     # Fields that would change the answer and cannot be honoured, each with its advice.
     REFUSED: ClassVar[Mapping[str, str]] = {}
 
+    @classmethod
+    def read(cls, body: Json) -> tuple[Self, list[Ignored]]:
+        """The parameters, and the unknown fields that asked for something."""
+        _refuse(body, cls.REFUSED)
+        try:
+            asked = cls.model_validate(body)
+        except ValidationError as error:
+            place = ".".join(str(step) for step in error.errors()[0]["loc"])
+            raise InvalidRequestError(describe(error)[:1000], place[:200]) from None
+        known = {*cls.names(), "skip_special_tokens"}
+        unknown = (Ignored(name) for name, value in body.items() if value and name not in known)
+        return asked, list(itertools.islice(unknown, UNKNOWN_FIELDS_NAMED))
+
+
+class Parameters(Body, SamplingFields):
     model: str = ""
     stream: bool = False
     seed: Integer | None = None
@@ -101,10 +116,7 @@ class Parameters(Fields, SamplingFields):
 
     @classmethod
     def read(cls, body: Json) -> tuple[Self, list[Ignored]]:
-        """The parameters, and the unknown fields that asked for something."""
-        for name, advice in {**_REFUSED_EXTENSIONS, **cls.REFUSED}.items():
-            if body.get(name) or (name in _ON_WHEN_PRESENT and body.get(name) is not None):
-                raise InvalidRequestError(f"{name} is not supported. {advice}".strip(), name)
+        _refuse(body, _REFUSED_EXTENSIONS)
         if body.get("skip_special_tokens") is False:
             raise unsupported(False, "skip_special_tokens", "Ask for logprobs to see every token.")
         if isinstance(structured := body.get("structured_outputs"), dict):
@@ -115,14 +127,7 @@ class Parameters(Fields, SamplingFields):
         for name, limit in _ENTRY_LIMITS.items():
             if isinstance(entries := body.get(name), list | dict):
                 limits.require_at_most(len(entries), limit, f"{name} entries", name)
-        try:
-            asked = cls.model_validate(body)
-        except ValidationError as error:
-            place = ".".join(str(step) for step in error.errors()[0]["loc"])
-            raise InvalidRequestError(describe(error)[:1000], place[:200]) from None
-        known = {*cls.names(), "skip_special_tokens"}
-        unknown = (Ignored(name) for name, value in body.items() if value and name not in known)
-        return asked, list(itertools.islice(unknown, UNKNOWN_FIELDS_NAMED))
+        return super().read(body)
 
     def constraint(self, own: Schema | None) -> Constraint | None:
         """The one that the request has, in the API's `own` way or another server's."""
@@ -206,6 +211,12 @@ def format_schema(output_format: Json, place: str, *, nested: bool) -> Schema | 
         place = f"{place}.json_schema"
     strict = optional(output_format, "strict", bool, place)
     return Schema(required(output_format, "schema", dict, place), strict=strict)
+
+
+def _refuse(body: Json, refused: Mapping[str, str]) -> None:
+    for name, advice in refused.items():
+        if body.get(name) or (name in _ON_WHEN_PRESENT and body.get(name) is not None):
+            raise InvalidRequestError(f"{name} is not supported. {advice}".strip(), name)
 
 
 def _schema(given: object, param: str) -> Schema:

@@ -93,7 +93,7 @@ class ResponsesParameters(Parameters):
 
 async def prepare(store: ResponseStore, service: Service, arrival: Arrival) -> Plan:
     asked, ignored = ResponsesParameters.read(arrival.body)
-    model, caller = await service.catalog.get(asked.model), arrival.caller
+    model, caller = await service.model(asked.model), arrival.caller
     if "message.output_text.logprobs" in asked.include:
         raise unsupported("message.output_text.logprobs", "include", _NO_LOGPROBS)
     ignored += (Ignored("include", entry) for entry in asked.include[:8])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import get_args
 
 from servicer.fronts.http.dialects.parameters import Effort
-from servicer.text.content import Content, read_content
+from servicer.text.content import Content, Picture, read_content
 from servicer.text.fields import Json, optional, required, unsupported
 from servicer.text.ignored import Ignored
 from servicer.text.tools import is_hosted
@@ -39,7 +39,8 @@ class Item:
 
     @property
     def nbytes(self) -> int:
-        return ITEM_BYTES + sum(map(sys.getsizeof, self.texts))
+        images = (piece.source for piece in self.content if isinstance(piece, Picture))
+        return ITEM_BYTES + sum(map(sys.getsizeof, [*self.texts, *images]))
 
 
 def read_item(item: Json, place: str) -> Item:

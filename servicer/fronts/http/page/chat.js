@@ -1,6 +1,7 @@
 // The chat box, which streams from /v1/chat/completions.
 
 let messages = [];
+let pasted = []; // the data URLs of the images that go with the next message
 let replying = null; // the AbortController of the reply in progress
 
 async function* chunksOf(response) {
@@ -63,10 +64,21 @@ function setDraft(text) {
   box.style.height = `${box.scrollHeight + box.offsetHeight - box.clientHeight}px`;
 }
 
-async function send(content) {
+function setPasted(urls) {
+  pasted = urls;
+  $("#pasted").replaceChildren(...urls.map((url, index) => {
+    const button = html("button", { class: "plain", type: "button", title: "Remove" }, html("img", { src: url, alt: "Remove this image" }));
+    button.addEventListener("click", () => setPasted(pasted.toSpliced(index, 1)));
+    return button;
+  }));
+}
+
+async function send(text, images) {
+  const content = images.length
+    ? [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }] : text;
   const conversation = messages; // Clear replaces the list, and a late reply must not join the new one
   const reply = { text: "", firstToken: null, isCutOff: false };
-  const question = html("div", { class: "message user" }, content);
+  const question = html("div", { class: "message user" }, ...images.map((src) => html("img", { src, alt: "Your image" })), text);
   const parts = {
     thinking: html("p", { class: "thinking" }),
     answer: html("div", { class: "answer" }),
@@ -88,7 +100,8 @@ async function send(content) {
     if (isUnsent) {
       conversation.pop();
       question.remove();
-      setDraft([content, $("#message").value].filter(Boolean).join("\n"));
+      setDraft([text, $("#message").value].filter(Boolean).join("\n"));
+      setPasted([...images, ...pasted]);
     }
   }
   if (reply.text) conversation.push({ role: "assistant", content: reply.text });
@@ -99,6 +112,7 @@ async function send(content) {
 function clearChat() {
   replying?.abort();
   messages = [];
+  setPasted([]);
   $("#conversation").replaceChildren();
 }
 
@@ -107,9 +121,21 @@ $("#chat").addEventListener("submit", (event) => {
   const content = $("#message").value.trim();
   if (replying) {
     replying.abort();
-  } else if (content) {
+  } else if (content || pasted.length) {
+    const images = pasted;
     setDraft("");
-    send(content);
+    setPasted([]);
+    send(content, images);
+  }
+});
+
+// Office programs put a picture of copied text beside the text, which is what was meant.
+$("#message").addEventListener("paste", ({ clipboardData }) => {
+  if (clipboardData.types.includes("text/html") && clipboardData.getData("text/plain")) return;
+  for (const file of [...clipboardData.files].filter(({ type }) => type.startsWith("image/"))) {
+    const reader = new FileReader();
+    reader.addEventListener("load", () => setPasted([...pasted, reader.result]));
+    reader.readAsDataURL(file);
   }
 });
 

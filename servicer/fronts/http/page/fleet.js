@@ -108,6 +108,12 @@ function modelOption({ name }, _, models) {
   return html("option", { value: name, title: name, "data-key": name }, text.join(""));
 }
 
+function abilitiesView({ name, task, input_modalities: inputs, format, warning }) {
+  const ability = { embed: "embeddings", rerank: "reranking" }[task] ?? (format ? "chat" : "completion");
+  const facts = [ability, inputs.includes("image") && "images", warning || (format && `${format} format`)];
+  return html("li", { "data-key": name }, `${name}: ${facts.filter(Boolean).join(" · ")}`);
+}
+
 function showReport(report) {
   const [text, tone] = !report.serving ? ["not serving", report.failed ? "bad" : "warn"]
     : report.reason ? ["partly serving", "warn"] : ["serving", "good"];
@@ -120,8 +126,7 @@ function showReport(report) {
     `up ${duration(Math.max(report.uptime_s, 1))}`,
   ].join(" · "));
   showPlots(report.history);
-  show($("#formats"), report.models.filter(({ format }) => format).map(({ name, format, warning }) =>
-    html("li", { "data-key": name }, `${name}: ${warning || `${format} format`}`)));
+  show($("#formats"), report.models.filter(({ task }) => task).map(abilitiesView));
   show($("#machines"), machines.length ? machines : [html("p", { class: "card empty" }, "No machine has reported yet.")]);
 
   const outcomes = Object.entries(report.requests_by_outcome).filter(([, count]) => count);
@@ -132,5 +137,5 @@ function showReport(report) {
   show($("#events"), [...events].reverse().map(([key, event]) =>
     html("li", { "data-key": key }, html("time", {}, clock(event.timestamp_s)), html("span", {}, event.message))));
   $("#no-events").hidden = report.events.length > 0;
-  show($("#model"), report.models.map(modelOption));
+  show($("#model"), report.models.filter(({ task }) => (task ?? "generate") === "generate").map(modelOption));
 }

@@ -1,0 +1,70 @@
+"""Runs an embedding model or a reranker of mlx-vlm's. It needs the extra."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten, tree_map
+
+from servicer import extra
+from servicer.config import ModelConfig
+from servicer.engine.execution import device
+from servicer.engine.scheduling.batcher import Input
+from servicer.models.tasks import EncoderFacts
+from servicer.protocol.backend import Vectors
+from servicer.protocol.errors import UnavailableError
+
+
+class Encoder:
+    def __init__(self, folder: Path, config: ModelConfig, facts: EncoderFacts) -> None:
+        """No tensor is read yet."""
+        self._model, self._facts = _build(folder, config, facts), facts
+        parameters: Any = tree_flatten(self._model.parameters())
+        self.nbytes = sum(array.nbytes for _, array in parameters)
+        self._padding = getattr(self._model.config, "pad_token_id", None) or 0
+        self._last_type = getattr(self._model.config, "type_vocab_size", 1) - 1
+
+    def read_weights(self) -> None:
+        tree_map(mx.eval, self._model.parameters())
+
+    def run(self, inputs: list[Input]) -> Vectors:
+        """A logit or a vector for each. A vector is normalised only once it has been shortened."""
+        from mlx_vlm.models.pooling import pool_by_config
+
+        lengths = np.array([[len(own.tokens)] for own in inputs])
+        places = np.arange(lengths.max())
+        tokens = np.full((len(inputs), len(places)), self._padding, np.int32)
+        tokens[places < lengths] = np.concatenate([own.tokens for own in inputs])
+        types = (places >= np.array([[own.first] for own in inputs])) * min(1, self._last_type)
+        mask = mx.array((places < lengths).astype(np.int32))
+        output = self._model(mx.array(tokens), mask, token_type_ids=mx.array(types, mx.int32))
+        if self._facts.task == "rerank":
+            result = output.logits
+        else:
+            hidden = output.last_hidden_state.astype(mx.float32)
+            pooled = pool_by_config(hidden, mask, {"pooling_mode": self._facts.pooling})
+            layers = getattr(self._model, "dense", ())
+            result = functools.reduce(lambda vector, layer: layer(vector), layers, pooled)
+        vectors = np.array(result.astype(mx.float32))
+        if not np.isfinite(vectors).all():
+            raise FloatingPointError("its numbers overflowed; try another dtype")
+        return vectors
+
+
+def _build(folder: Path, config: ModelConfig, facts: EncoderFacts) -> Any:
+    if not extra.has_extra():
+        raise UnavailableError(f"{config.name} is an encoder, and needs the extra: {extra.ADVICE}.")
+    from mlx_vlm.embedding_loader import load_embedding_model
+    from mlx_vlm.reranker_loader import load_sequence_classification_model
+
+    load = load_embedding_model if facts.task == "embed" else load_sequence_classification_model
+    try:
+        model = load(folder, lazy=True)
+    except Exception as error:
+        cause = str(error)[:500]
+        raise UnavailableError(f"mlx-vlm cannot load the model {config.model}: {cause}") from error
+    if (dtype := device.dtype_for(config.dtype)) != "auto":
+        model.set_dtype(getattr(mx, dtype))
+    return model

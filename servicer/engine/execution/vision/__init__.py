@@ -1,0 +1,1 @@
+"""Puts images into the passes of a language model. Only a tower needs the extra."""

@@ -1,0 +1,191 @@
+"""Rows with images give mlx-vlm's own tokens, on every path that a row can take."""
+
+import dataclasses
+import functools
+import io
+
+import mlx.core as mx
+import pytest
+
+from servicer.config import ModelConfig
+from servicer.engine.execution.vision.tower import Tower
+from servicer.engine.scheduling import speed
+from servicer.engine.scheduling.lookup import Lookup
+from servicer.models import optics
+from servicer.protocol.errors import InternalError, PreconditionError
+from servicer.protocol.pieces import Donor
+from servicer.requests.call import Call, Options
+from servicer.requests.validation import token_requests
+from servicer.text.catalog import open_model
+from servicer.text.prompts import chat_prompt
+from tests.support.engines import always_draft, collect, on_loop, running_engine, together
+from tests.support.groups import running_group
+from tests.support.tiny_models import VOCAB_SIZE
+from tests.support.vision_models import CONFIGS, mlx_vlms_pass, picture, user, write_vision_model
+
+
+# An answer that had an image's token in it could not be given to mlx-vlm.
+MARKERS = range(VOCAB_SIZE - 8, VOCAB_SIZE)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return functools.cache(lambda name: write_vision_model(tmp_path_factory.mktemp("eyes"), name))
+
+
+@pytest.fixture
+def looks(monkeypatch):
+    """The number of tokens of each image that a tower has begun."""
+    begun, look = [], Tower.look
+    monkeypatch.setattr(Tower, "look", lambda *given: begun.append(sum(given[2])) or look(*given))
+    return begun
+
+
+@functools.cache
+def served(folder):
+    return open_model(ModelConfig(model=str(folder), name="tiny"))
+
+
+async def request_for(folder, messages, count=8):
+    options = Options(
+        {"temperature": 0},
+        dict.fromkeys(MARKERS, -100),
+        max_tokens=count,
+        ignore_eos=True,
+        logprobs=5,
+    )
+    call = Call(served(folder), [await chat_prompt(served(folder), messages)], options)
+    return token_requests(call, "")[0]
+
+
+def assert_as_mlx_vlm(folder, messages, request, output):
+    tokens = [*request.resumed, *output.tokens]
+    prompt, rows = mlx_vlms_pass(folder, messages, tokens)
+    assert list(request.prompt) == prompt
+    for entry, row in zip(output.logprobs, rows[len(request.resumed) :], strict=True):
+        assert dict(entry.top) == pytest.approx({t: row[t] for t, _ in entry.top}, abs=1e-3)
+    rows[:, MARKERS] = -100
+    assert tokens == rows.argmax(axis=1).tolist()
+
+
+def test_every_family_that_gets_images_is_tried_here():
+    assert set(optics.FAMILIES) <= set(CONFIGS)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+async def test_beside_text_rows_from_the_cache_and_after_a_move(model, name, monkeypatch, looks):
+    always_draft(monkeypatch)
+    monkeypatch.setattr(Lookup, "guess", lambda lookup, count: [3, 4][:count])
+    monkeypatch.setattr(speed, "MAX_CHUNK_TOKENS", 24)
+    folder, one = model(name), [user("What is", picture(1), "this?")]
+    chats = [
+        one,
+        [user("hello world")],
+        [user(picture(2, (24, 64)), picture(3), "Which of the two?")],
+        [user("What is", picture(4), "this?")],
+    ]
+    answer = {"role": "assistant", "content": "A fox."}
+    later = [[*one, answer, user("Where?")], [*one, answer, user("And", picture(5, (64, 32)))]]
+    requests = [await request_for(folder, chat) for chat in chats + later]
+    async with running_engine(folder, speculation=True) as engine:
+        assert engine.status().takes_images
+        outputs = await together(engine, requests[:4])
+        assert len(looks) == 4
+        outputs += [await collect(engine, request) for request in requests[4:]]
+        assert len(looks) == 5
+        assert await on_loop(engine, lambda loop: loop.executor._sight._seen) == {}
+    assert sum(output.drafted for output in outputs)
+    assert outputs[3].cached_tokens <= requests[3].images[0].start
+    assert outputs[4].cached_tokens >= requests[0].images[0].end
+    requests.append(dataclasses.replace(requests[2], resumed=tuple(outputs[2].tokens[:3])))
+    async with running_engine(folder) as other:
+        outputs.append(await collect(other, requests[-1]))
+    for case in zip([*chats, *later, chats[2]], requests, outputs, strict=True):
+        assert_as_mlx_vlm(folder, *case)
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
+async def test_a_state_from_a_disk_or_another_worker_spares_the_tower(
+    model, name, looks, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    folder, chat = model(name), [user("What is", picture(1, (64, 64)), "this?")]
+    request = await request_for(folder, chat)
+    async with (
+        running_engine(folder, disk_cache_size="9MB") as first,
+        running_engine(folder) as other,
+    ):
+        await collect(first, request)
+        outputs = [await collect(other, request, donor=Donor("first", first.stock))]
+    async with running_engine(folder, disk_cache_size="9MB") as restarted:
+        outputs.append(await collect(restarted, request))
+        assert len(looks) == 1
+        unlike = await request_for(folder, [user("What is", picture(2, (64, 64)), "this?")])
+        assert (await collect(restarted, unlike)).cached_tokens <= unlike.images[0].start
+    for output in outputs:
+        assert_as_mlx_vlm(folder, chat, request, output)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+async def test_a_step_can_end_after_any_block_of_a_tower(model, name, monkeypatch):
+    """After each step, the blocks whose output MLX has yet to compute are counted."""
+    folder, events, note = model(name), [], Tower._note
+
+    def watched(tower, number, run, arguments):
+        events.append(output := note(tower, number, run, arguments))
+        return output
+
+    monkeypatch.setattr(Tower, "_note", watched)
+    async with running_engine(folder, prefill_chunk_s=1e-9) as engine:
+        sight = await on_loop(engine, lambda loop: loop.executor._sight)
+        look, pending = sight.look, []
+
+        def counted(asked):
+            is_ready = look(asked)
+            pending.append(sum(map(is_lazy, events)))
+            return is_ready
+
+        def is_lazy(output):
+            mx.export_to_dot(
+                graph := io.StringIO(), output[0] if isinstance(output, tuple) else output
+            )
+            return "->" in graph.getvalue()
+
+        sight.look = counted
+        await collect(engine, await request_for(folder, [user(picture(1))], 1))
+    assert {2, 1, 0} <= set(pending)
+
+
+async def test_an_image_that_fails_in_the_worker_fails_alone(model):
+    folder, chat = model("qwen3_vl"), [user(picture(1), "What?")]
+    good = await request_for(folder, chat)
+    broken = dataclasses.replace(good.images[0], data=b"no image", digest=b"other")
+    async with running_engine(folder) as engine:
+        bad, output = await together(engine, [dataclasses.replace(good, images=(broken,)), good])
+    assert isinstance(bad, InternalError)
+    assert_as_mlx_vlm(folder, chat, good, output)
+
+
+async def test_a_quantised_cache_takes_images_too(model):
+    folder, chat = model("qwen3_vl"), [user(picture(1), "What?")]
+    async with running_engine(folder, kv_cache_bits=8) as engine:
+        output = await collect(engine, await request_for(folder, chat))
+    _, rows = mlx_vlms_pass(folder, chat, output.tokens)
+    expected = rows[range(len(rows)), output.tokens]
+    assert [entry.logprob for entry in output.logprobs] == pytest.approx(expected, abs=0.03)
+
+
+@pytest.mark.parametrize("lack", ["extra", "room for it whole"])
+async def test_a_worker_that_cannot_see_serves_text_and_says_why(model, lack, monkeypatch):
+    folder, chat = model("qwen3_vl"), [user("hello world")]
+    text, image = await request_for(folder, chat), await request_for(folder, [user(picture(1))])
+    if lack == "extra":
+        monkeypatch.setattr("servicer.extra.has_extra", lambda: False)
+    cause = r"mlx-fleet\[all\]" if lack == "extra" else "split model"
+    async with (
+        running_engine(folder) if lack == "extra" else running_group(folder, (1, 4)) as engine
+    ):
+        assert not engine.status().takes_images
+        assert_as_mlx_vlm(folder, chat, text, await collect(engine, text))
+        with pytest.raises(PreconditionError, match=cause):
+            await collect(engine, image)
