@@ -2,7 +2,7 @@
 
 import importlib.util
 
-ADVICE = "run `pip install 'mlx-fleet[all]'` and start mlx-fleet again"
+ADVICE = "install mlx-fleet[all] (in a checkout: `uv tool install '.[all]'`) and start it again"
 
 
 def has_extra() -> bool:

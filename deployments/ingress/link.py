@@ -19,7 +19,7 @@ from deployments.ledger import Assignment
 from deployments.worker.applications import address_of
 from deployments.worker.group import Loss
 from deployments.worker.replica import Poll, Report
-from servicer.protocol.backend import TokenRequest, Update
+from servicer.protocol.backend import Update
 from servicer.protocol.errors import FleetError, ReleasedError, UnavailableError
 from servicer.protocol.images import marked
 from servicer.protocol.prefix_keys import CachedPrefixes, prefix_keys
@@ -113,9 +113,6 @@ class Link:
     def takes_images(self) -> bool:
         return bool(self._reported and self._reported.takes_images)
 
-    def can_hold(self, request: TokenRequest, length: int) -> bool:
-        return self.room > length and (self.takes_images or not request.images)
-
     @property
     def capacity(self) -> int:
         return self._reported.load.kv_capacity_tokens if self._reported else 0
@@ -145,6 +142,7 @@ class Link:
         # Both are upper bounds: one misses progress, and the other is up to a poll old.
         unanswered = sum(other.unanswered for other in self.claims)
         queued = min(unanswered, load.pending_prefill_tokens + self._tokens_since_report)
+        queued += in_line * claim.length * bool(claim.request.inputs)
         return Candidate(
             uncached_tokens=self.uncached(claim),
             queued_prefill_tokens=queued,

@@ -79,7 +79,10 @@ class Pool:
         length = len(request.prompt) + len(request.resumed)
         is_too_long = max(self.rooms.values(), default=0) <= length
         return [
-            link for link in self.serving if link.can_hold(request, -1 if is_too_long else length)
+            link
+            for link in self.serving
+            if link.room > length or is_too_long
+            if not request.images or link.takes_images
         ]
 
     async def flush_cache(self) -> int:

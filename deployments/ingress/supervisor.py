@@ -295,7 +295,10 @@ class Supervisor:
                     continue  # no other worker will ever have these weights
                 link.close_to_new_streams()
                 can_move = all(
-                    any(o.can_hold(claim.request, claim.length) for o in others)
+                    any(
+                        o.room > claim.length and (o.takes_images or not claim.request.images)
+                        for o in others
+                    )
                     for claim in link.claims
                 )
                 # A group's successor needs its Macs, and is where its streams go on.

@@ -27,8 +27,9 @@ def given_bytes(picture: Picture) -> bytes:
         return source
     encoded = source.partition(";base64,")[2] if source[:5].lower() == "data:" else source
     _require_size(len(encoded) * 3 // 4, place)
+    joined = "".join(encoded.split())
     try:
-        if data := base64.b64decode("".join(encoded.split()) + "==", "-_"):
+        if data := base64.b64decode(joined + "=" * (-len(joined) % 4), "-_", validate=True):
             return data
     except ValueError:
         pass

@@ -67,8 +67,9 @@ def _require_input(item: Any, place: str, model: ServedModel) -> None:
         raise InvalidRequestError(f"{place} must be a string or an array of token ids.", place)
     if not item:
         raise InvalidRequestError(f"{place} is empty.", place)
+    size = model.facts.vocab_size
     for token in () if isinstance(item, str) else (min(item), max(item)):
-        if not 0 <= token < (size := model.facts.vocab_size):
+        if not 0 <= token < size:
             raise InvalidRequestError(
                 f"{place} has the token id {token}, outside the vocabulary (0 to {size - 1}). "
                 "Send text. In LangChain, that takes check_embedding_ctx_length=False.",

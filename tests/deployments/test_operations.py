@@ -17,12 +17,14 @@ from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.main import app
 from servicer.config import ConfigError
 from servicer.fronts.grpc.messages import health_pb2
+from tests.support.encoders import mlx_vlms_score, mlx_vlms_vector, write_encoder
 from tests.support.engines import reference
 from tests.support.fleet import frozen, send_signal
 from tests.support.groups import write_split_model
 from tests.support.grpc_client import open_channel, rpc_named
 from tests.support.streams import GREEDY, Stream
 from tests.support.tiny_models import write_tiny_model
+from tests.support.vision_models import NO_MARKERS, mlx_vlms_pass, picture, user, write_vision_model
 from tests.support.waiting import wait_until
 
 
@@ -182,15 +184,102 @@ def test_a_split_model_answers_as_a_whole_one_through_the_death_of_a_shard(fleet
     assert places.keys() == {"head", "left"}
     assert [layer for layers in places.values() for layer in layers] == list(range(7))
 
-    stream = Stream("grpc", "split", tuple(range(3, 300)), {**GREEDY, "max_tokens": 150})
+    stream = Stream("grpc", "split", tuple(range(3, 300)), {**GREEDY, "max_tokens": 400})
     (second,) = places.keys() - {first}
     shard = fleet.process(second, "Shard")
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(stream.run, fleet)
         wait_until(lambda: stream.output)
         send_signal([shard], signal.SIGKILL)
-        assert running.result().output == reference(folder, stream.prompt, 150)[0]
+        assert running.result().output == reference(folder, stream.prompt, 400)[0]
     assert fleet.client.request_stats(stream.request_id)["failovers"] == 1
+
+
+def test_inputs_and_a_stream_with_images_survive_the_loss_of_their_worker(fleet, reload, tmp_path):
+    """Only the head has the files, so the others copy them, with the folder of the pooling."""
+    embedder, eyes = write_encoder(tmp_path / "a"), write_vision_model(tmp_path / "b", "qwen3_vl")
+    reranker, both = write_encoder(tmp_path / "c", reranks=True), {"nodes": ["left", "right"]}
+    for name, folder in {"embedder": embedder, "eyes": eyes, "reranker": reranker}.items():
+        fleet.give_model("head", f"test/{name}", folder)
+    reload(
+        {"model": "test/embedder", "nodes": ["left"]},
+        {"model": "test/eyes", "min_replicas": 2, "speculation": False, **both},
+        {"model": "test/reranker", "nodes": ["head"]},
+    )
+    ranked = fleet.client.rerank("what", ["hello", "world"], top_n=1).results
+    assert ranked[0].score == pytest.approx(
+        max(mlx_vlms_score(reranker, "what", d) for d in ("hello", "world"))
+    )
+
+    texts = [f"{number} " + "hello " * (number % 60) for number in range(300)]
+    with (
+        ThreadPoolExecutor(1) as pool,
+        frozen([victim := fleet.process("left", "worker-embedder")]),
+    ):
+        running = pool.submit(fleet.client.embed, texts, request_id="bulk")
+        wait_until(
+            lambda: (
+                fleet.status()["active_requests"] and fleet.client.request_stats("bulk")["nodes"]
+            )
+        )
+        victim.kill()
+    for number in range(0, len(texts), 7):
+        expected = mlx_vlms_vector(embedder, texts[number])
+        assert running.result().vectors[number] == pytest.approx(expected, abs=1e-5)
+    assert fleet.client.request_stats("bulk")["failovers"]
+
+    messages = [user("What is", picture(1), "and", picture(2, (24, 64)))]
+    options = {**GREEDY, "model": "test/eyes", "max_tokens": 1200, "logit_bias": NO_MARKERS}
+    pieces = fleet.client.stream(messages, request_id="seeing", **options)
+    tokens = next(pieces).token_ids
+    (node,) = fleet.client.request_stats("seeing")["nodes"]
+    fleet.process(node, "worker-eyes").kill()
+    tokens += [token for piece in pieces for token in piece.token_ids]
+    assert fleet.client.request_stats("seeing")["failovers"] == 1
+    _, rows = mlx_vlms_pass(eyes, messages, tokens)
+    rows[:, list(NO_MARKERS)] = -100
+    assert rows[range(1200), tokens] == pytest.approx(rows.max(axis=1), abs=1e-4)
+
+
+def test_a_new_ingress_takes_over_the_workers_and_down_removes_them(fleet, fleet_args):
+    """It comes after a change that could not be made, so the old weights must go on serving."""
+    before = ids(fleet, "tiny")
+    (tiny,) = (model for model in fleet_args["models"] if model["name"] == "tiny")
+    with pytest.raises(CommandError, match="tiny did not follow it"):
+        run("reload", fleet.write_config({"models": [{**tiny, "model": "/absent"}]}))
+    workers = [fleet.process(node, "worker-tiny") for node in before]
+    send_signal([fleet.process("head", "ingress")], signal.SIGKILL)
+    wait_until(lambda: fleet.answers() and fleet.serving("tiny") == set(before), 120)
+    assert ids(fleet, "tiny") == before
+
+    stream = Stream("http", "tiny", (5, 6), {**GREEDY, "max_tokens": 400})
+    with ThreadPoolExecutor(1) as pool, open_channel(fleet.grpc_address) as channel:
+        watch = rpc_named(channel, "Watch")(health_pb2.HealthCheckRequest())
+        next(watch)
+        running = pool.submit(stream.run, fleet)
+        wait_until(lambda: stream.output)
+        assert "Stopped." in run("down")
+        assert list(watch)[-1].status == health_pb2.HealthCheckResponse.NOT_SERVING
+        assert running.result().usage == (2, 400)
+    wait_until(lambda: not any(worker.is_running() for worker in workers))
+        wait_until(lambda: any(r["prompt_tokens"] for r in fleet.status()["recent_requests"] if r["request_id"] == "bulk"))
+        victim.kill()
+    for number in range(0, len(texts), 7):
+        expected = mlx_vlms_vector(embedder, texts[number])
+        assert running.result().vectors[number] == pytest.approx(expected, abs=1e-5)
+    assert fleet.client.request_stats("bulk")["failovers"]
+
+    messages = [user("What is", picture(1), "and", picture(2, (24, 64)))]
+    options = {**GREEDY, "model": "test/eyes", "max_tokens": 1200, "logit_bias": NO_MARKERS}
+    pieces = fleet.client.stream(messages, request_id="seeing", **options)
+    tokens = next(pieces).token_ids
+    (node,) = fleet.client.request_stats("seeing")["nodes"]
+    fleet.process(node, "worker-eyes").kill()
+    tokens += [token for piece in pieces for token in piece.token_ids]
+    assert fleet.client.request_stats("seeing")["failovers"] == 1
+    _, rows = mlx_vlms_pass(eyes, messages, tokens)
+    rows[:, list(NO_MARKERS)] = -100
+    assert rows[range(1200), tokens] == pytest.approx(rows.max(axis=1), abs=1e-4)
 
 
 def test_a_new_ingress_takes_over_the_workers_and_down_removes_them(fleet, fleet_args):

@@ -367,3 +367,13 @@ def test_a_group_takes_the_place_of_idle_workers_but_leaves_their_minimum():
     paper = Paper([asked(model("small", 3, wanted=2))], nodes).settle()
     paper.models = [model("small", 3, kept=2), asked(large("a", 11, 0))]
     assert (len(paper.settle().where("small")), len(paper.where("a"))) == (1, 1)
+
+
+def test_a_model_that_needs_the_extra_goes_only_where_that_is_and_one_that_wants_it_first():
+    plain, full = node("plain", 64), node("full", 8, has_extra=True)
+    for extra, nodes in {"needed": [{"full"}], "wanted": [{"full"}, {"plain"}]}.items():
+        starts = place([model("m", 2, "all", extra=extra)], [plain, full], []).starts
+        assert [worker.nodes for worker in starts] == nodes
+    obstacle = place([model("m", 2, extra="needed")], [plain], []).obstacles["m"]
+    assert obstacle.lasting
+    assert "On plain, " in obstacle.reason and "[all]" in obstacle.reason

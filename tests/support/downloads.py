@@ -7,6 +7,10 @@ from huggingface_hub import hf_hub_download
 from servicer.config import CPU_MODEL, ModelConfig
 from servicer.models.source import fetch, find_local
 
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
 
 def download(name):
     config = ModelConfig(model=name)
@@ -17,5 +21,5 @@ def download(name):
 
 
 if __name__ == "__main__":
-    for model in (CPU_MODEL, "auto"):
+    for model in (CPU_MODEL, "auto", EMBEDDER, RERANKER, VISION_MODEL):
         download(model)

@@ -54,9 +54,10 @@ GEMMA4 = {
     "global_head_dim": 32,
     "vocab_size_per_layer_input": VOCAB_SIZE,
     "tie_word_embeddings": True,
-    "rope_parameters": dict.fromkeys(
-        ("full_attention", "sliding_attention"), {"rope_theta": 20.0, "rope_type": "default"}
-    ),
+    "rope_parameters": {
+        f"{kind}_attention": {"rope_theta": 20.0, "rope_type": "default"}
+        for kind in ("full", "sliding")
+    },
 }
 GEMMA4_TOWER = {**SIGLIP, "model_type": "gemma4_vision", "num_key_value_heads": 2, "head_dim": 16}
 GEMMA4_TOWER |= {"position_embedding_size": 64, "default_output_length": 70}
@@ -136,6 +137,8 @@ KINDS = {
         {"patch_size": 4, "max_soft_tokens": 70},
     ),
 }
+# A logit bias. An answer with an image's token in it could not be given to mlx-vlm.
+NO_MARKERS = dict.fromkeys(range(VOCAB_SIZE - 8, VOCAB_SIZE), -100)
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"

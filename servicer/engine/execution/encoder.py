@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten, tree_map
 
 from servicer import extra
 from servicer.config import ModelConfig
-from servicer.engine.execution import device
+from servicer.engine.execution import device, hooks
 from servicer.engine.scheduling.batcher import Input
 from servicer.models.tasks import EncoderFacts
 from servicer.protocol.backend import Vectors
@@ -67,4 +67,22 @@ def _build(folder: Path, config: ModelConfig, facts: EncoderFacts) -> Any:
         raise UnavailableError(f"mlx-vlm cannot load the model {config.model}: {cause}") from error
     if (dtype := device.dtype_for(config.dtype)) != "auto":
         model.set_dtype(getattr(mx, dtype))
+    if model.model_type == "gemma3_embedding":
+        _keep_to_windows(model.layers, model.config)
     return model
+
+
+def _keep_to_windows(layers: list[Any], config: Any) -> None:
+    """mlx-vlm lets EmbeddingGemma's sliding layers see all of a long input, unlike transformers."""
+
+    def windowed(number: int, run: Any, arguments: tuple[Any, ...]) -> Any:
+        if (number + 1) % config.sliding_window_pattern == 0:
+            return run()
+        layer, (hidden, mask, *rest) = layers[number], arguments
+        places = mx.arange(hidden.shape[1])
+        distance = mx.abs(places[:, None] - places)
+        near = mx.where(distance <= config.sliding_window // 2, mask, -mx.inf)
+        # Padding sees itself, as a token that saw nothing would become NaN.
+        return layer.unhooked.__call__(layer, hidden, mx.where(distance, near, 0), *rest)
+
+    hooks.intercept(layers, windowed)

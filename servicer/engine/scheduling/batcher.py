@@ -138,16 +138,15 @@ class Batcher:
         lead = self._batches[order[0]].left[0]
         if lead.sequence.probation:
             return [lead]
-        length, budget = len(lead.tokens), self._budget
+        budget, inputs, longest, tokens = self._budget, list[Input](), 0, 0
         trusted = (own for s in order if not s.probation for own in self._batches[s].left)
-        shorter = (own for own in trusted if len(own.tokens) <= length)
-        nearest = sorted(shorter, key=lambda own: -len(own.tokens))[: max(1, budget // length)]
-        padding = itertools.accumulate(length - len(own.tokens) for own in nearest)
-        return [
-            own
-            for own, sum_ in zip(nearest, padding, strict=True)
-            if sum_ <= PADDING_SHARE * budget
-        ]
+        for own in sorted(trusted, key=lambda own: abs(len(own.tokens) - len(lead.tokens))):
+            longest, tokens = max(longest, len(own.tokens)), tokens + len(own.tokens)
+            padded = longest * (len(inputs) + 1)
+            if inputs and (padded > budget or padded - tokens > PADDING_SHARE * budget):
+                break
+            inputs.append(own)
+        return sorted(inputs, key=lambda own: -len(own.tokens))
 
     def _end(self, sequence: Sequence, last: Update | FleetError) -> None:
         sequence.over = True

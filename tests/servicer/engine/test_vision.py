@@ -20,12 +20,14 @@ from servicer.text.catalog import open_model
 from servicer.text.prompts import chat_prompt
 from tests.support.engines import always_draft, collect, on_loop, running_engine, together
 from tests.support.groups import running_group
-from tests.support.tiny_models import VOCAB_SIZE
-from tests.support.vision_models import CONFIGS, mlx_vlms_pass, picture, user, write_vision_model
-
-
-# An answer that had an image's token in it could not be given to mlx-vlm.
-MARKERS = range(VOCAB_SIZE - 8, VOCAB_SIZE)
+from tests.support.vision_models import (
+    CONFIGS,
+    NO_MARKERS,
+    mlx_vlms_pass,
+    picture,
+    user,
+    write_vision_model,
+)
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +51,7 @@ def served(folder):
 async def request_for(folder, messages, count=8):
     options = Options(
         {"temperature": 0},
-        dict.fromkeys(MARKERS, -100),
+        NO_MARKERS,
         max_tokens=count,
         ignore_eos=True,
         logprobs=5,
@@ -64,7 +66,7 @@ def assert_as_mlx_vlm(folder, messages, request, output):
     assert list(request.prompt) == prompt
     for entry, row in zip(output.logprobs, rows[len(request.resumed) :], strict=True):
         assert dict(entry.top) == pytest.approx({t: row[t] for t, _ in entry.top}, abs=1e-3)
-    rows[:, MARKERS] = -100
+    rows[:, list(NO_MARKERS)] = -100
     assert tokens == rows.argmax(axis=1).tolist()
 
 

@@ -12,11 +12,16 @@ from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 
 from servicer.engine.execution.row import Row
+from servicer.models.pictures import decoded
 from servicer.monitoring import records
 from servicer.protocol.backend import Update
 from servicer.protocol.errors import UnavailableError
 from servicer.protocol.status import Health, Machine
+from tests.support.encoders import write_encoder
 from tests.support.http_server import serving
+from tests.support.scripted import ScriptedBackend
+from tests.support.tiny_models import EOS
+from tests.support.vision_models import data_url, picture, write_vision_model
 from tests.support.waiting import wait_until
 from tests.support.watched_fleet import KEY, SHARDS, WORKER, watched_fleet
 
@@ -120,6 +125,45 @@ def test_the_page_and_the_metrics_show_which_mac_has_which_layers(fleet, page):
     text = httpx.get(f"{fleet.url}/metrics", trust_env=False).text
     for name, value in {"first_layer": 20, "last_layer": 24, "peak_bytes": 4}.items():
         assert f'shard_{name}{{group="studio",model="tiny",node="mini"}} {value}.0' in text
+
+
+PASTE = """async (box, url) => {
+  const bytes = Uint8Array.from(atob(url.split(",")[1]), (letter) => letter.charCodeAt(0));
+  const clipboardData = new DataTransfer();
+  clipboardData.items.add(new File([bytes], "shot.png", { type: "image/png" }));
+  box.dispatchEvent(new ClipboardEvent("paste", { clipboardData }));
+}"""
+
+
+def test_the_page_says_what_each_model_can_do_and_sends_pasted_images(page, tmp_path, tiny_model):
+    folders = {
+        "vectors": write_encoder(tmp_path / "a"),
+        "blind": tiny_model(),
+        "eyes": write_vision_model(tmp_path / "b", "qwen3_vl"),
+    }
+    models = [{"model": str(folder), "name": name} for name, folder in folders.items()]
+    with serving({"models": models}, backend := ScriptedBackend()) as api:
+        page.goto(api.server.url)
+        abilities = [
+            re.compile(text)
+            for text in ("vectors: embeddings$", "blind: chat(?!.*images)", "eyes: chat · images")
+        ]
+        expect(page.locator("#formats li")).to_have_text(abilities)
+        expect(page.locator("#model option")).to_have_text(["blind", "eyes"])
+        for count in (1, 2):
+            page.get_by_label("Message").evaluate(PASTE, data_url(picture(count)))
+            expect(page.locator("#pasted img")).to_have_count(count)
+        page.locator("#pasted button").first.click()
+        say(page, "What is this?")
+        expect(page.locator(".footnote")).to_contain_text("Not sent: The image at")
+        page.locator("#model").select_option("eyes")
+        backend.script = [[300], [EOS]]
+        page.locator("#send").click()
+        expect(page.locator(".user img")).to_have_count(1)
+        expect(page.locator(".footnote").last).to_contain_text("2 tokens")
+        (image,) = backend.requests[-1].images
+        assert decoded(image.data) == picture(2)
+        expect(page.locator("#pasted img")).to_have_count(0)
 
 
 def test_a_chat_shows_markup_as_text_and_remembers_its_turns(fleet, page):
