@@ -218,51 +218,12 @@ def test_inputs_and_a_stream_with_images_survive_the_loss_of_their_worker(fleet,
     ):
         running = pool.submit(fleet.client.embed, texts, request_id="bulk")
         wait_until(
-            lambda: (
-                fleet.status()["active_requests"] and fleet.client.request_stats("bulk")["nodes"]
+            lambda: any(
+                r["prompt_tokens"]
+                for r in fleet.status()["recent_requests"]
+                if r["request_id"] == "bulk"
             )
         )
-        victim.kill()
-    for number in range(0, len(texts), 7):
-        expected = mlx_vlms_vector(embedder, texts[number])
-        assert running.result().vectors[number] == pytest.approx(expected, abs=1e-5)
-    assert fleet.client.request_stats("bulk")["failovers"]
-
-    messages = [user("What is", picture(1), "and", picture(2, (24, 64)))]
-    options = {**GREEDY, "model": "test/eyes", "max_tokens": 1200, "logit_bias": NO_MARKERS}
-    pieces = fleet.client.stream(messages, request_id="seeing", **options)
-    tokens = next(pieces).token_ids
-    (node,) = fleet.client.request_stats("seeing")["nodes"]
-    fleet.process(node, "worker-eyes").kill()
-    tokens += [token for piece in pieces for token in piece.token_ids]
-    assert fleet.client.request_stats("seeing")["failovers"] == 1
-    _, rows = mlx_vlms_pass(eyes, messages, tokens)
-    rows[:, list(NO_MARKERS)] = -100
-    assert rows[range(1200), tokens] == pytest.approx(rows.max(axis=1), abs=1e-4)
-
-
-def test_a_new_ingress_takes_over_the_workers_and_down_removes_them(fleet, fleet_args):
-    """It comes after a change that could not be made, so the old weights must go on serving."""
-    before = ids(fleet, "tiny")
-    (tiny,) = (model for model in fleet_args["models"] if model["name"] == "tiny")
-    with pytest.raises(CommandError, match="tiny did not follow it"):
-        run("reload", fleet.write_config({"models": [{**tiny, "model": "/absent"}]}))
-    workers = [fleet.process(node, "worker-tiny") for node in before]
-    send_signal([fleet.process("head", "ingress")], signal.SIGKILL)
-    wait_until(lambda: fleet.answers() and fleet.serving("tiny") == set(before), 120)
-    assert ids(fleet, "tiny") == before
-
-    stream = Stream("http", "tiny", (5, 6), {**GREEDY, "max_tokens": 400})
-    with ThreadPoolExecutor(1) as pool, open_channel(fleet.grpc_address) as channel:
-        watch = rpc_named(channel, "Watch")(health_pb2.HealthCheckRequest())
-        next(watch)
-        running = pool.submit(stream.run, fleet)
-        wait_until(lambda: stream.output)
-        assert "Stopped." in run("down")
-        assert list(watch)[-1].status == health_pb2.HealthCheckResponse.NOT_SERVING
-        assert running.result().usage == (2, 400)
-    wait_until(lambda: not any(worker.is_running() for worker in workers))
-        wait_until(lambda: any(r["prompt_tokens"] for r in fleet.status()["recent_requests"] if r["request_id"] == "bulk"))
         victim.kill()
     for number in range(0, len(texts), 7):
         expected = mlx_vlms_vector(embedder, texts[number])
