@@ -82,7 +82,7 @@ def compare(contenders: dict[str, Embed], rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.embeddings", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="default: 5")
+    parser.add_argument("--rounds", type=int, default=3, help="default: 3")
     rounds = parser.parse_args().rounds
     download(EMBEDDER)
     folder = fetch(ModelConfig(model=EMBEDDER), weights=True)
