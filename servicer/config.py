@@ -100,6 +100,7 @@ class ModelConfig(Section):
     trust_remote_code: bool = False
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     max_context_length: int | None = Field(None, ge=2)
+    pooling: Literal["cls", "mean", "max", "lasttoken"] | None = None
 
     memory: Size | None = None
     kv_cache_budget: Size | None = Field(None, gt=0)
@@ -121,7 +122,8 @@ class ModelConfig(Section):
     def weights(self) -> str:
         """All that shapes the model's state, apart from the tokens."""
         bits = f" kv{self.kv_cache_bits}" if self.kv_cache_bits else ""
-        return f"{self.model} {self.revision} {self.dtype}{bits}"
+        pooling = f" {self.pooling}" if self.pooling else ""
+        return f"{self.model} {self.revision} {self.dtype}{bits}{pooling}"
 
     @property
     def draft(self) -> "ModelConfig | None":
@@ -160,7 +162,7 @@ class ModelConfig(Section):
     def _list_names(cls, names: Any) -> Any:
         return spellings.as_list(names)
 
-    @field_validator("sampling_defaults", "dtype", "wired_memory", mode="before")
+    @field_validator("sampling_defaults", "dtype", "pooling", "wired_memory", mode="before")
     @classmethod
     def _ignore_case(cls, choice: Any) -> Any:
         return choice.strip().lower() if isinstance(choice, str) else choice

@@ -84,10 +84,7 @@ class Service:
 
     async def model(self, name: str | None, task: Task = "generate") -> ServedModel:
         """No name means the first model that has the task."""
-        model = await self.catalog.get(name)
-        for other in () if name or model.task == task else self.catalog.names[1:]:
-            if (model := await self.catalog.get(other)).task == task:
-                break
+        model = await (self.catalog.get(name) if name else self._first_for(task))
         if model.task != task:
             able = [
                 n for n in self.catalog.names if (m := self.catalog.opened(n)) and m.task == task
@@ -142,11 +139,23 @@ class Service:
         names = [self.catalog.resolve(model)] if model else self.catalog.names
         return sum([await self.backend.flush_cache(name) for name in names])
 
+    async def _first_for(self, task: Task) -> ServedModel:
+        """One that does not open may be the default for text, which no other is to stand in for."""
+        for name in self.catalog.names:
+            try:
+                if (model := await self.catalog.get(name)).task == task:
+                    return model
+            except UnavailableError:
+                if task == "generate":
+                    raise
+        return await self.catalog.get(None)
+
     def _as_its_workers_run_it(self, model: ServedModel) -> ServedModel:
         if model.optics is None:
             return model
-        own = [worker for worker in self.backend.status().workers if worker.model == model.name]
-        if own and all(w.state == "serving" and not w.takes_images for w in own):
+        workers = self.backend.status().workers
+        own = [w for w in workers if w.model == model.name and w.state == "serving"]
+        if own and not any(worker.takes_images for worker in own):
             cause = f"no worker does. On {own[0].machine.name}: {own[0].detail.rstrip('.')}"
             return replace(model, optics=None, blindness=cause)
         return replace(model, image_hosts=self.config.image_hosts)

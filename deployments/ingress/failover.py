@@ -11,7 +11,7 @@ from deployments.ingress.claim import Claim, SharedPrompt
 from deployments.ingress.link import Link, WorkerLostError
 from deployments.ingress.pool import Pool
 from servicer.protocol.backend import Admission, TokenRequest, Update
-from servicer.protocol.errors import InternalError, UnavailableError
+from servicer.protocol.errors import InternalError, PreconditionError, UnavailableError
 from servicer.protocol.images import marked
 from servicer.protocol.prefix_keys import prefix_keys
 
@@ -122,6 +122,8 @@ class Failover:
         started = time.monotonic()
         next_beat = started + (BEAT_INTERVAL_S if failovers else FIRST_BEAT_S)
         while not may_go(spare):
+            if request.images and pool.blindness:
+                raise PreconditionError(pool.blindness)
             expired = time.monotonic() > started + self._wait_s()
             if expired and may_go(spare=0):
                 return  # the fleet has shrunk for good, so no spare will come

@@ -25,6 +25,7 @@ class Pool:
         self.is_hopeless = False
         # By machine, also for one that is away: the longest sequence that its worker last held.
         self.rooms: dict[str, int] = {}
+        self._has_seen = False
         self._poller = poller
         self._note = note
 
@@ -74,6 +75,14 @@ class Pool:
     def health(self) -> Health:
         return Health(True) if self.serving else self.outlook
 
+    @property
+    def blindness(self) -> str:
+        """Why images are not worth waiting for, if they are not."""
+        statuses = self.statuses()
+        if self._has_seen or not statuses or len(self.serving) < len(self.seats):
+            return ""
+        return f"On {place_name(statuses[0].machines)}: {statuses[0].detail}"
+
     def able(self, request: TokenRequest) -> list[Link]:
         """The serving workers that can hold the sequence. If none ever could, any may refuse it."""
         length = len(request.prompt) + len(request.resumed)
@@ -94,6 +103,7 @@ class Pool:
                 seat.link.retire()
 
     def _on_change(self, status: WorkerStatus) -> None:
+        self._has_seen |= status.takes_images
         if status.state == "serving":
             self.rooms |= {m.name: status.load.max_sequence_tokens for m in status.machines}
         self._note(f"{self.config.name} on {describe(status)}")

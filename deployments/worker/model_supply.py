@@ -43,7 +43,7 @@ class Origin:
 def use_of_extra(config: ModelConfig) -> str | None:
     """None while the model's small files cannot be had, which the catalog reports. This blocks."""
     with contextlib.suppress(UnavailableError):
-        if tasks.task_of(folder := source.fetch(config, weights=False)) != "generate":
+        if tasks.task_of(folder := source.fetch(config, weights=False), config) != "generate":
             return "needed"
         return "wanted" if optics.could_see(folder) else "unused"
     return None

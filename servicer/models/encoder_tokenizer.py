@@ -52,6 +52,13 @@ class EncoderTokenizer:
             tokens = before + own[: max(1, most - marks)] + after
             yield Encoded(tokens, len(tokens), len(own) + marks, is_whole)
 
+    def cut(self, tokens: Sequence[int], most: int) -> Encoded:
+        """A client's own ids. The closing ones stay, as the pooling may read just those."""
+        kept, after = list(tokens[:most]), self._marks[1]
+        if after and len(tokens) > most > len(after) and list(tokens[-len(after) :]) == after:
+            kept[-len(after) :] = after
+        return Encoded(kept, most, len(tokens))
+
     def pairs(self, query: str, documents: Sequence[str], each: int | None) -> Iterator[Encoded]:
         """Documents are cut to `each`. Where a pair is too long, the longer text gives way."""
         before, between, after = self._marks

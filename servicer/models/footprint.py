@@ -95,7 +95,8 @@ def footprint_of(config: ModelConfig, weight_bytes: int) -> Footprint:
         least = weight_bytes + PROCESS_BYTES + PASS_BYTES
         return Footprint(least, least + int(weight_bytes * COMFORT_SHARE), takes_spare=False)
     least = grant_for(config.kv_cache_budget or LEAST_KV_BYTES, weight_bytes)
-    return Footprint(least, least + int(weight_bytes * COMFORT_SHARE), not config.kv_cache_budget)
+    comfortable = least + int(weight_bytes * COMFORT_SHARE) + _tower_bytes(config)
+    return Footprint(least, comfortable, not config.kv_cache_budget)
 
 
 def division(config: ModelConfig) -> Division | None:
@@ -139,8 +140,17 @@ def local_weight_bytes(config: ModelConfig) -> int:
     if (folder := copies.local_folder(config)) is None:
         return 0
     on_disk = sum(path.stat().st_size for path in folder.glob(weight_files.WEIGHTS))
-    sees = extra.has_extra() and optics.could_see(folder)
-    return weight_files.loaded_bytes(folder, float_bytes=_float_bytes(config), sees=sees) or on_disk
+    return weight_files.loaded_bytes(folder, float_bytes=_float_bytes(config)) or on_disk
+
+
+def _tower_bytes(config: ModelConfig) -> int:
+    """A model serves text without it, so it never keeps one from being placed."""
+    folder = copies.local_folder(config)
+    if not (folder and extra.has_extra() and optics.could_see(folder)):
+        return 0
+    return weight_files.loaded_bytes(
+        folder, weight_files.is_of_tower, float_bytes=_float_bytes(config)
+    )
 
 
 def _is_encoder(config: ModelConfig) -> bool:

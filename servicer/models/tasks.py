@@ -45,13 +45,13 @@ class EncoderFacts:
     warning: str = ""
 
 
-def task_of(folder: Path) -> Task:
+def task_of(folder: Path, settings: ModelConfig) -> Task:
     config = read_json(folder / "config.json")
     family, architectures = config.get("model_type"), map(str, config.get("architectures") or ())
     if any(name.endswith("ForSequenceClassification") for name in architectures):
         return "rerank"
     is_bidirectional = family == "gemma3_text" and config.get("use_bidirectional_attention")
-    if family in ENCODERS_ONLY or is_bidirectional:
+    if settings.pooling or family in ENCODERS_ONLY or is_bidirectional:
         return "embed"
     pools = "Pooling" in _modules(folder)
     return "embed" if pools and (family in FAMILIES or not model_classes(config)) else "generate"
@@ -61,13 +61,13 @@ def local_task(config: ModelConfig) -> Task | None:
     """None if this machine lacks the files that tell. Loading names the fault of a broken one."""
     if folder := source.find_local(config, weights=False) or copies.newest_copy(config):
         with contextlib.suppress(UnavailableError):
-            return task_of(folder)
+            return task_of(folder, config)
     return None
 
 
 def read_encoder(folder: Path, config: ModelConfig) -> EncoderFacts | None:
     """None for a model that generates."""
-    if (task := task_of(folder)) == "generate":
+    if (task := task_of(folder, config)) == "generate":
         return None
     own, modules = read_json(folder / "config.json"), _modules(folder)
     _require_supported(config, task, own, modules)
@@ -80,11 +80,11 @@ def read_encoder(folder: Path, config: ModelConfig) -> EncoderFacts | None:
     longest = int(min(filter(None, (positions, settings.get("max_seq_length") or stated, wanted))))
     if task == "rerank":
         return EncoderFacts(task, longest, own["hidden_size"])
-    pooling = _pooling(
+    pooling = config.pooling or _pooling(
         config, _optional(folder / modules.get("Pooling", "1_Pooling") / "config.json")
     )
     prompts = _optional(folder / "config_sentence_transformers.json")
-    guess = f"Its files name no pooling, so it gets {FAMILIES[family]} pooling."
+    guess = f"Its files name no pooling, so it gets {FAMILIES[family]}. Set `pooling`."
     return EncoderFacts(
         task,
         longest,
@@ -117,6 +117,8 @@ def _require_supported(
     }
     for key in filter(unfit.get, unfit):
         raise UnavailableError(f"{name} generates nothing, so {key} has no use. Remove the key.")
+    if task == "rerank" and config.pooling:
+        raise UnavailableError(f"{name} is a reranker, so pooling has no use. Remove the key.")
     if config.shards not in ("auto", 1):
         raise UnavailableError(f"{name} is an encoder, and is never split. Remove `shards`.")
 

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -37,22 +38,27 @@ def read_headers(folder: Path) -> Headers:
     return {path.name: _header(path)[1] for path in folder.glob(WEIGHTS)}
 
 
-def loaded_bytes(folder: Path, *, float_bytes: int | None, sees: bool = False) -> int:
-    """The size in memory of the language model, and if it `sees`, of its tower."""
-    return sum(
-        tensor_bytes(tensor, float_bytes)
-        for tensors in read_headers(folder).values()
-        for name, tensor in tensors.items()
-        if is_of_language_model(name) or (sees and is_of_tower(name))
-    )
-
-
 def is_of_language_model(name: str) -> bool:
     return not _OTHER_SENSES.search(name)
 
 
 def is_of_tower(name: str) -> bool:
     return not (is_of_language_model(name) or "audio" in name)
+
+
+def loaded_bytes(
+    folder: Path,
+    is_wanted: Callable[[str], bool] = is_of_language_model,
+    *,
+    float_bytes: int | None,
+) -> int:
+    """The size of those tensors in memory."""
+    return sum(
+        tensor_bytes(tensor, float_bytes)
+        for tensors in read_headers(folder).values()
+        for name, tensor in tensors.items()
+        if is_wanted(name)
+    )
 
 
 def tensor_bytes(tensor: dict[str, Any], float_bytes: int | None) -> int:

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import fnmatch
 import functools
+import re
 import ssl
 from collections.abc import Sequence
 
@@ -12,6 +13,8 @@ import httpx
 from servicer.protocol import limits
 from servicer.protocol.errors import InvalidRequestError
 from servicer.text.content import Picture
+
+_NUMERIC = re.compile(r"[\d.*]+")
 
 
 def is_address(picture: Picture) -> bool:
@@ -72,9 +75,19 @@ async def fetch(picture: Picture, hosts: Sequence[str]) -> bytes:
 
 
 def _is_allowed(url: httpx.URL, hosts: Sequence[str]) -> bool:
-    """An entry without a port allows only the scheme's own."""
-    host = url.netloc.decode()
-    return any(fnmatch.fnmatchcase(host, entry.replace("[", "[[]")) for entry in hosts)
+    """An entry without a port allows only the scheme's own, and one of digits no name."""
+    host, port = _split(url.netloc.decode())
+    is_numeric = _NUMERIC.fullmatch(host)
+    return any(
+        fnmatch.fnmatchcase(host, pattern) and own in (port, "*")
+        for pattern, own in map(_split, hosts)
+        if is_numeric or pattern == "*" or not _NUMERIC.fullmatch(pattern)
+    )
+
+
+def _split(authority: str) -> tuple[str, str]:
+    host, *port = re.split(r":(?=[\d*]+$)", authority)
+    return host.strip("[]"), "".join(port)
 
 
 @functools.cache

@@ -4,10 +4,9 @@ import asyncio
 import bisect
 import hashlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 from cachetools import LRUCache
 
@@ -20,8 +19,6 @@ from servicer.text import image_sources
 from servicer.text.catalog import ServedModel
 from servicer.text.content import Picture
 from servicer.text.ignored import Ignored
-
-Value = TypeVar("Value")
 
 # Every turn of a conversation brings its images again.
 REMEMBERED_BYTES = 128 * limits.MIB
@@ -52,12 +49,14 @@ async def read_images(
         if image_sources.is_address(picture):
             data = await image_sources.fetch(picture, model.image_hosts)
         else:
-            data = await _in_a_thread(image_sources.given_bytes, picture)
+            data = await asyncio.to_thread(image_sources.given_bytes, picture)
         total += len(data)
         limits.require_at_most(total, limits.ALL_IMAGES_BYTES, "bytes of images", picture.place)
-        digest = (await _in_a_thread(hashlib.sha256, data)).digest()
+        digest = (await asyncio.to_thread(hashlib.sha256, data)).digest()
         if (image := _remembered.get(key := (model.optics, digest, picture.is_small))) is None:
-            image = _remembered[key] = await _in_a_thread(_read, model.optics, picture, data)
+            image = _remembered[key] = await asyncio.get_running_loop().run_in_executor(
+                _threads, _read, model.optics, picture, data
+            )
         images.append(image)
         ignored += [Ignored("frames after the first", picture.place)] * image.is_animated
     return images
@@ -101,7 +100,3 @@ def _read(optics: Optics, picture: Picture, given: bytes) -> ReadImage:
             f"The model cannot take the image at {picture.place}: {error!s:.200}", picture.place
         ) from None
     return ReadImage(data, hashlib.sha256(data).digest(), spelling, is_animated)
-
-
-async def _in_a_thread(function: Callable[..., Value], *arguments: Any) -> Value:
-    return await asyncio.get_running_loop().run_in_executor(_threads, function, *arguments)

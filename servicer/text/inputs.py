@@ -33,11 +33,11 @@ def embedding_batches(model: ServedModel, given: object, truncate: bool | int) -
     most = limit if isinstance(truncate, bool) else min(truncate, limit)
     for index, item in enumerate(items):
         _require_input(item, f"input[{index}]", model)
-    assert model.encoder_tokenizer
-    texts = model.encoder_tokenizer.texts([item for item in items if isinstance(item, str)], most)
+    tokenizer = model.encoder_tokenizer
+    assert tokenizer
+    texts = tokenizer.texts([item for item in items if isinstance(item, str)], most)
     encoded = (
-        next(texts) if isinstance(item, str) else Encoded(list(item[:most]), most, len(item))
-        for item in items
+        next(texts) if isinstance(item, str) else tokenizer.cut(item, most) for item in items
     )
     return _batches(model, encoded, "input", may_cut=bool(truncate))
 

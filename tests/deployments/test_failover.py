@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -11,10 +12,12 @@ from deployments.ingress.link import WorkerLostError
 from deployments.ingress.pool import Pool
 from servicer.config import ModelConfig
 from servicer.protocol.backend import Update
-from servicer.protocol.errors import InternalError, UnavailableError
+from servicer.protocol.errors import InternalError, PreconditionError, UnavailableError
+from servicer.protocol.images import Image
 from servicer.protocol.status import Health
 from tests.support.engines import collect, token_request
 from tests.support.waiting import until
+from tests.support.watched_fleet import WORKER
 
 
 class FakePool:
@@ -86,3 +89,23 @@ def test_a_long_sequence_waits_for_a_worker_that_is_large_enough():
     pool.rooms = {"small": 100, "large and asleep": 500}
     able = [pool.able(token_request([1] * length)) for length in (99, 100, 500)]
     assert able == [[small], [], [small]]
+
+
+async def test_images_go_to_a_worker_that_takes_them_and_wait_only_if_one_has():
+    pool, request = (
+        Pool(ModelConfig(model="auto"), None, str),
+        token_request([1, 2], images=[Image(b"", b"", ((0, 1),))]),
+    )
+    status = replace(WORKER, detail="It takes no images.")
+    blind, seeing = (
+        SimpleNamespace(state="serving", room=9, takes_images=sees, status=status)
+        for sees in (False, True)
+    )
+    pool.seats = [SimpleNamespace(link=blind), SimpleNamespace(link=seeing)]
+    assert pool.able(request) == [seeing]
+    del pool.seats[1]
+    with pytest.raises(PreconditionError, match="On studio: It takes no images"):
+        await collect(Failover(pool, wait_s=lambda: 60), request)
+    pool._on_change(replace(status, takes_images=True))
+    with pytest.raises(UnavailableError, match="none that takes images"):
+        await collect(Failover(pool, wait_s=lambda: 0.1), request)

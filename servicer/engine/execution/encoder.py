@@ -58,10 +58,11 @@ def _build(folder: Path, config: ModelConfig, facts: EncoderFacts) -> Any:
         raise UnavailableError(f"{config.name} is an encoder, and needs the extra: {extra.ADVICE}.")
     from mlx_vlm.embedding_loader import load_embedding_model
     from mlx_vlm.reranker_loader import load_sequence_classification_model
+    from mlx_vlm.utils import load_config
 
     load = load_embedding_model if facts.task == "embed" else load_sequence_classification_model
     try:
-        model = load(folder, lazy=True)
+        model = load(folder, lazy=True, config=_with_rope_bases(load_config(folder)))
     except Exception as error:
         cause = str(error)[:500]
         raise UnavailableError(f"mlx-vlm cannot load the model {config.model}: {cause}") from error
@@ -69,7 +70,25 @@ def _build(folder: Path, config: ModelConfig, facts: EncoderFacts) -> Any:
         model.set_dtype(getattr(mx, dtype))
     if model.model_type == "gemma3_embedding":
         _keep_to_windows(model.layers, model.config)
+    elif model.model_type == "modernbert":
+        masks = model._masks
+        model._masks = lambda *arguments: tuple(map(_seeing_itself, masks(*arguments)))
     return model
+
+
+def _with_rope_bases(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5 saves them where mlx-vlm does not look."""
+    given, bases = config.get("rope_parameters") or {}, {}
+    if full := given.get("full_attention", given).get("rope_theta"):
+        bases |= dict.fromkeys(("rope_theta", "global_rope_theta", "rope_global_base_freq"), full)
+    if sliding := given.get("sliding_attention", {}).get("rope_theta"):
+        bases |= dict.fromkeys(("local_rope_theta", "rope_local_base_freq"), sliding)
+    return bases | config
+
+
+def _seeing_itself(mask: mx.array) -> mx.array:
+    """Padding that saw nothing would become NaN, and spread."""
+    return mx.where(mx.eye(mask.shape[-1], dtype=mx.bool_), 0, mask)
 
 
 def _keep_to_windows(layers: list[Any], config: Any) -> None:
@@ -80,9 +99,8 @@ def _keep_to_windows(layers: list[Any], config: Any) -> None:
             return run()
         layer, (hidden, mask, *rest) = layers[number], arguments
         places = mx.arange(hidden.shape[1])
-        distance = mx.abs(places[:, None] - places)
-        near = mx.where(distance <= config.sliding_window // 2, mask, -mx.inf)
-        # Padding sees itself, as a token that saw nothing would become NaN.
-        return layer.unhooked.__call__(layer, hidden, mx.where(distance, near, 0), *rest)
+        is_near = mx.abs(places[:, None] - places) <= config.sliding_window // 2
+        near = _seeing_itself(mx.where(is_near, mask, -mx.inf))
+        return layer.unhooked.__call__(layer, hidden, near, *rest)
 
     hooks.intercept(layers, windowed)

@@ -23,6 +23,9 @@ from servicer.models.layers import Part
 from servicer.models.optics import Optics
 from servicer.protocol.errors import UnavailableError
 
+# Of the size of the weights.
+TEXT_KV_SHARE = 0.05
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -62,7 +65,9 @@ def load_weights(
         try:
             tower = Tower(optics, models[0], device.dtype_for(config.dtype))
             size = sum(array.nbytes for array in tower.parameters)
-            if grant_for(LEAST_KV_BYTES, nbytes + size) > grant:
+            # What is left must do for a conversation, as it would have without the tower.
+            kv_bytes = config.kv_cache_budget or max(LEAST_KV_BYTES, int(nbytes * TEXT_KV_SHARE))
+            if grant_for(kv_bytes, nbytes + size) > grant:
                 raise MemoryError(f"it takes {size:,} bytes, and there is no room for them")
             sight, nbytes = Sight(tower, models[0]), nbytes + size
             parameters.append(tower.parameters)

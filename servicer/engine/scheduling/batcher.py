@@ -20,13 +20,15 @@ PADDING_SHARE = 0.06
 ANY_TOKENS = 1 << 40
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class Input:
     sequence: Sequence
     index: int
     tokens: Tokens
     # How many have the type of a pair's first text.
     first: int
+    # It was in a pass that failed, and so gets one of its own.
+    is_suspect: bool = False
 
 
 class _Batch:
@@ -109,9 +111,8 @@ class Batcher:
                 self._end(sequence, Update(vectors=done, finish="stop"))
 
     def fail(self, inputs: list[Input], error: FleetError) -> None:
-        """The batches of a failed pass go on an input at a time, so that one fails alone."""
         for own in inputs:
-            own.sequence.probation = 1
+            own.is_suspect = True
         if not inputs[1:]:
             self._end(inputs[0].sequence, error)
 
@@ -136,10 +137,10 @@ class Batcher:
 
     def _fill(self, order: list[Sequence]) -> list[Input]:
         lead = self._batches[order[0]].left[0]
-        if lead.sequence.probation:
+        if lead.is_suspect:
             return [lead]
         budget, inputs, longest, tokens = self._budget, list[Input](), 0, 0
-        trusted = (own for s in order if not s.probation for own in self._batches[s].left)
+        trusted = (own for s in order for own in self._batches[s].left if not own.is_suspect)
         for own in sorted(trusted, key=lambda own: abs(len(own.tokens) - len(lead.tokens))):
             longest, tokens = max(longest, len(own.tokens)), tokens + len(own.tokens)
             padded = longest * (len(inputs) + 1)

@@ -53,6 +53,8 @@ CHARGE_STEP_TOKENS = 64
 PROBATION_TOKENS = 3
 # Verifying copies a padded row, so a longer one does not draft.
 PADDED_DRAFT_TOKENS = 4096
+# An image that is under way holds its pixels and the tower's state.
+MAX_LOOKING = 2
 # A smaller budget waits for a sequence that it would leave less room than this to go on.
 RESIZE_MARGIN_TOKENS = 4096
 
@@ -175,7 +177,7 @@ class Scheduler:
         by_id = {sequence.id: sequence for sequence in self.started}
         self._note_speeds(result)
         if result.has_seen and (look := self._step.look):
-            by_id[look.sequence].seen = look.image
+            by_id[look.sequence].seen, by_id[look.sequence].looked = look.image, 0
         for sequence in list(self.prefilling):
             if sequence.id not in result.failed:
                 self._advance_prefill(sequence, result)
@@ -348,12 +350,15 @@ class Scheduler:
         return {s: s.fitted_to_images(min(chunk[s], self._sizer.tokens)) for s in chunk}
 
     def _plan_look(self) -> Look | None:
-        """A sequence whose chunk has no tokens gives its turn to its next image."""
-        for sequence, count in self._chunk.items():
-            if not count and (image := sequence.unseen):
-                self._chunk, sequence.looked = {}, sequence.looked + self._sizer.tokens
-                return Look(sequence.id, image, self._limits.chunk_s)
-        return None
+        """A sequence whose chunk has no tokens gives its turn to an image."""
+        if (sequence := next((s for s, count in self._chunk.items() if not count), None)) is None:
+            return None
+        looking = [other for other in self.prefilling if other.looked]
+        if sequence not in looking and len(looking) >= MAX_LOOKING:
+            sequence = looking[0]
+        self._chunk, sequence.looked = {}, sequence.looked + self._sizer.tokens
+        assert sequence.unseen
+        return Look(sequence.id, sequence.unseen, self._limits.chunk_s)
 
     def _seated(self) -> list[Sequence]:
         """The waiting sequences that the free rows are for."""

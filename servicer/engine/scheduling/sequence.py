@@ -72,7 +72,7 @@ class Sequence:
         # Where checkpoints are wanted, and the number of each that was taken.
         self.stops: set[int] = set()
         self.checkpoints: dict[int, int] = {}
-        # The image that the executor has ready, and the work that images have taken, as tokens.
+        # The image that the executor has ready, and the work on the next so far, as tokens.
         self.seen: Image | None = None
         self.looked = 0
         self.prompt_logprobs: list[TokenLogprob] = []

@@ -8,10 +8,13 @@ import mlx.core as mx
 import pytest
 
 from servicer.config import ModelConfig
+from servicer.engine.engine import Engine
+from servicer.engine.execution.vision.sight import Sight
 from servicer.engine.execution.vision.tower import Tower
 from servicer.engine.scheduling import speed
 from servicer.engine.scheduling.lookup import Lookup
 from servicer.models import optics
+from servicer.models.footprint import footprint
 from servicer.protocol.errors import InternalError, PreconditionError
 from servicer.protocol.pieces import Donor
 from servicer.requests.call import Call, Options
@@ -156,6 +159,31 @@ async def test_a_step_can_end_after_any_block_of_a_tower(model, name, monkeypatc
         sight.look = counted
         await collect(engine, await request_for(folder, [user(picture(1))], 1))
     assert {2, 1, 0} <= set(pending)
+
+
+async def test_many_images_at_once_are_worked_on_two_at_a_time(model, monkeypatch):
+    folder, counts, look = model("qwen3_vl"), [], Sight.look
+    monkeypatch.setattr(
+        Sight, "look", lambda s, asked: counts.append(len(s._looking)) or look(s, asked)
+    )
+    chats = [[user(picture(seed))] for seed in range(6)]
+    requests = [await request_for(folder, chat, 2) for chat in chats]
+    async with running_engine(folder, prefill_chunk_s=1e-9) as engine:
+        outputs = await together(engine, requests)
+    assert max(counts) == 2
+    for case in zip(chats, requests, outputs, strict=True):
+        assert_as_mlx_vlm(folder, *case)
+
+
+async def test_a_model_that_fits_only_without_its_tower_is_placed_and_serves_text(model):
+    config = ModelConfig(model=str(model("qwen3_vl")))
+    size = footprint(config)
+    for grant, sees in ((size.least, False), (size.comfortable, True)):
+        (engine := Engine(config, worker_id="test")).grant(grant)
+        await engine.start()
+        status = engine.status()
+        await engine.stop()
+        assert (status.takes_images, "no room" in status.detail) == (sees, not sees)
 
 
 async def test_an_image_that_fails_in_the_worker_fails_alone(model):

@@ -13,12 +13,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from servicer.config import ModelConfig
+from servicer.config import ModelConfig, parse_config
 from servicer.engine.execution.encoder import Encoder
+from servicer.engine.scheduling.batcher import Input
 from servicer.fronts import handle
 from servicer.fronts.grpc.messages import fleet_pb2
 from servicer.protocol import limits
 from servicer.protocol.errors import UnavailableError
+from servicer.service import Service
 from servicer.text.catalog import open_model
 from tests.support.downloads import EMBEDDER, RERANKER
 from tests.support.encoders import (
@@ -30,6 +32,7 @@ from tests.support.encoders import (
 )
 from tests.support.grpc_client import fails_with, open_channel, rpc_named
 from tests.support.http_server import serving
+from tests.support.scripted import ScriptedBackend
 from tests.support.waiting import wait_until
 
 TEXTS = ["hello world", "Quick brown foxes jump over lazy dogs. " * 4, "é", "The capital of France"]
@@ -124,7 +127,7 @@ def test_normalising_dimensions_and_token_ids_do_as_the_files_and_the_request_as
     }
     assert (warnings["bert"], warnings["bare"]) == (
         "",
-        "Its files name no pooling, so it gets mean pooling.",
+        "Its files name no pooling, so it gets mean. Set `pooling`.",
     )
 
 
@@ -141,7 +144,7 @@ def test_normalising_dimensions_and_token_ids_do_as_the_files_and_the_request_as
 def test_a_cut_input_keeps_its_start_and_its_special_tokens(api, ask, length):
     (whole,) = api.service.catalog.opened("bert").encoder_tokenizer.texts([LONG], 10_000)
     by_hand = [*whole.tokens[: length - 1], whole.tokens[-1]]
-    for text in (LONG, LONG * 1000):
+    for text in (LONG, LONG * 1000, whole.tokens):
         assert embed(api, text, "qwen3", **ask) == pytest.approx(embed(api, by_hand, "qwen3"))
 
 
@@ -287,6 +290,46 @@ def test_a_large_request_comes_back_in_order_and_a_failing_input_fails_alone(api
 def test_an_encoder_that_would_be_served_wrongly_is_refused(tmp_path, options, settings, message):
     with pytest.raises(UnavailableError, match=message):
         open_model(ModelConfig(model=str(write_encoder(tmp_path, **options)), **settings))
+
+
+def test_a_conversion_that_lost_its_pooling_or_moved_its_rope_gives_the_same_vectors(
+    folders, tmp_path
+):
+    bases = {"global_rope_theta": 50, "local_rope_theta": 5}
+    nested = {"full_attention": {"rope_theta": 50}, "sliding_attention": {"rope_theta": 5}}
+    old, new = (
+        write_encoder(tmp_path / n, "modernbert", **more)
+        for n, more in (("old", bases), ("new", {"rope_parameters": nested}))
+    )
+    bare = write_encoder(tmp_path / "bare", "qwen3", modules=[])
+    models = [
+        {"model": str(bare), "pooling": "LastToken"},
+        {"model": str(new), "name": "new"},
+        {"model": str(new), "name": "half", "dtype": "float16"},
+    ]
+    with serving({"models": models}) as api:
+        assert embed(api, TEXTS, "")[1] == pytest.approx(
+            mlx_vlms_vector(folders["qwen3"], TEXTS[1]), abs=1e-5
+        )
+        expected = np.array([mlx_vlms_vector(old, text) for text in TEXTS])
+        assert embed(api, TEXTS, "new") == pytest.approx(expected, abs=1e-5)
+        model = api.service.catalog.opened("half")
+    inputs = [
+        Input(None, 0, np.array(own.tokens), 99)
+        for own in model.encoder_tokenizer.texts(TEXTS, LONGEST)
+    ]
+    halves = Encoder(new, model.config, model.encoder).run(inputs)
+    assert halves / np.linalg.norm(halves, axis=1, keepdims=True) == pytest.approx(
+        expected, abs=0.01
+    )
+
+
+async def test_a_model_that_does_not_open_is_passed_over_for_another_task(folders, tmp_path):
+    config = parse_config({"models": [str(tmp_path / "missing"), str(folders["bert"])]})
+    service = Service(config, ScriptedBackend())
+    assert (await service.model(None, "embed")).task == "embed"
+    with pytest.raises(UnavailableError, match="does not exist"):
+        await service.model(None)
 
 
 def test_without_the_extra_the_message_names_the_command(folders, monkeypatch):

@@ -10,6 +10,7 @@ import shutil
 import threading
 from pathlib import Path
 
+import httpx
 import openai
 import pytest
 from PIL import Image, ImageDraw
@@ -21,6 +22,7 @@ from servicer.models.source import fetch
 from servicer.protocol import limits
 from servicer.protocol.status import FleetStatus
 from servicer.text.catalog import open_model
+from servicer.text.image_sources import _is_allowed
 from servicer.text.prompts import chat_prompt
 from tests.support.downloads import VISION_MODEL
 from tests.support.http_server import serving
@@ -205,6 +207,23 @@ def test_an_address_is_fetched_only_from_an_allowed_host_and_within_limits(api, 
         with pytest.raises(openai.BadRequestError, match=cause):
             chat(api, at(f"http://{host}/{path}"))
     assert Host.asked[:4] == ["/first.png", "/moved", "/gone", "/endless"]
+
+
+@pytest.mark.parametrize(
+    ("entry", "allowed", "refused"),
+    [
+        ("127.0.0.*", ["127.0.0.5", "127.0.0.5:80"], ["127.0.0.5:8265", "127.0.0.example.test"]),
+        ("*.a.test", ["X.a.test"], ["a.test", "x.a.test:81", "x.a.test.b.test", "xa.test"]),
+        ("*", ["a.test", "127.0.0.1"], ["a.test:81"]),
+        ("a.test:*", ["a.test", "a.test:81"], ["b.test:81"]),
+        ("[::1]:81", ["[::1]:81"], ["[::1]", "[::2]:81"]),
+    ],
+)
+def test_which_addresses_an_entry_allows(entry, allowed, refused):
+    hosts = parse_config({"models": "a/b", "image_hosts": entry}).image_hosts
+    assert [
+        h for h in allowed + refused if _is_allowed(httpx.URL(f"http://{h}/"), hosts)
+    ] == allowed
 
 
 def test_a_host_with_a_path_is_no_entry():
