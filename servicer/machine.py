@@ -6,6 +6,7 @@ import platform
 import socket
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import psutil
@@ -17,11 +18,22 @@ NAME_VARIABLE = "MLX_FLEET_NODE_NAME"
 
 
 def this_machine() -> Machine:
-    return Machine(machine_name(), _chip(), psutil.virtual_memory().total, extra.has_extra())
+    return Machine(
+        machine_name(), _chip(), psutil.virtual_memory().total, extra.has_extra(), _versions()
+    )
 
 
 def machine_name() -> str:
     return os.environ.get(NAME_VARIABLE) or socket.gethostname().removesuffix(".local")
+
+
+def _versions() -> str:
+    system = f"macOS {platform.mac_ver()[0]}" if sys.platform == "darwin" else platform.system()
+    found = [system, f"Python {platform.python_version()}"]
+    for package in ("mlx-fleet", "mlx", "mlx-lm", "mlx-vlm", "transformers", "ray"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found.append(f"{package} {metadata.version(package)}")
+    return ", ".join(found)
 
 
 def _chip() -> str:

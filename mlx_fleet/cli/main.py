@@ -9,6 +9,7 @@ import typer
 
 from mlx_fleet.cli.commands import keys, models, service
 from mlx_fleet.cli.commands.chat import chat
+from mlx_fleet.cli.commands.check import check
 from mlx_fleet.cli.commands.doctor import doctor
 from mlx_fleet.cli.commands.down import down
 from mlx_fleet.cli.commands.drain import drain, resume
@@ -23,7 +24,20 @@ from servicer.config import ConfigError
 from servicer.protocol.errors import FleetError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (up, join, down, reload, drain, resume, status, logs, chat, doctor, standalone):
+for command in (
+    up,
+    join,
+    down,
+    reload,
+    drain,
+    resume,
+    status,
+    logs,
+    chat,
+    check,
+    doctor,
+    standalone,
+):
     app.command()(command)
 app.add_typer(models.app, name="models")
 app.add_typer(keys.app, name="keys")

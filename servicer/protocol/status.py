@@ -22,6 +22,8 @@ class Machine:
     memory_bytes: int
     # Whether mlx-fleet[all] is installed there.
     has_extra: bool = False
+    # Of its system and of the packages that decide how a model runs.
+    versions: str = ""
 
 
 def place_name(machines: Iterable[Machine]) -> str:

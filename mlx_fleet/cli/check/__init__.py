@@ -1,0 +1,1 @@
+"""Tries a running fleet's models as a client would."""

@@ -1,0 +1,64 @@
+"""`mlx-fleet check`, against the real engine and against one that is broken."""
+
+import base64
+import itertools
+import socket
+from importlib import metadata
+
+from typer.testing import CliRunner
+
+from mlx_fleet.cli.check import trials
+from mlx_fleet.cli.main import app
+from servicer.models.pictures import decoded
+from servicer.protocol.errors import UnavailableError
+from tests.support.downloads import EMBEDDER, RERANKER
+from tests.support.http_server import serving
+from tests.support.tiny_models import EOS
+from tests.support.trained_model import trained_model
+from tests.support.watched_fleet import KEY, watched_fleet
+
+
+def check(url, *arguments):
+    result = CliRunner().invoke(app, ["check", "--url", url, *arguments], catch_exceptions=False)
+    rows = [line[2:-2].split(" | ") for line in result.stdout.splitlines() if line[:2] == "| "]
+    return result, {row[1]: (row[2], row[3]) for row in rows}
+
+
+def test_models_that_work_pass_and_the_report_names_versions_but_no_folder_or_machine():
+    with serving({"models": [str(trained_model()), EMBEDDER, RERANKER]}) as api:
+        result, rows = check(api.server.url)
+    assert result.exit_code == 0, result.output
+    passed = ("chat", "thinking", "schema", "cache", "seed", "speed", "embeddings", "reranking")
+    assert {name: rows[name][0] for name in passed} == dict.fromkeys(passed, "ok")
+    # It was never taught to read one.
+    assert rows["tool loop"] == ("warn", "it does not use the result")
+    assert f"mlx-lm {metadata.version('mlx-lm')}" in result.stdout
+    assert "| …/qwen3-tiny | on #1 | serving |" in result.stdout
+    assert str(trained_model().parent) not in result.stdout
+    assert f" {socket.gethostname()} " not in result.stdout
+
+
+def test_an_engine_that_is_wrong_fails_and_its_errors_keep_no_secret(tiny_model, monkeypatch):
+    monkeypatch.setenv("MLX_FLEET_API_KEY", KEY)
+    numbers = itertools.count(300)
+    with watched_fleet(tiny_model()) as fleet:
+        fleet.reset()
+        fleet.backend.script = lambda request: [[next(numbers)], [EOS], [5] * 99]
+        result, rows = check(fleet.url)
+        levels = [
+            rows[name][0] for name in ("chat", "thinking", "tool loop", "schema", "cache", "seed")
+        ]
+        assert (result.exit_code, levels) == (1, ["fail", "skip", "fail", "fail", "warn", "warn"])
+
+        fleet.backend.script = [
+            UnavailableError("studio: no /Users/Jo Doe/my models/qwen | \x1b[2J")
+        ]
+        result, _ = check(fleet.url)
+        assert "| tiny | chat | fail | #1: no …/qwen \\| \ufffd[2J |" in result.stdout
+        assert not any(secret in result.output for secret in (KEY, "Doe", "studio", "127.0.0.1"))
+        assert check(fleet.url, "--model", "other")[0].exit_code == 1
+
+
+def test_its_own_png_is_one():
+    data = base64.b64decode(trials._plain_png(b"\xff\0\0").partition(",")[2])
+    assert decoded(data).getcolors() == [(256 * 64, (255, 0, 0))]
