@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from servicer.access import OPERATOR, Identity
+from servicer.protocol.status import WorkerStatus
 from servicer.service import Service
 
 
@@ -19,7 +20,7 @@ def status_report(service: Service, reader: Identity = OPERATOR) -> dict[str, An
         "timestamp_s": time.time(),
         "uptime_s": service.uptime_s,
         "models": [_model(service, name) for name in service.catalog.names],
-        "workers": [asdict(worker) for worker in workers],
+        "workers": [_worker(worker) for worker in workers],
         "idle_machines": [asdict(machine) for machine in fleet.idle_machines],
         "drained": list(fleet.drained),
         "absent": list(fleet.absent),
@@ -35,6 +36,11 @@ def status_report(service: Service, reader: Identity = OPERATOR) -> dict[str, An
         ],
         "history": monitor.history.report(),
     }
+
+
+def _worker(worker: WorkerStatus) -> dict[str, Any]:
+    shards = [{**asdict(shard), "layers": list(shard.layers)} for shard in worker.shards]
+    return {**asdict(worker), "shards": shards}
 
 
 def _model(service: Service, name: str) -> dict[str, Any]:

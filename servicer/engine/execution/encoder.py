@@ -78,7 +78,7 @@ def _build(folder: Path, config: ModelConfig, facts: EncoderFacts) -> Any:
 
 def _with_rope_bases(config: dict[str, Any]) -> dict[str, Any]:
     """transformers 5 saves them where mlx-vlm does not look."""
-    given, bases = config.get("rope_parameters") or {}, {}
+    given, bases = config.get("rope_parameters") or {}, dict[str, Any]()
     if full := given.get("full_attention", given).get("rope_theta"):
         bases |= dict.fromkeys(("rope_theta", "global_rope_theta", "rope_global_base_freq"), full)
     if sliding := given.get("sliding_attention", {}).get("rope_theta"):

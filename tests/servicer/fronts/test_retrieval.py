@@ -236,6 +236,8 @@ def test_grpc_and_the_handle_give_the_same_and_every_request_is_counted(api):
         0,
     )
     assert record["prompt_tokens"] == reply.prompt_tokens > 40
+    fronts = [recent["front"] for recent in api.http.get("/v1/requests").json()["data"][:6]]
+    assert fronts == ["python", "grpc", "grpc", "grpc", "rerank", "embeddings"]
     listed = {model.id: model.task for model in api.openai.models.list()}
     assert [listed[name] for name in ("bert", "chat", "re-bert")] == ["embed", "generate", "rerank"]
     assert api.openai.completions.create(model="", prompt="a", max_tokens=1).model == "chat"

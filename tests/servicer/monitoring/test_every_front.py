@@ -135,7 +135,9 @@ def stats(server, request_id):
 
 @pytest.mark.parametrize("outcome", ["finished", "aborted"])
 @pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
-@pytest.mark.parametrize("front", typing.get_args(Front))
+@pytest.mark.parametrize(
+    "front", [f for f in typing.get_args(Front) if f not in ("embeddings", "rerank")]
+)
 def test_a_request_logs_one_event_that_agrees_with_its_reply(
     server, events, front, stream, outcome
 ):
