@@ -9,7 +9,9 @@ from pathlib import Path
 
 import httpx
 import psutil
+from typer.testing import CliRunner
 
+from mlx_fleet.cli.main import app
 from tests.support.waiting import wait_until
 
 PATIENCE_S = 150
@@ -85,6 +87,13 @@ def short_scratch():
     """A folder whose path leaves room for Ray's sockets."""
     with tempfile.TemporaryDirectory(dir="/tmp", prefix="mf", ignore_cleanup_errors=True) as folder:
         yield Path(folder)
+
+
+def invoke(*arguments):
+    """Run a command of mlx-fleet in this process, and return what it printed."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.output
 
 
 def get_json(url):

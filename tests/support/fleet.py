@@ -109,8 +109,9 @@ class Fleet:
     def wait_for(self, model, nodes):
         wait_until(lambda: self.serving(model) == set(nodes), timeout=200)
 
-    def is_idle(self, model):
-        loads = [worker["load"] for worker in self.workers(model).values()]
+    def is_idle(self, model=None):
+        workers = self.workers(model).values() if model else self.status()["workers"]
+        loads = [worker["load"] for worker in workers]
         return not any(load["running"] or load["waiting"] for load in loads)
 
     def processes(self, node):

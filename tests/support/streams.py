@@ -19,6 +19,8 @@ class Stream:
     prompt: tuple
     options: dict
     request_id: str = field(default_factory=new_request_id)
+    # With a key, the request comes as if through a proxy, so that loopback earns it no trust.
+    key: str | None = None
     # Token ids, or for HTTP the characters of the text.
     output: list = field(default_factory=list)
     arrivals: list = field(default_factory=list)
@@ -53,7 +55,7 @@ class Stream:
             self.prompt, stream=True, request_id=self.request_id, **self.options
         )
         with open_channel(fleet.grpc_address) as channel:
-            metadata = [("model", self.model)]
+            metadata = [("model", self.model), *self._credentials.items()]
             for response in engine_stub(channel).Generate(request, metadata=metadata, timeout=200):
                 if response.HasField("complete"):
                     self.finish_reason = response.complete.finish_reason
@@ -102,11 +104,18 @@ class Stream:
                 self.usage = usage["input_tokens"], usage["output_tokens"]
 
     @property
+    def _credentials(self):
+        return {"x-forwarded-for": "127.0.0.2", "x-api-key": self.key} if self.key else {}
+
+    @property
     def _messages(self):
         return [{"role": "user", "content": " ".join(map(str, self.prompt))}]
 
     def _events(self, fleet, route, body):
-        url, headers = f"{fleet.url}/v1/{route}", {"x-request-id": self.request_id}
+        url, headers = (
+            f"{fleet.url}/v1/{route}",
+            {"x-request-id": self.request_id, **self._credentials},
+        )
         body = {"model": self.model, "stream": True, **body}
         # verify=False spares the time of reading certificates that plain HTTP has no use for.
         client = httpx.Client(trust_env=False, timeout=200, verify=False)

@@ -1,0 +1,1 @@
+"""Mixed requests while the fleet is broken and changed. Every answer must be exact."""
