@@ -18,6 +18,7 @@ from servicer.engine.execution.encoder import Encoder
 from servicer.engine.scheduling.batcher import Input
 from servicer.fronts import handle
 from servicer.fronts.grpc.messages import fleet_pb2
+from servicer.fronts.http.dialects.retrieval import EmbeddingParameters, RerankParameters
 from servicer.protocol import limits
 from servicer.protocol.errors import UnavailableError
 from servicer.service import Service
@@ -32,6 +33,7 @@ from tests.support.encoders import (
 )
 from tests.support.grpc_client import fails_with, open_channel, rpc_named
 from tests.support.http_server import serving
+from tests.support.mutations import assert_a_reply_or_a_4xx_with_any_value_replaced
 from tests.support.scripted import ScriptedBackend
 from tests.support.waiting import wait_until
 
@@ -197,19 +199,49 @@ def test_a_wrong_request_is_told_what_is_wrong(api, path, body, message):
         api.openai.post(f"/{path}", body=body, cast_to=object)
 
 
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers(-2, 600) | st.floats(-2, 2) | st.text(max_size=4),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.just("text"), inner),
-    max_leaves=5,
+@pytest.mark.parametrize(
+    ("path", "valid", "parameters"),
+    [
+        ("/v1/embeddings", {"input": ["a", [5, 6]]}, EmbeddingParameters),
+        ("/v1/rerank", {"query": "a", "documents": ["b", {"text": "c"}]}, RerankParameters),
+    ],
 )
-NAMES = ["input", "query", "documents", "dimensions", "top_n", "truncate", "rank_fields"]
+def test_a_request_with_any_one_value_replaced_gets_a_reply_or_a_4xx(api, path, valid, parameters):
+    fields = parameters.model_fields
+    assert_a_reply_or_a_4xx_with_any_value_replaced(api, path, valid, fields=fields)
 
 
-@given(st.dictionaries(st.sampled_from([*NAMES, "truncate_prompt_tokens"]), JSON, max_size=2))
-def test_any_json_is_answered_or_refused(api, fields):
-    for path in ("/v1/embeddings", "/v1/rerank"):
-        reply = api.http.post(path, json={"input": "a", "query": "a", "documents": ["b"], **fields})
-        assert reply.status_code in (200, 400), reply.text
+NUMBERS = st.integers(0, 40) | st.integers(0, 2**32 - 1)
+TEXT = st.text(max_size=4) | st.just(LONG)
+INPUT = st.builds(dict) | st.builds(dict, text=TEXT)
+INPUT |= st.builds(dict, token_ids=st.builds(dict, ids=st.lists(NUMBERS, max_size=3)))
+MESSAGES = st.builds(
+    fleet_pb2.EmbedRequest,
+    inputs=st.lists(INPUT, max_size=3),
+    dimensions=st.none() | NUMBERS,
+    truncate=st.booleans(),
+) | st.builds(
+    fleet_pb2.RerankRequest,
+    query=TEXT,
+    documents=st.lists(TEXT, max_size=3),
+    top_n=st.none() | NUMBERS,
+    truncate=st.booleans(),
+)
+
+
+@given(MESSAGES)
+def test_any_grpc_message_gets_an_answer_for_each_input_or_invalid_argument(api, message):
+    name = type(message).__name__.removesuffix("Request")
+    with open_channel(api.server.grpc_address) as channel:
+        try:
+            reply = rpc_named(channel, name)(message)
+        except grpc.RpcError as error:
+            assert error.code() == grpc.StatusCode.INVALID_ARGUMENT, error.details()
+            return
+    if name == "Embed":
+        assert len(reply.embeddings) == len(message.inputs)
+    else:
+        assert len(reply.results) == len(message.documents[: message.top_n or None])
 
 
 def test_grpc_and_the_handle_give_the_same_and_every_request_is_counted(api):

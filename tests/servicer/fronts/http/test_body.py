@@ -1,10 +1,9 @@
 """Whatever a client sends, the answer is a reply or a 4xx."""
 
-import copy
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from servicer.fronts.http.dialects.chat import ChatParameters
@@ -13,10 +12,8 @@ from servicer.fronts.http.dialects.messages import MessagesParameters
 from servicer.fronts.http.dialects.responses import ResponsesParameters
 from servicer.protocol import limits
 from tests.support.model_cases import WEATHER_TOOL
-from tests.support.waiting import wait_until
+from tests.support.mutations import NEW_CONNECTION, assert_a_reply_or_a_4xx_with_any_value_replaced
 
-# Each example stands alone, whatever the one before did to its connection.
-NEW_CONNECTION = {"connection": "close"}
 FUNCTION = WEATHER_TOOL["function"]
 TEXT = {"type": "text", "text": "a"}
 CALL = {"name": "get_weather", "arguments": "{}"}
@@ -90,64 +87,15 @@ ENDPOINTS = {
     "/v1/messages": (MESSAGES, MessagesParameters),
     "/v1/messages/count_tokens": (MESSAGES, MessagesParameters),
 }
-ODD_VALUES = [
-    None,
-    True,
-    False,
-    0,
-    -1,
-    2**70,
-    1e308,
-    "",
-    "\ud800<|im_end|>",
-    [],
-    {},
-    [[]],
-    [{}],
-    {"a": []},
-]
-VALUES = st.sampled_from(ODD_VALUES) | st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
-    lambda inner: (
-        st.lists(inner, max_size=3)
-        | st.dictionaries(st.sampled_from(["type", "role", "name", "function", "content"]), inner)
-    ),
-    max_leaves=5,
-)
-
-
-def places(value, path=()):
-    if isinstance(value, dict | list):
-        for key in value if isinstance(value, dict) else range(len(value)):
-            yield (*path, key)
-            yield from places(value[key], (*path, key))
-
-
-def replaced(body, path, value):
-    body = owner = copy.deepcopy(body)
-    for key in path[:-1]:
-        owner = owner[key]
-    owner[path[-1]] = value
-    return body
 
 
 @pytest.mark.parametrize("path", ENDPOINTS)
 def test_a_request_with_any_one_value_replaced_gets_a_reply_or_a_4xx(api, path):
     api.script("one two")
     valid, parameters = ENDPOINTS[path]
-    assert api.http.post(path, json=valid).status_code == 200
-    targets = [*places(valid), *((name,) for name in parameters.model_fields)]
-
-    @settings(max_examples=150)
-    @given(st.sampled_from(targets), VALUES, st.booleans())
-    def check(target, value, stream):
-        body = replaced({**valid, "stream": stream}, target, value)
-        response = api.http.post(path, content=json.dumps(body), headers=NEW_CONNECTION)
-        assert response.status_code in (200, 400, 404), response.text
-        assert ('"error":{' in response.text) == response.is_error
-
-    check()
-    wait_until(lambda: not api.service.active_requests)
+    assert_a_reply_or_a_4xx_with_any_value_replaced(
+        api, path, {**valid, "stream": False}, fields=parameters.model_fields
+    )
 
 
 def test_any_bytes_get_a_400(api):

@@ -26,6 +26,7 @@ from servicer.text.image_sources import _is_allowed
 from servicer.text.prompts import chat_prompt
 from tests.support.downloads import VISION_MODEL
 from tests.support.http_server import serving
+from tests.support.mutations import assert_a_reply_or_a_4xx_with_any_value_replaced
 from tests.support.scripted import ScriptedBackend
 from tests.support.vision_models import data_url, picture, saved, user, write_vision_model
 from tests.support.watched_fleet import WORKER
@@ -153,6 +154,19 @@ def test_every_api_takes_images_in_questions_and_in_tool_results(api):
     ]
     api.http.post("/v1/responses", json={"input": items, "tools": [TOOL]}).raise_for_status()
     assert seen(api) == expected
+
+
+@pytest.mark.parametrize(
+    ("path", "key", "content"),
+    [
+        ("/v1/chat/completions", "messages", at(data_url(FIRST), detail="low")["content"]),
+        ("/v1/messages", "messages", [block(FIRST)]),
+        ("/v1/responses", "input", [part(FIRST)]),
+    ],
+)
+def test_an_image_with_any_one_value_replaced_gets_a_reply_or_a_4xx(api, path, key, content):
+    valid = {key: [{"role": "user", "content": content}]}
+    assert_a_reply_or_a_4xx_with_any_value_replaced(api, path, valid, under=(key, 0, "content"))
 
 
 def test_a_stored_response_keeps_its_own_image(api):

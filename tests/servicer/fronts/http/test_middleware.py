@@ -4,11 +4,9 @@ import socket
 import pytest
 from starlette.testclient import TestClient
 
-from servicer.fronts.http import models, monitoring
 from servicer.fronts.http.app import build_http_app
-from servicer.fronts.http.dialects import responses
-from servicer.fronts.http.dialects.responses_store import ResponseStore
 from tests.support.http_server import scripted_api
+from tests.support.surface import routes
 
 KEY = "secret-key"
 FRIEND = "https://chat.example"
@@ -31,15 +29,9 @@ def caller_at(address, api):
 
 
 def test_a_stranger_gets_nothing_but_health_and_the_page_which_holds_no_data(guarded):
-    stranger, service = caller_at("10.2.0.1", guarded), guarded.service
-    routes = [
-        *stranger.app.routes,
-        *models.router(service).routes,
-        *responses.router(ResponseStore()).routes,
-        *monitoring.router(service).routes,
-    ]
-    paths = {re.sub(r"\{.*?\}", "tiny", route.path) for route in routes if hasattr(route, "path")}
-    assert {"/v1/chat/completions", "/v1/responses/tiny", "/status", "/metrics"} < paths
+    stranger = caller_at("10.2.0.1", guarded)
+    paths = {re.sub(r"\{.*?\}", "tiny", route.split()[1]) for route in routes(stranger.app)}
+    assert {"/v1/chat/completions", "/v2/rerank", "/v1/responses/tiny", "/metrics"} < paths
     answered = {}
     for path in paths | {"/docs", "/openapi.json", "/health/../status"}:
         for method in ("GET", "POST", "OPTIONS", "DELETE"):
