@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import json
 import multiprocessing
+import random
 import shutil
 import statistics
 import sys
@@ -23,7 +24,9 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import numpy as np
 import psutil
+from PIL import Image
 
 from servicer.config import CPU_MODEL, ModelConfig, parse_config
 from servicer.models.source import fetch
@@ -31,8 +34,10 @@ from servicer.protocol import limits
 from servicer.protocol.backend import TokenRequest, Update
 from servicer.service import Service
 from servicer.standalone import listening
+from tests.support.downloads import EMBEDDER, RERANKER, VISION_MODEL, download
 from tests.support.scripted import ScriptedBackend
 from tests.support.tiny_models import CORPUS
+from tests.support.vision_models import data_url
 
 CONTEXT = 262_144
 MEMORY_CAP = 1024 * limits.MIB
@@ -40,12 +45,18 @@ TIME_CAP_S = 20
 TICK_S = 0.01
 TICKING_SEED = 1
 CHAT = "/v1/chat/completions"
+ROUTES = {"embedder": "/v1/embeddings", "reranker": "/v1/rerank"}
+VECTOR_WIDTH = 384
 
 Json = dict[str, Any]
 
 
 class IdleBackend(ScriptedBackend):
     async def generate(self, request: TokenRequest) -> AsyncGenerator[Update, None]:
+        if inputs := request.inputs:
+            vectors = np.random.default_rng(0).random((len(inputs.lengths), VECTOR_WIDTH), "f")
+            yield Update(vectors=vectors, finish="stop")
+            return
         while request.sampling.seed == TICKING_SEED:
             yield Update((1000,))
             await asyncio.sleep(TICK_S)
@@ -91,6 +102,22 @@ def chained_references(count: int) -> Json:
     return with_schema({"$ref": "#/$defs/d0", "$defs": {**links, f"d{count}": {}}})
 
 
+def to_embed(count: int, characters: int = 800) -> Json:
+    return {"model": "embedder", "input": [prose(characters)] * count}
+
+
+def to_rerank(count: int, characters: int = 800) -> Json:
+    return {"model": "reranker", "query": prose(60), "documents": [prose(characters)] * count}
+
+
+def images(count: int, size: tuple[int, int] = (1920, 1080)) -> Json:
+    # New colours each time, because the server remembers the images that it has read.
+    drawn = (Image.frombytes("RGB", (16, 9), random.randbytes(432)) for _ in range(count))
+    urls = (data_url(own.resize(size, Image.Resampling.NEAREST)) for own in drawn)
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return chat(model="eyes", messages=[{"role": "user", "content": parts}])
+
+
 # What grows, its usual size, and the request of a size.
 GROWING: list[tuple[str, int, Callable[[int], Json]]] = [
     ("characters in a message", 80_000, lambda size: chat(prose(size))),
@@ -99,9 +126,13 @@ GROWING: list[tuple[str, int, Callable[[int], Json]]] = [
     ("fields in a schema", 50, lambda size: with_schema(record(size))),
     ("streamed tokens", 4000, lambda size: chat(max_tokens=size, stream=True, stop=["\n\nEND"])),
     ("choices of 500 tokens", 10, lambda size: chat(max_tokens=500, n=size)),
+    ("texts of 800 characters to embed", 200, to_embed),
+    ("such documents to rerank", 200, to_rerank),
+    ("images of 2 million pixels", 2, images),
+    ("million pixels in an image", 4, lambda size: images(1, (5000, 200 * size))),
 ]
 OVER_LIMIT: list[tuple[str, Callable[[], Json | bytes]]] = [
-    ("a body of 64 MiB", lambda: b" " * (64 * limits.MIB)),
+    ("a body of 128 MiB", lambda: b" " * (128 * limits.MIB)),
     ("a message of 15 MB", lambda: chat(prose(15_000_000))),
     ("5 million empty arrays", lambda: b'{"a":[' + b"[]," * 5_000_000 + b"0]}"),
     ("JSON 500,000 levels deep", lambda: b"[" * 500_000),
@@ -112,13 +143,20 @@ OVER_LIMIT: list[tuple[str, Callable[[], Json | bytes]]] = [
     ("a billion choices", lambda: chat(n=10**9)),
     ("a schema of 5 MB", lambda: with_schema(record(50_000))),
     ("a chain of 20,000 $ref", lambda: chained_references(20_000)),
+    ("500,000 texts to embed", lambda: to_embed(500_000, 5)),
+    ("a text of 15 MB to embed", lambda: to_embed(1, 15_000_000)),
+    ("a document of 15 MB to rerank", lambda: to_rerank(1, 15_000_000)),
+    ("a query of 15 MB", lambda: to_rerank(2000, 5) | {"query": prose(15_000_000)}),
+    ("10,000 images", lambda: images(10_000, (16, 9))),
+    ("an image of 100 million pixels", lambda: images(1, (10_000, 10_000))),
 ]
 
 
-def serve(folder: str, report: Connection) -> None:
+def serve(models: list[Json], report: Connection) -> None:
     async def run() -> None:
-        service = Service(parse_config({"models": [{"model": folder}]}), IdleBackend())
-        await service.catalog.get(None)
+        service = Service(parse_config({"models": models}), IdleBackend())
+        for model in models:
+            await service.catalog.get(model["name"])
         async with listening(service, host="127.0.0.1", http_port=0, grpc_port=0) as addresses:
             report.send(addresses.url)
             await asyncio.to_thread(report.recv)
@@ -159,10 +197,11 @@ class Probe:
 
     def cost(self, body: Json | bytes) -> Cost:
         content = body if isinstance(body, bytes) else json.dumps(body).encode()
+        route = CHAT if isinstance(body, bytes) else ROUTES.get(body.get("model", ""), CHAT)
         time.sleep(0.2)
         self._peak, self._gap = 0, 0.0
         start = time.perf_counter()
-        status = self._client.post(CHAT, content=content).status_code
+        status = self._client.post(route, content=content).status_code
         seconds = time.perf_counter() - start
         time.sleep(5 * TICK_S)
         return Cost(status, seconds, max(0, self._peak - self._idle), self._gap)
@@ -195,10 +234,10 @@ class Probe:
 
 
 @contextlib.contextmanager
-def fresh_server(folder: Path) -> Iterator[Probe]:
+def fresh_server(models: list[Json]) -> Iterator[Probe]:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    server = context.Process(target=serve, args=(str(folder), theirs))
+    server = context.Process(target=serve, args=(models, theirs))
     server.start()
     theirs.close()
 
@@ -225,19 +264,19 @@ def typical(costs: list[Cost]) -> Cost:
     )
 
 
-def measure(folder: Path, repeats: int) -> bool:
+def measure(models: list[Json], repeats: int) -> bool:
     """Print both tables, and say whether every status was the expected one."""
     expected = True
     print("| Request | ms | MiB | Longest gap, ms |\n|---|--:|--:|--:|")
     for what, usual, request in GROWING:
         # A process keeps the memory that it once needed, so each kind gets a new one.
-        with fresh_server(folder) as probe:
+        with fresh_server(models) as probe:
             for size in (usual, 10 * usual):
                 cost = typical([probe.cost(request(size)) for _ in range(repeats)])
                 expected &= cost.status == 200
                 print(f"| {size:,} {what} | {cost.cells()} |", flush=True)
     print("\n| Request | Status | ms | MiB | Longest gap, ms |\n|---|--:|--:|--:|--:|")
-    with fresh_server(folder) as probe:
+    with fresh_server(models) as probe:
         for what, body in OVER_LIMIT:
             cost = probe.cost(body())
             expected &= cost.status in (400, 413)
@@ -245,20 +284,29 @@ def measure(folder: Path, repeats: int) -> bool:
     return expected
 
 
+def with_long_context(model: str, folder: Path) -> str:
+    source = fetch(ModelConfig(model=model), weights=False)
+    shutil.copytree(source, folder, copy_function=lambda own, link: Path(link).symlink_to(own))
+    config = json.loads((folder / "config.json").read_text())
+    config.get("text_config", config)["max_position_embeddings"] = CONTEXT
+    (folder / "config.json").unlink()
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=CPU_MODEL, help="whose tokenizer and template to use")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    source = fetch(ModelConfig(model=arguments.model), weights=False)
+    sources = {"embedder": EMBEDDER, "reranker": RERANKER, "eyes": VISION_MODEL}
+    for source in sources.values():
+        download(source)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch) / "model"
-        shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
-        config = json.loads((folder / "config.json").read_text())
-        config["max_position_embeddings"] = CONTEXT
-        (folder / "config.json").unlink()
-        (folder / "config.json").write_text(json.dumps(config))
-        if not measure(folder, arguments.repeats):
+        sources["eyes"] = with_long_context(VISION_MODEL, Path(scratch, "eyes"))
+        sources = {"text": with_long_context(arguments.model, Path(scratch, "text")), **sources}
+        models = [{"name": name, "model": source} for name, source in sources.items()]
+        if not measure(models, arguments.repeats):
             sys.exit("A request got an unexpected status.")
 
 
