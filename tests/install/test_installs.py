@@ -7,11 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 import yaml
 
 from servicer.engine.execution.device import model_memory
 from tests.support.commands import Command, completion_tokens, get_json, short_scratch
+from tests.support.encoders import mlx_vlms_vector, write_encoder
 from tests.support.ray_environment import loopback_environment
 from tests.support.waiting import free_port
 
@@ -63,17 +65,18 @@ def repository(tmp_path_factory):
 def install(repository, tmp_path_factory):
     """Returns a function that installs from a source, and gives the folder of the commands.
 
-    The two sources take turns in one environment, so that Ray's bytecode is compiled once.
+    The two sources take turns in an environment, so that Ray's bytecode is compiled once.
     """
     root = tmp_path_factory.mktemp("installed")
-    uv("venv", "--python", sys.executable, root / "env")
     uv("build", "--wheel", "--python", sys.executable, "--out-dir", root, repository)
-    sources = {"wheel": next(root.glob("*.whl")), "git": f"git+{repository.as_uri()}"}
+    sources = {"wheel": next(root.glob("*.whl")).as_uri(), "git": f"git+{repository.as_uri()}"}
 
-    def install(source):
-        options = ["--python", root / "env/bin/python", "--reinstall-package", "mlx-fleet"]
-        uv("pip", "install", "--no-compile-bytecode", *options, sources[source])
-        return root / "env/bin"
+    def install(source, extra=""):
+        environment = root / ("whole" if extra else "plain")
+        uv("venv", "--allow-existing", "--python", sys.executable, environment)
+        options = ["--python", environment / "bin/python", "--reinstall-package", "mlx-fleet"]
+        uv("pip", "install", *options, f"mlx-fleet{extra} @ {sources[source]}")
+        return environment / "bin"
 
     return install
 
@@ -117,6 +120,7 @@ def test_up_and_the_python_client_work_beside_a_users_own_deployments_module(
     install, tiny_model, tmp_path
 ):
     commands = install("wheel")
+    assert not (site_packages(commands) / "mlx_vlm").exists()
     (tmp_path / "deployments.py").write_text("OWNER = 'user'")
     (tmp_path / "client.py").write_text(CLIENT)
     port = free_port()
@@ -155,3 +159,19 @@ def test_serve_run_serves_a_config_saved_on_windows_behind_a_proxy_with_all_its_
     ):
         server.wait_for(lambda: get_json(f"{url}/health").get("serving"))
         assert completion_tokens(url, 5) == 5
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_with_the_extra_it_embeds(install, source, tmp_path):
+    commands, folder, port = install(source, "[all]"), write_encoder(tmp_path / "bert"), free_port()
+    arguments = [commands / "mlx-fleet", "standalone", "--model", folder, "--http-port", port]
+    arguments += ["--grpc-port", free_port()]
+    url = f"http://127.0.0.1:{port}"
+    with (
+        user_environment(commands) as environment,
+        Command(arguments, environment=environment, folder=tmp_path) as server,
+    ):
+        server.wait_for(lambda: get_json(f"{url}/health").get("serving"))
+        reply = httpx.post(f"{url}/v1/embeddings", json={"input": "hello"}, trust_env=False)
+    (entry,) = reply.raise_for_status().json()["data"]
+    assert entry["embedding"] == pytest.approx(mlx_vlms_vector(folder, "hello"), abs=1e-5)
