@@ -2,12 +2,12 @@
 
 import itertools
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from servicer.engine.scheduling.sequence import Sequence
+from servicer.engine.scheduling.speed import PrefillPace
 from servicer.protocol.backend import Admission, Update, Vectors
 from servicer.protocol.errors import FleetError, ReleasedError
 from servicer.protocol.prefix_keys import Tokens
@@ -44,21 +44,9 @@ class _Batch:
 class Batcher:
     """Callers take turns, and so do the requests of one caller. A request's batches go in order."""
 
-    def __init__(
-        self,
-        *,
-        tokens_per_s: float,
-        pass_s: float,
-        node: str,
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
+    def __init__(self, *, tokens_per_s: float, pass_s: float, node: str) -> None:
         self.most_tokens = LEAST_PASS_TOKENS
-        self._tokens_per_s, self._pass_s, self._node, self._clock = (
-            tokens_per_s,
-            pass_s,
-            node,
-            clock,
-        )
+        self._pace, self._pass_s, self._node = PrefillPace(tokens_per_s), pass_s, node
         self._batches: dict[Sequence, _Batch] = {}
         self._turn = 0
         # When each caller, and each request, last had a pass or else came.
@@ -93,14 +81,13 @@ class Batcher:
         inputs = self._fill(order)
         for sequence in {own.sequence for own in inputs if not own.sequence.admitted}:
             sequence.admitted = True
-            admission = Admission(self._node, 0, self._clock() - sequence.arrived)
+            admission = Admission(self._node, 0, time.monotonic() - sequence.arrived)
             sequence.send(Update(admission=admission))
         return inputs
 
     def update(self, inputs: list[Input], vectors: Vectors, seconds: float) -> None:
-        # A small pass is mostly fixed cost, and says little about the speed.
-        if 2 * (tokens := len(inputs) * len(inputs[0].tokens)) >= self._budget and seconds > 0:
-            self._tokens_per_s = (self._tokens_per_s + tokens / seconds) / 2
+        padded = len(inputs) * len(inputs[0].tokens)
+        self._pace.record(padded, 0, seconds, planned_tokens=self._budget)
         for own, vector in zip(inputs, vectors, strict=True):
             self._batches[own.sequence].vectors[own.index] = vector
         for sequence in {own.sequence for own in inputs}:
@@ -126,14 +113,15 @@ class Batcher:
             running=running,
             waiting=len(batches) - running,
             pending_prefill_tokens=sum(len(own.tokens) for b in batches.values() for own in b.left),
-            prefill_tokens_per_s=self._tokens_per_s,
+            prefill_tokens_per_s=self._pace.tokens_per_s,
             max_sequence_tokens=ANY_TOKENS,
             kv_capacity_tokens=ANY_TOKENS,
         )
 
     @property
     def _budget(self) -> int:
-        return max(LEAST_PASS_TOKENS, min(self.most_tokens, int(self._tokens_per_s * self._pass_s)))
+        in_time = int(self._pace.tokens_per_s * self._pass_s)
+        return max(LEAST_PASS_TOKENS, min(self.most_tokens, in_time))
 
     def _fill(self, order: list[Sequence]) -> list[Input]:
         lead = self._batches[order[0]].left[0]

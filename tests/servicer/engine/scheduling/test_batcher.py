@@ -29,9 +29,9 @@ def add(batcher, lengths, caller="", request_id="r"):
     return sequence
 
 
-def step(batcher):
+def step(batcher, seconds=0):
     if inputs := batcher.schedule():
-        batcher.update(inputs, np.array([own.tokens[:1] for own in inputs]), 0)
+        batcher.update(inputs, np.array([own.tokens[:1] for own in inputs]), seconds)
     return inputs
 
 
@@ -61,6 +61,17 @@ def test_inputs_of_like_length_share_a_pass_across_requests(batcher):
         [10, 9],
         [],
     ]
+
+
+def test_the_size_of_a_pass_follows_the_speed_of_full_passes_and_ignores_small_ones():
+    batcher = Batcher(tokens_per_s=200, pass_s=1, node="here")
+    batcher.most_tokens = BUDGET
+    add(batcher, [10])
+    step(batcher, seconds=60)
+    add(batcher, [10] * 100)
+    assert len(step(batcher, seconds=0.5)) == 20
+    assert batcher.load().prefill_tokens_per_s == 300
+    assert len(step(batcher)) == 30
 
 
 @pytest.mark.parametrize("caller", ["bulk", "other"])
