@@ -11,9 +11,8 @@ from servicer.engine.execution.encoder import Encoder
 from servicer.engine.scheduling.batcher import LEAST_PASS_TOKENS, Batcher, Input
 from servicer.engine.scheduling.budget import KvCost, Traits
 from servicer.engine.scheduling.sequence import Sequence, for_client
-from servicer.models.footprint import PROCESS_BYTES
+from servicer.models.footprint import PROCESS_BYTES, require_room
 from servicer.protocol.backend import TokenRequest
-from servicer.protocol.errors import UnavailableError
 from servicer.text.catalog import ServedModel
 
 logger = logging.getLogger(__name__)
@@ -33,11 +32,7 @@ class EncoderLoop:
         self._node, self._encoder = node, Encoder(folder, config, facts)
         self._token_bytes = ACTIVATION_BYTES * facts.width
         self.least = (self._encoder.nbytes + PROCESS_BYTES,)
-        if self.least[0] > grant:
-            raise UnavailableError(
-                f"The weights of {config.model} take {self._encoder.nbytes:,} bytes, the process "
-                f"takes {PROCESS_BYTES:,}, and it may use {grant:,} here. Choose a smaller model."
-            )
+        require_room(config.model, self._encoder.nbytes, grant)
         device.wire_memory(config.name, config.wired_memory, self._encoder.nbytes)
         self._encoder.read_weights()
         speed = self._warm_up(min(LEAST_PASS_TOKENS, facts.max_tokens))

@@ -77,6 +77,15 @@ def grant_for(kv_bytes: int, weight_bytes: int) -> int:
     return weight_bytes + PROCESS_BYTES + math.ceil((kv_bytes + 1) / KV_SHARE)
 
 
+def require_room(what: str, weight_bytes: int, grant: int) -> None:
+    if weight_bytes + PROCESS_BYTES > grant:
+        raise UnavailableError(
+            f"The weights of {what} take {weight_bytes:,} bytes, the process takes "
+            f"{PROCESS_BYTES:,}, and it may use {grant:,} here. "
+            "Choose a smaller or more quantised model."
+        )
+
+
 def footprint(config: ModelConfig) -> Footprint | None:
     """None when the model's size is unknown. This may ask the Hub."""
     if config.memory is not None:

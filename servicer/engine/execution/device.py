@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import threading
 from collections.abc import Iterator
+from typing import Any
 from unittest import mock
 
 import mlx.core as mx
@@ -23,6 +24,11 @@ def has_gpu() -> bool:
 def dtype_for(setting: str) -> str:
     """On a CPU only float32 reaches the BLAS, which is ten times faster."""
     return "float32" if setting == "auto" and not has_gpu() else setting
+
+
+def set_dtype(model: Any, setting: str) -> None:
+    if (dtype := dtype_for(setting)) != "auto":
+        model.set_dtype(getattr(mx, dtype))
 
 
 def working_set_bytes() -> int:

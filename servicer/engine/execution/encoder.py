@@ -66,8 +66,7 @@ def _build(folder: Path, config: ModelConfig, facts: EncoderFacts) -> Any:
     except Exception as error:
         cause = str(error)[:500]
         raise UnavailableError(f"mlx-vlm cannot load the model {config.model}: {cause}") from error
-    if (dtype := device.dtype_for(config.dtype)) != "auto":
-        model.set_dtype(getattr(mx, dtype))
+    device.set_dtype(model, config.dtype)
     if model.model_type == "gemma3_embedding":
         _keep_to_windows(model.layers, model.config)
     elif model.model_type == "modernbert":

@@ -18,7 +18,12 @@ from servicer.engine.execution.trial import PROMPTS
 from servicer.engine.execution.vision.sight import Sight
 from servicer.engine.execution.vision.tower import Tower
 from servicer.models import architecture, copies, manifest, source, weight_files
-from servicer.models.footprint import LEAST_KV_BYTES, PROCESS_BYTES, grant_for, known_layer_sizes
+from servicer.models.footprint import (
+    LEAST_KV_BYTES,
+    grant_for,
+    known_layer_sizes,
+    require_room,
+)
 from servicer.models.layers import Part
 from servicer.models.optics import Optics
 from servicer.protocol.errors import UnavailableError
@@ -53,17 +58,12 @@ def load_weights(
     models += [build_model(*pair) for pair in zip(folders[1:], config.parts[1:], strict=True)]
     parameters = [model.parameters() for model in models]
     nbytes = tree_reduce(lambda total, array: total + array.nbytes, parameters, 0)
-    if nbytes + PROCESS_BYTES > grant:
-        which = f"layers {part.layers[0]} to {part.layers[-1]} of " if part else ""
-        raise UnavailableError(
-            f"The weights of {which}{config.model} take {nbytes:,} bytes, the process takes "
-            f"{PROCESS_BYTES:,}, and it may use {grant:,} here. "
-            "Choose a smaller or more quantised model."
-        )
+    which = f"layers {part.layers[0]} to {part.layers[-1]} of " if part else ""
+    require_room(which + config.model, nbytes, grant)
     sight, blindness = None, "a split model never does" * bool(optics and part)
     if optics and not part:
         try:
-            tower = Tower(optics, models[0], device.dtype_for(config.dtype))
+            tower = Tower(optics, models[0], config.dtype)
             size = sum(array.nbytes for array in tower.parameters)
             # What is left must do for a conversation, as it would have without the tower.
             kv_bytes = config.kv_cache_budget or max(LEAST_KV_BYTES, int(nbytes * TEXT_KV_SHARE))
@@ -139,8 +139,7 @@ def build_model(folder: Path, config: ModelConfig) -> Any:
         # A mismatch of weights lists every tensor.
         cause = str(error)[:500]
         raise UnavailableError(f"mlx-lm cannot load the model {config.model}: {cause}") from error
-    if (dtype := device.dtype_for(config.dtype)) != "auto":
-        built.set_dtype(getattr(mx, dtype))
+    device.set_dtype(built, config.dtype)
     return built
 
 

@@ -5,6 +5,8 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from servicer.config import ModelConfig
+from servicer.engine.engine import Engine
 from servicer.engine.execution import device, unpadded
 from servicer.engine.execution.executor import Executor
 from servicer.engine.scheduling.budget import GROWTH_TOKENS, KvCost
@@ -12,6 +14,7 @@ from servicer.engine.scheduling.sequence import Sequence
 from servicer.engine.scheduling.step import Start
 from servicer.models.footprint import PROCESS_BYTES
 from servicer.protocol.errors import ContextLengthError, UnavailableError
+from tests.support.encoders import write_encoder
 from tests.support.engines import (
     KINDS,
     collect,
@@ -72,6 +75,16 @@ async def test_a_budget_that_holds_no_request_fails_the_load(tiny_model):
     with pytest.raises(UnavailableError, match="Raise kv_cache_budget"):
         async with running_engine(tiny_model(), kv_cache_budget="10KB"):
             pass
+
+
+@pytest.mark.parametrize("write", [write_tiny_model, write_encoder])
+async def test_weights_that_the_grant_does_not_hold_fail_the_load(tmp_path, write):
+    folder = write(tmp_path)
+    size = sum(tensor.nbytes for tensor in mx.load(str(folder / "model.safetensors")).values())
+    engine = Engine(ModelConfig(model=str(folder)), worker_id="test")
+    engine.grant(grant := size + PROCESS_BYTES - 1)
+    with pytest.raises(UnavailableError, match=f"take {size:,} bytes.*may use {grant:,} here"):
+        await engine.start()
 
 
 async def test_the_budget_and_the_pool_follow_the_grant(tiny_model):

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from servicer.engine.execution import hooks
+from servicer.engine.execution import device, hooks
 from servicer.models.optics import Optics
 from servicer.models.weight_files import is_of_tower
 
@@ -26,8 +26,7 @@ class Tower:
         from mlx_vlm.utils import load_model
 
         self.optics, self._model = optics, load_model(optics.folder, lazy=True)
-        if dtype != "auto":
-            self._model.set_dtype(getattr(mx, dtype))
+        device.set_dtype(self._model, dtype)
         named: Any = tree_flatten(self._model.parameters())
         self.parameters = [array for name, array in named if is_of_tower(name)]
         self.embed = _holder_of_embeddings(language_model).embed_tokens
