@@ -4,15 +4,12 @@ import logging
 import time
 from pathlib import Path
 
-import numpy as np
-
 from servicer.engine.execution import device
 from servicer.engine.execution.encoder import Encoder
-from servicer.engine.scheduling.batcher import LEAST_PASS_TOKENS, Batcher, Input
+from servicer.engine.scheduling.batcher import LEAST_PASS_TOKENS, Batcher
 from servicer.engine.scheduling.budget import KvCost, Traits
 from servicer.engine.scheduling.sequence import Sequence, for_client
 from servicer.models.footprint import PROCESS_BYTES, require_room
-from servicer.protocol.backend import TokenRequest
 from servicer.text.catalog import ServedModel
 
 logger = logging.getLogger(__name__)
@@ -35,7 +32,7 @@ class EncoderLoop:
         require_room(config.model, self._encoder.nbytes, grant)
         device.wire_memory(config.name, config.wired_memory, self._encoder.nbytes)
         self._encoder.read_weights()
-        speed = self._warm_up(min(LEAST_PASS_TOKENS, facts.max_tokens))
+        speed = self._encoder.warm_up(min(LEAST_PASS_TOKENS, facts.max_tokens))
         self.scheduler = Batcher(tokens_per_s=speed, pass_s=config.prefill_chunk_s, node=node)
         self.grant((grant,))
 
@@ -62,12 +59,3 @@ class EncoderLoop:
         else:
             self.scheduler.update(inputs, vectors, time.monotonic() - started)
         return True
-
-    def _warm_up(self, length: int) -> float:
-        """Return the tokens a second. The first pass compiles kernels and touches the weights."""
-        tokens = np.full(length, 5, np.int32)
-        sequence = Sequence(TokenRequest("warm-up", "", (), 0), tokens, [], print)
-        for _ in range(2):
-            started = time.monotonic()
-            self._encoder.run([Input(sequence, 0, tokens, length)])
-        return length / (time.monotonic() - started)

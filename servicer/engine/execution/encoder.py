@@ -1,6 +1,7 @@
 """Runs an embedding model or a reranker of mlx-vlm's. It needs the extra."""
 
 import functools
+import time
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from servicer.engine.scheduling.batcher import Input
 from servicer.models.tasks import EncoderFacts
 from servicer.protocol.backend import Vectors
 from servicer.protocol.errors import UnavailableError
+from servicer.protocol.prefix_keys import Tokens
 
 
 class Encoder:
@@ -31,13 +33,23 @@ class Encoder:
 
     def run(self, inputs: list[Input]) -> Vectors:
         """A logit or a vector for each. A vector is normalised only once it has been shortened."""
+        return self._pass([own.tokens for own in inputs], [own.first for own in inputs])
+
+    def warm_up(self, length: int) -> float:
+        """Return the tokens a second. The first pass compiles kernels and touches the weights."""
+        for _ in range(2):
+            started = time.monotonic()
+            self._pass([np.full(length, 5, np.int32)], [length])
+        return length / (time.monotonic() - started)
+
+    def _pass(self, texts: list[Tokens], firsts: list[int]) -> Vectors:
         from mlx_vlm.models.pooling import pool_by_config
 
-        lengths = np.array([[len(own.tokens)] for own in inputs])
+        lengths = np.array([[len(text)] for text in texts])
         places = np.arange(lengths.max())
-        tokens = np.full((len(inputs), len(places)), self._padding, np.int32)
-        tokens[places < lengths] = np.concatenate([own.tokens for own in inputs])
-        types = (places >= np.array([[own.first] for own in inputs])) * min(1, self._last_type)
+        tokens = np.full((len(texts), len(places)), self._padding, np.int32)
+        tokens[places < lengths] = np.concatenate(texts)
+        types = (places >= np.array(firsts)[:, None]) * min(1, self._last_type)
         mask = mx.array((places < lengths).astype(np.int32))
         output = self._model(mx.array(tokens), mask, token_type_ids=mx.array(types, mx.int32))
         if self._facts.task == "rerank":
