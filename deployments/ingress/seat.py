@@ -50,7 +50,9 @@ class Seat:
 
     def as_worker(self, now: float) -> placement.Worker:
         own = self.assignment
-        state: Any = "serving" if own.has_served and not self.is_restarting else "starting"
+        state: placement.Stage = (
+            "serving" if own.has_served and not self.is_restarting else "starting"
+        )
         if own.has_served and now > self.heard_at + SILENT_AFTER_S:
             state = "silent"
         shares = (placement.Share(s.node, s.reserved, s.held, s.layers) for s in own.shares)

@@ -1,131 +1,17 @@
-"""Decides which workers run where, and how many bytes each may use. It is a pure function.
-
-A worker has a reservation, without which it does not start, and a grant: the reservation and a part
-of what is spare on its node. A grant can shrink, but its bytes count as held until they are back.
-A worker whose model is split has both on each of its nodes, and starts and stops as one.
-"""
+"""Shares the nodes out among what the models need."""
 
 import itertools
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from deployments import cuts
+from deployments.placement.needs import Needs, gib
+from deployments.placement.terms import Model, Node, Obstacle, Plan, Share, Stage, Worker, nodes_of
 from servicer import extra
-from servicer.models.footprint import MIB, Division, Footprint
-
-GIB = 1 << 30
-Bound = int | Literal["all"]
-
-
-@dataclass(frozen=True, slots=True)
-class Node:
-    id: str
-    name: str
-    memory: int
-    drained: bool = False
-    has_extra: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class Model:
-    name: str
-    # A worker of another version is replaced.
-    version: str
-    # While this is unknown, it gets no new worker.
-    footprint: Footprint | None
-    low: Bound = 1
-    high: Bound = "all"
-    pins: tuple[str, ...] = ()
-    # The workers that its load calls for now, and those that it has called for lately.
-    wanted: int = 0
-    kept: int = 0
-    # When its present spell of requests began, or None if it is idle.
-    busy_since: float | None = None
-    used_at: float = 0.0
-    # The nodes on which this version has failed to load, and those not to be tried again yet.
-    failed_on: frozenset[str] = frozenset()
-    barred: frozenset[str] = frozenset()
-    # The nodes of its earlier version that this one has yet to take over.
-    vacated: frozenset[str] = frozenset()
-    # Without a division it is never split.
-    division: Division | None = None
-    shards: int | Literal["auto"] = "auto"
-    # The nodes that a group has lately lost. A new one does without them if it can.
-    shunned: frozenset[str] = frozenset()
-    # A vision model only wants it, since it serves text without.
-    extra: Literal["unused", "wanted", "needed"] = "unused"
-
-    def may_run_on(self, node: Node) -> bool:
-        return self.is_let_on(node) and (node.has_extra or self.extra != "needed")
-
-    def is_let_on(self, node: Node) -> bool:
-        return not node.drained and (not self.pins or any(is_named(node, p) for p in self.pins))
-
-
-@dataclass(frozen=True, slots=True)
-class Share:
-    """What a worker has on one node."""
-
-    node: str
-    reserved: int
-    held: int = 0
-    # None for the whole model.
-    layers: cuts.Layers | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Worker:
-    id: str
-    model: str
-    version: str
-    shares: tuple[Share, ...]
-    takes_spare: bool = True
-    state: Literal["starting", "serving", "silent", "leaving"] = "serving"
-    streams: int = 0
-
-    @property
-    def nodes(self) -> set[str]:
-        return {share.node for share in self.shares}
-
-    @property
-    def is_split(self) -> bool:
-        return len(self.shares) > 1
-
-    def on(self, node: Node) -> Share:
-        """An empty share where it has none."""
-        return next((share for share in self.shares if share.node == node.id), Share(node.id, 0))
-
-
-@dataclass(frozen=True, slots=True)
-class Obstacle:
-    reason: str
-    # Whether it would stand even if every model were idle.
-    lasting: bool
-
-
-@dataclass(slots=True)
-class Plan:
-    # These have no id yet, and hold their first grant.
-    starts: list[Worker] = field(default_factory=list)
-    # These start once the memory that is theirs has been given back.
-    pending: list[Worker] = field(default_factory=list)
-    # The reason, by worker.
-    stops: dict[str, str] = field(default_factory=dict)
-    # For each worker that stays, in the order of its shares.
-    grants: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    # By model: what keeps it from a worker that it needs.
-    obstacles: dict[str, Obstacle] = field(default_factory=dict)
 
 
 def place(models: Sequence[Model], nodes: Sequence[Node], workers: Sequence[Worker]) -> Plan:
     """Only a worker that is leaving may have a share on a node that is not among these."""
     return _Planner(models, nodes, workers).plan()
-
-
-def is_named(node: Node, name: str) -> bool:
-    return node.name.casefold() == name.casefold().removesuffix(".local")
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,87 +22,11 @@ class _Option:
     victims: list[Worker]
 
 
-class _Needs:
-    """What one model's config and load come to on these nodes."""
-
-    def __init__(self, model: Model, nodes: Sequence[Node], workers: Sequence[Worker]) -> None:
-        self.model = model
-        self.allowed = {node.id: node for node in nodes if model.may_run_on(node)}
-        self.largest = max((node.memory for node in self.allowed.values()), default=0)
-        self.reserved = model.footprint.reservation(self.largest) if model.footprint else 0
-        alike = [w for w in workers if self._is_alike(w) and w.state != "leaving"]
-        homes = {w.shares[0].node for w in alike if not w.is_split}
-        fitting = [n for n in self.allowed.values() if n.memory >= self.reserved or n.id in homes]
-        self.count = None if model.shards == "auto" else model.shards
-        self.is_split = self.count != 1 if self.count else bool(model.division and not fitting)
-        # How many workers the nodes could hold, were they empty.
-        self.places = self._count_groups(alike) if self.is_split else len(fitting)
-        places = self.places
-        low, high = (places if b == "all" else min(b, places) for b in (model.low, model.high))
-        self.least = min(low, high)
-        self.target = max(self.least, min(model.wanted, high))
-        self.most = max(self.target, min(model.kept, high))
-        self.is_needed = model.low != 0 or model.busy_since is not None
-
-    def is_current(self, worker: Worker) -> bool:
-        return self._is_alike(worker) and worker.is_split == self.is_split
-
-    def split_over(self, rooms: dict[str, int]) -> tuple[Share, ...]:
-        """Empty if those nodes' rooms do not hold it. The largest takes the first layers."""
-        if (division := self.model.division) is None:
-            return ()
-        order = sorted(rooms, key=lambda node: -rooms[node])
-        layers = cuts.cut(division, tuple(rooms[node] for node in order), self.count)
-        return tuple(
-            Share(node, division.part(*own).reservation(rooms[node]), layers=own)
-            for node, own in zip(order, layers, strict=False)
-        )
-
-    def shortfall(self) -> str:
-        """Why the nodes could not hold it, were they empty."""
-        division, macs = self.model.division, len(self.allowed)
-        whole = (
-            f"it needs {_gib(self.reserved)} of memory, "
-            f"and the largest node offers {_gib(self.largest)}"
-        )
-        if not self.count and (macs < 2 or not division):
-            return whole
-        if self.count == 1:
-            return f"{whole}; `shards: 1` keeps it from being split"
-        if not (division and division.layer_count > 1):
-            return f"{whole}; its files have no layers by which to split it"
-        rooms = tuple(sorted((node.memory for node in self.allowed.values()), reverse=True))
-        if (missing := cuts.missing_bytes(division, rooms, self.count)) is None:
-            has = (
-                f"{macs} may run it"
-                if macs < division.layer_count
-                else f"it has {division.layer_count} layers"
-            )
-            return f"`shards` asks for {self.count} Macs, and {has}"
-        lack = f"{_gib(missing)} is missing" if missing > 0 else "no cut between its layers fits"
-        split = f"split over {self.count or 'the'} Macs, {lack}"
-        return split if self.count else f"{whole}; {split}"
-
-    def _is_alike(self, worker: Worker) -> bool:
-        is_same = (worker.model, worker.version) == (self.model.name, self.model.version)
-        return is_same and worker.nodes <= self.allowed.keys()
-
-    def _count_groups(self, alike: list[Worker]) -> int:
-        taken = _nodes_of(alike)
-        rooms = {id: node.memory for id, node in self.allowed.items() if id not in taken}
-        count = len(alike)
-        while shares := self.split_over(rooms):
-            count += 1
-            for share in shares:
-                del rooms[share.node]
-        return count
-
-
 class _Planner:
     def __init__(
         self, models: Sequence[Model], nodes: Sequence[Node], workers: Sequence[Worker]
     ) -> None:
-        self._needs = {model.name: _Needs(model, nodes, workers) for model in models}
+        self._needs = {model.name: Needs(model, nodes, workers) for model in models}
         self._nodes = {node.id: node for node in nodes}
         self._workers = workers
         # New workers join these as they are planned.
@@ -242,10 +52,10 @@ class _Planner:
         self._grant()
         return self._plan
 
-    def _current(self, needs: _Needs, *states: str) -> list[Worker]:
+    def _current(self, needs: Needs, *states: Stage) -> list[Worker]:
         return [w for w in self._staying if needs.is_current(w) and w.state in states]
 
-    def _outdated(self, needs: _Needs) -> list[Worker]:
+    def _outdated(self, needs: Needs) -> list[Worker]:
         """Those of an old version or on the wrong node, in the order in which they should go."""
         own = [w for w in self._staying if w.model == needs.model.name and not needs.is_current(w)]
         return sorted(own, key=lambda w: (w.nodes <= needs.allowed.keys(), w.streams, w.id))
@@ -254,7 +64,7 @@ class _Planner:
         self._staying.remove(worker)
         self._plan.stops[worker.id] = reason
 
-    def _stop_outdated(self, worker: Worker, needs: _Needs) -> None:
+    def _stop_outdated(self, worker: Worker, needs: Needs) -> None:
         reason = "its config has changed"
         if any(self._nodes[node].drained for node in worker.nodes):
             reason = "its Mac is drained"
@@ -262,7 +72,7 @@ class _Planner:
             reason = "one Mac can now hold its model"
         self._stop(worker, reason)
 
-    def _trim(self, needs: _Needs) -> None:
+    def _trim(self, needs: Needs) -> None:
         alive = self._current(needs, "starting", "serving")
         alive.sort(key=lambda w: (w.state != "serving", -w.streams, w.id))
         for worker in alive[needs.most :]:
@@ -273,18 +83,18 @@ class _Planner:
             if len(serving) >= needs.most or worker.is_split:
                 self._stop(worker, "it does not answer")
         for worker in self._outdated(needs):
-            if worker.state != "serving" or worker.nodes & _nodes_of(serving):
+            if worker.state != "serving" or worker.nodes & nodes_of(serving):
                 self._stop_outdated(worker, needs)
         outdated = self._outdated(needs)
         stand_ins = max(needs.target, needs.is_needed) - len(serving)
         for worker in outdated[: max(0, len(outdated) - stand_ins)]:
             self._stop_outdated(worker, needs)
 
-    def _missing(self, needs: _Needs) -> range:
+    def _missing(self, needs: Needs) -> range:
         present = self._current(needs, "starting", "serving") + self._outdated(needs)
         return range(len(present), needs.target)
 
-    def _insist(self, needs: _Needs) -> bool:
+    def _insist(self, needs: Needs) -> bool:
         model = needs.model
         # A model that keeps failing must not keep pushing others out for its next try.
         is_awaited = model.busy_since is not None and not self._current(needs, "serving")
@@ -294,7 +104,7 @@ class _Planner:
             self._plan.obstacles[model.name] = self._explain(needs)
         return False
 
-    def _replace_one(self, needs: _Needs) -> None:
+    def _replace_one(self, needs: Needs) -> None:
         """One at a time, and the new one first if there is room for both."""
         outdated = self._outdated(needs)
         if not outdated or self._current(needs, "starting"):
@@ -320,15 +130,15 @@ class _Planner:
         if not any(self._take_over(worker, needs) for worker in outdated) and self._open_to(needs):
             self._plan.obstacles[first.model] = self._explain(needs)
 
-    def _take_over(self, worker: Worker, needs: _Needs) -> bool:
+    def _take_over(self, worker: Worker, needs: Needs) -> bool:
         """Stop it for a successor that needs its memory."""
         if option := self._find(needs, evicting=True, after=worker):
             self._stop_outdated(worker, needs)
             self._settle(needs, option)
         return bool(option)
 
-    def _open_to(self, needs: _Needs) -> list[Node]:
-        closed = _nodes_of(filter(needs.is_current, self._staying)) | needs.model.barred
+    def _open_to(self, needs: Needs) -> list[Node]:
+        closed = nodes_of(filter(needs.is_current, self._staying)) | needs.model.barred
         nodes = [node for node in needs.allowed.values() if node.id not in closed]
         if needs.is_split:
             return nodes if needs.split_over({node.id: node.memory for node in nodes}) else []
@@ -337,20 +147,18 @@ class _Planner:
     def _free(self, node: Node, after: Worker | None = None) -> int:
         return node.memory - sum(w.on(node).reserved for w in self._staying if w is not after)
 
-    def _add(self, needs: _Needs, *, evicting: bool) -> bool:
+    def _add(self, needs: Needs, *, evicting: bool) -> bool:
         if option := self._find(needs, evicting=evicting):
             self._settle(needs, option)
         return bool(option)
 
-    def _find(
-        self, needs: _Needs, *, evicting: bool, after: Worker | None = None
-    ) -> _Option | None:
+    def _find(self, needs: Needs, *, evicting: bool, after: Worker | None = None) -> _Option | None:
         """`after` is a worker whose memory counts as free."""
-        find = self._find_nodes if needs.is_split else self._find_node
+        find = self._find_split if needs.is_split else self._find_whole
         return find(needs, evicting, after)
 
-    def _find_node(self, needs: _Needs, evicting: bool, after: Worker | None) -> _Option | None:
-        replaced = _nodes_of(self._outdated(needs)) | needs.model.vacated
+    def _find_whole(self, needs: Needs, evicting: bool, after: Worker | None) -> _Option | None:
+        replaced = nodes_of(self._outdated(needs)) | needs.model.vacated
 
         def cost(option: tuple[Node, list[Worker]]) -> tuple[object, ...]:
             node, victims = option
@@ -376,7 +184,7 @@ class _Planner:
         node, victims = min(options, key=cost)
         return _Option((Share(node.id, needs.reserved),), victims)
 
-    def _find_nodes(self, needs: _Needs, evicting: bool, after: Worker | None) -> _Option | None:
+    def _find_split(self, needs: Needs, evicting: bool, after: Worker | None) -> _Option | None:
         nodes, doubted = self._open_to(needs), needs.model.failed_on | needs.model.shunned
         idle: dict[Node, list[Worker]] = {}
         for node in sorted(nodes, key=lambda node: -node.memory):
@@ -393,7 +201,7 @@ class _Planner:
                 return _Option(shares, list(dict.fromkeys(victims)))
         return None
 
-    def _settle(self, needs: _Needs, option: _Option) -> None:
+    def _settle(self, needs: Needs, option: _Option) -> None:
         model = needs.model
         assert model.footprint
         for victim in option.victims:
@@ -403,7 +211,7 @@ class _Planner:
             Worker("", model.name, model.version, option.shares, takes_spare, "starting")
         )
 
-    def _idle(self, node: Node, needs: _Needs, going: Sequence[Worker] = ()) -> list[Worker]:
+    def _idle(self, node: Node, needs: Needs, going: Sequence[Worker] = ()) -> list[Worker]:
         """Those that could go from the node beside these, least recently used first."""
         idle = [
             worker
@@ -421,7 +229,7 @@ class _Planner:
         others = [w for w in serving if not w.nodes & worker.nodes and w not in going]
         return needs.model.low == "all" or len(others) < needs.model.low
 
-    def _explain(self, needs: _Needs) -> Obstacle:
+    def _explain(self, needs: Needs) -> Obstacle:
         if not needs.allowed and (
             plain := list(filter(needs.model.is_let_on, self._nodes.values()))
         ):
@@ -439,18 +247,18 @@ class _Planner:
             kept = sum(worker.on(node).reserved for worker in residents if self._is_kept(worker))
             rooms[node.id] = node.memory - kept
             listed = " and ".join(self._describe(worker, node) for worker in residents)
-            holders.append(f"{node.name} ({_gib(node.memory)}) holds {listed or 'nothing'}")
+            holders.append(f"{node.name} ({gib(node.memory)}) holds {listed or 'nothing'}")
         if needs.is_split:
             nowhere, lasting = "no group of Macs", not needs.split_over(rooms)
         else:
             nowhere, lasting = "no Mac", max(rooms.values(), default=0) < needs.reserved
-        size = f"it needs {_gib(needs.reserved)} of memory"
+        size = f"it needs {gib(needs.reserved)} of memory"
         return Obstacle(f"{size}, and {nowhere} has room: {'; '.join(holders)}", lasting)
 
     def _describe(self, worker: Worker, node: Node) -> str:
         is_idle = self._needs[worker.model].model.busy_since is None
         why = "kept by min_replicas" if self._is_kept(worker) else "idle" if is_idle else "busy"
-        return f"{worker.model} ({_gib(worker.on(node).reserved)}, {why})"
+        return f"{worker.model} ({gib(worker.on(node).reserved)}, {why})"
 
     def _is_retry(self, worker: Worker) -> bool:
         failed_on = self._needs[worker.model].model.failed_on
@@ -479,8 +287,8 @@ class _Planner:
         grants = {}
         for worker in sorted(residents, key=lambda worker: bool(worker.id)):
             own = worker.on(node)
-            extra = spare * own.reserved // weight if worker in takers and weight else 0
-            grants[worker] = min(own.reserved + extra, own.held + left)
+            bonus = spare * own.reserved // weight if worker in takers and weight else 0
+            grants[worker] = min(own.reserved + bonus, own.held + left)
             left -= max(0, grants[worker] - own.held)
         return grants
 
@@ -497,11 +305,7 @@ def _victims(node: Node, idle: list[Worker], lacking: int) -> list[Worker] | Non
     return victims
 
 
-def _nodes_of(workers: Iterable[Worker]) -> set[str]:
-    return {node for worker in workers for node in worker.nodes}
-
-
-def _urgency(needs: _Needs, number: int) -> tuple[object, ...]:
+def _urgency(needs: Needs, number: int) -> tuple[object, ...]:
     """Minimums, with the hardest to place first; then who has waited longest; then more load.
 
     A model that has only made room for its own next version does not lose that room.
@@ -509,8 +313,3 @@ def _urgency(needs: _Needs, number: int) -> tuple[object, ...]:
     if number < needs.least:
         return 0, not needs.model.vacated, number, needs.places, -needs.reserved
     return 1, number, needs.model.busy_since or 0
-
-
-def _gib(size: int) -> str:
-    """A size that would round to nothing is in MiB."""
-    return f"{size / GIB:.1f} GiB" if size >= GIB // 10 else f"{math.ceil(size / MIB)} MiB"
