@@ -4,7 +4,7 @@ import asyncio
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from servicer.models.tokenizer import SLICE_CHARACTERS
 from servicer.protocol import limits
@@ -15,6 +15,7 @@ from servicer.text.boundaries import find_boundaries
 from servicer.text.catalog import ServedModel
 from servicer.text.chat_format import Thinking, place_after
 from servicer.text.constraints import Constraint, Regex
+from servicer.text.content import Picture
 from servicer.text.enforcing import enforceable_answer, enforceable_arguments
 from servicer.text.fields import Json, expect
 from servicer.text.grammar import Reply, reply_grammar, text_grammar
@@ -34,6 +35,8 @@ LIKELY_CHARACTERS_PER_TOKEN = 4
 # Such a count settles the matter when it is this many times the context.
 ESTIMATE_MARGIN = 1.1
 UNSAID = Thinking()
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,9 +105,7 @@ async def chat_prompt(
     stops = _read_stop(stop)
     ignored: list[Ignored] = []
 
-    given, images = await _read_chat(model, messages, ignored, has_tools=bool(tools))
-
-    def prepare() -> tuple[Prompt, Markup, Reply]:
+    def prepare(given: Chat, images: list[ReadImage]) -> tuple[Prompt, Markup, Reply]:
         toolset = read_tools(tools, tool_choice, ignored, parallel=parallel_tool_calls)
         prompter = model.chat.prompter
         asked = replace(
@@ -123,10 +124,8 @@ async def chat_prompt(
         thinks_anyway = markup.begins_in == "thought" or model.chat.format.channels
         if thinking.on is False and thinks_anyway:
             ignored.append(Ignored("thinking off", "this model always thinks"))
-        boundaries, placed = (
-            find_boundaries(prompter.template, chat, rendered, tokens),
-            list[Image](),
-        )
+        boundaries = find_boundaries(prompter.template, chat, rendered, tokens)
+        placed: list[Image] = []
         if images:
             shown = [images[number] for number in prompter.template.order_of_images(chat)]
             tokens, boundaries, placed = spread_out(model, tokens, boundaries, shown)
@@ -136,7 +135,9 @@ async def chat_prompt(
             _reply(model, chat, markup, rendered),
         )
 
-    prompt, markup, reply = await asyncio.to_thread(prepare)
+    prompt, markup, reply = await _with_chat(
+        model, messages, prepare, ignored, has_tools=bool(tools)
+    )
     grammar = None
     if constraint or reply.tools.required or reply.tools.strict:
         grammar = await _grammar(model, replace(reply, constraint=constraint), ignored)
@@ -163,9 +164,8 @@ async def count_chat_tokens(
 ) -> tuple[int, list[Ignored]]:
     """The length of the prompt that `chat_prompt` makes, even if the model cannot hold it."""
     ignored: list[Ignored] = []
-    given, images = await _read_chat(model, messages, ignored, has_tools=bool(tools))
 
-    def count() -> int:
+    def count(given: Chat, images: list[ReadImage]) -> int:
         prompter = model.chat.prompter
         asked = replace(
             given,
@@ -175,26 +175,38 @@ async def count_chat_tokens(
             continue_final_message=continue_final_message,
         )
         _, rendered = prompter.prompt(asked)
+        of_images = sum(length - 1 for image in images for length in image.spelling.runs)
         if _is_long(model, rendered):
             estimate = model.tokenizer.estimate_length(rendered)
             if estimate >= ESTIMATE_MARGIN * model.facts.context_length:
-                return estimate
-        return len(prompter.template.encode(rendered))
+                return estimate + of_images
+        return len(prompter.template.encode(rendered)) + of_images
 
-    of_images = sum(length - 1 for image in images for length in image.spelling.runs)
-    return await asyncio.to_thread(count) + of_images, ignored
+    return await _with_chat(model, messages, count, ignored, has_tools=bool(tools)), ignored
 
 
-async def _read_chat(
-    model: ServedModel, given: list[Json], ignored: list[Ignored], *, has_tools: bool
-) -> tuple[Chat, list[ReadImage]]:
-    reading = functools.partial(read_messages, given, ignored, model, has_tools=has_tools)
-    messages, pictures = await asyncio.to_thread(reading)
-    if not (model.optics and pictures):
-        return Chat(messages), []
+async def _with_chat(
+    model: ServedModel,
+    given: list[Json],
+    use: Callable[[Chat, list[ReadImage]], T],
+    ignored: list[Ignored],
+    *,
+    has_tools: bool,
+) -> T:
+    """Read the messages and `use` them, in a thread. Only images take a return to the loop."""
+
+    def read() -> tuple[list[Json], list[Picture], T | None]:
+        messages, pictures = read_messages(given, ignored, model, has_tools=has_tools)
+        return messages, pictures, None if pictures else use(Chat(messages), [])
+
+    messages, pictures, result = await asyncio.to_thread(read)
+    if result is not None:
+        return result
+    assert model.optics
     images = await read_images(model, pictures, ignored)
     texts, placeholder = [image.spelling.text for image in images], model.optics.family.placeholder
-    return Chat(messages, images=texts, image_placeholder=placeholder), images
+    chat = Chat(messages, images=texts, image_placeholder=placeholder)
+    return await asyncio.to_thread(use, chat, images)
 
 
 async def _grammar(model: ServedModel, reply: Reply, ignored: list[Ignored]) -> str:

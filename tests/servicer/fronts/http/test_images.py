@@ -1,5 +1,6 @@
 """Images in every API, from the request to the engine."""
 
+import asyncio
 import base64
 import contextlib
 import dataclasses
@@ -9,6 +10,7 @@ import os
 import shutil
 import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import httpx
 import openai
@@ -192,6 +194,13 @@ def test_an_image_is_decoded_once_off_the_event_loop_and_low_detail_is_smaller(a
         chat(api, at(url, detail=detail))
         assert seen(api)[0][0].size == size
     assert [name.partition("_")[0] for name in threads] == ["images"] * 2
+
+
+async def test_a_chat_without_images_goes_to_a_thread_once(folder, monkeypatch):
+    model = open_model(ModelConfig(model=str(folder)))
+    monkeypatch.setattr(asyncio, "to_thread", to_thread := Mock(wraps=asyncio.to_thread))
+    await chat_prompt(model, [user("hello")])
+    assert to_thread.call_count == 1
 
 
 def test_text_that_spells_an_image_stays_text_and_bytes_need_no_base64(api):
