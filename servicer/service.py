@@ -1,6 +1,7 @@
 """What every front talks to: the models, the open requests and the backend."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from servicer.protocol.errors import (
     PreconditionError,
     UnavailableError,
 )
-from servicer.protocol.status import Health
+from servicer.protocol.status import Health, WorkerStatus, place_name
 from servicer.requests.call import Call, Front, new_request_id
 from servicer.requests.request import Request
 from servicer.requests.trace import Trace
@@ -28,6 +29,14 @@ ABILITIES = {
     "embed": "make embeddings (/v1/embeddings)",
     "rerank": "rerank (/v1/rerank)",
 }
+
+
+def blindness_of(workers: Iterable[WorkerStatus]) -> str:
+    """Why none of a model's serving workers takes images. Empty if one does, or if none serves."""
+    serving = [worker for worker in workers if worker.state == "serving"]
+    if not serving or any(worker.takes_images for worker in serving):
+        return ""
+    return f"On {place_name(serving[0].machines)}: {serving[0].detail}"
 
 
 class Service:
@@ -154,10 +163,8 @@ class Service:
         if model.optics is None:
             return model
         workers = self.backend.status().workers
-        own = [w for w in workers if w.model == model.name and w.state == "serving"]
-        if own and not any(worker.takes_images for worker in own):
-            cause = f"no worker does. On {own[0].machine.name}: {own[0].detail.rstrip('.')}"
-            return replace(model, optics=None, blindness=cause)
+        if cause := blindness_of(worker for worker in workers if worker.model == model.name):
+            return replace(model, optics=None, blindness=f"no worker does. {cause.rstrip('.')}")
         return replace(model, image_hosts=self.config.image_hosts)
 
     def _admit(self, call: Call) -> None:

@@ -11,6 +11,7 @@ from deployments.ingress.seat import Seat
 from servicer.config import ModelConfig
 from servicer.protocol.backend import TokenRequest
 from servicer.protocol.status import Health, WorkerStatus, place_name
+from servicer.service import blindness_of
 
 
 class Pool:
@@ -78,10 +79,8 @@ class Pool:
     @property
     def blindness(self) -> str:
         """Why images are not worth waiting for, if they are not."""
-        statuses = self.statuses()
-        if self._has_seen or not statuses or len(self.serving) < len(self.seats):
-            return ""
-        return f"On {place_name(statuses[0].machines)}: {statuses[0].detail}"
+        one_may_come = self._has_seen or len(self.serving) < len(self.seats)
+        return "" if one_may_come else blindness_of(self.statuses())
 
     def able(self, request: TokenRequest) -> list[Link]:
         """The serving workers that can hold the sequence. If none ever could, any may refuse it."""
