@@ -47,7 +47,7 @@ class Service:
         self.backend = backend
         self.access = AccessRule(config)
         self.catalog = Catalog(config.models)
-        self.monitor = Monitor(config, backend)
+        self.monitor = Monitor(config)
         self.draining = False
         self._started = time.monotonic()
         self._requests: dict[str, Request] = {}
@@ -104,13 +104,17 @@ class Service:
                 f"This one can {ABILITIES[model.task]}.",
                 "model",
             )
-        return self._as_its_workers_run_it(model)
+        if model.optics is None:
+            return model
+        if cause := blindness_of(w for w in self.backend.status().workers if w.model == model.name):
+            return replace(model, optics=None, blindness=f"no worker does. {cause.rstrip('.')}")
+        return replace(model, image_hosts=self.config.image_hosts)
 
-    def abilities(self, name: str) -> dict[str, Any]:
+    def abilities(self, name: str, workers: Iterable[WorkerStatus]) -> dict[str, Any]:
         """What is None is unknown, until the model's files have been read."""
         if (model := self.catalog.opened(name)) is None:
             return {"task": None, "input_modalities": None}
-        sees = self._as_its_workers_run_it(model).optics is not None
+        sees = model.optics is not None and not blindness_of(w for w in workers if w.model == name)
         return {"task": model.task, "input_modalities": ["text", *["image"] * sees]}
 
     @property
@@ -158,14 +162,6 @@ class Service:
                 if task == "generate":
                     raise
         return await self.catalog.get(None)
-
-    def _as_its_workers_run_it(self, model: ServedModel) -> ServedModel:
-        if model.optics is None:
-            return model
-        workers = self.backend.status().workers
-        if cause := blindness_of(worker for worker in workers if worker.model == model.name):
-            return replace(model, optics=None, blindness=f"no worker does. {cause.rstrip('.')}")
-        return replace(model, image_hosts=self.config.image_hosts)
 
     def _admit(self, call: Call) -> None:
         if self.draining:

@@ -66,10 +66,10 @@ class _FleetCollector(Collector):
         self._service = service
 
     def collect(self) -> Iterator[Metric]:
-        yield from _model_metrics(self._service)
-        yield from _request_metrics(self._service.monitor.tallies().by_place)
-        yield from _caller_metrics(self._service.monitor.callers)
         workers = self._service.backend.status().workers
+        yield from _model_metrics(self._service)
+        yield from _request_metrics(self._service.monitor.tallies(workers).by_place)
+        yield from _caller_metrics(self._service.monitor.callers)
         yield from _worker_metrics(workers)
         yield from _shard_metrics(workers)
 

@@ -19,7 +19,7 @@ def status_report(service: Service, reader: Identity = OPERATOR) -> dict[str, An
         "failed": health.failed,
         "timestamp_s": time.time(),
         "uptime_s": service.uptime_s,
-        "models": [_model(service, name) for name in service.catalog.names],
+        "models": [_model(service, name, workers) for name in service.catalog.names],
         "workers": [_worker(worker) for worker in workers],
         "idle_machines": [asdict(machine) for machine in fleet.idle_machines],
         "drained": list(fleet.drained),
@@ -43,13 +43,13 @@ def _worker(worker: WorkerStatus) -> dict[str, Any]:
     return {**asdict(worker), "shards": shards}
 
 
-def _model(service: Service, name: str) -> dict[str, Any]:
+def _model(service: Service, name: str, workers: list[WorkerStatus]) -> dict[str, Any]:
     model = service.catalog.opened(name)
     chat, encoder = (model.optional_chat, model.encoder) if model else (None, None)
     return {
         "name": name,
         **asdict(service.model_health(name)),
-        **service.abilities(name),
+        **service.abilities(name, workers),
         "format": chat.format.name if chat else None,
         "warning": chat.warning if chat else encoder.warning if encoder else "",
     }

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from typing import get_args
 
 from servicer.access import OPERATOR, Identity
@@ -12,8 +13,8 @@ from servicer.monitoring.history import History
 from servicer.monitoring.records import Record, is_failed, is_slow, merged_record, request_record
 from servicer.monitoring.store import TraceStore
 from servicer.monitoring.tallies import NO_NODE, CallerTally, Tallies
-from servicer.protocol.backend import Backend
 from servicer.protocol.errors import InvalidRequestError, NotFoundError, PreconditionError
+from servicer.protocol.status import WorkerStatus
 from servicer.requests.trace import ChoiceTrace, Outcome, Trace
 
 statistics_log = logging.getLogger(STATISTICS_LOGGER)
@@ -31,8 +32,7 @@ REPLY_ID_PREFIXES = ("chatcmpl-", "cmpl-", "msg_", "resp_")
 class Monitor:
     """The Observer of every request. Use it on the service's event loop only."""
 
-    def __init__(self, config: FleetConfig, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, config: FleetConfig) -> None:
         self._tallies = Tallies()
         self._filtered = {name: deque[Trace](maxlen=KEPT_FOR_A_FILTER) for name in FILTERS}
         self.traces = TraceStore(0)
@@ -103,9 +103,9 @@ class Monitor:
             "request_id",
         )
 
-    def tallies(self) -> Tallies:
-        """The totals, with one for each worker that exists now."""
-        present = {(worker.model, worker.machine.name) for worker in self._backend.status().workers}
+    def tallies(self, workers: Iterable[WorkerStatus]) -> Tallies:
+        """The totals, with one for each of the workers that exist now."""
+        present = {(worker.model, worker.machine.name) for worker in workers}
         self._tallies.follow(present | {(model, NO_NODE) for model in self._models})
         return self._tallies
 

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 
 from servicer.fronts.http.encoding import json_response
 from servicer.fronts.http.errors import speaks_anthropic
+from servicer.protocol.status import FleetStatus
 from servicer.service import Service
 from servicer.text.fields import Json
 
@@ -15,7 +16,7 @@ def router(service: Service) -> APIRouter:
     routes = APIRouter()
     created = int(time.time())
 
-    def describe(name: str, request: Request) -> Json:
+    def describe(name: str, request: Request, fleet: FleetStatus) -> Json:
         # The list must answer at once, also while a model's files are still on their way.
         model = service.catalog.opened(name)
         context = model.facts.context_length if model else None
@@ -27,7 +28,7 @@ def router(service: Service) -> APIRouter:
                 "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
                 "lifecycle": "active",
                 "max_input_tokens": context,
-                **service.abilities(name),
+                **service.abilities(name, fleet.workers),
             }
         return {
             "id": name,
@@ -35,13 +36,13 @@ def router(service: Service) -> APIRouter:
             "created": created,
             "owned_by": "mlx-fleet",
             "max_model_len": context,
-            **service.abilities(name),
+            **service.abilities(name, fleet.workers),
         }
 
     @routes.get("/v1/models")
     async def list_models(request: Request) -> Response:
-        names = service.catalog.names
-        data = [describe(name, request) for name in names]
+        names, fleet = service.catalog.names, service.backend.status()
+        data = [describe(name, request, fleet) for name in names]
         if speaks_anthropic(request.scope):
             page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
             return json_response({"data": data, **page})
@@ -49,6 +50,7 @@ def router(service: Service) -> APIRouter:
 
     @routes.get("/v1/models/{name:path}")
     async def get_model(name: str, request: Request) -> Response:
-        return json_response(describe(service.catalog.resolve(name), request))
+        served = service.catalog.resolve(name)
+        return json_response(describe(served, request, service.backend.status()))
 
     return routes

@@ -286,6 +286,13 @@ def test_the_list_of_models_and_a_refusal_follow_what_the_workers_can_do(api):
         chat(api, user(FIRST))
 
 
+@pytest.mark.parametrize("path", ["/status", "/metrics", "/v1/models"])
+def test_a_report_asks_the_backend_for_its_workers_once(api, monkeypatch, path):
+    monkeypatch.setattr(api.backend, "status", status := Mock(wraps=api.backend.status))
+    api.http.get(path).raise_for_status()
+    assert status.call_count == 1
+
+
 @pytest.mark.parametrize(
     ("lack", "cause"), [("family", "pixtral, has not been checked"), ("extra", r"\[all\]")]
 )
