@@ -22,7 +22,7 @@ from servicer.requests.validation import token_requests
 logger = logging.getLogger(__name__)
 
 # Generation pauses while the reader is this many values behind.
-MAX_BACKLOG = 65_536
+MAX_UNREAD_WEIGHT = 65_536
 
 
 class Request:
@@ -50,7 +50,7 @@ class Request:
         self._on_close = on_close
         self._pumps: list[asyncio.Task[None]] = []
         self._unread: deque[Delta] = deque()
-        self._backlog = 0
+        self._unread_weight = 0
         self._ended: set[int] = set()  # the choices whose finish the reader has taken
         self._error: FleetError | None = None
         self._aborted = False
@@ -101,7 +101,7 @@ class Request:
         await self.accepted()
         delta = self._unread.popleft()
         self._offered_at = time.monotonic()
-        self._backlog -= delta.weight
+        self._unread_weight -= delta.weight
         if not self._unread:
             self._drained.set()
         if delta.finish:
@@ -115,7 +115,7 @@ class Request:
         for delta in self._unread:
             self.trace.choices[delta.index].completion_tokens -= len(delta.tokens)
         self._unread.clear()
-        self._backlog = 0
+        self._unread_weight = 0
         for choice in self.trace.choices:
             if choice.index not in self._ended:
                 choice.finish_reason = "abort"
@@ -158,7 +158,7 @@ class Request:
         try:
             while not await self._follow(request, choice):
                 self._drained.clear()
-                if self._backlog > MAX_BACKLOG:
+                if self._unread_weight > MAX_UNREAD_WEIGHT:
                     await self._drained.wait()
                 request = dataclasses.replace(
                     request, resumed=tuple(choice.tokens), prompt_logprobs=None
@@ -188,7 +188,7 @@ class Request:
                 if delta.finish:
                     trace.finish_reason, trace.finished_at = delta.finish.reason, now
                     return True
-                if choice.is_diverted or (delta.tokens and self._backlog > MAX_BACKLOG):
+                if choice.is_diverted or (delta.tokens and self._unread_weight > MAX_UNREAD_WEIGHT):
                     return False
         raise InternalError("The engine ended the stream without a finish reason.")
 
@@ -196,7 +196,7 @@ class Request:
         if not self._unread:
             self._offered_at = time.monotonic()
         self._unread.append(delta)
-        self._backlog += delta.weight
+        self._unread_weight += delta.weight
         self._readable.set()
         if self._watchdog is None:
             self._watch_reader()

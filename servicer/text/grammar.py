@@ -17,7 +17,7 @@ from servicer.text.tools import Toolset
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class ReplyRules:
     """What a reply may be."""
 
     format: Format
@@ -43,7 +43,7 @@ def text_grammar(model: ServedModel, constraint: Constraint) -> str:
     return lark.grammar(_constrained(lark, constraint))
 
 
-def reply_grammar(model: ServedModel, reply: Reply, ignored: list[Ignored]) -> str:
+def reply_grammar(model: ServedModel, reply: ReplyRules, ignored: list[Ignored]) -> str:
     lark = Lark(model.tokenizer, grammar_vocabulary(model))
     format = reply.format
     syntaxes = reply.syntaxes if reply.tools.allowed else []
@@ -77,7 +77,7 @@ def _constrained(lark: Lark, constraint: Constraint) -> str:
     return lark.regex(constraint.pattern)
 
 
-def _answer(lark: Lark, reply: Reply, syntaxes: Mapping[Syntax, str]) -> str:
+def _answer(lark: Lark, reply: ReplyRules, syntaxes: Mapping[Syntax, str]) -> str:
     tools, choices = reply.tools, []
     if reply.constraint and not tools.required:
         choices.append(_constrained(lark, reply.constraint))
@@ -98,7 +98,9 @@ def _answer(lark: Lark, reply: Reply, syntaxes: Mapping[Syntax, str]) -> str:
     return lark.either(*choices)
 
 
-def _messages(lark: Lark, reply: Reply, syntaxes: Mapping[Syntax, str], channels: Channels) -> str:
+def _messages(
+    lark: Lark, reply: ReplyRules, syntaxes: Mapping[Syntax, str], channels: Channels
+) -> str:
     tools, choices = reply.tools, []
     header = "" if reply.has_begun else lark.literal(channels.answer)
     if not tools.required:
@@ -118,7 +120,7 @@ def _messages(lark: Lark, reply: Reply, syntaxes: Mapping[Syntax, str], channels
     return lark.either(*choices)
 
 
-def _calls(lark: Lark, reply: Reply, syntax: Syntax, ignored: list[Ignored]) -> str:
+def _calls(lark: Lark, reply: ReplyRules, syntax: Syntax, ignored: list[Ignored]) -> str:
     """What follows the first marker of the calls."""
     tools, as_json = reply.tools, in_markers(syntax)
     # A message holds one call, and its end is the end of the turn.

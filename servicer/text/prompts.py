@@ -18,7 +18,7 @@ from servicer.text.constraints import Constraint, Regex
 from servicer.text.content import Picture
 from servicer.text.enforcing import enforceable_answer, enforceable_arguments
 from servicer.text.fields import Json, expect
-from servicer.text.grammar import Reply, reply_grammar, text_grammar
+from servicer.text.grammar import ReplyRules, reply_grammar, text_grammar
 from servicer.text.ignored import Ignored
 from servicer.text.images import ReadImage, read_images, spread_out
 from servicer.text.infill import infill_tokens
@@ -105,7 +105,7 @@ async def chat_prompt(
     stops = _read_stop(stop)
     ignored: list[Ignored] = []
 
-    def prepare(given: Chat, images: list[ReadImage]) -> tuple[Prompt, Markup, Reply]:
+    def prepare(given: Chat, images: list[ReadImage]) -> tuple[Prompt, Markup, ReplyRules]:
         toolset = read_tools(tools, tool_choice, ignored, parallel=parallel_tool_calls)
         prompter = model.chat.prompter
         asked = replace(
@@ -132,7 +132,7 @@ async def chat_prompt(
         return (
             Prompt(tokens, boundaries, images=placed),
             markup,
-            _reply(model, chat, markup, rendered),
+            _reply_rules(model, chat, markup, rendered),
         )
 
     prompt, markup, reply = await _with_chat(
@@ -209,7 +209,7 @@ async def _with_chat(
     return await asyncio.to_thread(use, chat, images)
 
 
-async def _grammar(model: ServedModel, reply: Reply, ignored: list[Ignored]) -> str:
+async def _grammar(model: ServedModel, reply: ReplyRules, ignored: list[Ignored]) -> str:
     if isinstance(regex := reply.constraint, Regex):
         # Behind a thought, one that matches nothing would show only in the middle of the reply.
         await check_grammar(model, await asyncio.to_thread(text_grammar, model, regex), regex.param)
@@ -258,12 +258,12 @@ def _markup(model: ServedModel, asked: Chat, tools: Toolset, rendered: str) -> M
     )
 
 
-def _reply(model: ServedModel, chat: Chat, markup: Markup, rendered: str) -> Reply:
+def _reply_rules(model: ServedModel, chat: Chat, markup: Markup, rendered: str) -> ReplyRules:
     format, has_begun = model.chat.format, markup.begins_in == "text"
     is_closed = format.thought is None or rendered.rstrip().endswith(format.thought[1])
     # A model with channels has no way not to think.
     is_off = chat.variables.get("enable_thinking") is False and not format.channels
-    return Reply(
+    return ReplyRules(
         format,
         model.chat.prompter.habits.syntax,
         markup.tools,

@@ -26,7 +26,7 @@ from servicer.text.fields import Json
 from servicer.text.grammar import grammar_vocabulary
 from servicer.text.matcher import new_matcher
 from servicer.text.schemas.reading import pointer
-from servicer.text.schemas.trial import TOO_LARGE, TOO_SLOW
+from servicer.text.schemas.trial_process import TOO_LARGE, TOO_SLOW
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ Result = TypeVar("Result")
 REMEMBERED_BYTES = 16 * limits.MIB
 _PROGRAM = (
     "import sys; sys.path.insert(0, sys.argv[1]); "
-    "from servicer.text.schemas.trial import main; main()"
+    "from servicer.text.schemas.trial_process import main; main()"
 )
 _CRASHES = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT, -signal.SIGILL)
 

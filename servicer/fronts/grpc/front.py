@@ -40,25 +40,25 @@ class GrpcFront:
         self._service = service
         self._methods = Methods(service)
 
-    async def unary(self, rpc: Rpc, request: Any, context: Any) -> Any:
+    async def unary(self, rpc: Rpc, message: Any, context: Any) -> Any:
         with _as_status(rpc):
-            return await self._begin(rpc, request, context)
+            return await self._begin(rpc, message, context)
 
-    async def stream(self, rpc: Rpc, request: Any, context: Any) -> AsyncGenerator[Any, None]:
+    async def stream(self, rpc: Rpc, message: Any, context: Any) -> AsyncGenerator[Any, None]:
         with _as_status(rpc):
-            async with contextlib.aclosing(self._begin(rpc, request, context)) as responses:
+            async with contextlib.aclosing(self._begin(rpc, message, context)) as responses:
                 async for response in responses:
                     yield response
 
-    def _begin(self, rpc: Rpc, request: Any, context: Any) -> Any:
+    def _begin(self, rpc: Rpc, message: Any, context: Any) -> Any:
         caller = Caller(context)
         if rpc.name not in OPEN_TO_ALL:
             self._service.access.check(address=caller.address, keys=caller.keys)
         if not rpc.streams_in:
-            limits.require_at_most(request.ByteSize(), limits.BODY_BYTES, "bytes in the message")
+            limits.require_at_most(message.ByteSize(), limits.BODY_BYTES, "bytes in the message")
         if not hasattr(self._methods, rpc.name):
             raise RpcFailedError(StatusCode.UNIMPLEMENTED, f"{rpc.name} is not implemented.")
-        return getattr(self._methods, rpc.name)(request, caller)
+        return getattr(self._methods, rpc.name)(message, caller)
 
 
 @contextlib.contextmanager

@@ -37,23 +37,23 @@ class Methods:
         self._bundling = asyncio.Lock()
         self._reflection = reflection.aio.ReflectionServicer(SERVICE_NAMES)
 
-    def Generate(self, request: Any, caller: Caller) -> AsyncGenerator[Any, None]:
-        return generate(self._service, request, caller)
+    def Generate(self, message: Any, caller: Caller) -> AsyncGenerator[Any, None]:
+        return generate(self._service, message, caller)
 
-    async def Abort(self, request: Any, caller: Caller) -> Any:
+    async def Abort(self, message: Any, caller: Caller) -> Any:
         identity = caller.identity(self._service.access)
-        for request_id in request.request_ids:
+        for request_id in message.request_ids:
             self._service.abort(request_id, identity)
         return mlx_engine_pb2.AbortResponse()
 
-    async def HealthCheck(self, request: Any, caller: Caller) -> Any:
+    async def HealthCheck(self, message: Any, caller: Caller) -> Any:
         service = self._service
         if not service.access.admits(address=caller.address, keys=caller.keys):
             return mlx_engine_pb2.HealthCheckResponse(healthy=self._is_serving(caller))
         health = service.model_health(service.catalog.resolve(caller.model))
         return mlx_engine_pb2.HealthCheckResponse(healthy=health.serving, message=health.reason)
 
-    async def GetModelInfo(self, request: Any, caller: Caller) -> Any:
+    async def GetModelInfo(self, message: Any, caller: Caller) -> Any:
         model = await self._service.catalog.get(caller.model)
         facts = model.facts
         return mlx_engine_pb2.GetModelInfoResponse(
@@ -70,14 +70,14 @@ class Methods:
             bos_token_id=facts.bos_token_id,
         )
 
-    async def GetServerInfo(self, request: Any, caller: Caller) -> Any:
+    async def GetServerInfo(self, message: Any, caller: Caller) -> Any:
         return mlx_engine_pb2.GetServerInfoResponse(
             server_type="mlx-grpc",
             active_requests=self._service.active_requests,
             uptime_seconds=self._service.uptime_s,
         )
 
-    async def GetTokenizer(self, request: Any, caller: Caller) -> AsyncGenerator[Any, None]:
+    async def GetTokenizer(self, message: Any, caller: Caller) -> AsyncGenerator[Any, None]:
         model = await self._service.catalog.get(caller.model)
 
         def build() -> tuple[Path, bytes, str]:
@@ -94,18 +94,18 @@ class Methods:
             yield common_pb2.GetTokenizerChunk(data=bundle[start:end], sha256=sha256)
             await asyncio.sleep(0)
 
-    async def GetRequestStats(self, request: Any, caller: Caller) -> Any:
+    async def GetRequestStats(self, message: Any, caller: Caller) -> Any:
         reader = caller.identity(self._service.access)
-        record = self._service.monitor.request_stats(request.request_id, reader)
+        record = self._service.monitor.request_stats(message.request_id, reader)
         return json_format.ParseDict(record, fleet_pb2.RequestStats())
 
-    async def GetFleetStatus(self, request: Any, caller: Caller) -> Any:
+    async def GetFleetStatus(self, message: Any, caller: Caller) -> Any:
         response = fleet_pb2.GetFleetStatusResponse()
         response.status.update(status_report(self._service, caller.identity(self._service.access)))
         return response
 
-    async def FlushCache(self, request: Any, caller: Caller) -> Any:
-        freed = await self._service.flush_cache(request.model or caller.model)
+    async def FlushCache(self, message: Any, caller: Caller) -> Any:
+        freed = await self._service.flush_cache(message.model or caller.model)
         return fleet_pb2.FlushCacheResponse(freed_bytes=freed)
 
     async def Embed(self, message: Any, caller: Caller) -> Any:
@@ -142,24 +142,24 @@ class Methods:
             results = [dataclasses.asdict(result) for result in ranked]
             return fleet_pb2.RerankResponse(**retrieval.summary(request), results=results)
 
-    async def Check(self, request: Any, caller: Caller) -> Any:
-        status = self._serving_status(request.service, caller)
+    async def Check(self, message: Any, caller: Caller) -> Any:
+        status = self._serving_status(message.service, caller)
         if status == Serving.SERVICE_UNKNOWN:
             raise NotFoundError(f"The known services are {', '.join(SERVICE_NAMES)}.")
         return Serving(status=status)
 
-    async def Watch(self, request: Any, caller: Caller) -> AsyncGenerator[Any, None]:
+    async def Watch(self, message: Any, caller: Caller) -> AsyncGenerator[Any, None]:
         last = None
         while True:
-            if (status := self._serving_status(request.service, caller)) != last:
+            if (status := self._serving_status(message.service, caller)) != last:
                 yield Serving(status=status)
             if self._service.draining:
                 return
             last = status
             await asyncio.sleep(WATCH_INTERVAL_S)
 
-    def ServerReflectionInfo(self, requests: AsyncIterator[Any], caller: Caller) -> Any:
-        return self._reflection.ServerReflectionInfo(requests, None)
+    def ServerReflectionInfo(self, messages: AsyncIterator[Any], caller: Caller) -> Any:
+        return self._reflection.ServerReflectionInfo(messages, None)
 
     def _open(self, message: Any, caller: Caller) -> Request:
         request = self._service.open(

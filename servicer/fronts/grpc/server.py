@@ -17,11 +17,11 @@ def build_grpc_server(service: Service) -> grpc.aio.Server:
 
     def implement(rpc: Rpc) -> Any:
         # Responses are written, not yielded: grpc.aio leaves a generator open on a disconnect.
-        async def behaviour(request: Any, context: Any) -> Any:
+        async def behaviour(message: Any, context: Any) -> Any:
             try:
                 if not rpc.streams_out:
-                    return await front.unary(rpc, request, context)
-                async with contextlib.aclosing(front.stream(rpc, request, context)) as responses:
+                    return await front.unary(rpc, message, context)
+                async with contextlib.aclosing(front.stream(rpc, message, context)) as responses:
                     async for response in responses:
                         await context.write(response)
             except RpcFailedError as failure:

@@ -69,7 +69,7 @@ async def test_a_full_queue_refuses_at_once_and_takes_more_when_a_request_leaves
 
 
 async def test_a_reader_far_behind_pauses_generation_and_loses_nothing(tiny_model, monkeypatch):
-    monkeypatch.setattr(request_module, "MAX_BACKLOG", 20)
+    monkeypatch.setattr(request_module, "MAX_UNREAD_WEIGHT", 20)
     backend = ScriptedBackend([[token] for token in range(3, 103)])
     service = Service(config_for(tiny_model()), backend)
     with service.open("python") as request:

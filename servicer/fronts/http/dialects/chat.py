@@ -160,13 +160,13 @@ class ChatReply(ChunkedReply):
         self._n, self._stop, self._stream = asked.n, asked.stop, asked.stream
         self._wants_logprobs = asked.logprobs
         self._choices: dict[int, _Choice] = {}
-        self._waiting = 0
+        self._latest_index = 0
 
     def begin(self, usage: Usage) -> list[Event]:
         return [self._delta(i, {"role": "assistant", "content": ""}) for i in range(self._n)]
 
     def read(self, delta: Delta) -> list[Event]:
-        self._waiting = delta.index
+        self._latest_index = delta.index
         if not (choice := self._choices.get(delta.index)):
             visible = VisibleLogprobs(self._tokenizer, self._stop)
             choice = self._choices[delta.index] = _Choice(visible)
@@ -190,7 +190,7 @@ class ChatReply(ChunkedReply):
         return list(chunks)
 
     def keep_alive(self) -> list[Event]:
-        return [self._delta(self._waiting, {})]
+        return [self._delta(self._latest_index, {})]
 
     def body(self, usage: Usage) -> Json:
         return self._whole([self._describe(*item) for item in sorted(self._choices.items())], usage)

@@ -109,14 +109,14 @@ class CompletionReply(ChunkedReply):
         self._asked = asked
         self._echoes = echoes
         self._choices: dict[int, _Choice] = {}
-        self._waiting = 0
+        self._latest_index = 0
 
     def begin(self, usage: Usage) -> list[Event]:
         return []
 
     def read(self, delta: Delta) -> list[Event]:
+        self._latest_index = delta.index
         if delta.is_beat:
-            self._waiting = delta.index
             return []
         text = ""
         tables: list[Json] = []
@@ -128,7 +128,6 @@ class CompletionReply(ChunkedReply):
         if self._asked.logprobs is not None and entries:
             tables.append(choice.table.of_output(entries))
         choice.finish_reason = delta.finish.reason if delta.finish else None
-        self._waiting = delta.index
         if not self._asked.stream:
             choice.text.append(text)
             choice.tables += tables
@@ -137,7 +136,7 @@ class CompletionReply(ChunkedReply):
         return []
 
     def keep_alive(self) -> list[Event]:
-        return [self._chunk(self._describe(self._waiting, "", [], None))]
+        return [self._chunk(self._describe(self._latest_index, "", [], None))]
 
     def body(self, usage: Usage) -> Json:
         choices = [
