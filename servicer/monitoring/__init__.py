@@ -1,1 +1,1 @@
-"""Request statistics, metrics and the status report."""
+"""Request statistics, and the totals behind the metrics and the status report."""

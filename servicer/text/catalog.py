@@ -26,7 +26,7 @@ RETRY_AFTER_S = 10
 class ServedModel:
     config: ModelConfig
     facts: ModelFacts
-    # None for a folder without tokenizer files, which serves token ids only.
+    # None for an encoder, and for a folder without tokenizer files, which serves token ids only.
     optional_tokenizer: Tokenizer | None
     # None for a model without a chat template.
     optional_chat: ChatFormat | None = None
@@ -64,12 +64,9 @@ def open_model(config: ModelConfig) -> ServedModel:
     """Fetch and read everything but the weights. This blocks."""
     folder = fetch(config, weights=False)
     if encoder := read_encoder(folder, config):
-        facts, trusts = (
-            read_facts(folder, max_context_length=encoder.max_tokens),
-            config.trust_remote_code,
-        )
+        facts = read_facts(folder, max_context_length=encoder.max_tokens)
         with _loading_tokenizer(config):
-            own = EncoderTokenizer(folder, encoder, trust_remote_code=trusts)
+            own = EncoderTokenizer(folder, encoder, trust_remote_code=config.trust_remote_code)
         return ServedModel(config, facts, None, None, encoder, own)
     with _loading_tokenizer(config):
         tokenizer = load_tokenizer(folder, trust_remote_code=config.trust_remote_code)

@@ -4,6 +4,8 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from servicer.access import FORWARDING_HEADERS, AccessRule, Identity, presented_keys
+from servicer.requests.request import Request
+from servicer.service import Service
 
 
 class Caller:
@@ -33,5 +35,8 @@ class Caller:
     def identity(self, access: AccessRule) -> Identity:
         return access.identify(address=self.address, keys=self.keys)
 
-    def tell_request_id(self, request_id: str) -> None:
-        self._context.set_trailing_metadata([("x-request-id", quote(request_id, safe=":/"))])
+    def open(self, service: Service, request_id: str) -> Request:
+        """Open a request of this caller, and tell it the id in the trailing metadata."""
+        request = service.open("grpc", request_id, self.identity(service.access))
+        self._context.set_trailing_metadata([("x-request-id", quote(request.id, safe=":/"))])
+        return request

@@ -18,8 +18,7 @@ from servicer.text.prompts import Prompt, text_prompt
 
 
 async def generate(service: Service, message: Any, caller: Caller) -> AsyncGenerator[Any, None]:
-    with service.open("grpc", message.request_id, caller.identity(service.access)) as request:
-        caller.tell_request_id(request.id)
+    with caller.open(service, message.request_id) as request:
         model = await service.model(caller.model)
         options = read_options(message.sampling_params)
         request.start(Call(model, [await _read_prompt(message, model)], options))

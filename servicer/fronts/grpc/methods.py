@@ -19,7 +19,6 @@ from servicer.fronts.grpc.rpcs import SERVICES
 from servicer.fronts.report import status_report
 from servicer.protocol import limits
 from servicer.protocol.errors import NotFoundError
-from servicer.requests.request import Request
 from servicer.service import Service
 
 BUNDLE_CHUNK_BYTES = 64 << 10
@@ -109,7 +108,7 @@ class Methods:
         return fleet_pb2.FlushCacheResponse(freed_bytes=freed)
 
     async def Embed(self, message: Any, caller: Caller) -> Any:
-        with self._open(message, caller) as request:
+        with caller.open(self._service, message.request_id) as request:
             limits.require_at_most(len(message.inputs), limits.INPUTS, "entries in inputs")
             given = [own.text or list(own.token_ids.ids) for own in message.inputs]
             dimensions = message.dimensions if message.HasField("dimensions") else None
@@ -128,7 +127,7 @@ class Methods:
             return response
 
     async def Rerank(self, message: Any, caller: Caller) -> Any:
-        with self._open(message, caller) as request:
+        with caller.open(self._service, message.request_id) as request:
             top_n = message.top_n if message.HasField("top_n") else None
             ranked = await retrieval.rerank(
                 self._service,
@@ -160,13 +159,6 @@ class Methods:
 
     def ServerReflectionInfo(self, messages: AsyncIterator[Any], caller: Caller) -> Any:
         return self._reflection.ServerReflectionInfo(messages, None)
-
-    def _open(self, message: Any, caller: Caller) -> Request:
-        request = self._service.open(
-            "grpc", message.request_id, caller.identity(self._service.access)
-        )
-        caller.tell_request_id(request.id)
-        return request
 
     def _serving_status(self, name: str, caller: Caller) -> Any:
         if name and name not in SERVICE_NAMES:

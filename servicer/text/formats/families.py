@@ -6,10 +6,10 @@ A template is matched to the first family that reads its calls back. docs/models
 from dataclasses import replace
 
 from servicer.text.formats.format import Bracketed, Channels, Format, Ids, Syntax, Tagged
+from servicer.text.schemas.reading import ANY_TYPE
 
 _OBJECT = '{"name": "$name", "arguments": $arguments}'
 _THINKING = {True: {"thinking": True}, False: {"thinking": False}}
-_TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 _PYTHON = Bracketed("()", assign="=", bare_keys=True, python_words=True)
 
 
@@ -30,7 +30,7 @@ def _keys_and_values(prefix: str, gap: str) -> Syntax:
 
 def _invokes(start: str, end: str, prefix: str = "", attributes: str = "") -> Syntax:
     call = f'<{prefix}invoke name="$name">\n$arguments</{prefix}invoke>\n'
-    types = {kind: str(kind == "string").lower() for kind in _TYPES}
+    types = {kind: str(kind == "string").lower() for kind in ANY_TYPE}
     opening, closing = f'<{prefix}parameter name="$key"{attributes}>', f"</{prefix}parameter>"
     arguments = Tagged(opening, closing, after="\n", types=types)
     return Syntax(start, call, end, arguments, opening="\n", shared=True)
@@ -210,7 +210,7 @@ _K3_CALLS = Syntax(
     Tagged(
         '<|open|>argument key="$key" type="$type"<|sep|>',
         "<|close|>argument<|sep|>",
-        types={**{kind: kind for kind in _TYPES}, "integer": "number"},
+        types={**{kind: kind for kind in ANY_TYPE}, "integer": "number"},
     ),
     shared=True,
 )

@@ -53,7 +53,7 @@ class MessagesParameters(Parameters):
     tool_choice: ToolChoice = ToolChoice()
     thinking: ThinkingSetting = ThinkingSetting()
     output_config: OutputConfig = OutputConfig()
-    # The name that output_config.format had while it was in beta.
+    # The beta API's name for output_config.format.
     output_format: Json = Field(default_factory=dict)
     chat_template_kwargs: Json = Field(default_factory=dict)
 
