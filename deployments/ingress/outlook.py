@@ -37,9 +37,9 @@ def outlook_for(
 
     causes = [wish.fault, *(describe(failure.status) for failure in failures.values())]
     trouble = "; ".join(filter(None, [*causes, obstacle.reason if obstacle else ""]))
-    is_measuring = not (wish.footprint or wish.fault)
     is_leaving = any(seat.assignment.leaving and seat.assignment.has_served for seat in seats)
-    is_changing = is_measuring or is_leaving or any(nodes.isdisjoint(failures) for nodes in tries)
+    is_starting = any(nodes.isdisjoint(failures) for nodes in tries)
+    is_changing = wish.is_measuring or is_leaving or is_starting
 
     has_prospects = (
         is_changing

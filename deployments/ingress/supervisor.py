@@ -61,14 +61,14 @@ class Supervisor:
     def configure(self, config: FleetConfig) -> None:
         """A changed model goes on as it was until its tokenizer is open and its size is known."""
         backend, before = self._backend, self._backend.wishes
-        known = [*before.values(), *(wish for _, wish in self._next.values())]
+        known = self._all_wishes()
         backend.wait_s, backend.wishes, self._next = config.worker_wait_s, {}, {}
         for model in config.models:
             old, version = before.get(model.name), version_of(model, self._code)
             wish = next((wish for wish in known if wish.version == version), None)
             wish = wish or Wish(model, self._code, old.demand if old else Demand())
             backend.wishes[model.name], self._next[model.name] = old or wish, (model, wish)
-        for wish in set(known) - {*backend.wishes.values(), *(w for _, w in self._next.values())}:
+        for wish in set(known) - set(self._all_wishes()):
             wish.close()
         backend.current = {
             model.name: backend.current.get(model.name) or backend.pool_for(model)
@@ -99,10 +99,12 @@ class Supervisor:
         gone = self._clear_away()
         # Nothing waits from here to the save, so no poll tells of a grant that is not on record.
         now, starts = time.monotonic(), []
+        for wish in self._all_wishes():
+            wish.note_nodes(backend.roster.nodes)
         self._take_up_changes()
         self._learn(now)
         is_gathering = backend.roster.is_greeting or any(
-            not (wish.footprint or wish.fault) for wish in backend.wishes.values()
+            wish.is_measuring for wish in backend.wishes.values()
         )
         if not is_gathering or now > self._configured_at + GATHER_S:
             models = [wish.as_model() for wish in backend.wishes.values()]
@@ -119,6 +121,10 @@ class Supervisor:
             await asyncio.to_thread(applications.start, self._worker_class, assignment, self._fleet)
         for pool in backend.pools:
             await self._see_off(pool, now)
+
+    def _all_wishes(self) -> list[Wish]:
+        """Those in force, and then those that wait to replace them."""
+        return [*self._backend.wishes.values(), *(wish for _, wish in self._next.values())]
 
     def _adopt(self, ledger: Ledger) -> None:
         seated = {seat.assignment.id for seat in self._backend.seats}
@@ -199,7 +205,7 @@ class Supervisor:
         wishes = self._backend.wishes
         for name, (config, wish) in list(self._next.items()):
             old, in_use = wishes[name], self._catalog.in_use(name)
-            if self._catalog.can_switch(name) and (wish.footprint or not old.footprint):
+            if self._catalog.can_switch(name) and (wish.is_sized or not old.footprint):
                 del self._next[name]
                 wishes[name], wish.config = wish, config
             elif self._fault_of_change(name) and old.config.weights != in_use.weights:

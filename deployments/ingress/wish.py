@@ -3,12 +3,12 @@
 import asyncio
 import hashlib
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from deployments import placement
 from deployments.scaling import Demand
-from deployments.worker.model_supply import measure, measure_division, use_of_extra
+from deployments.worker.model_supply import measure_division, measure_footprint, use_of_extra
 from servicer.config import ModelConfig
 from servicer.models.footprint import Division, Footprint
 from servicer.protocol.errors import UnavailableError
@@ -38,7 +38,7 @@ class Wish:
         self.demand = demand
         self.footprint: Footprint | None = None
         self.division: Division | None = None
-        self.extra: Any = None
+        self.extra: placement.ExtraUse | None = None
         # Why the size is not known.
         self.fault = ""
         # By node.
@@ -46,7 +46,27 @@ class Wish:
         self.vacated: set[str] = set()
         # By node: when a group last lost it, and how many in a row did before they served.
         self._losses: dict[str, tuple[float, int]] = {}
+        self._may_be_split = config.shards not in ("auto", 1)
+        self._awaits_layers = False
         self._measuring = asyncio.create_task(self._measure())
+
+    @property
+    def is_sized(self) -> bool:
+        """Whether placement may act on it. Without its layers, a group would seem out of place."""
+        return self.footprint is not None and not self._awaits_layers
+
+    @property
+    def is_measuring(self) -> bool:
+        return not (self.is_sized or self.fault)
+
+    def note_nodes(self, nodes: Iterable[placement.Node]) -> None:
+        """Its layers are read once two Macs are too small, so before the large ones can go."""
+        if self._may_be_split or self.config.shards == 1 or not self.footprint:
+            return
+        if sum(node.memory < self.footprint.least for node in nodes) > 1:
+            self._may_be_split = self._awaits_layers = True
+            self._measuring.cancel()
+            self._measuring = asyncio.create_task(self._measure())
 
     def note_failure(self, node: str, machine: Machine, cause: str, now: float) -> None:
         earlier = self.failures.get(node)
@@ -73,7 +93,7 @@ class Wish:
         return placement.Model(
             config.name,
             self.version,
-            self.footprint,
+            self.footprint if self.is_sized else None,
             config.min_replicas,
             config.max_replicas,
             tuple(config.nodes),
@@ -94,18 +114,20 @@ class Wish:
         self._measuring.cancel()
 
     async def _measure(self) -> None:
+        config = self.config
         while True:
             try:
-                self.extra = await asyncio.to_thread(use_of_extra, self.config)
-                footprint, shards = await measure(self.config), self.config.shards
-                self.division = None if shards == 1 else await measure_division(self.config)
-                if not self.division and shards not in ("auto", 1):
+                self.extra = self.extra or await asyncio.to_thread(use_of_extra, config)
+                footprint = self.footprint or await measure_footprint(config)
+                if self._may_be_split and not self.division:
+                    self.division = await measure_division(config)
+                if not self.division and config.shards not in ("auto", 1):
                     raise UnavailableError(
-                        f"{self.config.model} cannot be split yet: no Mac has its weights, and "
+                        f"{config.model} cannot be split yet: no Mac has its weights, and "
                         "the Hub does not tell their layers. Check the name and the connection."
                     )
-                self.footprint, self.fault = footprint, ""
-                if self.extra and (self.division or shards == 1):
+                self.footprint, self.fault, self._awaits_layers = footprint, "", False
+                if self.extra and (self.division or not self._may_be_split):
                     return
             except Exception as error:
                 self.fault = str(error) or type(error).__name__

@@ -11,6 +11,7 @@ from typing import Any
 import ray
 
 from deployments.nodes import Node, live_nodes, run_on, this_node_id
+from deployments.placement import ExtraUse
 from servicer.config import ModelConfig
 from servicer.models import copies, footprint, manifest, optics, source, tasks, weight_files
 from servicer.models.copies import Offer
@@ -40,7 +41,7 @@ class Origin:
     holders: list[tuple[Node, Offer]]
 
 
-def use_of_extra(config: ModelConfig) -> str | None:
+def use_of_extra(config: ModelConfig) -> ExtraUse | None:
     """None while the model's small files cannot be had, which the catalog reports. This blocks."""
     with contextlib.suppress(UnavailableError):
         if tasks.task_of(folder := source.fetch(config, weights=False), config) != "generate":
@@ -49,7 +50,7 @@ def use_of_extra(config: ModelConfig) -> str | None:
     return None
 
 
-async def measure(config: ModelConfig) -> Footprint:
+async def measure_footprint(config: ModelConfig) -> Footprint:
     """From this disk, the Hub or another node's disk. A size is never guessed."""
     if size := await asyncio.to_thread(footprint.footprint, config):
         return size
