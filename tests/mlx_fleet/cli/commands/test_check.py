@@ -1,21 +1,34 @@
 """`mlx-fleet check`, against the real engine and against one that is broken."""
 
-import base64
 import itertools
 import socket
 from importlib import metadata
 
+import pytest
 from typer.testing import CliRunner
 
-from mlx_fleet.cli.check import trials
 from mlx_fleet.cli.main import app
 from servicer.models.pictures import decoded
 from servicer.protocol.errors import UnavailableError
 from tests.support.downloads import EMBEDDER, RERANKER
 from tests.support.http_server import serving
-from tests.support.tiny_models import EOS
+from tests.support.scripted import ScriptedBackend
+from tests.support.tiny_models import EOS, write_tiny_model, write_tokenizer
 from tests.support.trained_model import trained_model
+from tests.support.vision_models import write_vision_model
 from tests.support.watched_fleet import KEY, watched_fleet
+
+
+@pytest.fixture(scope="module")
+def vision_model(tmp_path_factory):
+    return {"model": str(write_vision_model(tmp_path_factory.mktemp("eyes"), "qwen3_vl"))}
+
+
+@pytest.fixture(scope="module")
+def base_model(tmp_path_factory):
+    folder = write_tiny_model(tmp_path_factory.mktemp("base"))
+    write_tokenizer(folder, chat_template=None)
+    return {"model": str(folder)}
 
 
 def check(url, *arguments):
@@ -59,6 +72,33 @@ def test_an_engine_that_is_wrong_fails_and_its_errors_keep_no_secret(tiny_model,
         assert check(fleet.url, "--model", "other")[0].exit_code == 1
 
 
-def test_its_own_png_is_one():
-    data = base64.b64decode(trials._plain_png(b"\xff\0\0").partition(",")[2])
-    assert decoded(data).getcolors() == [(256 * 64, (255, 0, 0))]
+def test_random_weights_get_through_the_engine_and_fail_only_by_their_answers(
+    vision_model, base_model
+):
+    with serving({"models": [vision_model, base_model]}) as api:
+        result, rows = check(api.server.url)
+    assert result.exit_code == 1
+    assert rows["image"] == ("fail", "it does not see red")
+    assert rows["completion"] == ("fail", "it cannot count")
+
+
+def test_the_image_trial_passes_only_a_model_that_tells_red_from_blue(vision_model):
+    def look(request):
+        if not request.images:
+            return api.scripted("Paris")
+        ((_, colour),) = decoded(request.images[0].data).getcolors()
+        return api.scripted({(255, 0, 0): "Red.", (0, 0, 255): "Blue."}[colour])
+
+    with serving({"models": [vision_model]}, ScriptedBackend()) as api:
+        api.backend.script = look
+        assert check(api.server.url)[1]["image"][0] == "ok"
+        api.script("Red.")
+        assert check(api.server.url)[1]["image"] == ("fail", "it does not see blue")
+
+
+def test_a_model_without_a_template_is_only_asked_to_count(base_model):
+    with serving({"models": [base_model]}, ScriptedBackend()) as api:
+        api.script(" 7, 8")
+        result, rows = check(api.server.url)
+        assert (len(api.backend.requests), api.last_prompt) == (1, "1, 2, 3, 4, 5, 6,")
+    assert (result.exit_code, rows["completion"]) == (0, ("ok", ""))
