@@ -155,13 +155,12 @@ class Loop:
     def _load(self, folders: list[Path]) -> tuple[Executor | Lead, Traits, list[survey.Survey]]:
         config, group, grant = self._served.config, self._group, self._grants[0]
         self._tell_followers()
-        weights = load_weights(
-            folders, config, grant, group.part if group else None, self._served.optics
-        )
-        self.takes_images, self._blindness = (
-            bool(weights.sight),
-            self._blindness or weights.blindness,
-        )
+        optics = self._served.optics
+        if optics and group:
+            optics, self._blindness = None, "a split model never does"
+        weights = load_weights(folders, config, grant, group.part if group else None, optics)
+        self.takes_images = bool(weights.sight)
+        self._blindness = self._blindness or weights.blindness
         device.limit_pool(divide_grant(grant, weights.nbytes)[1])
         model, grammars = weights.model, self._grammars
         found = try_stage(model, config) if group else try_model(model, config.kv_cache_bits)

@@ -15,21 +15,12 @@ from servicer.engine.execution import device
 from servicer.engine.execution.sharding.stage import Stage
 from servicer.engine.execution.sharding.wiring import NoChainError
 from servicer.engine.execution.trial import PROMPTS
-from servicer.engine.execution.vision.sight import Sight
-from servicer.engine.execution.vision.tower import Tower
+from servicer.engine.execution.vision.sight import Sight, open_sight
 from servicer.models import architecture, copies, manifest, source, weight_files
-from servicer.models.footprint import (
-    LEAST_KV_BYTES,
-    grant_for,
-    known_layer_sizes,
-    require_room,
-)
+from servicer.models.footprint import known_layer_sizes, require_room
 from servicer.models.layers import Part
-from servicer.models.optics import Optics
+from servicer.models.optics import NoSightError, Optics
 from servicer.protocol.errors import UnavailableError
-
-# Of the size of the weights.
-TEXT_KV_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -60,19 +51,14 @@ def load_weights(
     nbytes = tree_reduce(lambda total, array: total + array.nbytes, parameters, 0)
     which = f"layers {part.layers[0]} to {part.layers[-1]} of " if part else ""
     require_room(which + config.model, nbytes, grant)
-    sight, blindness = None, "a split model never does" * bool(optics and part)
-    if optics and not part:
-        try:
-            tower = Tower(optics, models[0], config.dtype)
-            size = sum(array.nbytes for array in tower.parameters)
-            # What is left must do for a conversation, as it would have without the tower.
-            kv_bytes = config.kv_cache_budget or max(LEAST_KV_BYTES, int(nbytes * TEXT_KV_SHARE))
-            if grant_for(kv_bytes, nbytes + size) > grant:
-                raise MemoryError(f"it takes {size:,} bytes, and there is no room for them")
-            sight, nbytes = Sight(tower, models[0]), nbytes + size
-            parameters.append(tower.parameters)
-        except Exception as error:
-            blindness = f"its vision tower does not load: {error!s:.300}"
+    sight, blindness = None, ""
+    try:
+        sight = open_sight(optics, models[0], config, nbytes, grant) if optics else None
+    except NoSightError as cause:
+        blindness = str(cause)
+    if sight:
+        parameters.append(sight.tower.parameters)
+        nbytes += sight.tower.nbytes
     device.wire_memory(config.name, config.wired_memory, nbytes)
     device.limit_pool(0)
     # One at a time, so that a conversion never holds two copies of many.

@@ -12,24 +12,29 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import RotatingKVCache
 
+from servicer.config import ModelConfig
 from servicer.engine.execution import caches, hooks
 from servicer.engine.execution.caches import Cache
 from servicer.engine.execution.vision import positions
 from servicer.engine.execution.vision.tower import Features, Tower
 from servicer.engine.scheduling.step import Look, Prefill
 from servicer.models import pictures
+from servicer.models.footprint import LEAST_KV_BYTES, grant_for
+from servicer.models.optics import NoSightError, Optics
 from servicer.protocol import images
 from servicer.protocol.images import Image
 
 # While an image is being decoded, a step waits no longer than this for it.
 DECODING_WAIT_S = 0.02
+# A tower must leave the KV caches this share of the size of the other weights.
+TEXT_KV_SHARE = 0.05
 
 _decoder = ThreadPoolExecutor(1, "images")
 
 
 class Sight:
     def __init__(self, tower: Tower, model: Any) -> None:
-        self._tower, optics = tower, tower.optics
+        self.tower, optics = tower, tower.optics
         self._looking: dict[int, Generator[bool, None, Features]] = {}
         self._seen: dict[int, tuple[Image, Features]] = {}
         self._additions: list[mx.array] = []
@@ -81,7 +86,7 @@ class Sight:
             base[0, own] = given[rows].astype(base.dtype)
             return base
 
-        embeddings = merged(self._tower.embed(inputs), features.embeddings)
+        embeddings = merged(self.tower.embed(inputs), features.embeddings)
         with contextlib.ExitStack() as stack:
             self._additions = [merged(mx.zeros_like(embeddings), a) for a in features.additions]
             stack.callback(self._additions.clear)
@@ -95,14 +100,14 @@ class Sight:
 
     def _encode(self, image: Image) -> Generator[bool, None, Features]:
         """It yields whether it could go on at once."""
-        optics = self._tower.optics
+        optics = self.tower.optics
         decoding = _decoder.submit(lambda: optics.cut_up(pictures.decoded(image.data)))
         while not wait([decoding], DECODING_WAIT_S).done:
             yield False
         arrays, spelling = decoding.result()
         if spelling.runs != tuple(end - start for start, end in image.runs):
             raise ValueError("this Mac's files cut the image up in another way than the head's")
-        return (yield from self._tower.look(arrays, spelling.runs))
+        return (yield from self.tower.look(arrays, spelling.runs))
 
     def _add(self, number: int, run: Any, arguments: tuple[Any, ...]) -> Any:
         return run() + self._additions[number] if self._additions else run()
@@ -119,7 +124,22 @@ class Sight:
         with contextlib.ExitStack() as stack:
             for leaf in caches.leaves(cache):
                 kind = "sliding" if isinstance(leaf, RotatingKVCache) else "full"
-                if kind in self._tower.optics.mutual_layers:
+                if kind in self.tower.optics.mutual_layers:
                     own = functools.partial(opened, leaf.make_mask)
                     stack.enter_context(mock.patch.object(leaf, "make_mask", own))
             yield
+
+
+def open_sight(
+    optics: Optics, model: Any, config: ModelConfig, weight_bytes: int, grant: int
+) -> Sight:
+    """No tensor is read yet. Raises NoSightError, after which the model still serves text."""
+    try:
+        tower = Tower(optics, model, config.dtype)
+        # What is left must do for a conversation, as it would have without the tower.
+        kv_bytes = config.kv_cache_budget or max(LEAST_KV_BYTES, int(weight_bytes * TEXT_KV_SHARE))
+        if grant_for(kv_bytes, weight_bytes + tower.nbytes) > grant:
+            raise MemoryError(f"it takes {tower.nbytes:,} bytes, and there is no room for them")
+        return Sight(tower, model)
+    except Exception as error:
+        raise NoSightError(f"its vision tower does not load: {error!s:.300}") from error

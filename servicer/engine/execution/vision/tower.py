@@ -29,6 +29,7 @@ class Tower:
         device.set_dtype(self._model, dtype)
         named: Any = tree_flatten(self._model.parameters())
         self.parameters = [array for name, array in named if is_of_tower(name)]
+        self.nbytes = sum(array.nbytes for array in self.parameters)
         self.embed = _holder_of_embeddings(language_model).embed_tokens
         inner = _holder_of_embeddings(self._model.language_model)
         inner.embed_tokens = self.embed
