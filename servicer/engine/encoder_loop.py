@@ -10,6 +10,7 @@ from servicer.engine.scheduling.batcher import LEAST_PASS_TOKENS, Batcher
 from servicer.engine.scheduling.budget import KvCost, Traits
 from servicer.engine.scheduling.sequence import Sequence, for_client
 from servicer.models.footprint import PROCESS_BYTES, require_room
+from servicer.protocol.prefix_keys import CachedPrefixes
 from servicer.text.catalog import ServedModel
 
 logger = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ class EncoderLoop:
         assert facts
         self._node, self._encoder = node, Encoder(folder, config, facts)
         self._token_bytes = ACTIVATION_BYTES * facts.width
-        self.least = (self._encoder.nbytes + PROCESS_BYTES,)
+        self.least: tuple[int, ...] = (self._encoder.nbytes + PROCESS_BYTES,)
         require_room(config.model, self._encoder.nbytes, grant)
         device.wire_memory(config.name, config.wired_memory, self._encoder.nbytes)
         self._encoder.read_weights()
@@ -59,3 +60,6 @@ class EncoderLoop:
         else:
             self.scheduler.update(inputs, vectors, time.monotonic() - started)
         return True
+
+    def list_prefixes(self) -> CachedPrefixes:
+        return CachedPrefixes()

@@ -20,7 +20,7 @@ from servicer.engine.mailbox import BEAT_INTERVAL_S, Mailbox
 from servicer.engine.scheduling.sequence import Sequence
 from servicer.engine.states.fetching import Fetcher
 from servicer.engine.states.stock import Stock
-from servicer.engine.thread import EngineThread
+from servicer.engine.thread import EngineThread, call_soon
 from servicer.machine import this_machine
 from servicer.models.copies import content_version
 from servicer.models.hub import Progress
@@ -99,14 +99,7 @@ class Engine:
     async def _open_stock(self, thread: EngineThread, fingerprint: str) -> None:
         stock = self.stock = await asyncio.to_thread(Stock, self._config, fingerprint, thread)
         self._fetcher, self._detail = Fetcher(stock, thread), stock.note
-        events = asyncio.get_running_loop()
-
-        def keep(opening: Opening) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                events.call_soon_threadsafe(stock.keep, opening)
-
-        if stock.disk:
-            thread.call(lambda loop: setattr(loop.scheduler.index, "on_stored", keep))
+        stock.start_writing()
 
     def grant(self, *sizes: int) -> None:
         """Set the memory that each shard may use. At first it is all that the device recommends."""
@@ -210,7 +203,7 @@ class Engine:
         flushing = asyncio.wrap_future(self._thread.call(lambda loop: loop.scheduler.flush_cache()))
         while not (await asyncio.wait([flushing], timeout=BEAT_INTERVAL_S))[0]:
             self._serving_thread()
-        return int(flushing.result()) + (await self.stock.flush() if self.stock else 0)
+        return flushing.result() + (await self.stock.flush() if self.stock else 0)
 
     @property
     def cached(self) -> CachedPrefixes:
@@ -244,14 +237,13 @@ class Engine:
         return self._model.tokenizer.grammar_tokenizer(facts.vocab_size, facts.eos_token_ids)
 
     def _send(
-        self, loop: asyncio.AbstractEventLoop, mailbox: Mailbox, item: Update | FleetError
+        self, events: asyncio.AbstractEventLoop, mailbox: Mailbox, item: Update | FleetError
     ) -> None:
-        """Runs on the MLX thread. The rows of one step share one wake-up of the loop."""
+        """Runs on the MLX thread. The rows of one step share one wake-up of the event loop."""
         self._post.append((mailbox, item))
         if not self._delivery_due:
             self._delivery_due = True
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._deliver)
+            call_soon(events, self._deliver)
 
     def _deliver(self) -> None:
         self._delivery_due = False

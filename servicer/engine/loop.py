@@ -29,13 +29,14 @@ from servicer.models.layers import Part
 from servicer.protocol.backend import TokenRequest
 from servicer.protocol.errors import FleetError, UnavailableError
 from servicer.protocol.pieces import Piece
-from servicer.protocol.prefix_keys import Tokens
+from servicer.protocol.prefix_keys import CachedPrefixes, Tokens
 from servicer.protocol.ring import Ring
 from servicer.protocol.sampling import Sampling
 from servicer.text.catalog import ServedModel
 
 logger = logging.getLogger(__name__)
 
+LIST_PREFIXES_EVERY_S = 0.5
 FALLBACK_NOTES = {
     "unpadded": "",
     "padded": "This architecture needs padding, so only rows of like length share a pass.",
@@ -69,6 +70,7 @@ class Loop:
         self.held = self._grants = grants
         self._export_s, self.takes_images, self._blindness = 0.0, False, model.blindness
         self._grammars: dict[int, Any] = {}
+        self._listed, self._listed_at = CachedPrefixes(), 0.0
         config = model.config
         self.executor, self.traits, surveys = self._load(folders)
         if config.draft_model and not self.traits.verifies:
@@ -136,6 +138,14 @@ class Loop:
         if not self.scheduler.is_resizing:
             self.held = self._grants
         return bool(self.scheduler.running) or step != Step(eager=step.eager)
+
+    def list_prefixes(self) -> CachedPrefixes:
+        """While there is work the list may lag, as making it walks the whole index."""
+        index, now = self.scheduler.index, time.monotonic()
+        is_due = now > self._listed_at + LIST_PREFIXES_EVERY_S or not self.scheduler.has_work
+        if index.version != self._listed.version and is_due:
+            self._listed, self._listed_at = CachedPrefixes(index.version, index.keys()), now
+        return self._listed
 
     def export(self, tokens: Tokens, start: int, end: int) -> Piece | None:
         """A piece of the state of all these tokens, if that is in memory."""

@@ -1,5 +1,6 @@
 """The one thread that makes every MLX call for a model."""
 
+import asyncio
 import contextlib
 import logging
 import queue
@@ -7,13 +8,14 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import mlx.core as mx
 
-from servicer.engine.encoder_loop import EncoderLoop
-from servicer.engine.loop import Loop
+from servicer.engine.scheduling.batcher import Batcher
 from servicer.engine.scheduling.budget import KvCost, Traits
+from servicer.engine.scheduling.scheduler import Scheduler
+from servicer.engine.scheduling.sequence import Sequence
 from servicer.protocol.errors import FleetError, UnavailableError
 from servicer.protocol.prefix_keys import CachedPrefixes
 from servicer.protocol.ring import BrokenRingError
@@ -24,27 +26,48 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 STUCK_AFTER_S = 60.0
-LIST_PREFIXES_EVERY_S = 0.5
 RELEASE_BUFFERS_AFTER_S = 5.0
 # A cancellation is only a flag, and wakes nobody.
 LOOK_AGAIN_S = 0.05
 
 
+class AnyLoop(Protocol):
+    """What a Loop and an EncoderLoop both have."""
+
+    traits: Traits
+    takes_images: bool
+    # Bytes, for each shard.
+    held: tuple[int, ...]
+    least: tuple[int, ...]
+
+    @property
+    def note(self) -> str: ...
+
+    @property
+    def scheduler(self) -> Scheduler | Batcher: ...
+
+    def add(self, sequence: Sequence, grammar: Any = None) -> None: ...
+
+    def grant(self, sizes: tuple[int, ...]) -> None: ...
+
+    def step(self) -> bool: ...
+
+    def list_prefixes(self) -> CachedPrefixes: ...
+
+
 class EngineThread:
     """Makes the loop and then steps it. Other threads reach it through `call`."""
 
-    def __init__(self, make_loop: Callable[[], Loop | EncoderLoop]) -> None:
+    def __init__(self, make_loop: Callable[[], AnyLoop]) -> None:
         self.loaded: Future[None] = Future()
         self.load = Load()
         self.note, self.traits, self.takes_images = "", Traits(KvCost(0)), False
-        # Bytes, for each shard.
         self.held: tuple[int, ...] = ()
         self.least: tuple[int, ...] = ()
         self.cached = CachedPrefixes()
-        self._listed_at = 0.0
         self._ending: str | None = None
         self._step_started: float | None = None
-        self._inbox: queue.SimpleQueue[Callable[[Any], None]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Callable[[AnyLoop], None]] = queue.SimpleQueue()
         self._thread = threading.Thread(
             target=self._run, args=(make_loop,), name="mlx", daemon=True
         )
@@ -58,11 +81,11 @@ class EngineThread:
             return f"the engine has been stuck in one step for over {STUCK_AFTER_S:g} s"
         return self._ending
 
-    def call(self, function: Callable[[Any], Result]) -> Future[Result]:
+    def call(self, function: Callable[[AnyLoop], Result]) -> Future[Result]:
         """Run `function` between two steps. The future never resolves if the engine has ended."""
         future: Future[Result] = Future()
 
-        def run(loop: Loop | EncoderLoop) -> None:
+        def run(loop: AnyLoop) -> None:
             wanted = future.set_running_or_notify_cancel()
             result = function(loop)
             self.load = loop.scheduler.load()
@@ -78,7 +101,7 @@ class EngineThread:
         self._inbox.put(lambda loop: None)
         self._thread.join(timeout=10)
 
-    def _run(self, make_loop: Callable[[], Loop | EncoderLoop]) -> None:
+    def _run(self, make_loop: Callable[[], AnyLoop]) -> None:
         self.loaded.set_running_or_notify_cancel()
         try:
             loop = make_loop()
@@ -96,7 +119,7 @@ class EngineThread:
             mx.clear_cache()
             mx.clear_streams()
 
-    def _serve(self, loop: Loop | EncoderLoop) -> None:
+    def _serve(self, loop: AnyLoop) -> None:
         try:
             while self._ending is None:
                 if not loop.scheduler.has_work:
@@ -105,7 +128,8 @@ class EngineThread:
                 for _ in range(self._inbox.qsize()):
                     self._inbox.get()(loop)
                 has_worked = loop.step()
-                self._publish(loop)
+                self.cached = loop.list_prefixes()
+                self.load, self.held = loop.scheduler.load(), loop.held
                 self._step_started = None
                 if loop.scheduler.has_work and not has_worked:
                     with contextlib.suppress(queue.Empty):
@@ -118,17 +142,17 @@ class EngineThread:
         for sequence in loop.scheduler.sequences:
             sequence.send(UnavailableError(f"The request was cut short: {self._ending}."))
 
-    def _publish(self, loop: Loop | EncoderLoop) -> None:
-        if isinstance(loop, Loop):
-            index, now = loop.scheduler.index, time.monotonic()
-            is_due = now > self._listed_at + LIST_PREFIXES_EVERY_S or not loop.scheduler.has_work
-            if index.version != self.cached.version and is_due:
-                self.cached, self._listed_at = CachedPrefixes(index.version, index.keys()), now
-        self.load, self.held = loop.scheduler.load(), loop.held
-
-    def _wait_for_work(self) -> Callable[[Any], None]:
+    def _wait_for_work(self) -> Callable[[AnyLoop], None]:
         try:
             return self._inbox.get(timeout=RELEASE_BUFFERS_AFTER_S)
         except queue.Empty:
             mx.clear_cache()
             return self._inbox.get()
+
+
+def call_soon(
+    events: asyncio.AbstractEventLoop, function: Callable[..., None], *given: Any
+) -> None:
+    """The way back from the MLX thread, which may outlive the event loop."""
+    with contextlib.suppress(RuntimeError):
+        events.call_soon_threadsafe(function, *given)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import math
 import time
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 from servicer.engine.scheduling.sequence import Sequence, Supply
 from servicer.engine.scheduling.speed import prefill_seconds
 from servicer.engine.states.stock import Stock
-from servicer.engine.thread import EngineThread
+from servicer.engine.thread import EngineThread, call_soon
 from servicer.protocol.pieces import Donor, Opening, Piece
 
 logger = logging.getLogger(__name__)
@@ -78,12 +79,8 @@ class Fetcher:
     @contextlib.contextmanager
     def supplying(self, sequence: Sequence, legs: list[Leg]) -> Iterator[None]:
         """The pieces come once the scheduler has room for them, and asks."""
-        events = asyncio.get_running_loop()
         ordered: asyncio.Queue[int] = asyncio.Queue()
-
-        def order(place: int) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                events.call_soon_threadsafe(ordered.put_nowait, place)
+        order = functools.partial(call_soon, asyncio.get_running_loop(), ordered.put_nowait)
 
         async def deliver() -> None:
             place = settled = await ordered.get()

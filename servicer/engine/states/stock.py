@@ -2,14 +2,18 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections import deque
+from collections.abc import Callable
+from typing import cast
 
 from servicer.config import ModelConfig
+from servicer.engine.loop import Loop
 from servicer.engine.states import disk
 from servicer.engine.states.disk import DiskCache
-from servicer.engine.thread import EngineThread
+from servicer.engine.thread import EngineThread, Result, call_soon
 from servicer.protocol.pieces import Opening, Piece
 from servicer.protocol.prefix_keys import BLOCK_TOKENS, CachedPrefixes
 
@@ -61,9 +65,9 @@ class Stock:
         return self._listed
 
     async def reach(self, opening: Opening) -> int:
-        finding = self._thread.call(lambda loop: loop.scheduler.find(opening.tokens).length)
+        finding = self._on_loop(lambda loop: loop.scheduler.find(opening.tokens).length)
         on_disk = await self.disk.reach(opening) if self.disk else 0
-        return max(await asyncio.wrap_future(finding), on_disk)
+        return max(await finding, on_disk)
 
     async def read(self, opening: Opening, place: int) -> Piece | None:
         piece = await self._export(opening, place, min(place + self.piece_tokens, len(opening)))
@@ -71,10 +75,10 @@ class Stock:
             return await self.disk.read(opening, place)
         return piece
 
-    def keep(self, opening: Opening) -> None:
-        self._unwritten.append(opening)
-        if self._writer is None or self._writer.done():
-            self._writer = asyncio.create_task(self._write_all())
+    def start_writing(self) -> None:
+        if self.disk:
+            keep = functools.partial(call_soon, asyncio.get_running_loop(), self._keep)
+            self._on_loop(lambda loop: setattr(loop.scheduler.index, "on_stored", keep))
 
     async def flush(self) -> int:
         """Empty the memory first, so that nothing is written afterward."""
@@ -90,13 +94,20 @@ class Stock:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(FINISH_WRITING_S):
                     # A sequence that has just ended enters the cache in the next step.
-                    await asyncio.wrap_future(self._thread.call(lambda loop: loop.step()))
+                    await self._on_loop(lambda loop: loop.step())
                     await (self._writer or asyncio.sleep(0))
 
     async def _export(self, opening: Opening, start: int, end: int) -> Piece | None:
-        exporting = self._thread.call(lambda loop: loop.export(opening.tokens, start, end))
-        piece: Piece | None = await asyncio.wrap_future(exporting)
-        return piece
+        return await self._on_loop(lambda loop: loop.export(opening.tokens, start, end))
+
+    def _on_loop(self, function: Callable[[Loop], Result]) -> asyncio.Future[Result]:
+        """An encoder has no states, and so no stock."""
+        return asyncio.wrap_future(self._thread.call(lambda loop: function(cast(Loop, loop))))
+
+    def _keep(self, opening: Opening) -> None:
+        self._unwritten.append(opening)
+        if self._writer is None or self._writer.done():
+            self._writer = asyncio.create_task(self._write_all())
 
     async def _write_all(self) -> None:
         while self.disk and self._unwritten:
