@@ -74,7 +74,7 @@ class Layout:
         self.is_cut = [cuts and type(c) is KVCache and c.offset == length for c in leaves(sample)]
         self._forms = [(array.shape, array.dtype) for array in self.span(sample)]
         # Whether the last tokens of a pass can be taken back without computing the others again.
-        self.rewinds = all(type(leaf) is RotatingKVCache for leaf in self._others(sample))
+        self.undoes_in_place = all(type(leaf) is RotatingKVCache for leaf in self._others(sample))
 
     def span(self, cache: Cache) -> Span:
         """The cache's own buffers, spare capacity included."""
@@ -100,8 +100,8 @@ class Layout:
         for leaf, state in zip(self._others(cache), states, strict=True):
             leaf.state = state
 
-    def rewind(self, cache: Cache, count: int, earlier: Checkpoint | None = None) -> Cache:
-        """Take back tokens of the last pass. Unless it `rewinds`, give the state before them."""
+    def undo(self, cache: Cache, count: int, earlier: Checkpoint | None = None) -> Cache:
+        """Take back tokens of the last pass. It needs `earlier` unless it `undoes_in_place`."""
         for leaf in self._cut(cache):
             leaf.trim(count)
         if earlier is not None:

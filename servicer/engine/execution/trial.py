@@ -47,12 +47,12 @@ class Findings:
         layout, cost = self.layout, replace(self.traits.cost, draft_bytes=draft_bytes)
         form = 2 * layout.is_cut.count(True), layout.is_cut.count(False)
         traits = replace(self.traits, cost=cost)
-        return Survey(weight_bytes, traits, self.prefill_tokens_per_s, layout.rewinds, form)
+        return Survey(weight_bytes, traits, self.prefill_tokens_per_s, layout.undoes_in_place, form)
 
-    def agreed(self, traits: Traits, *, rewinds: bool) -> "Findings":
+    def agreed(self, traits: Traits, *, undoes_in_place: bool) -> "Findings":
         """The shards of a model must all take the same paths."""
         layout = copy.copy(self.layout)
-        layout.rewinds = rewinds
+        layout.undoes_in_place = undoes_in_place
         return replace(self, traits=traits, layout=layout)
 
 
@@ -182,7 +182,7 @@ class _Trial:
     def _verified(self) -> Cache:
         layout, tokens = self.layout, (PROMPTS[0][-1], *CONTINUATIONS[0])
         cache = _prefilled(self.model, make_prompt_cache(self.model), PROMPTS[0][:-1])
-        earlier = None if layout.rewinds else layout.checkpoint(cache)
+        earlier = None if layout.undoes_in_place else layout.checkpoint(cache)
         self._check(self.model(mx.array([tokens]), cache=cache)[:, 1:], 0)
         return verifying.keep_first(self.model, layout, cache, tokens, 1, earlier)
 

@@ -41,7 +41,7 @@ class Attempt:
 def verify(model: Any, layout: Layout, attempts: list[Attempt], choose: Choose) -> None:
     """Several attempts need a model that packs."""
     inputs = [(attempt.row.output[-1], *attempt.draft) for attempt in attempts]
-    earlier = None if layout.rewinds else layout.checkpoint(attempts[0].cache)
+    earlier = None if layout.undoes_in_place else layout.checkpoint(attempts[0].cache)
     lines = [a.row.shift for a in attempts for _ in range(1 + len(a.draft) * bool(attempts[1:]))]
     with positions.shifted(lines):
         if attempts[1:]:
@@ -77,9 +77,9 @@ def keep_first(
 ) -> Cache:
     """Of the tokens of the last pass. A recurrent state goes back to `earlier`, and reads again."""
     if earlier is None:
-        cache = layout.rewind(cache, len(tokens) - count)
+        cache = layout.undo(cache, len(tokens) - count)
     elif count < len(tokens):
-        cache = layout.rewind(cache, len(tokens), earlier)
+        cache = layout.undo(cache, len(tokens), earlier)
         model(mx.array([tokens[:count]]), cache=cache)
     caches.trim_windows(cache)
     return cache

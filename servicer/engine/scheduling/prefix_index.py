@@ -123,13 +123,13 @@ class PrefixIndex:
             node = child
             node.used, node.dead = now, False
             node.reply_start = max(node.reply_start, reply_start)
-            node.branch_point |= node.end == sequence.opening
+            node.branch_point |= node.end == sequence.system_end
             node.overtaken = node.end < reply_start and node.end not in sequence.checkpoints
             if (checkpoint := sequence.checkpoints.pop(node.end, None)) is not None:
                 self._set_checkpoint(node, checkpoint)
         self.version += 1
         for cut in cuts:
-            if cut in (sequence.opening, reply_start, length):
+            if cut in (sequence.system_end, reply_start, length):
                 self.on_stored(Opening(tokens, keys).cut(cut))
 
     def shrink(self, limit_bytes: int) -> None:

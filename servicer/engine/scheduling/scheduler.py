@@ -262,7 +262,7 @@ class Scheduler:
         while self._room_beside(self.started) < 0:
             newest = max(self.started, key=lambda sequence: sequence.arrived)
             self._retire(newest)
-            newest.rewind()
+            newest.start_over()
             self.waiting.append(newest)
         self._fit_checkpoints()
 
@@ -604,5 +604,5 @@ class Scheduler:
         elif not sequence.over:
             # A piece that does not fit says nothing against the request.
             sequence.probation = PROBATION_TOKENS * (not sequence.is_restoring)
-            sequence.rewind()
+            sequence.start_over()
             self.waiting.append(sequence)

@@ -61,9 +61,9 @@ class Sequence:
     def __post_init__(self) -> None:
         self.output = list(self.request.resumed)
         self.owes_prompt_logprobs = self.request.prompt_logprobs is not None
-        self.rewind()
+        self.start_over()
 
-    def rewind(self) -> None:
+    def start_over(self) -> None:
         """Forget the model's state, so that the sequence goes on after a new prefill."""
         # The last token is left for the decoder.
         self.to_prefill = self.tokens()[:-1]
@@ -139,7 +139,7 @@ class Sequence:
         )
 
     @property
-    def opening(self) -> int | None:
+    def system_end(self) -> int | None:
         """Where its system prompt and tools end."""
         first = min(self.request.boundaries, default=self.reply_start)
         return first if first < self.reply_start else None

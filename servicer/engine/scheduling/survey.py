@@ -1,4 +1,4 @@
-"""Makes one model, for the scheduler, of what each of its shards has found. A whole one has one."""
+"""Joins what each shard has found, for the scheduler. A model that is not split is one shard."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ class Survey:
     traits: Traits
     prefill_tokens_per_s: float
     # Whether it can take tokens back without a pass.
-    rewinds: bool
+    undoes_in_place: bool
     # How many arrays a span of it has, and how many leaves a checkpoint.
     cache_form: tuple[int, int]
 

@@ -78,8 +78,8 @@ class Follower:
     def can_pad(self) -> bool:
         return can_pad(self._found.model)
 
-    def agree(self, traits: Traits, rewinds: bool) -> None:
-        self._found = self._found.agreed(traits, rewinds=rewinds)
+    def agree(self, traits: Traits, undoes_in_place: bool) -> None:
+        self._found = self._found.agreed(traits, undoes_in_place=undoes_in_place)
         self._executor, self._stage.run = self._new_executor(), self._pass
 
     def export(self, source: Source, start: int, end: int) -> Piece:

@@ -66,9 +66,9 @@ class Lead:
         is_mixed = {survey.traits.decoding for survey in self.surveys} == {"unpadded", "padded"}
         pads = not is_mixed or (all(self._ask("can_pad")) and can_pad(found.model))
         self.traits = common_traits(self.surveys, pads=pads)
-        rewinds = all(survey.rewinds for survey in self.surveys)
-        self._ask("agree", self.traits, rewinds)
-        self._found = found.agreed(self.traits, rewinds=rewinds)
+        undoes_in_place = all(survey.undoes_in_place for survey in self.surveys)
+        self._ask("agree", self.traits, undoes_in_place)
+        self._found = found.agreed(self.traits, undoes_in_place=undoes_in_place)
         self._own, stage.run = self._new_executor(), self._pass
 
     @property
