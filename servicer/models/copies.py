@@ -43,7 +43,7 @@ class Offer:
 
 
 def version_of(digests: dict[str, str]) -> str:
-    return _short_hash(json.dumps(digests, sort_keys=True))
+    return short_hash(json.dumps(digests, sort_keys=True))
 
 
 def local_folder(config: ModelConfig) -> Path | None:
@@ -102,7 +102,7 @@ def shelf_of(config: ModelConfig) -> Path:
     identity = f"{config.model} {config.trust_remote_code}"
     if config.revision != MAIN:
         identity += f" {config.revision}"
-    return shelves() / _short_hash(identity)
+    return shelves() / short_hash(identity)
 
 
 def partial_folder(config: ModelConfig, version: str) -> Path:
@@ -155,7 +155,7 @@ def digest(path: Path) -> str:
     """A large file's digest is kept for as long as the file is untouched."""
     stat = path.stat()
     stamp = f"{path.name} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-    note = cache_folder() / "digests-v1" / _short_hash(stamp)
+    note = cache_folder() / "digests-v1" / short_hash(stamp)
     with contextlib.suppress(OSError, ValueError):
         return str(json.loads(note.read_bytes()))
     with path.open("rb") as file:
@@ -171,5 +171,5 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mlx-fleet"
 
 
-def _short_hash(text: str) -> str:
+def short_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,7 +1,6 @@
 """All that the Macs of a group must agree on about a model's files, none of them having all."""
 
 import contextlib
-import hashlib
 from pathlib import Path
 from typing import Literal
 
@@ -30,8 +29,8 @@ def from_hub(config: ModelConfig) -> Manifest:
     """No weights are downloaded. It is kept, so that the Hub is asked once for each commit."""
     folder = source.fetch(config, weights=False)
     commit = folder.name
-    name = hashlib.sha256(f"{config.model} {commit} {config.trust_remote_code}".encode())
-    note = copies.cache_folder() / "manifests" / f"{name.hexdigest()[:16]}.json"
+    name = copies.short_hash(f"{config.model} {commit} {config.trust_remote_code}")
+    note = copies.cache_folder() / "manifests" / f"{name}.json"
     with contextlib.suppress(OSError, ValueError):
         return Manifest.model_validate_json(note.read_bytes())
     files = hub.weight_files(config.model, commit)

@@ -114,8 +114,8 @@ class Executor:
     def export(self, source: Source, start: int, end: int) -> Piece:
         """It has the source's checkpoint if it reaches that."""
         spans = self._spans_of(source, self._cache_of)
-        is_last = source.checkpoint is not None and end == source.length
-        checkpoint = self._checkpoints[source.checkpoint or 0] if is_last else None
+        state = source.checkpoint if end == source.length else None
+        checkpoint = None if state is None else self._checkpoints[state]
         return serialising.to_piece(caches.stretch(spans, start, end), checkpoint, start, end)
 
     def _cache_of(self, sequence: int) -> Cache:

@@ -94,9 +94,9 @@ def read_logprobs(logits: mx.array, tokens: Sequence[int], count: int) -> list[T
     logprobs = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
     chosen = np.array(mx.take_along_axis(logprobs, mx.array(list(tokens))[:, None], axis=-1))[:, 0]
     count = min(count, logits.shape[-1])
-    ids = mx.argpartition(-logprobs, kth=max(count - 1, 0), axis=-1)[:, :count] if count else None
     tops: list[tuple[tuple[int, float], ...]] = [()] * len(tokens)
-    if ids is not None:
+    if count:
+        ids = mx.argpartition(-logprobs, kth=count - 1, axis=-1)[:, :count]
         values = np.array(mx.take_along_axis(logprobs, ids, axis=-1)).tolist()
         rows = zip(np.array(ids).tolist(), values, strict=True)
         tops = [tuple(sorted(zip(*row, strict=True), key=lambda p: (-p[1], p[0]))) for row in rows]

@@ -33,8 +33,12 @@ class KvCost:
         windows = sum(min(length, size) * each for size, each in self.windows)
         return self.growing_bytes * length + windows + self.recurrent_bytes
 
+    def state_bytes(self, start: int, end: int) -> int:
+        """The span of those tokens, and the checkpoint at their end."""
+        return self.span_bytes * (end - start) + self.checkpoint_bytes(end)
+
     def row_bytes(self, capacity: int) -> int:
-        return self.span_bytes * capacity + self.checkpoint_bytes(capacity) + self.draft_bytes
+        return self.state_bytes(0, capacity) + self.draft_bytes
 
     def longest_sequence(self, budget: int, limit: int) -> int:
         """The most tokens, up to `limit`, that one sequence can hold within the budget."""

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from servicer.engine.states import piece_file
 from servicer.engine.states.piece_file import Header, Label
-from servicer.models.copies import cache_folder
+from servicer.models.copies import cache_folder, short_hash
 from servicer.protocol.pieces import Opening, Piece
 from servicer.protocol.prefix_keys import BLOCK_TOKENS, CachedPrefixes
 
@@ -26,7 +26,7 @@ LEAST_FREE_BYTES = 1 << 30
 
 
 def folder_of(model: str) -> Path:
-    return cache_folder() / "prompts" / hashlib.sha256(model.encode()).hexdigest()[:16]
+    return cache_folder() / "prompts" / short_hash(model)
 
 
 def empty(model: str) -> int:

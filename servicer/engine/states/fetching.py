@@ -56,7 +56,7 @@ class LinkSpeeds:
 class Fetcher:
     def __init__(self, stock: Stock, thread: EngineThread) -> None:
         self.tokens_from_disk = self.tokens_from_workers = 0
-        self._stock, self._thread = stock, thread
+        self._stock, self._thread, self._cost = stock, thread, stock.traits.cost
         self._speeds = LinkSpeeds()
         self._turns = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(PIECES_AT_ONCE))
 
@@ -120,7 +120,7 @@ class Fetcher:
         supplier = donor.supplier if donor else self._stock.disk
         if not (supplier and self._pays(leg, place, settled)):
             return None
-        largest = self._bytes(place, min(place + self._stock.piece_tokens, end))
+        largest = self._cost.state_bytes(place, min(place + self._stock.piece_tokens, end))
         patience_s = min(largest / STALLED_BYTES_PER_S, self._computing_s(settled, end))
         started = time.monotonic()
         async with self._trying(donor, ANSWER_S + patience_s):
@@ -130,10 +130,6 @@ class Fetcher:
             return piece if piece and piece.start <= place < piece.end else None
         return None
 
-    def _bytes(self, start: int, end: int) -> int:
-        cost = self._stock.traits.cost
-        return (end - start) * cost.span_bytes + cost.checkpoint_bytes(end)
-
     def _computing_s(self, start: int, end: int) -> float:
         return prefill_seconds(self._thread.load.prefill_tokens_per_s, start, end)
 
@@ -141,7 +137,7 @@ class Fetcher:
         """Fetching would go on from `place`, and computing from the last whole state."""
         end = len(leg.opening)
         rate = self._speeds.bytes_per_s(leg.donor.name) if leg.donor else math.inf
-        return self._bytes(place, end) < self._computing_s(settled, end) * rate
+        return self._cost.state_bytes(place, end) < self._computing_s(settled, end) * rate
 
     @contextlib.asynccontextmanager
     async def _trying(self, donor: Donor | None, seconds: float) -> AsyncIterator[None]:

@@ -120,8 +120,7 @@ class Stock:
 
     async def _write(self, cache: DiskCache, opening: Opening) -> None:
         """What has left the memory meanwhile is not written."""
-        now, cost = time.time_ns(), self.traits.cost
-        size = len(opening) * cost.span_bytes + cost.checkpoint_bytes(len(opening))
+        now, size = time.time_ns(), self.traits.cost.state_bytes(0, len(opening))
         if size > cache.size and not self.traits.rewindable:
             return  # its spans would push others out, and be of no use without the checkpoint
         for start, end in await asyncio.to_thread(cache.use, opening, now, self.piece_tokens):

@@ -122,7 +122,7 @@ async def test_a_large_checkpoint_is_fetched_to_the_end_since_the_spans_are_no_u
     async with running_engine(folder) as first, running_engine(folder) as second:
         await collect(first, token_request(PROMPT))
         # The link is only just faster than computing.
-        rate = 1.1 * second._fetcher._bytes(0, 299) / 299
+        rate = 1.1 * second.stock.traits.cost.state_bytes(0, 299) / 299
         monkeypatch.setattr(fetching, "prefill_seconds", lambda speed, start, end: end - start)
         monkeypatch.setattr(fetching.LinkSpeeds, "bytes_per_s", lambda speeds, name: rate)
         output = await collect(second, token_request(PROMPT), donor=Donor("first", first.stock))
