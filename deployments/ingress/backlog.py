@@ -25,18 +25,18 @@ class Backlog:
         self.waiting: list[Claim] = []
         self._able, self._donors = able, donors
         self._placed: dict[Claim, Link] = {}
-        self._grants: dict[Claim, asyncio.Future[Link]] = {}
+        self._turns: dict[Claim, asyncio.Future[Link]] = {}
 
     @contextlib.contextmanager
     def claiming(self, claim: Claim) -> Iterator[asyncio.Future[Link]]:
         """The future gives the worker, on which the claim has a row until the block is left."""
-        grant = self._grants[claim] = asyncio.get_running_loop().create_future()
+        turn = self._turns[claim] = asyncio.get_running_loop().create_future()
         self.waiting.append(claim)
         try:
             self.dispatch()
-            yield grant
+            yield turn
         finally:
-            del self._grants[claim]
+            del self._turns[claim]
             if link := self._placed.pop(claim, None):
                 link.claims.remove(claim)
             else:
@@ -89,7 +89,7 @@ class Backlog:
         self._find_donor(claim, link)
         self.waiting.remove(claim)
         self._placed[claim] = link
-        self._grants[claim].set_result(link)
+        self._turns[claim].set_result(link)
 
     def _find_donor(self, claim: Claim, link: Link) -> None:
         """The worker itself decides whether fetching is quicker."""

@@ -92,13 +92,13 @@ class Failover:
 
     async def _try(self, claim: Claim) -> AsyncGenerator[Update, None]:
         """Queue for a row and stream from it. This ends early if the queue loses its workers."""
-        with self._pool.backlog.claiming(claim) as grant:
-            while not (grant.done() or (await asyncio.wait([grant], timeout=BEAT_INTERVAL_S))[0]):
+        with self._pool.backlog.claiming(claim) as turn:
+            while not (turn.done() or (await asyncio.wait([turn], timeout=BEAT_INTERVAL_S))[0]):
                 if not self._pool.able(claim.request):
                     return
                 yield Update()
             queued_s = time.monotonic() - claim.arrived
-            link = grant.result()
+            link = turn.result()
             async with contextlib.aclosing(link.generate(claim)) as updates:
                 async for update in updates:
                     if admission := update.admission:

@@ -22,7 +22,7 @@ from mlx_fleet.cli.node.network import (
 )
 from mlx_fleet.cli.node.ray_node import (
     START_TIMEOUT_S,
-    Node,
+    RunningNode,
     node_environment,
     offered_memory,
     running_node,
@@ -120,7 +120,7 @@ def _wait_for_head(run: Run, head: Endpoint, token: str) -> Route | None:
     return None
 
 
-def _wait_for_entry(run: Run, node: Node, head: Endpoint, token: str) -> Cluster | None:
+def _wait_for_entry(run: Run, node: RunningNode, head: Endpoint, token: str) -> Cluster | None:
     deadline = time.monotonic() + START_TIMEOUT_S
     while node.process.is_running() and not run.stopping and time.monotonic() < deadline:
         if (cluster := _look(head, token)) and cluster.has(node.launch):
@@ -131,7 +131,7 @@ def _wait_for_entry(run: Run, node: Node, head: Endpoint, token: str) -> Cluster
     return None
 
 
-def _stay(run: Run, node: Node, joined: Cluster, head: Endpoint, token: str) -> None:
+def _stay(run: Run, node: RunningNode, joined: Cluster, head: Endpoint, token: str) -> None:
     """Return when told to stop, or when this node is no longer one of the cluster."""
     # The wall clock counts sleep, which a Mac's monotonic clock does not.
     joined_at = time.time()

@@ -31,7 +31,7 @@ from mlx_fleet.cli.node.ray_node import (
     CLUSTER_VARIABLE,
     DRAIN_S,
     START_TIMEOUT_S,
-    Node,
+    RunningNode,
     node_environment,
     offered_memory,
     running_node,
@@ -103,7 +103,7 @@ def up(
 class Application:
     """The Serve application, as its driver process reports it."""
 
-    def __init__(self, node: Node, journal: Journal) -> None:
+    def __init__(self, node: RunningNode, journal: Journal) -> None:
         self._node = node
         self._journal = journal
         self._failure = ""
@@ -197,7 +197,7 @@ def join_instructions(head: Endpoint) -> str:
     return "\n".join(lines)
 
 
-def _wait_for_head(run: Run, node: Node, head: Endpoint, token: str) -> bool:
+def _wait_for_head(run: Run, node: RunningNode, head: Endpoint, token: str) -> bool:
     deadline = time.monotonic() + START_TIMEOUT_S
     while not run.stopping:
         if not node.process.is_running() or time.monotonic() > deadline:

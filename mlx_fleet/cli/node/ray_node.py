@@ -55,7 +55,7 @@ DEFAULTS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class RunningNode:
     process: Child
     # Tells this node from others in the head's list, and from its own earlier lives.
     launch: str
@@ -113,7 +113,7 @@ def running_node(
     address: str,
     memory: int,
     environment: Mapping[str, str],
-) -> Iterator[Node]:
+) -> Iterator[RunningNode]:
     launch = secrets.token_hex(8)
     # Two nodes in one folder would each relay the other's logs.
     beside_head = not is_head and address == head.host
@@ -144,7 +144,7 @@ def running_node(
             on_line=run.journal.record,
         )
         try:
-            yield Node(process, launch, dict(environment), Path(folder))
+            yield RunningNode(process, launch, dict(environment), Path(folder))
         finally:
             process.stop(grace_s=5 if is_head else DRAIN_S + 5, hurried=lambda: run.hurried)
             _forget_cluster(temp / "ray_current_cluster", head)
