@@ -18,6 +18,7 @@ from mlx_fleet.cli.terminal.http_client import (
     EndpointError,
     Url,
     call,
+    check_served,
     complain,
     connected,
     fetch_report,
@@ -46,8 +47,8 @@ def chat(
             fetch_report(client)["models"], key=lambda m: m.get("task") in ("embed", "rerank")
         )
         served = [entry["name"] for entry in listed]
-        if model and model not in served:
-            raise EndpointError(f"{model!r} is not served. Served models: {', '.join(served)}.")
+        if model:
+            check_served(model, served)
         options = {
             "model": model or served[0],
             "temperature": temperature,

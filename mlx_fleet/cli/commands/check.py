@@ -8,11 +8,12 @@ import typer
 
 from mlx_fleet.cli.check.probe import Json, Probe, Verdict
 from mlx_fleet.cli.check.trials import Trial, trials_for
-from mlx_fleet.cli.terminal.display import machines_of, printable, size
+from mlx_fleet.cli.terminal.display import machines_of, place_of, printable, size
 from mlx_fleet.cli.terminal.http_client import (
     DEFAULT_URL,
     EndpointError,
     Url,
+    check_served,
     connected,
     fetch_report,
 )
@@ -30,8 +31,8 @@ def check(
     with connected(url) as client:
         report = fetch_report(client)
         served = {entry["name"]: entry for entry in report["models"]}
-        for name in set(model or ()) - served.keys():
-            raise EndpointError(f"{name!r} is not served. Served models: {', '.join(served)}.")
+        for name in model or ():
+            check_served(name, served)
         machines = _machines(report)
         say = _row_writer(list(machines))
         _head(say, "Machine", "Chip", "Memory", "Versions")
@@ -47,8 +48,7 @@ def check(
                 levels.add(verdict.level)
                 say(name, title, verdict.level, verdict.detail)
             for worker in (w for w in fetch_report(client)["workers"] if w["model"] == name):
-                place = "+".join(machine["name"] for machine in machines_of(worker))
-                say(name, f"on {place}", worker["state"], worker["detail"])
+                say(name, f"on {place_of(worker)}", worker["state"], worker["detail"])
     raise typer.Exit(int("fail" in levels))
 
 

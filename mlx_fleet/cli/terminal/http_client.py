@@ -1,8 +1,8 @@
-"""How `status` and `chat` reach a running fleet over HTTP."""
+"""How `status`, `chat` and `check` reach a running fleet over HTTP."""
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Annotated, Any
 
 import httpx
@@ -65,6 +65,11 @@ def fetch_report(client: httpx.Client) -> dict[str, Any]:
         if isinstance(report, dict) and {"serving", "workers", "history"} <= report.keys():
             return report
     raise EndpointError(f"The server at {_address(client)} is not mlx-fleet.")
+
+
+def check_served(model: str, served: Collection[str]) -> None:
+    if model not in served:
+        raise EndpointError(f"{model!r} is not served. Served models: {', '.join(served)}.")
 
 
 def _client(url: str) -> httpx.Client:

@@ -69,7 +69,9 @@ def test_an_engine_that_is_wrong_fails_and_its_errors_keep_no_secret(tiny_model,
         result, _ = check(fleet.url)
         assert "| tiny | chat | fail | #1: no …/qwen \\| \ufffd[2J |" in result.stdout
         assert not any(secret in result.output for secret in (KEY, "Doe", "studio", "127.0.0.1"))
-        assert check(fleet.url, "--model", "other")[0].exit_code == 1
+        result, rows = check(fleet.url, "--model", "tiny", "--model", "other")
+        assert (result.exit_code, rows) == (1, {})
+        assert result.stderr == "Error: 'other' is not served. Served models: tiny.\n"
 
 
 def test_random_weights_get_through_the_engine_and_fail_only_by_their_answers(
