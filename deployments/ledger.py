@@ -59,11 +59,9 @@ class Ledger(BaseModel):
 
     def as_served(self, config: FleetConfig) -> FleetConfig:
         """The config, but with each model whose new weights have yet to load as it runs now."""
+        running = [a.config for a in self.assignments.values() if a.has_served and not a.leaving]
         models = []
         for model in config.models:
-            running = [
-                a.config for a in self.assignments.values() if a.has_served and not a.leaving
-            ]
             own = {other.weights: other for other in running if other.name == model.name}
             models.append(model if model.weights in own else next(iter(own.values()), model))
         return config.model_copy(update={"models": models})

@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Callable
 from pathlib import Path
 from typing import Any
 
+import ray
 from ray.experimental import internal_kv
 from ray.serve import context as serve_context
 from ray.serve import handle as serve_handle
@@ -65,8 +66,6 @@ def routable_replicas(handle: Any) -> set[str]:
 
 def listening_ports() -> tuple[str, int, int]:
     """The HTTP host, the HTTP port and the gRPC port. This blocks."""
-    import ray
-
     controller: Any = serve_context._get_global_client()._controller  # type: ignore[union-attr]
     http, grpc = ray.get([controller.get_http_config.remote(), controller.get_grpc_config.remote()])
     return http.host, http.port, grpc.port

@@ -170,12 +170,10 @@ def embeddings(probe: Probe) -> Verdict:
 
 
 def reranking(probe: Probe) -> Verdict:
-    best = probe.post("v1/rerank", query="When must I file my taxes?", documents=TEXTS)["results"][
-        0
-    ]
-    return (
-        Verdict("ok") if best["index"] == 1 else Verdict("fail", "the answer is not ranked first")
-    )
+    reply = probe.post("v1/rerank", query="When must I file my taxes?", documents=TEXTS)
+    if reply["results"][0]["index"] != 1:
+        return Verdict("fail", "the answer is not ranked first")
+    return Verdict("ok")
 
 
 def _story(probe: Probe, number: int) -> Answer:

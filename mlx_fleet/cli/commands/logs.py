@@ -60,10 +60,8 @@ def read_log(count: int, place: Place | None) -> tuple[list[str], Place]:
         start = file.seek(place[1] if place and place[0] == inode else 0)
         whole, end, _ = file.read().rpartition(b"\n")
     found = (whole + end).decode(errors="replace").splitlines()
-    return found if place else found[max(0, len(found) - count) :], (
-        inode,
-        start + len(whole + end),
-    )
+    shown = found if place else found[max(0, len(found) - count) :]
+    return shown, (inode, start + len(whole + end))
 
 
 def _show(read: Callable[[Place | None], tuple[list[str], Place]], *, follow: bool) -> None:

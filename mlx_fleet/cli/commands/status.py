@@ -37,7 +37,10 @@ def status(
         report = fetch_report(client)
         if watch:
             with contextlib.suppress(KeyboardInterrupt):
-                (_watch_json if as_json else _watch)(_reports(client, report), console)
+                if as_json:
+                    _watch_json(_reports(client, report))
+                else:
+                    _watch(_reports(client, report), console)
             return
     if as_json:
         typer.echo(json.dumps(report, indent=2))
@@ -61,7 +64,7 @@ def _reports(client: httpx.Client, first: dict[str, Any]) -> Reports:
             yield error
 
 
-def _watch_json(reports: Reports, console: Console) -> None:
+def _watch_json(reports: Reports) -> None:
     for report in reports:
         if isinstance(report, EndpointError):
             complain(report)
