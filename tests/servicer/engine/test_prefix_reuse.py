@@ -64,7 +64,8 @@ async def test_identical_prompts_share_one_prefill(tiny_model, kind):
 async def test_a_flushed_or_disabled_cache_gives_no_hit(tiny_model):
     async with running_engine(tiny_model()) as engine:
         await collect(engine, token_request(SYSTEM))
-        assert await engine.flush_cache() > 0
+        cost = await on_loop(engine, lambda loop: loop.traits.cost)
+        assert await engine.flush_cache() == (len(SYSTEM) + 11) * cost.span_bytes
         assert (await collect(engine, token_request(SYSTEM))).cached_tokens == 0
     async with running_engine(tiny_model(), prefix_cache_size=0) as engine:
         await collect(engine, token_request(SYSTEM))

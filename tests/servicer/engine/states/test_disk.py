@@ -64,7 +64,9 @@ async def test_a_conversation_outlives_its_worker_and_writes_only_what_is_new(ti
         reply = await ask(engine, folder, boundaries=(100, 297))
     first, turn = set(files()), (*PROMPT, *reply.tokens, *random_prompt(20, seed=2))
     async with running_engine(folder, disk_cache_size="1GB") as engine:
-        assert engine.cached.keys & set(prefix_keys(turn, engine._config.weights))
+        keys = prefix_keys(turn, engine._config.weights)
+        # Every whole block, or the last one before each checkpoint.
+        assert engine.cached.keys == (set(keys[:18]) if kind == "plain" else {keys[5], keys[17]})
         cached = [(await ask(engine, folder, turn)).cached_tokens]
         new = [json.loads(path.open("rb").readline()) for path in set(files()) - first]
         assert engine.status().load.disk_cache_bytes == on_disk()
