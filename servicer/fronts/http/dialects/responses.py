@@ -136,7 +136,7 @@ async def prepare(store: ResponseStore, service: Service, arrival: Arrival) -> P
         "model": model.name,
         "tools": [
             {"type": "function", **tool}
-            for tool in asked.tools or ()
+            for tool, _ in objects(asked.tools, "tools")
             if not is_hosted(tool.get("type"))
         ],
         "tool_choice": asked.tool_choice or "auto",

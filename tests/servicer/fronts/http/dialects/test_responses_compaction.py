@@ -78,3 +78,10 @@ def test_without_a_whole_summary_the_conversation_stays(api):
 def test_the_trigger_comes_last(api):
     with pytest.raises(openai.BadRequestError, match="must be the last item"):
         api.openai.responses.create(input=[TRIGGER, *TURN])
+
+
+@pytest.mark.parametrize("tools", ["run", ["run"], 3])
+def test_malformed_tools_are_refused_although_a_summary_uses_none(api, tools):
+    response = api.http.post("/v1/responses", json={"input": [*TURN, TRIGGER], "tools": tools})
+    assert response.status_code == 400
+    assert response.json()["error"]["param"].startswith("tools")
