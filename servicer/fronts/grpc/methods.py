@@ -167,6 +167,8 @@ class Methods:
 
     def _is_serving(self, caller: Caller) -> bool:
         """For the model that this caller's requests go to. It reveals no model's name."""
-        names = self._service.catalog.names
-        name = caller.model or names[0]
-        return name in names and self._service.model_health(name).serving
+        try:
+            name = self._service.catalog.resolve(caller.model)
+        except NotFoundError:
+            return False
+        return self._service.model_health(name).serving

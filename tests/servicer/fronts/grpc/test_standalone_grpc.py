@@ -75,6 +75,19 @@ def test_watch_follows_the_backend(tiny_model):
         assert next(watch).status == states.NOT_SERVING
 
 
+def test_health_follows_an_alias_as_requests_do(tiny_model):
+    config = parse_config({"models": [{"model": str(tiny_model()), "aliases": ["gpt-*"]}]})
+    states = health_pb2.HealthCheckResponse
+    with (
+        running_standalone(config, ScriptedBackend()) as server,
+        open_channel(server.grpc_address) as channel,
+    ):
+        check = rpc_named(channel, "Check")
+        for name, expected in (("gpt-5", states.SERVING), ("other", states.NOT_SERVING)):
+            reply = check(health_pb2.HealthCheckRequest(), metadata=[("model", name)])
+            assert reply.status == expected
+
+
 def test_the_bundle_does_not_depend_on_file_times_or_modes(tiny_model, tmp_path):
     copy = shutil.copytree(tiny_model(), tmp_path / "copy")
     for path in copy.iterdir():
