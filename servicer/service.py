@@ -18,7 +18,8 @@ from servicer.protocol.errors import (
     PreconditionError,
     UnavailableError,
 )
-from servicer.protocol.status import Health, WorkerStatus, place_name
+from servicer.protocol.status import Health, WorkerStatus
+from servicer.requests.blindness import blindness_of
 from servicer.requests.call import Call, Front, new_request_id
 from servicer.requests.request import Request
 from servicer.requests.trace import Trace
@@ -29,14 +30,6 @@ ABILITIES = {
     "embed": "make embeddings (/v1/embeddings)",
     "rerank": "rerank (/v1/rerank)",
 }
-
-
-def blindness_of(workers: Iterable[WorkerStatus]) -> str:
-    """Why none of a model's serving workers takes images. Empty if one does, or if none serves."""
-    serving = [worker for worker in workers if worker.state == "serving"]
-    if not serving or any(worker.takes_images for worker in serving):
-        return ""
-    return f"On {place_name(serving[0].machines)}: {serving[0].detail}"
 
 
 class Service:
