@@ -59,7 +59,7 @@ async def over_http(path, body, read_usage, server, stream):
     body = {"model": "tiny", "temperature": 0, "stream": stream, **body}
     if stream and path.endswith("completions"):
         body["stream_options"] = {"include_usage": True}
-    async with httpx.AsyncClient(trust_env=False, verify=False, timeout=60) as client:
+    async with httpx.AsyncClient(trust_env=False, timeout=60) as client:
         response = await client.post(server.url + path, json=body)
     assert response.status_code == 200, response.text
     lines = [x[5:] for x in response.text.split("\n") if x.startswith("data: {")]
@@ -130,7 +130,7 @@ async def abandon(server, call):
 
 def stats(server, request_id):
     url = f"{server.url}/v1/requests/{request_id}/stats"
-    return httpx.get(url, trust_env=False, verify=False).raise_for_status().json()
+    return httpx.get(url, trust_env=False).raise_for_status().json()
 
 
 @pytest.mark.parametrize("outcome", ["finished", "aborted"])

@@ -40,7 +40,7 @@ TRACE = Trace(
 
 def test_choices_merge_into_one_record():
     record = request_record(TRACE)
-    assert record.pop("choices")
+    assert len(record.pop("choices")) == len(CHOICES)
     assert record == {
         "request_id": "id",
         "model": "tiny",

@@ -96,4 +96,4 @@ async def test_a_trial_that_the_machine_starves_is_not_held_against_the_schema(m
         patch.setattr(limits, "SCHEMA_WAIT_S", 0.5)
         with pytest.raises(UnavailableError, match="too busy"):
             await answer(schema)
-    assert (await answer(schema)).grammar
+    assert accepts(text_model(), (await answer(schema)).grammar, json.dumps(schema["const"]))

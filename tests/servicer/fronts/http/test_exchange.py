@@ -56,10 +56,11 @@ def closed_traces(api, monkeypatch):
 @each_path
 def test_each_beat_becomes_an_event_that_the_sdk_accepts(api, path):
     api.script("a")
-    without = len(api.events(path, **BODIES[path]))
+    sent, read = len(api.events(path, **BODIES[path])), len(stream_with_sdk(api, path))
     api.script(Update(), "a")
-    assert len(api.events(path, **BODIES[path])) > without
-    assert stream_with_sdk(api, path)
+    assert len(api.events(path, **BODIES[path])) == sent + 1
+    # Anthropic's SDK passes over a ping.
+    assert len(stream_with_sdk(api, path)) == read + (path != "/v1/messages")
 
 
 def test_the_stream_stays_alive_while_a_tool_call_is_written(api, monkeypatch):

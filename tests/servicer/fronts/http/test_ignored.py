@@ -129,7 +129,8 @@ def test_a_conversation_that_began_at_the_vendor_goes_on(api):
 
 def test_deferred_tools_are_shown_when_only_the_vendor_could_search_for_them(api):
     search = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
-    assert ignored(post(api, MESSAGES, tools=[search, {**TOOLS[MESSAGES], "defer_loading": True}]))
+    response = post(api, MESSAGES, tools=[search, {**TOOLS[MESSAGES], "defer_loading": True}])
+    assert ignored(response) == "tool_search_tool_regex_20251119 (tools)"
     assert "Tools: look<" in api.last_prompt
 
 
