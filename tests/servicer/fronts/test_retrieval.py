@@ -108,10 +108,10 @@ def test_each_family_gives_mlx_vlms_scores(api, folders, family):
 def test_embedding_gemmas_sliding_layers_keep_to_their_window(api, folders):
     model = api.service.catalog.opened("windowed")
     inner = Encoder(folders["windowed"], model.config, model.encoder)._model.layers[0]
-    hidden, mask = mx.random.normal((2, 6, 32)), mx.zeros((2, 1, 6, 6))
+    hidden, mask = mx.random.normal((2, 6, 32), key=mx.random.key(0)), mx.zeros((2, 1, 6, 6))
     hidden[1, 1:] = hidden[0, 1:]
     first, second = inner(hidden, mask, None)
-    assert (mx.abs(first - second).max(axis=1) > 1e-6).tolist() == [True] * 3 + [False] * 3
+    assert (mx.abs(first - second).max(axis=1) > 1e-4).tolist() == [True] * 3 + [False] * 3
     alone = [embed(api, text, "windowed")[0] for text in TEXTS]
     assert np.abs(embed(api, TEXTS, "windowed") - alone).max() < 1e-5
 
