@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 
+import grpc
 import httpx
 import psutil
 import pytest
@@ -80,10 +81,19 @@ def test_a_node_joins_serves_and_rejoins_after_the_head_restarts(tiny_model, tmp
 
         assert is_let_in()
         config = tmp_path / "conf/fleet.yaml"
-        config.write_text(config.read_text("utf-8-sig").replace(API_KEY, "another"))
+        changed = json.loads(config.read_text("utf-8-sig").replace(API_KEY, "another"))
+        split = {"model": "good model", "name": "split", "shards": 2}
+        changed["applications"][0]["args"]["models"].append(split)
+        config.write_text(json.dumps(changed))
         assert "api_keys: changed" in operate("reload")
         assert not is_let_in()
         assert "tiny on second: serving" in operate("logs", "first", on="second")
+
+        everyone = head.survivors() + node.survivors()
+        (shard,) = (p for p in everyone if command_line(p).startswith("ray::Shard"))
+        (port,) = {c.laddr.port for c in shard.net_connections() if c.status == "LISTEN"}
+        assert ask_worker(port, token) == grpc.StatusCode.OK
+        assert {ask_worker(port, None), ask_worker(port, "no")} == {grpc.StatusCode.UNAUTHENTICATED}
 
         plain = with_ray_shim({**environment("third"), "RAY_AUTH_TOKEN": token}, scratch / "bin")
         start = ["ray", "start", "--block", f"--address=127.0.0.1:{ray_port}", "--memory=1000"]
@@ -130,6 +140,14 @@ def test_a_node_joins_serves_and_rejoins_after_the_head_restarts(tiny_model, tmp
         assert {"up.log", "join.log", "gcs_server.out"} <= {path.name for path in logs}
         public += [head.output, node.output, *(path.read_text(errors="replace") for path in logs)]
         assert [text for text in public if token in text or API_KEY in text] == []
+
+
+def ask_worker(port, token):
+    """A call of the service by which a Ray worker, and so a shard, takes every message."""
+    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+        call = channel.unary_unary("/ray.rpc.CoreWorkerService/NumPendingTasks")
+        metadata = [("authorization", f"Bearer {token}")] if token else []
+        return call.future(b"", timeout=30, metadata=metadata).code()
 
 
 def command_line(process):
