@@ -12,8 +12,7 @@ from deployments.nodes import run_on
 from deployments.worker.model_supply import obtain_model
 from servicer.config import ModelConfig
 from servicer.engine.states import disk
-from servicer.models import stock
-from servicer.models.stock import Stored
+from servicer.models.stored import Stored, remove, stored_models
 from servicer.protocol.errors import UnavailableError
 
 ANSWER_TIMEOUT_S = 60
@@ -22,13 +21,13 @@ FLUSH_TIMEOUT_S = 20
 
 def list_on(node: str, configs: Sequence[ModelConfig]) -> list[Stored]:
     with _in_plain_words():
-        listing = run_on(node, ray.remote(stock.stored_models), configs)
+        listing = run_on(node, ray.remote(stored_models), configs)
         return list(ray.get(listing, timeout=ANSWER_TIMEOUT_S))
 
 
 def delete_on(node: str, stored: Stored) -> None:
     with _in_plain_words():
-        ray.get(run_on(node, ray.remote(stock.remove), stored), timeout=ANSWER_TIMEOUT_S)
+        ray.get(run_on(node, ray.remote(remove), stored), timeout=ANSWER_TIMEOUT_S)
 
 
 async def empty_cache_on(node: str, model: str) -> int:

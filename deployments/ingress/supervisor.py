@@ -23,7 +23,7 @@ GATHER_S = 10.0
 ASK_SERVE_S = 30.0
 ASK_SERVE_WHILE_CHANGING_S = 0.5
 # A request that was read with a model's old tokenizer has this long to reach the old workers.
-LAST_ARRIVALS_S = 3.0
+OLD_TOKENIZER_S = 3.0
 # A Mac of a group that left while no ingress was running.
 ABSENT = Machine("a Mac", "", 0)
 
@@ -293,7 +293,7 @@ class Supervisor:
         wish = backend.wishes.get(pool.config.name)
         is_next = wish is not None and wish.config.weights == pool.config.weights
         is_current = is_next or pool in backend.current.values()
-        is_wanted = pool.open_sequences or now < self._current_at.get(pool, 0) + LAST_ARRIVALS_S
+        is_wanted = pool.open_sequences or now < self._current_at.get(pool, 0) + OLD_TOKENIZER_S
         for seat in [seat for seat in pool.seats if seat.assignment.leaving]:
             if link := seat.link:
                 others = [other for other in pool.serving if other is not link]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from deployments.placement import cuts
 from deployments.placement.terms import Model, Node, Share, Worker, nodes_of
-from servicer.models.footprint import MIB
+from servicer.protocol.limits import MIB
 
 GIB = 1 << 30
 

@@ -11,8 +11,8 @@ from servicer.config import ModelConfig
 from servicer.models import copies, hub, manifest, optics, source, tasks, weight_files
 from servicer.models.layers import LayerSizes, layer_sizes
 from servicer.protocol.errors import UnavailableError
+from servicer.protocol.limits import MIB
 
-MIB = 1 << 20
 # Python, Ray, MLX and a tokenizer.
 PROCESS_BYTES = 384 * MIB
 # Of the rest beside the weights. What is left then is for activations, and for copies of one layer.

@@ -8,13 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from typer.testing import CliRunner
 
-from mlx_fleet.cli.main import app
 from mlx_fleet.cli.node.ray_node import DEFAULTS
 from servicer.config import CPU_MODEL, ModelConfig
 from servicer.models.footprint import local_layer_sizes
 from servicer.models.source import fetch
+from tests.support.commands import invoke
 from tests.support.fleet import frozen, running_fleet, send_signal
 from tests.support.groups import LAYERS, SPLIT_MODELS, parts_of, write_split_model
 from tests.support.streams import GREEDY, SEEDED, Stream, every_kind_of_stream
@@ -50,15 +49,10 @@ def serve(macs, tmp_path):
         if macs.client is None:
             macs.deploy(args)
         else:
-            run("reload", macs.write_config(args))
+            invoke("reload", macs.write_config(args))
         wait_until(lambda: macs.serving("whole") and members(macs), 300)
 
     return start
-
-
-def run(*arguments):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
 
 
 def shards(fleet):
@@ -178,8 +172,8 @@ def test_a_drained_member_hands_over_and_down_leaves_no_process(macs, serve):
     names = members(macs)
     old = processes_of(macs, names)
     with in_mid_answer(macs):
-        run("drain", names[1])
+        invoke("drain", names[1])
     assert set(members(macs)) == MIB.keys() - {names[1]}
     new = processes_of(macs, members(macs))
-    run("down")
+    invoke("down")
     wait_until(lambda: all(map(has_ended, old + new)))

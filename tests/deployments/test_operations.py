@@ -10,13 +10,12 @@ from pathlib import Path
 
 import httpx
 import pytest
-from typer.testing import CliRunner
 
 import mlx_fleet
 from mlx_fleet.cli.errors import CommandError
-from mlx_fleet.cli.main import app
 from servicer.config import ConfigError
 from servicer.fronts.grpc.messages import health_pb2
+from tests.support.commands import invoke
 from tests.support.encoders import mlx_vlms_score, mlx_vlms_vector, write_encoder
 from tests.support.engines import reference
 from tests.support.fleet import frozen, send_signal
@@ -28,17 +27,11 @@ from tests.support.vision_models import NO_MARKERS, mlx_vlms_pass, picture, user
 from tests.support.waiting import wait_until
 
 
-def run(*arguments):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.output
-
-
 @pytest.fixture
 def reload(fleet, fleet_args):
     """Reloads the cluster's first config with other models beside "tiny" and "qwen3"."""
     kept = [model for model in fleet_args["models"] if model["name"] in ("tiny", "qwen3")]
-    return lambda *models, **args: run(
+    return lambda *models, **args: invoke(
         "reload", fleet.write_config({**fleet_args, "models": [*kept, *models], **args})
     )
 
@@ -106,7 +99,7 @@ def test_models_are_added_changed_and_removed_while_another_goes_on_undisturbed(
 def test_a_drained_node_fails_no_request_and_its_copies_can_be_deleted_and_pulled(fleet):
     before = ids(fleet, "tiny")["left"]
     with pytest.raises(CommandError, match="right: It is in use, by tiny"):
-        run("models", "delete", "tiny", "--node", "right")
+        invoke("models", "delete", "tiny", "--node", "right")
     # No other test leaves these prompts in a cache, from which they would come instead.
     prompts = [(400, number) * 300 for number in (5, 6)]
     endless = [Stream("grpc", "tiny", p, {**GREEDY, "max_tokens": 15_000}) for p in prompts]
@@ -124,7 +117,7 @@ def test_a_drained_node_fails_no_request_and_its_copies_can_be_deleted_and_pulle
         fleet.wait_for("tiny", {"left", "right"})
         earlier = fetched()
         with under_load(fleet, "tiny") as answers:
-            assert "right can be switched off" in run("drain", "right")
+            assert "right can be switched off" in invoke("drain", "right")
         # The streams took their state along.
         wait_until(lambda: fetched() > earlier + 1200)
         for stream in endless:
@@ -135,12 +128,12 @@ def test_a_drained_node_fails_no_request_and_its_copies_can_be_deleted_and_pulle
     assert (fleet.client.flush_cache("tiny") > 0, list(kept.rglob("*.piece"))) == (True, [])
     assert (ids(fleet, "tiny"), len(answers)) == ({"left": before}, 1)
     assert fleet.status()["drained"] == ["right"]
-    assert "right: freed" in run("models", "delete", "test/tiny", "--node", "right")
-    served, _, disk = run("models", "list").partition("On the disk of right")
+    assert "right: freed" in invoke("models", "delete", "test/tiny", "--node", "right")
+    served, _, disk = invoke("models", "list").partition("On the disk of right")
     assert "tiny: left (serving)" in served
     assert "test/tiny" not in disk.partition("On the disk")[0]
-    assert "right has test/tiny." in run("models", "pull", "tiny", "--node", "right")
-    run("resume", "right")
+    assert "right has test/tiny." in invoke("models", "pull", "tiny", "--node", "right")
+    invoke("resume", "right")
 
 
 def test_three_models_take_turns_on_a_node_that_holds_two_and_stay_within_their_grants(
@@ -248,7 +241,7 @@ def test_a_new_ingress_takes_over_the_workers_and_down_removes_them(fleet, fleet
     before = ids(fleet, "tiny")
     (tiny,) = (model for model in fleet_args["models"] if model["name"] == "tiny")
     with pytest.raises(CommandError, match="tiny did not follow it"):
-        run("reload", fleet.write_config({"models": [{**tiny, "model": "/absent"}]}))
+        invoke("reload", fleet.write_config({"models": [{**tiny, "model": "/absent"}]}))
     workers = [fleet.process(node, "worker-tiny") for node in before]
     send_signal([fleet.process("head", "ingress")], signal.SIGKILL)
     wait_until(lambda: fleet.answers() and fleet.serving("tiny") == set(before), 120)
@@ -260,7 +253,7 @@ def test_a_new_ingress_takes_over_the_workers_and_down_removes_them(fleet, fleet
         next(watch)
         running = pool.submit(stream.run, fleet)
         wait_until(lambda: stream.output)
-        assert "Stopped." in run("down")
+        assert "Stopped." in invoke("down")
         assert list(watch)[-1].status == health_pb2.HealthCheckResponse.NOT_SERVING
         assert running.result().usage == (2, 400)
     wait_until(lambda: not any(worker.is_running() for worker in workers))

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from servicer.config import ModelConfig
-from servicer.models import copies, manifest, stock
+from servicer.models import copies, manifest
+from servicer.models.stored import remove, stored_models
 from servicer.protocol.errors import UnavailableError
 from tests.support.groups import LAYERS, parts_of, write_split_model
 
@@ -103,14 +104,14 @@ async def test_a_copy_of_release_0_1_is_kept_and_one_that_is_cut_off_is_replaced
 
 async def test_a_copy_is_listed_by_its_models_name_and_can_be_removed(config, head):
     def listed():
-        return [stored for stored in stock.stored_models([]) if stored.model == config.model]
+        return [stored for stored in stored_models([]) if stored.model == config.model]
 
     await interrupted_copy(config, head)
     assert [stored.kind for stored in listed()] == ["partial copy"]
     await copies.copy_model(config, head.offer, head.read, lambda progress: None)
     (stored,) = listed()
     assert (stored.kind, stored.size) == ("copy", sum(head.offer.sizes.values()))
-    stock.remove(stored)
+    remove(stored)
     assert (listed(), copies.local_offer(config)) == ([], None)
 
 
