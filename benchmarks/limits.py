@@ -201,7 +201,10 @@ class Probe:
         time.sleep(0.2)
         self._peak, self._gap = 0, 0.0
         start = time.perf_counter()
-        status = self._client.post(route, content=content).status_code
+        # In pieces, or the copies that httpx makes would stall the thread that watches the stream.
+        pieces = (content[at : at + limits.MIB] for at in range(0, len(content), limits.MIB))
+        length = {"content-length": str(len(content))}
+        status = self._client.post(route, content=pieces, headers=length).status_code
         seconds = time.perf_counter() - start
         time.sleep(5 * TICK_S)
         return Cost(status, seconds, max(0, self._peak - self._idle), self._gap)
