@@ -1,10 +1,13 @@
 """Every front over the local engine, without Ray."""
 
 import asyncio
+import atexit
 import contextlib
 import logging
+import os
 import signal
 import socket
+import threading
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 
@@ -12,6 +15,7 @@ import uvicorn
 
 from servicer.config import FleetConfig
 from servicer.engine.backend import LocalBackend
+from servicer.engine.thread import THREAD_NAME
 from servicer.fronts.grpc.server import build_grpc_server
 from servicer.fronts.http.app import build_http_app
 from servicer.keys import configured_keys
@@ -79,7 +83,14 @@ def serve_standalone(config: FleetConfig, *, host: str, http_port: int, grpc_por
     """Serve until SIGTERM or SIGINT, then drain. A second signal cuts the drain short."""
     configure_logging()
     configured_keys(config)  # a keys file that cannot be read stops the start
-    asyncio.run(_serve(config, host, http_port, grpc_port))
+    earlier, status = set(threading.enumerate()), 1
+    try:
+        asyncio.run(_serve(config, host, http_port, grpc_port))
+        status = 0
+    finally:
+        if any(thread.name == THREAD_NAME for thread in set(threading.enumerate()) - earlier):
+            # A load or a long step cannot be interrupted, and Python's shutdown aborts inside MLX.
+            atexit.register(os._exit, status)
 
 
 async def _serve(config: FleetConfig, host: str, http_port: int, grpc_port: int) -> None:

@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
+THREAD_NAME = "mlx"
 STUCK_AFTER_S = 60.0
 RELEASE_BUFFERS_AFTER_S = 5.0
 # A cancellation is only a flag, and wakes nobody.
@@ -69,7 +70,7 @@ class EngineThread:
         self._step_started: float | None = None
         self._inbox: queue.SimpleQueue[Callable[[AnyLoop], None]] = queue.SimpleQueue()
         self._thread = threading.Thread(
-            target=self._run, args=(make_loop,), name="mlx", daemon=True
+            target=self._run, args=(make_loop,), name=THREAD_NAME, daemon=True
         )
         self._thread.start()
 

@@ -5,6 +5,20 @@ import sys
 from tests.support.commands import Command, completion_tokens, get_json
 from tests.support.waiting import free_port
 
+ENDLESS_LOAD = """
+import mlx.core as mx
+from mlx_fleet.cli.main import main
+from servicer.engine import loop
+
+def load(*arguments):
+    print("in the load", flush=True)
+    while True:
+        mx.eval(mx.ones((200, 200)) @ mx.ones((200, 200)))
+
+loop.load_weights = load
+main()
+"""
+
 
 def test_standalone_serves_logs_statistics_and_ends_cleanly_on_sigterm(tiny_model, home):
     port = free_port()
@@ -15,6 +29,14 @@ def test_standalone_serves_logs_statistics_and_ends_cleanly_on_sigterm(tiny_mode
         server.wait_for(lambda: get_json(f"{url}/health").get("serving"))
         assert completion_tokens(url, 5) == 5
         server.wait_for('"event": "request_stats"')
+        assert server.stop() == 0
+
+
+def test_standalone_ends_cleanly_on_sigterm_while_a_model_loads(tiny_model, home):
+    arguments = [sys.executable, "-c", ENDLESS_LOAD, "standalone", "--model", tiny_model()]
+    arguments += ["--http-port", free_port(), "--grpc-port", free_port()]
+    with Command(arguments, environment=os.environ, folder=home) as server:
+        server.wait_for("in the load")
         assert server.stop() == 0
 
 
