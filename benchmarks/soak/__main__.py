@@ -30,6 +30,8 @@ VOCAB_SIZE = 49_152
 # The conversations take 16 MB, so both caches keep evicting.
 CONVERSATIONS, MEMORY_CACHE_MB, DISK_CACHE_MB = 8, 4, 6
 CACHES = {"prefix_cache_size": f"{MEMORY_CACHE_MB}MB", "disk_cache_size": f"{DISK_CACHE_MB}MB"}
+# Freed buffers would hide a leak, or seem one: on a large grant, MLX's pool and glibc keep 400 MB.
+SMALL_POOL, PROMPT_FREEING = {"kv_cache_budget": "200MB"}, {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}
 # The same weights with nothing clever. It gives the right answers, and then leaves the config.
 PLAIN = {"name": "plain", "nodes": "head", "speculation": False, "prefix_cache_size": 0}
 REPLICAS = {"tiny": 3, "split": 1, "reloaded": 1, "embedder": 2}
@@ -54,7 +56,7 @@ def give_models(fleet: Fleet) -> None:
 
 def config(fleet: Fleet, *others: dict[str, Any], batch_size: int = 32) -> dict[str, Any]:
     models = [
-        {"name": "tiny", **CACHES},
+        {"name": "tiny", **CACHES, **SMALL_POOL},
         {"name": "split", "shards": 2},
         {"name": "reloaded", "max_batch_size": batch_size, **CACHES},
         {"name": "embedder", "model": "test/embedder"},
@@ -145,7 +147,7 @@ def main() -> None:
     own = {
         name: value for name, value in DEFAULTS.items() if "ROTATION" in name or "health" in name
     }
-    with running_fleet(**own) as fleet:
+    with running_fleet(**own, **PROMPT_FREEING) as fleet:
         give_models(fleet)
         (fleet.scratch / "keys.txt").touch()
         for node in NODES:

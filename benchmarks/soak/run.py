@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import itertools
 import random
-import statistics
 import threading
 import time
 import traceback
@@ -24,7 +23,7 @@ PATIENCE_S = 300
 
 @dataclasses.dataclass
 class Gauge:
-    """It is held to `bound`, or else its last quarter to its second."""
+    """It is held to `bound`, or else the least of its last quarter to that of its second."""
 
     read: Callable[[], float]
     bound: float | None = None
@@ -36,7 +35,7 @@ class Gauge:
     def trend(self) -> tuple[float, float]:
         quarter = len(self.samples) // 4
         early, late = self.samples[quarter : 2 * quarter], self.samples[-quarter:]
-        return statistics.median(early), statistics.median(late)
+        return min(early), min(late)
 
     @property
     def holds(self) -> bool:
