@@ -196,6 +196,14 @@ async def test_a_new_worker_drains_the_backlog(fleet):
     assert len(fleet.pool.backlog.waiting) == 2
 
 
+async def test_a_burst_spreads_over_equal_workers_before_either_reports_it(fleet):
+    engines = [await fleet.add_worker(), await fleet.add_worker()]
+    for number in range(4):
+        fleet.ask([number] * 1500, str(number))
+    await until(lambda: sum(len(engine.started) for engine in engines) == 4)
+    assert [len(engine.started) for engine in engines] == [2, 2]
+
+
 async def test_only_one_sequence_waits_for_memory_inside_a_worker_and_small_ones_pass(fleet):
     engine = await fleet.add_worker()
     engine.reading.clear()

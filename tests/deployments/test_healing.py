@@ -112,15 +112,19 @@ def test_conversations_on_two_idle_workers_each_stay_with_their_cache(fleet):
         (node,) = fleet.client.request_stats(output.request_id)["nodes"]
         return node, output.usage.cached_tokens
 
-    # Sent at once, they spread over both workers.
-    histories = [[3 + number] * 1500 for number in range(12)]
-    with ThreadPoolExecutor(len(histories)) as pool:
-        homes = [node for node, _ in pool.map(ask, histories)]
-    assert set(homes) == {"left", "right"}
-    for _ in range(2):
-        for home, history in zip(homes, histories, strict=True):
-            known = len(history) - 2
-            assert ask(history) == (home, known)
+    # A burst would not do: how it spreads depends on the speeds that the workers measured.
+    conversations = []
+    for first, home, away in [(30, "left", "right"), (40, "right", "left")]:
+        with frozen([fleet.process(away, "worker-tiny")]):
+            fleet.wait_for("tiny", {home})
+            for token in range(first, first + 3):
+                history = [token] * 1500
+                assert ask(history) == (home, 0)
+                conversations.append((home, history))
+        fleet.wait_for("tiny", {"left", "right"})
+    for home, history in conversations * 3:
+        known = len(history) - 2
+        assert ask(history) == (home, known)
 
 
 def test_under_ray_a_reader_that_stalls_is_paused_and_loses_nothing(fleet):
