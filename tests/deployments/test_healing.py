@@ -31,8 +31,7 @@ def all_running_on_right(fleet, undisturbed):
     """Streams that are under way on "right", and must end as if nothing had happened."""
     streams = [stream.again() for stream in undisturbed]
     with ThreadPoolExecutor(len(streams)) as pool:
-        with frozen([fleet.process("left", "worker-tiny")]):
-            fleet.wait_for("tiny", {"right"})
+        with fleet.served_only_by("tiny", "right", freeze="left"):
             runs = [pool.submit(stream.run, fleet) for stream in streams]
             wait_until(lambda: all(stream.output for stream in streams))
         yield lambda: all(fleet.client.request_stats(s.request_id)["failovers"] for s in streams)
@@ -115,8 +114,7 @@ def test_conversations_on_two_idle_workers_each_stay_with_their_cache(fleet):
     # A burst would not do: how it spreads depends on the speeds that the workers measured.
     conversations = []
     for first, home, away in [(30, "left", "right"), (40, "right", "left")]:
-        with frozen([fleet.process(away, "worker-tiny")]):
-            fleet.wait_for("tiny", {home})
+        with fleet.served_only_by("tiny", home, freeze=away):
             for token in range(first, first + 3):
                 history = [token] * 1500
                 assert ask(history) == (home, 0)

@@ -110,8 +110,7 @@ def test_a_drained_node_fails_no_request_and_its_copies_can_be_deleted_and_pulle
     with ThreadPoolExecutor(2) as pool, contextlib.ExitStack() as aborts:
         for stream in endless:
             aborts.callback(fleet.client.abort, stream.request_id)
-        with frozen([fleet.process("left", "worker-tiny")]):
-            fleet.wait_for("tiny", {"right"})
+        with fleet.served_only_by("tiny", "right", freeze="left"):
             runs = [pool.submit(stream.run, fleet) for stream in endless]
             wait_until(lambda: all(stream.output for stream in endless))
         fleet.wait_for("tiny", {"left", "right"})

@@ -109,6 +109,13 @@ class Fleet:
     def wait_for(self, model, nodes):
         wait_until(lambda: self.serving(model) == set(nodes), timeout=200)
 
+    @contextlib.contextmanager
+    def served_only_by(self, model, node, *, freeze):
+        """Freezes the worker on the other node, and waits until the ingress has noticed."""
+        with frozen([self.process(freeze, f"worker-{model}")]):
+            self.wait_for(model, {node})
+            yield
+
     def is_idle(self, model=None):
         workers = self.workers(model).values() if model else self.status()["workers"]
         loads = [worker["load"] for worker in workers]
