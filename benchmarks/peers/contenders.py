@@ -20,9 +20,10 @@ from ray import serve
 
 from benchmarks.peers.calls import HOST, Endpoint
 from benchmarks.peers.preparation import ROOT, SMG_PYTHON
-from benchmarks.peers.processes import free_ports, running
+from benchmarks.peers.processes import running
 from tests.support.fleet import running_fleet
 from tests.support.ray_environment import loopback_environment
+from tests.support.waiting import free_port
 
 LAUNCH = ["-m", "benchmarks.peers.launch"]
 SCRIPTS = Path(sys.executable).parent
@@ -58,7 +59,7 @@ def _answers(port: int, path: str) -> bool:
 
 @contextlib.contextmanager
 def mlx_fleet(model: Model, log: Path, **settings: Any) -> Iterator[Endpoint]:
-    port, grpc_port = free_ports(2)
+    port, grpc_port = free_port(), free_port()
     config = yaml.safe_load((ROOT / "serve_config.yaml").read_text())
     config["http_options"].update(host=HOST, port=port)
     config["grpc_options"].update(port=grpc_port)
@@ -118,7 +119,7 @@ def two_nodes(model: Model, log: Path, **settings: Any) -> Iterator[Endpoint]:
 
 @contextlib.contextmanager
 def batch_generator(model: Model, log: Path) -> Iterator[Endpoint]:
-    (port,) = free_ports(1)
+    port = free_port()
     command = [sys.executable, *LAUNCH, "benchmarks.peers.bare", model.folder, port]
     with running(command, ready=partial(_listens, port), log=log):
         yield model.at(port, bare=True)
@@ -126,7 +127,7 @@ def batch_generator(model: Model, log: Path) -> Iterator[Endpoint]:
 
 @contextlib.contextmanager
 def mlx_lm_server(model: Model, log: Path, *, options: tuple[str, ...] = ()) -> Iterator[Endpoint]:
-    (port,) = free_ports(1)
+    port = free_port()
     command = [sys.executable, *LAUNCH, "mlx_lm", "server", "--model", model.folder]
     command += ["--host", HOST, "--port", port, *options]
     with running(command, ready=partial(_answers, port, "/health"), log=log):
@@ -135,7 +136,7 @@ def mlx_lm_server(model: Model, log: Path, *, options: tuple[str, ...] = ()) -> 
 
 @contextlib.contextmanager
 def smg(model: Model, log: Path) -> Iterator[Endpoint]:
-    port, worker_port, metrics_port = free_ports(3)
+    port, worker_port, metrics_port = free_port(), free_port(), free_port()
     worker = [SMG_PYTHON, *LAUNCH, "smg_grpc_servicer.mlx.server", "--model", model.folder]
     worker += ["--host", HOST, "--port", worker_port]
     gateway = [SCRIPTS / "smg", "launch", "--worker-urls", f"grpc://{HOST}:{worker_port}"]

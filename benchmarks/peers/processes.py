@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -11,18 +10,12 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.peers.calls import HOST, BenchmarkError
+from benchmarks.peers.calls import BenchmarkError
 from benchmarks.peers.memory import gauge_environment
 from benchmarks.peers.preparation import ROOT
 
 START_LIMIT_S = 300
 STOP_LIMIT_S = 10
-
-
-def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in held]
 
 
 @contextlib.contextmanager

@@ -1,8 +1,14 @@
 """Waiting on conditions instead of on the clock."""
 
 import asyncio
+import random
 import socket
 import time
+
+# Below those that Linux and macOS hand out by themselves, as to each of Ray's processes.
+PORTS = range(20_000, 30_000)
+KEPT_CLAIMS = 64
+_claims = []
 
 
 async def until(condition, timeout=30):
@@ -25,6 +31,19 @@ def wait_until(condition, timeout=60):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port that stays free until its server binds it, which can be a minute later."""
+    for port in random.SystemRandom().sample(PORTS, 100):
+        # The UDP port of the same number is a claim that other test processes see.
+        claim = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            claim.bind(("127.0.0.1", port))
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+        except OSError:
+            claim.close()
+            continue
+        _claims.append(claim)
+        if len(_claims) > KEPT_CLAIMS:
+            _claims.pop(0).close()
+        return port
+    raise OSError(f"no free port in {PORTS}")
