@@ -73,7 +73,7 @@ def p95_first_token_s(policy: str, *, conversations: int, seed: int = 0) -> floa
         # Every policy sees the same conversations.
         own = random.Random(f"{seed} {conversation} {turn}")
         prompt = history + (own.getrandbits(31),) * own.randrange(20, 600)
-        keys = prefix_keys(prompt, "")
+        keys = prefix_keys(prompt, "", "")
         candidates = [worker.candidate(now, keys, len(prompt)) for worker in workers]
         index = POLICIES[policy](candidates, len(waits))
         worker, chosen = workers[index], candidates[index]
@@ -83,7 +83,7 @@ def p95_first_token_s(policy: str, *, conversations: int, seed: int = 0) -> floa
         end = worker.prefill_free_at + OUTPUT_TOKENS / chosen.decode_tokens_per_s
         worker.ends.append(end)
         history = prompt + (0,) * OUTPUT_TOKENS
-        worker.remember(prefix_keys(history, "", keys))
+        worker.remember(prefix_keys(history, "", "", keys))
         if turn + 1 < TURNS:
             heapq.heappush(arrivals, (end + own.uniform(2, 20), conversation, turn + 1, history))
     return sorted(waits)[int(0.95 * len(waits))]

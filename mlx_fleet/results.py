@@ -29,6 +29,7 @@ class GenerationOptions(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]]
     tool_choice: str | Mapping[str, Any]
     chat_template_kwargs: Mapping[str, Any]
+    cache_salt: str
 
 
 @dataclass(frozen=True)

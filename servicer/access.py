@@ -18,6 +18,14 @@ class Identity:
     id: str = ""
     # The key's name, if it has one.
     name: str | None = None
+    # Callers with the same scope share cached prompts. It is empty for those without a key.
+    cache_scope: str = ""
+
+    def cache_salt(self, requested: str = "") -> str:
+        """The salt for every cache that a request uses. Its own `cache_salt` narrows the scope."""
+        if not (self.cache_scope or requested):
+            return ""
+        return digest(f"cache salt {self.cache_scope} {requested}")
 
     @property
     def queue(self) -> str:
@@ -37,6 +45,7 @@ class AccessRule:
     def __init__(self, config: FleetConfig) -> None:
         self._networks = config.trusted_networks
         self._keys = KeyRing(config)
+        self._shares_cache = config.shared_prefix_cache
 
     def admits(self, *, address: str | None, keys: Sequence[str]) -> bool:
         """Pass no address for one that cannot be believed."""
@@ -70,7 +79,11 @@ class AccessRule:
     def _accepted(self, keys: Sequence[str]) -> list[Identity]:
         # Only digests are compared, so the time taken reveals nothing of a key.
         names = self._keys.names()
-        return [Identity(d[:16], names[d] or None) for d in map(digest, keys) if d in names]
+        return [
+            Identity(own[:16], names[own] or None, cache_scope="" if self._shares_cache else own)
+            for own in map(digest, keys)
+            if own in names
+        ]
 
 
 def presented_keys(headers: Mapping[str, str]) -> list[str]:

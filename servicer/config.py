@@ -190,6 +190,7 @@ class ModelConfig(Section):
 class FleetConfig(Section):
     models: list[ModelConfig] = Field(min_length=1)
     enable_request_statistics: bool = False
+    shared_prefix_cache: bool = False
     api_keys: list[Key] = []
     api_keys_file: Text | None = None
     trusted_networks: list[IPvAnyNetwork] = []

@@ -76,7 +76,7 @@ class Service:
 
         request = self._requests[request_id] = Request(
             Trace(request_id, front, caller=caller.name),
-            queue=caller.queue,
+            caller=caller,
             backend=self.backend,
             observer=self.monitor,
             admit=self._admit,

@@ -84,7 +84,8 @@ class Failover:
 
     def _prompt_of(self, request: TokenRequest) -> SharedPrompt:
         if (prompt := self._prompts.get(request.prompt_id)) is None:
-            keys = prefix_keys(marked(request.prompt, request.images), self._pool.config.weights)
+            tokens = marked(request.prompt, request.images)
+            keys = prefix_keys(tokens, self._pool.config.weights, request.cache_salt)
             prompt = SharedPrompt(request.prompt_id, keys)
             if request.prompt_id:
                 self._prompts[request.prompt_id] = prompt

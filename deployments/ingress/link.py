@@ -181,7 +181,8 @@ class Link:
             response.cancel()
             if output:
                 tokens = marked(request.prompt + tuple(output), request.images)
-                keys = prefix_keys(tokens, self._assignment.config.weights, claim.prompt.keys)
+                weights = self._assignment.config.weights
+                keys = prefix_keys(tokens, weights, request.cache_salt, claim.prompt.keys)
                 self._ended.append((time.monotonic(), keys))
 
     async def flush_cache(self) -> int:

@@ -76,9 +76,7 @@ class Engine:
                 lambda: (
                     EncoderLoop(model, folders[0], node=node, grant=grants[0])
                     if model.encoder
-                    else Loop(
-                        model, folders, node=node, salt=config.weights, grants=grants, group=group
-                    )
+                    else Loop(model, folders, node=node, grants=grants, group=group)
                 )
             )
             await asyncio.wrap_future(thread.loaded)
@@ -178,8 +176,10 @@ class Engine:
             stack.callback(setattr, sequence, "over", True)
             has_supplier = donor or (self.stock and self.stock.disk)
             if self._fetcher and has_supplier and request.prompt_logprobs is None:
-                tokens = sequence.to_prefill
-                opening = Opening(tokens, prefix_keys(tokens, self._config.weights, keys))
+                tokens, salt = sequence.to_prefill, request.cache_salt
+                opening = Opening(
+                    tokens, prefix_keys(tokens, self._config.weights, salt, keys), salt
+                )
                 finding = asyncio.create_task(
                     self._fetcher.find(opening, sequence.reply_start, donor)
                 )
@@ -225,7 +225,8 @@ class Engine:
         def prepare() -> Prepared:
             prompt = marked(request.prompt, request.images)
             grammar = request.grammar and compile_grammar(self._grammar_tokenizer, request.grammar)
-            return prompt, prefix_keys(prompt, self._config.weights), grammar or None
+            keys = prefix_keys(prompt, self._config.weights, request.cache_salt)
+            return prompt, keys, grammar or None
 
         is_quick = not request.grammar and len(request.prompt) < INLINE_TOKENS
         return prepare() if is_quick else await asyncio.to_thread(prepare)

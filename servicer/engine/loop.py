@@ -28,8 +28,8 @@ from servicer.models.footprint import divide_grant, grant_for
 from servicer.models.layers import Part
 from servicer.protocol.backend import TokenRequest
 from servicer.protocol.errors import FleetError, UnavailableError
-from servicer.protocol.pieces import Piece
-from servicer.protocol.prefix_keys import CachedPrefixes, Tokens
+from servicer.protocol.pieces import Opening, Piece
+from servicer.protocol.prefix_keys import CachedPrefixes
 from servicer.protocol.ring import Ring
 from servicer.protocol.sampling import Sampling
 from servicer.text.catalog import ServedModel
@@ -61,7 +61,6 @@ class Loop:
         folders: list[Path],
         *,
         node: str,
-        salt: str,
         grants: tuple[int, ...],
         group: Group | None = None,
     ) -> None:
@@ -98,7 +97,7 @@ class Loop:
         speculates = config.speculation and self.traits.verifies
         speculator = Speculator(has_draft_model=bool(config.draft_model)) if speculates else None
         self.scheduler = Scheduler(
-            self.traits, limits, pace, node=node, salt=salt, speculator=speculator
+            self.traits, limits, pace, node=node, weights=config.weights, speculator=speculator
         )
         self._warm_up(model.name)
 
@@ -147,9 +146,11 @@ class Loop:
             self._listed, self._listed_at = CachedPrefixes(index.version, index.keys()), now
         return self._listed
 
-    def export(self, tokens: Tokens, start: int, end: int) -> Piece | None:
+    def export(self, opening: Opening, start: int, end: int) -> Piece | None:
         """A piece of the state of all these tokens, if that is in memory."""
-        if (source := self.scheduler.find(tokens)).length < len(tokens):
+        if (source := self.scheduler.find(opening.tokens, opening.cache_salt)).length < len(
+            opening
+        ):
             return None
         started = time.monotonic()
         try:

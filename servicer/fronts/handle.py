@@ -51,6 +51,7 @@ class HandleRequest(SamplingFields):
     tools: list[Any] | None = None
     tool_choice: str | dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    cache_salt: str | None = None
 
 
 class EncoderRequest(BaseModel):
@@ -79,7 +80,7 @@ async def stream(
         model = await service.model(asked.model)
         names = {field.name for field in dataclasses.fields(Options)}
         options = Options(asked.given(), **asked.model_dump(include=names, exclude_none=True))
-        prompt = await _prompt(asked, model)
+        prompt = await _prompt(asked, model, request.caller.cache_salt(options.cache_salt))
         request.start(Call(model, [prompt], options))
         ignored = describe_ignored(prompt.ignored)
         async for delta in request:
@@ -154,7 +155,7 @@ def _parse(kind: type[Asked], fields: Mapping[str, Any]) -> Asked:
         raise InvalidRequestError(describe(error)[:1000]) from None
 
 
-async def _prompt(asked: HandleRequest, model: ServedModel) -> Prompt:
+async def _prompt(asked: HandleRequest, model: ServedModel, cache_salt: str) -> Prompt:
     stop = [asked.stop] if isinstance(asked.stop, str) else asked.stop or []
     chat = {name: value for name in CHAT_FIELDS if (value := getattr(asked, name)) is not None}
     constraint = sole(
@@ -165,12 +166,16 @@ async def _prompt(asked: HandleRequest, model: ServedModel) -> Prompt:
         ]
     )
     if asked.messages is not None and asked.prompt is None:
-        return await chat_prompt(model, asked.messages, stop=stop, constraint=constraint, **chat)
+        return await chat_prompt(
+            model, asked.messages, stop=stop, constraint=constraint, cache_salt=cache_salt, **chat
+        )
     if asked.prompt is None or asked.messages is not None:
         raise InvalidRequestError("Give either prompt or messages.", "prompt")
     for name in chat:
         raise InvalidRequestError(f"{name} needs messages, not a plain prompt.", name)
-    return await text_prompt(model, asked.prompt, stop=stop, constraint=constraint)
+    return await text_prompt(
+        model, asked.prompt, stop=stop, constraint=constraint, cache_salt=cache_salt
+    )
 
 
 def _reply(request: Request, delta: Delta) -> Reply:

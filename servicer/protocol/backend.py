@@ -49,6 +49,8 @@ class TokenRequest:
     resumed: tuple[int, ...] = ()
     # Who asks, for fair queueing.
     caller: str = ""
+    # Requests reuse each other's cached prefixes only if this is equal.
+    cache_salt: str = ""
     # Set where several choices share the prompt and grammar, so that those are handled once.
     prompt_id: str = ""
     # Which weights the tokens are for, as a name can pass to others while a request runs.

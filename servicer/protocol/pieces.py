@@ -15,12 +15,13 @@ class Opening:
 
     tokens: Tokens
     keys: list[int]
+    cache_salt: str
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def cut(self, length: int) -> "Opening":
-        return Opening(self.tokens[:length], self.keys[: length // BLOCK_TOKENS])
+        return Opening(self.tokens[:length], self.keys[: length // BLOCK_TOKENS], self.cache_salt)
 
 
 @dataclass(frozen=True, slots=True)

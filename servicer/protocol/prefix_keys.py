@@ -20,14 +20,18 @@ class CachedPrefixes:
     keys: frozenset[int] = frozenset()
 
 
-def prefix_keys(tokens: Sequence[int] | Tokens, salt: str, known: Sequence[int] = ()) -> list[int]:
-    """A key for each whole block, of that block and all before it. `known` are the first ones.
+def prefix_keys(
+    tokens: Sequence[int] | Tokens, weights: str, cache_salt: str, known: Sequence[int] = ()
+) -> list[int]:
+    """Hash each whole block together with all before it. `known` are the first keys.
 
-    The salt stands for all else that shapes the model's state.
+    Keys are equal only for the same weights and cache salt. They are stored in the disk cache,
+    so the hash is a part of its format.
     """
+    seed = f"{weights}\0{cache_salt}" if cache_salt else weights
     keys = list(known[: len(tokens) // BLOCK_TOKENS])
     rest = np.asarray(tokens[len(keys) * BLOCK_TOKENS :], "<i4")
-    previous = keys[-1].to_bytes(8) if keys else salt.encode()
+    previous = keys[-1].to_bytes(8) if keys else seed.encode()
     for block in rest[: len(rest) // BLOCK_TOKENS * BLOCK_TOKENS].reshape(-1, BLOCK_TOKENS):
         previous = hashlib.blake2b(previous + block.tobytes(), digest_size=8).digest()
         keys.append(int.from_bytes(previous))

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self
 
+from servicer.access import Identity
 from servicer.protocol import limits
 from servicer.protocol.backend import Backend, TokenRequest
 from servicer.protocol.errors import AbortedError, FleetError, InternalError, UnavailableError
@@ -36,14 +37,14 @@ class Request:
         self,
         trace: Trace,
         *,
-        queue: str,
+        caller: Identity,
         backend: Backend,
         observer: Observer,
         admit: Callable[[Call], None],
         on_close: Callable[[], None],
     ) -> None:
         self.trace = trace
-        self._queue = queue
+        self.caller = caller
         self._backend = backend
         self._observer = observer
         self._admit = admit
@@ -72,7 +73,7 @@ class Request:
     def start(self, call: Call) -> None:
         """Validate the call and begin to generate."""
         self.trace.model = call.model.name
-        requests = token_requests(call, self._queue)
+        requests = token_requests(call, self.caller)
         self._admit(call)
         for index, request in enumerate(requests):
             trace = ChoiceTrace(index, index // call.n, len(request.prompt))

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from servicer.access import Identity
 from servicer.config import SamplingDefaults, describe
 from servicer.protocol import limits
 from servicer.protocol.backend import TokenRequest
@@ -19,12 +20,12 @@ from servicer.text.catalog import ServedModel
 MAX_LOGIT_BIAS = 100
 
 
-def token_requests(call: Call, caller: str) -> list[TokenRequest]:
+def token_requests(call: Call, caller: Identity) -> list[TokenRequest]:
     """One request for each choice, in the order of their indexes."""
     model, options = call.model, call.options
     if model.encoder:
         batch = TokenRequest(
-            new_request_id(), model.name, (), 0, caller=caller, weights=model.config.weights
+            new_request_id(), model.name, (), 0, caller=caller.queue, weights=model.config.weights
         )
         return [
             dataclasses.replace(batch, prompt=tuple(p.tokens), inputs=p.inputs)
@@ -46,6 +47,7 @@ def token_requests(call: Call, caller: str) -> list[TokenRequest]:
             )
 
     requests, request_id = [], new_request_id()
+    cache_salt = caller.cache_salt(options.cache_salt)
     for prompt in call.prompts:
         for name in ("ignore_eos", "min_tokens") if prompt.grammar else ():
             if getattr(options, name):
@@ -71,7 +73,8 @@ def token_requests(call: Call, caller: str) -> list[TokenRequest]:
                 prompt_logprobs=options.prompt_logprobs,
                 grammar=prompt.grammar,
                 boundaries=tuple(prompt.boundaries),
-                caller=caller,
+                caller=caller.queue,
+                cache_salt=cache_salt,
                 prompt_id=prompt_id,
                 weights=model.config.weights,
                 images=tuple(prompt.images),

@@ -18,13 +18,13 @@ _MISTAKES = ("Unsatisfiable", "Invalid type", "Pointer")
 
 
 async def enforceable_answer(
-    constraint: Constraint | None, ignored: list[Ignored]
+    constraint: Constraint | None, ignored: list[Ignored], cache_salt: str
 ) -> Constraint | None:
     if not isinstance(constraint, Schema):
         return constraint
     param = constraint.param
     spelt = await asyncio.to_thread(_as_json, [expect(constraint.schema, dict, param)], param)
-    (fitted,) = await fit_schemas(spelt, param)
+    (fitted,) = await fit_schemas(spelt, param, cache_salt)
     for out in fitted.unenforced:
         if out.reason.startswith(_MISTAKES):
             raise InvalidRequestError(f"{param} is wrong: {_describe(out)}.", param)
@@ -34,7 +34,9 @@ async def enforceable_answer(
     return replace(constraint, schema=fitted.schema)
 
 
-async def enforceable_arguments(tools: Toolset, ignored: list[Ignored]) -> dict[str, Json]:
+async def enforceable_arguments(
+    tools: Toolset, ignored: list[Ignored], cache_salt: str
+) -> dict[str, Json]:
     """The schema of each tool that may be called. Its mistakes are seldom the user's to mend."""
     schemas = {name: schema for name, schema in tools.parameters.items() if name in tools.allowed}
     if not schemas:
@@ -42,7 +44,7 @@ async def enforceable_arguments(tools: Toolset, ignored: list[Ignored]) -> dict[
     spelt = await asyncio.to_thread(
         lambda: _as_json([*map(as_arguments, schemas.values())], "tools")
     )
-    for name, fitted in zip(schemas, await fit_schemas(spelt, "tools"), strict=True):
+    for name, fitted in zip(schemas, await fit_schemas(spelt, "tools", cache_salt), strict=True):
         for out in fitted.unenforced:
             if name in tools.strict:
                 raise _refusal(f"The strict tool {name!r:.80}", out, "tools")

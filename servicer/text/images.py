@@ -40,7 +40,7 @@ _remembered = LRUCache[tuple[object, ...], ReadImage](
 
 
 async def read_images(
-    model: ServedModel, given: Sequence[Picture], ignored: list[Ignored]
+    model: ServedModel, given: Sequence[Picture], ignored: list[Ignored], cache_salt: str
 ) -> list[ReadImage]:
     limits.require_at_most(len(given), limits.IMAGES, "images", "messages")
     images, total = [], 0
@@ -53,7 +53,9 @@ async def read_images(
         total += len(data)
         limits.require_at_most(total, limits.ALL_IMAGES_BYTES, "bytes of images", picture.place)
         digest = (await asyncio.to_thread(hashlib.sha256, data)).digest()
-        if (image := _remembered.get(key := (model.optics, digest, picture.is_small))) is None:
+        if (
+            image := _remembered.get(key := (model.optics, cache_salt, digest, picture.is_small))
+        ) is None:
             image = _remembered[key] = await asyncio.get_running_loop().run_in_executor(
                 _threads, _read, model.optics, picture, data
             )

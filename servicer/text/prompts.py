@@ -61,11 +61,12 @@ async def text_prompt(
     suffix: str = "",
     stop: Sequence[str] = (),
     constraint: Constraint | None = None,
+    cache_salt: str = "",
 ) -> Prompt:
     """A prompt to continue as it stands. Its output is text with no markup read from it."""
     stops = _read_stop(stop)
     ignored: list[Ignored] = []
-    enforced = await enforceable_answer(constraint, ignored)
+    enforced = await enforceable_answer(constraint, ignored, cache_salt)
 
     def prepare() -> Prompt:
         ends = frozenset[int]()
@@ -82,7 +83,7 @@ async def text_prompt(
 
     prepared = await asyncio.to_thread(prepare)
     if enforced and prepared.grammar:
-        await check_grammar(model, prepared.grammar, enforced.param)
+        await check_grammar(model, prepared.grammar, enforced.param, cache_salt)
     return prepared
 
 
@@ -100,6 +101,7 @@ async def chat_prompt(
     add_generation_prompt: bool = True,
     continue_final_message: bool = False,
     stream_calls: bool = False,
+    cache_salt: str = "",
 ) -> Prompt:
     """The prompt for a reply to `messages`. Messages and tools have OpenAI's chat form."""
     stops = _read_stop(stop)
@@ -136,11 +138,11 @@ async def chat_prompt(
         )
 
     prompt, markup, reply = await _with_chat(
-        model, messages, prepare, ignored, has_tools=bool(tools)
+        model, messages, prepare, ignored, cache_salt, has_tools=bool(tools)
     )
     grammar = None
     if constraint or reply.tools.required or reply.tools.strict:
-        grammar = await _grammar(model, replace(reply, constraint=constraint), ignored)
+        grammar = await _grammar(model, replace(reply, constraint=constraint), ignored, cache_salt)
         starts = {syntax.start for syntax in reply.syntaxes}
         markup = replace(
             markup,
@@ -161,6 +163,7 @@ async def count_chat_tokens(
     thinking: Thinking = UNSAID,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     continue_final_message: bool = False,
+    cache_salt: str = "",
 ) -> tuple[int, list[Ignored]]:
     """The length of the prompt that `chat_prompt` makes, even if the model cannot hold it."""
     ignored: list[Ignored] = []
@@ -182,7 +185,9 @@ async def count_chat_tokens(
                 return estimate + of_images
         return len(prompter.template.encode(rendered)) + of_images
 
-    return await _with_chat(model, messages, count, ignored, has_tools=bool(tools)), ignored
+    return await _with_chat(
+        model, messages, count, ignored, cache_salt, has_tools=bool(tools)
+    ), ignored
 
 
 async def _with_chat(
@@ -190,6 +195,7 @@ async def _with_chat(
     given: list[Json],
     use: Callable[[Chat, list[ReadImage]], T],
     ignored: list[Ignored],
+    cache_salt: str,
     *,
     has_tools: bool,
 ) -> T:
@@ -203,23 +209,27 @@ async def _with_chat(
     if result is not None:
         return result
     assert model.optics
-    images = await read_images(model, pictures, ignored)
+    images = await read_images(model, pictures, ignored, cache_salt)
     texts, placeholder = [image.spelling.text for image in images], model.optics.family.placeholder
     chat = Chat(messages, images=texts, image_placeholder=placeholder)
     return await asyncio.to_thread(use, chat, images)
 
 
-async def _grammar(model: ServedModel, reply: ReplyRules, ignored: list[Ignored]) -> str:
+async def _grammar(
+    model: ServedModel, reply: ReplyRules, ignored: list[Ignored], cache_salt: str
+) -> str:
     if isinstance(regex := reply.constraint, Regex):
         # Behind a thought, one that matches nothing would show only in the middle of the reply.
-        await check_grammar(model, await asyncio.to_thread(text_grammar, model, regex), regex.param)
+        alone = await asyncio.to_thread(text_grammar, model, regex)
+        await check_grammar(model, alone, regex.param, cache_salt)
     reply = replace(
         reply,
-        arguments=await enforceable_arguments(reply.tools, ignored),
-        constraint=await enforceable_answer(reply.constraint, ignored),
+        arguments=await enforceable_arguments(reply.tools, ignored, cache_salt),
+        constraint=await enforceable_answer(reply.constraint, ignored, cache_salt),
     )
     grammar = await asyncio.to_thread(reply_grammar, model, reply, ignored)
-    await check_grammar(model, grammar, reply.constraint.param if reply.constraint else "tools")
+    param = reply.constraint.param if reply.constraint else "tools"
+    await check_grammar(model, grammar, param, cache_salt)
     return grammar
 
 

@@ -39,7 +39,8 @@ _PROGRAM = (
 )
 _CRASHES = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT, -signal.SIGILL)
 
-# Each answer as JSON, by the digest of its question.
+# Each answer as JSON, by the digest of its question and the cache salt. Without the salt, a quick
+# reply would tell a caller that another had sent the same schema.
 _answers = LRUCache[bytes, str](REMEMBERED_BYTES, getsizeof=lambda answer: len(answer) + 256)
 _answers_lock = threading.Lock()
 # Slow schemas wait for each other, and leave the shared threads to other requests.
@@ -59,7 +60,7 @@ class Fitted:
     unenforced: list[Unenforced]
 
 
-async def fit_schemas(schemas: Sequence[str], param: str) -> list[Fitted]:
+async def fit_schemas(schemas: Sequence[str], param: str, cache_salt: str) -> list[Fitted]:
     """Each schema, given as JSON, without what a grammar cannot enforce."""
 
     def fit(unknown: list[str], deadline: float) -> Any:
@@ -68,11 +69,11 @@ async def fit_schemas(schemas: Sequence[str], param: str) -> list[Fitted]:
     def read(schema: Json, out: list[Any]) -> Fitted:
         return Fitted(schema, [Unenforced(key, pointer(path), why) for path, key, why in out])
 
-    answers = await _remembered("schema", schemas, fit)
+    answers = await _remembered(f"schema {cache_salt}", schemas, fit)
     return await asyncio.to_thread(lambda: [read(*json.loads(answer)) for answer in answers])
 
 
-async def check_grammar(model: ServedModel, grammar: str, param: str) -> None:
+async def check_grammar(model: ServedModel, grammar: str, param: str, cache_salt: str) -> None:
     """Raise unless the grammar compiles within the limits, and allows some answer."""
 
     def find_fault(unknown: list[str], deadline: float) -> list[str]:
@@ -83,7 +84,7 @@ async def check_grammar(model: ServedModel, grammar: str, param: str) -> None:
         fault = matcher.get_error()[:500]
         return ["no text matches it." if fault.startswith("NoExtension") else fault]
 
-    (answer,) = await _remembered(str(model.facts.folder), [grammar], find_fault)
+    (answer,) = await _remembered(f"{model.facts.folder} {cache_salt}", [grammar], find_fault)
     if fault := json.loads(answer):
         raise InvalidRequestError(f"{param} does not compile: {fault}", param)
 

@@ -154,9 +154,9 @@ async def test_a_long_prompt_is_hashed_and_sent_once_and_takes_one_row_until_it_
 ):
     hashed = []
 
-    def counting(tokens, salt, known=()):
+    def counting(tokens, weights, salt, known=()):
         hashed.append(len(tokens) - 16 * len(known))
-        return prefix_keys(tokens, salt, known)
+        return prefix_keys(tokens, weights, salt, known)
 
     monkeypatch.setattr(failover, "prefix_keys", counting)
     monkeypatch.setattr(link, "prefix_keys", counting)
@@ -218,7 +218,7 @@ async def test_only_one_sequence_waits_for_memory_inside_a_worker_and_small_ones
 @pytest.mark.parametrize("holder", [0, 1])
 async def test_a_prompt_goes_to_the_busier_worker_that_reports_its_prefix(fleet, holder):
     engines, prompt = [await fleet.add_worker(), await fleet.add_worker()], tuple(range(3000))
-    engines[holder].cached = CachedPrefixes(1, frozenset(prefix_keys(prompt, CONFIG.weights)))
+    engines[holder].cached = CachedPrefixes(1, frozenset(prefix_keys(prompt, CONFIG.weights, "")))
     await until(lambda: fleet.pool.serving[holder]._cached.version)
     for number in range(3):
         fleet.ask(prompt[: 1000 * (number + 1)], str(number))
@@ -226,11 +226,17 @@ async def test_a_prompt_goes_to_the_busier_worker_that_reports_its_prefix(fleet,
     assert len(engines[holder].started) == 3
 
 
-@pytest.mark.parametrize(("cached", "donor"), [(1000, "0"), (200, None)])
-async def test_a_worker_is_told_of_another_that_has_much_more_of_the_prompt(fleet, cached, donor):
+@pytest.mark.parametrize(
+    ("cached", "salt", "donor"), [(1000, "ann", "0"), (200, "ann", None), (1000, "bob", None)]
+)
+async def test_a_worker_is_told_of_another_that_has_much_more_of_the_prompt(
+    fleet, cached, salt, donor
+):
     first, prompt = await fleet.add_worker(), [5] * 1000
-    first.cached = CachedPrefixes(1, frozenset(prefix_keys(prompt[:cached], CONFIG.weights)))
+    first.cached = CachedPrefixes(1, frozenset(prefix_keys(prompt[:cached], CONFIG.weights, salt)))
     first.load = dataclasses.replace(LOAD, max_sequence_tokens=1000)
     await until(lambda: fleet.pool.serving[0].room == 1000)
-    await finish(await fleet.add_worker(), fleet.ask(prompt, "too long for the first"))
+    await finish(
+        await fleet.add_worker(), fleet.ask(prompt, "too long for the first", cache_salt="ann")
+    )
     assert fleet.donors == [("1", donor)]

@@ -34,10 +34,13 @@ def test_a_slower_worker_gets_less_but_not_nothing():
 
 
 def test_whole_blocks_match_in_what_is_stored_and_in_what_is_expected():
-    first, second = prefix_keys(range(64), ""), prefix_keys([*range(40), *range(100, 132)], "")
+    first, second = (
+        prefix_keys(range(64), "", ""),
+        prefix_keys([*range(40), *range(100, 132)], "", ""),
+    )
     assert cached_tokens(second, set(first), ()) == cached_tokens(second, (), [[9], first]) == 32
     assert cached_tokens(first, {first[2]}, [second]) == 48
-    assert prefix_keys(range(70), "", known=second[:2]) == first
+    assert prefix_keys(range(70), "", "", known=second[:2]) == first
 
 
 def test_with_64_mixed_workers_the_first_token_comes_sooner_than_with_simple_policies():

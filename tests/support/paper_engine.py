@@ -174,7 +174,7 @@ class PaperEngine:
 
     def __init__(self, traits=PLAIN, *, budget=10**6, cache=None, rows=32, speculator=None):
         self.limits = Limits(budget, budget if cache is None else cache, rows, 10**6, 0.5)
-        options = {"node": "paper", "salt": SALT, "speculator": speculator}
+        options = {"node": "paper", "weights": SALT, "speculator": speculator}
         self.scheduler = Scheduler(traits, self.limits, PrefillPace(200), **options)
         self.executor = PaperExecutor(traits)
         self.steps = []
@@ -185,7 +185,7 @@ class PaperEngine:
         name = request_id or str(self._added)
         request = TokenRequest(name, "paper", tuple(prompt), max_tokens, **fields)
         answer = Answer()
-        tokens, keys = np.array(prompt, np.int32), prefix_keys(prompt, SALT)
+        tokens, keys = np.array(prompt, np.int32), prefix_keys(prompt, SALT, request.cache_salt)
         answer.sequence = Sequence(request, tokens, keys, answer, arrived=self._added)
         self.scheduler.add(answer.sequence)
         return answer

@@ -38,6 +38,8 @@ class Node:
     overtaken: bool = False
     # Conversations part here, or a system prompt ends.
     branch_point: bool = False
+    # Set on a root.
+    cache_salt: str = ""
 
     @property
     def end(self) -> int:
@@ -49,18 +51,21 @@ class Node:
 
 
 class PrefixIndex:
-    """It holds no state itself: each change is passed to `move`, for the executor."""
+    """A radix tree for each cache salt, with one eviction order over all of them.
 
-    def __init__(self, traits: Traits, salt: str, move: Callable[[Move], None]) -> None:
+    It holds no state itself: each change is passed to `move`, for the executor.
+    """
+
+    def __init__(self, traits: Traits, weights: str, move: Callable[[Move], None]) -> None:
         self.nbytes = 0
         # Changes whenever the content does.
         self.version = 0
         # Hears of each opening at which a conversation is likely to go on.
         self.on_stored: Callable[[Opening], None] = lambda opening: None
         self._traits = traits
-        self._salt = salt
+        self._weights = weights
         self._move = move
-        self._root = Node(None, 0, np.zeros(0, np.int32), [], span=0)
+        self._roots: dict[str, Node] = {}
         self._nodes: dict[Node, None] = {}
         self._states = itertools.count(1)
         self._clock = itertools.count(1)
@@ -68,20 +73,20 @@ class PrefixIndex:
     def new_state(self) -> int:
         return next(self._states)
 
-    def find(self, tokens: Tokens) -> Source:
+    def find(self, tokens: Tokens, cache_salt: str) -> Source:
         """The longest opening of `tokens` that can be restored."""
         spans: list[int] = []
         length, count, checkpoint = 0, 0, None
-        for node, reached in self._walk(tokens):
+        for node, reached in self._walk(tokens, cache_salt):
             spans.append(node.span)
             if self._traits.rewindable or (node.checkpoint is not None and reached == node.end):
                 length, count, checkpoint = reached, len(spans), node.checkpoint
         return Source(length, tuple(spans[:count]), checkpoint=checkpoint)
 
-    def touch(self, tokens: Tokens) -> int:
+    def touch(self, tokens: Tokens, cache_salt: str) -> int:
         """Count as a use, and say how far the tree agrees with `tokens`, restorable or not."""
         now, reached = next(self._clock), 0
-        for node, reached in self._walk(tokens):  # noqa: B007
+        for node, reached in self._walk(tokens, cache_salt):  # noqa: B007
             node.used = now
         return reached
 
@@ -99,11 +104,14 @@ class PrefixIndex:
 
     def insert(self, sequence: Sequence, length: int) -> None:
         """Store what is new in the first `length` tokens, and take the sequence's checkpoints."""
-        tokens = sequence.tokens()[:length]
-        keys = prefix_keys(tokens, self._salt, sequence.keys)
+        if not length:
+            return
+        tokens, cache_salt = sequence.tokens()[:length], sequence.request.cache_salt
+        keys = prefix_keys(tokens, self._weights, cache_salt, sequence.keys)
         cuts = sorted({*sequence.checkpoints, length})
         reply_start, now = sequence.reply_start, next(self._clock)
-        node = self._root
+        root = Node(None, 0, np.zeros(0, np.int32), [], span=0, cache_salt=cache_salt)
+        node = self._roots.setdefault(cache_salt, root)
         while node.end < length:
             start = node.end
             stop = next(cut for cut in cuts if cut > start)
@@ -130,7 +138,7 @@ class PrefixIndex:
         self.version += 1
         for cut in cuts:
             if cut in (sequence.system_end, reply_start, length):
-                self.on_stored(Opening(tokens, keys).cut(cut))
+                self.on_stored(Opening(tokens, keys, cache_salt).cut(cut))
 
     def shrink(self, limit_bytes: int) -> None:
         """Dead branches and overtaken checkpoints go first, and then the least recently used."""
@@ -154,14 +162,14 @@ class PrefixIndex:
             self._set_checkpoint(node, None)
             self._move(Forget(node.span))
         self._nodes.clear()
-        self._root.children.clear()
+        self._roots.clear()
         self.nbytes = 0
         self.version += 1
 
-    def _walk(self, tokens: Tokens) -> Iterator[tuple[Node, int]]:
+    def _walk(self, tokens: Tokens, cache_salt: str) -> Iterator[tuple[Node, int]]:
         """Each node on the way, and how many of the tokens agree up to its end."""
-        node, reached = self._root, 0
-        while reached == node.end < len(tokens):
+        node, reached = self._roots.get(cache_salt), 0
+        while node and reached == node.end < len(tokens):
             if (child := node.children.get(int(tokens[reached]))) is None:
                 return
             node = child
@@ -216,4 +224,6 @@ class PrefixIndex:
             del self._nodes[node], node.parent.children[int(node.tokens[0])]
             node = node.parent
             if self._traits.rewindable or node.children or node.checkpoint is not None:
-                return
+                break
+        if node.parent is None and not node.children:
+            del self._roots[node.cache_salt]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from servicer.engine.scheduling.budget import GROWTH_TOKENS, Traits
 from servicer.engine.scheduling.prefix_index import PrefixIndex
-from servicer.engine.scheduling.sequence import Sequence, common_prefix, for_client
+from servicer.engine.scheduling.sequence import Sequence, for_client
 from servicer.engine.scheduling.speculation import MAX_DRAFT_TOKENS, Speculator
 from servicer.engine.scheduling.speed import MIN_CHUNK_TOKENS, ChunkSizer, DecodeSpeed, PrefillPace
 from servicer.engine.scheduling.step import (
@@ -78,7 +78,7 @@ class Scheduler:
         pace: PrefillPace,
         *,
         node: str,
-        salt: str,
+        weights: str,
         speculator: Speculator | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -86,7 +86,7 @@ class Scheduler:
         self.prefilling: list[Sequence] = []
         self.running: list[Sequence] = []
         self._moves: list[Move] = []
-        self.index = PrefixIndex(traits, salt, self._moves.append)
+        self.index = PrefixIndex(traits, weights, self._moves.append)
         self.pace, self.speed = pace, DecodeSpeed()
         self._traits, self._limits, self._node, self._clock = traits, limits, node, clock
         self._max_length = traits.cost.longest_sequence(limits.budget_bytes, limits.context_length)
@@ -196,11 +196,13 @@ class Scheduler:
             self.index.clear()
             self._drop_checkpoints(self.started)
 
-    def find(self, tokens: Tokens) -> Source:
+    def find(self, tokens: Tokens, cache_salt: str) -> Source:
         """The most of these tokens that is computed, for someone outside."""
         if self._traits.decoding == "padded":  # reading from a padded block copies the whole row
-            return self.index.find(tokens)
-        return self._find(tokens, lambda other: common_prefix(tokens, other.tokens()))
+            return self.index.find(tokens, cache_salt)
+        return self._find(
+            tokens, cache_salt, lambda other: other.reusable_length(tokens, cache_salt)
+        )
 
     def flush_cache(self) -> int:
         for sequence in [sequence for sequence in self.started if sequence.over]:
@@ -390,10 +392,12 @@ class Scheduler:
         """The most of its opening that is computed, in the index or in a started sequence."""
         if sequence.owes_prompt_logprobs:
             return Source()
-        return self._find(sequence.to_prefill, sequence.shared_with)
+        return self._find(sequence.to_prefill, sequence.request.cache_salt, sequence.shared_with)
 
-    def _find(self, tokens: Tokens, shared_with: Callable[[Sequence], int]) -> Source:
-        best = self.index.find(tokens)
+    def _find(
+        self, tokens: Tokens, cache_salt: str, shared_with: Callable[[Sequence], int]
+    ) -> Source:
+        best = self.index.find(tokens, cache_salt)
         for other in self.started:
             length = min(shared_with(other), other.computed)
             if not self._traits.rewindable:
@@ -424,9 +428,8 @@ class Scheduler:
         if not self._reserve(sequence):
             return False
         source = self._best_source(sequence)
-        branch = max(
-            [self.index.touch(sequence.to_prefill), *map(sequence.shared_with, self.started)]
-        )
+        in_index = self.index.touch(sequence.to_prefill, sequence.request.cache_salt)
+        branch = max([in_index, *map(sequence.shared_with, self.started)])
         wanted = len(sequence.prompt) + sequence.request.max_tokens
         self._moves.append(Start(sequence.id, source, min(sequence.capacity, wanted)))
         self.waiting.remove(sequence)

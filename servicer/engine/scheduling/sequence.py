@@ -96,8 +96,12 @@ class Sequence:
     def shared_with(self, other: "Sequence") -> int:
         """How many of the tokens to prefill the other had too, when this was first asked."""
         if other.id not in self._shared:
-            self._shared[other.id] = common_prefix(self.to_prefill, other.tokens())
+            self._shared[other.id] = other.reusable_length(self.to_prefill, self.request.cache_salt)
         return self._shared[other.id]
+
+    def reusable_length(self, tokens: Tokens, cache_salt: str) -> int:
+        """The length of the prefix that a request with these tokens and salt may copy from it."""
+        return common_prefix(tokens, self.tokens()) if cache_salt == self.request.cache_salt else 0
 
     @property
     def length(self) -> int:

@@ -65,9 +65,11 @@ class Stock:
         return self._listed
 
     async def reach(self, opening: Opening) -> int:
-        finding = self._on_loop(lambda loop: loop.scheduler.find(opening.tokens).length)
+        finding = self._on_loop(
+            lambda loop: loop.scheduler.find(opening.tokens, opening.cache_salt)
+        )
         on_disk = await self.disk.reach(opening) if self.disk else 0
-        return max(await finding, on_disk)
+        return max((await finding).length, on_disk)
 
     async def read(self, opening: Opening, place: int) -> Piece | None:
         piece = await self._export(opening, place, min(place + self.piece_tokens, len(opening)))
@@ -98,7 +100,7 @@ class Stock:
                     await (self._writer or asyncio.sleep(0))
 
     async def _export(self, opening: Opening, start: int, end: int) -> Piece | None:
-        return await self._on_loop(lambda loop: loop.export(opening.tokens, start, end))
+        return await self._on_loop(lambda loop: loop.export(opening, start, end))
 
     def _on_loop(self, function: Callable[[Loop], Result]) -> asyncio.Future[Result]:
         """An encoder has no states, and so no stock."""

@@ -13,11 +13,15 @@ class Caller:
 
     def __init__(self, context: Any) -> None:
         self._context = context
-        self._metadata = dict[str, str](context.invocation_metadata() or ())
+        self._metadata: dict[str, str] = dict(context.invocation_metadata() or ())
 
     @property
     def model(self) -> str | None:
         return self._metadata.get("model")
+
+    @property
+    def cache_salt(self) -> str:
+        return self._metadata.get("cache-salt", "")
 
     @property
     def keys(self) -> list[str]:

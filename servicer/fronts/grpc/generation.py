@@ -1,6 +1,7 @@
 """MlxEngine.Generate: from the wire to a call, and from deltas to the wire."""
 
 from collections.abc import AsyncGenerator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from servicer.text.prompts import Prompt, text_prompt
 async def generate(service: Service, message: Any, caller: Caller) -> AsyncGenerator[Any, None]:
     with caller.open(service, message.request_id) as request:
         model = await service.model(caller.model)
-        options = read_options(message.sampling_params)
+        options = replace(read_options(message.sampling_params), cache_salt=caller.cache_salt)
         request.start(Call(model, [await _read_prompt(message, model)], options))
         (trace,) = request.trace.choices
         tokens: list[int] = []

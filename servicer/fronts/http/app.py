@@ -13,7 +13,7 @@ from servicer.fronts.http.dialects import chat, completions, messages, responses
 from servicer.fronts.http.dialects.responses_store import ResponseStore
 from servicer.fronts.http.encoding import ignored_header, json_response
 from servicer.fronts.http.errors import MethodNotAllowedError, error_response
-from servicer.fronts.http.exchange import Endpoint
+from servicer.fronts.http.exchange import Arrival, Endpoint
 from servicer.fronts.http.middleware import AccessGuard, Cors, RequestIds
 from servicer.protocol.errors import FleetError, InvalidRequestError, NotFoundError
 from servicer.service import Service
@@ -45,7 +45,8 @@ def build_http_app(service: Service, *, request_id_header: bool = True) -> FastA
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
         service.catalog.require_model(body := await read_json(request, service.body_bytes))
-        count, ignored = await messages.count_tokens(service, body)
+        arrival = Arrival(body, request.state.request_id, request.state.caller)
+        count, ignored = await messages.count_tokens(service, arrival)
         return json_response({"input_tokens": count}, headers=ignored_header(ignored))
 
     @app.api_route("/health", methods=["GET", "HEAD"])

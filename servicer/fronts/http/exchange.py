@@ -12,6 +12,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from servicer.access import Identity
 from servicer.fronts.http.body import read_json
 from servicer.fronts.http.encoding import Event, encode_events, ignored_header, json_response
 from servicer.fronts.http.errors import error_response
@@ -60,7 +61,7 @@ class Reply(Protocol):
 class Arrival:
     body: Json
     request_id: str
-    caller: str
+    caller: Identity
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,13 +134,13 @@ class _Exchange:
             await asyncio.Future()
             raise
         self._watcher = asyncio.create_task(self._watch())
-        service, caller = self._endpoint.service, self._scope["state"]["caller"].id
+        service = self._endpoint.service
         service.catalog.require_model(body)
         if answer := self._endpoint.answer:
             await self._respond(await answer(service, request, body))
             return
         assert self._endpoint.prepare
-        plan = await self._endpoint.prepare(service, Arrival(body, request.id, caller))
+        plan = await self._endpoint.prepare(service, Arrival(body, request.id, request.caller))
         del body
         request.start(plan.call)
         await request.accepted()

@@ -82,3 +82,18 @@ async def test_twenty_prompts_with_one_opening_hold_it_once(tiny_model):
             engine, lambda loop: loop.executor.nbytes / loop.traits.cost.span_bytes
         )
     assert held == 1000 + 20 * 5
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_only_requests_with_the_same_cache_salt_reuse_each_others_state(tiny_model, kind):
+    folder, salts = tiny_model(kind), ["", "ann", "bob"]
+
+    async def cached_tokens(salt):
+        return (await run_and_check(engine, folder, SYSTEM, cache_salt=salt)).cached_tokens
+
+    async with running_engine(folder) as engine:
+        # In a burst, rows copy from each other. Later they copy from the tree.
+        burst = await asyncio.gather(*map(cached_tokens, salts * 2))
+        later = [await cached_tokens(salt) for salt in [*salts, "cy"]]
+    assert burst == [0] * 3 + [len(SYSTEM) - 1] * 3
+    assert later == [len(SYSTEM) - 1] * 3 + [0]

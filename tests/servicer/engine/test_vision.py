@@ -7,6 +7,7 @@ import io
 import mlx.core as mx
 import pytest
 
+from servicer.access import OPERATOR
 from servicer.config import ModelConfig
 from servicer.engine.engine import Engine
 from servicer.engine.execution.vision.sight import Sight
@@ -60,7 +61,7 @@ async def request_for(folder, messages, count=8):
         logprobs=5,
     )
     call = Call(served(folder), [await chat_prompt(served(folder), messages)], options)
-    return token_requests(call, "")[0]
+    return token_requests(call, OPERATOR)[0]
 
 
 def assert_as_mlx_vlm(folder, messages, request, output):

@@ -106,6 +106,7 @@ async def prepare(service: Service, arrival: Arrival) -> Plan:
         add_generation_prompt=asked.add_generation_prompt,
         continue_final_message=asked.continue_final_message,
         stream_calls=asked.stream,
+        cache_salt=arrival.caller.cache_salt(asked.cache_salt),
     )
     options = asked.options(
         asked.max_tokens if asked.max_completion_tokens is None else asked.max_completion_tokens,

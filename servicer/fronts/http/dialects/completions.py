@@ -59,7 +59,12 @@ async def prepare(service: Service, arrival: Arrival) -> Plan:
     for source in sources:
         prompts.append(
             await text_prompt(
-                model, source, suffix=asked.suffix, stop=asked.stop, constraint=constraint
+                model,
+                source,
+                suffix=asked.suffix,
+                stop=asked.stop,
+                constraint=constraint,
+                cache_salt=arrival.caller.cache_salt(asked.cache_salt),
             )
         )
         # The request is refused for this one, so the rest need not be encoded.

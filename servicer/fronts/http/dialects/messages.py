@@ -71,6 +71,7 @@ async def prepare(service: Service, arrival: Arrival) -> Plan:
         ),
         parallel_tool_calls=not asked.tool_choice.disable_parallel_tool_use,
         stream_calls=asked.stream,
+        cache_salt=arrival.caller.cache_salt(asked.cache_salt),
     )
     reply = MessagesReply(
         arrival.request_id,
@@ -83,10 +84,14 @@ async def prepare(service: Service, arrival: Arrival) -> Plan:
     )
 
 
-async def count_tokens(service: Service, body: Json) -> tuple[int, list[Ignored]]:
-    asked, unknown = MessagesParameters.read(body)
+async def count_tokens(service: Service, arrival: Arrival) -> tuple[int, list[Ignored]]:
+    asked, unknown = MessagesParameters.read(arrival.body)
     model = await service.model(asked.model)
-    count, ignored = await count_chat_tokens(model, **await asyncio.to_thread(_as_chat, asked))
+    count, ignored = await count_chat_tokens(
+        model,
+        **await asyncio.to_thread(_as_chat, asked),
+        cache_salt=arrival.caller.cache_salt(asked.cache_salt),
+    )
     return count, ignored + unknown
 
 

@@ -107,6 +107,7 @@ class Parameters(Body, SamplingFields):
     logit_bias: dict[Integer, float] = Field(default_factory=dict)
     stop_token_ids: list[Integer] = Field(default_factory=list, fail_fast=True)
     min_tokens: Integer = 0
+    cache_salt: str = ""
     # Where vLLM, its earlier releases and SGLang take a constraint.
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: Any = None
@@ -166,6 +167,7 @@ class Parameters(Body, SamplingFields):
             ignore_eos=self.ignore_eos,
             logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,
+            cache_salt=self.cache_salt,
         )
 
 

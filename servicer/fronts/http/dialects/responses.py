@@ -93,7 +93,7 @@ class ResponsesParameters(Parameters):
 
 async def prepare(store: ResponseStore, service: Service, arrival: Arrival) -> Plan:
     asked, ignored = ResponsesParameters.read(arrival.body)
-    model, caller = await service.model(asked.model), arrival.caller
+    model, caller = await service.model(asked.model), arrival.caller.id
     if "message.output_text.logprobs" in asked.include:
         raise unsupported("message.output_text.logprobs", "include", _NO_LOGPROBS)
     ignored += (Ignored("include", entry) for entry in asked.include[:8])
@@ -126,6 +126,7 @@ async def prepare(store: ResponseStore, service: Service, arrival: Arrival) -> P
         thinking=reasoning.thinking(),
         chat_template_kwargs=asked.chat_template_kwargs,
         stream_calls=asked.stream,
+        cache_salt=arrival.caller.cache_salt(asked.cache_salt),
     )
     response_id = f"resp_{arrival.request_id}"
     # A client may give the same request id again.

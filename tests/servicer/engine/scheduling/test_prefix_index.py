@@ -57,7 +57,8 @@ def test_an_agents_dead_turns_go_before_its_system_prompt_and_other_chats(rewrit
         history += [8, 8] if rewrites_replies else [7, 7, 7, *answer.tokens]
     assert engine.scheduler.index.nbytes > 10_000
     find = engine.scheduler.index.find
-    assert [find(tokens([*known, 5])).length for known in (SYSTEM, *others)] == [1000, 60, 60]
+    found = [find(tokens([*known, 5]), "").length for known in (SYSTEM, *others)]
+    assert found == [1000, 60, 60]
 
 
 def test_a_hit_saves_a_branch_from_eviction():
@@ -65,7 +66,12 @@ def test_a_hit_saves_a_branch_from_eviction():
     prompts = [words(100, seed) for seed in range(4)]
     for index in (0, 1, 2, 0, 3):
         engine.ask(prompts[index], 1)
-    assert [engine.scheduler.index.find(tokens(p)).length for p in prompts] == [100, 0, 100, 100]
+    assert [engine.scheduler.index.find(tokens(p), "").length for p in prompts] == [
+        100,
+        0,
+        100,
+        100,
+    ]
 
 
 @pytest.mark.parametrize(("traits", "expected"), [(PLAIN, 1024), (RECURRENT, 992)])
@@ -73,6 +79,7 @@ def test_the_router_reads_from_the_keys_what_a_worker_can_restore(traits, expect
     engine, history = PaperEngine(traits), SYSTEM + words(100, 1)
     chat(engine, history)
     stored, asked = engine.scheduler.index.keys(), [*history[:1030], *words(50, 2)]
-    assert cached_tokens(prefix_keys(asked, SALT), stored, ()) == expected
-    assert cached_tokens(prefix_keys(asked, "other weights"), stored, ()) == 0
+    assert cached_tokens(prefix_keys(asked, SALT, ""), stored, ()) == expected
+    assert cached_tokens(prefix_keys(asked, "other weights", ""), stored, ()) == 0
+    assert cached_tokens(prefix_keys(asked, SALT, "another caller"), stored, ()) == 0
     assert expected <= engine.ask(asked).cached < expected + 16

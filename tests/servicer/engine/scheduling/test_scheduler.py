@@ -37,6 +37,7 @@ def test_a_random_workload_stays_within_budget_and_every_answer_ends_right(kind,
         count, choices = chance.choice([1, 2, 10, 40, 300]), chance.choice([1, 1, 1, 4])
         fields = {"request_id": str(number), "prompt_id": str(number) * (choices > 1)}
         fields |= {"caller": chance.choice("abc"), "boundaries": (len(opening), len(prompt) - 3)}
+        fields["cache_salt"] = chance.choice(["", "", "ann", "bob"])
         asked += [(prompt, count, engine.add(prompt, count, **fields)) for _ in range(choices)]
         for _, _, answer in asked[-choices:] if chance.random() < 0.3 else ():
             length = chance.choice([len(prompt) - 1, len(prompt) // 2])
@@ -55,6 +56,8 @@ def test_a_random_workload_stays_within_budget_and_every_answer_ends_right(kind,
         assert answer.tokens == right_answer(prompt, len(answer.tokens))
         assert len(answer.tokens) == count or answer in cancelled or (has_faults and answer.error)
     assert engine.executor.nbytes == engine.scheduler.load().kv_bytes
+    engine.scheduler.index.shrink(-1)
+    assert not engine.scheduler.index._roots
     engine.scheduler.flush_cache()
     engine.run()
     assert not (engine.executor.rows or engine.executor.spans or engine.executor.checkpoints)

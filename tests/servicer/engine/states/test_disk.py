@@ -64,7 +64,7 @@ async def test_a_conversation_outlives_its_worker_and_writes_only_what_is_new(ti
         reply = await ask(engine, folder, boundaries=(100, 297))
     first, turn = set(files()), (*PROMPT, *reply.tokens, *random_prompt(20, seed=2))
     async with running_engine(folder, disk_cache_size="1GB") as engine:
-        keys = prefix_keys(turn, engine._config.weights)
+        keys = prefix_keys(turn, engine._config.weights, "")
         # Every whole block, or the last one before each checkpoint.
         assert engine.cached.keys == (set(keys[:18]) if kind == "plain" else {keys[5], keys[17]})
         cached = [(await ask(engine, folder, turn)).cached_tokens]
@@ -200,3 +200,20 @@ async def test_a_worker_that_is_killed_while_it_writes_leaves_its_whole_pieces(t
     assert killed.returncode == -signal.SIGKILL
     assert sorted(path.suffix for path in files()) == [".partial", ".piece", ".piece"]
     assert await after_a_restart(tiny_model()) == [128]
+
+
+@pytest.mark.parametrize(("kind", "cached"), [("plain", 288), ("sliding", 299), ("recurrent", 299)])
+async def test_the_disk_gives_a_state_only_for_the_same_cache_salt(tiny_model, kind, cached):
+    folder = tiny_model(kind)
+    async with running_engine(folder, disk_cache_size="1GB") as engine:
+        await ask(engine, folder, cache_salt="ann")
+    async with running_engine(folder, disk_cache_size="1GB") as engine:
+        outputs = [await ask(engine, folder, cache_salt=salt) for salt in ("", "bob", "ann")]
+    assert [output.cached_tokens for output in outputs] == [0, 0, cached]
+
+
+def test_without_a_cache_salt_the_keys_are_those_that_release_0_2_wrote():
+    assert prefix_keys(range(32), "org/model main auto", "") == [
+        17844271650803655119,
+        5521661191220965745,
+    ]

@@ -143,3 +143,15 @@ async def test_only_what_the_disk_lacks_is_fetched(
     load = second.status().load
     assert (load.tokens_from_disk, load.tokens_from_workers) == (on_disk, 299 - on_disk)
     assert output.tokens == expected.tokens
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_a_worker_lends_a_state_only_for_the_same_cache_salt(tiny_model, kind):
+    async with (
+        running_engine(tiny_model(kind)) as first,
+        running_engine(tiny_model(kind)) as second,
+    ):
+        await collect(first, token_request(PROMPT, cache_salt="ann"))
+        requests = [token_request(PROMPT, cache_salt=salt) for salt in ("", "bob", "ann")]
+        outputs = [await collect(second, r, donor=Donor("first", first.stock)) for r in requests]
+    assert [output.cached_tokens for output in outputs] == [0, 0, 299]
