@@ -19,6 +19,7 @@ from servicer.protocol.errors import (
     UnavailableError,
 )
 from servicer.protocol.status import Health, WorkerStatus
+from servicer.requests.admission import QueueEntry, requests_to_refuse
 from servicer.requests.blindness import blindness_of
 from servicer.requests.call import Call, Front, new_request_id
 from servicer.requests.request import Request
@@ -156,19 +157,24 @@ class Service:
                     raise
         return await self.catalog.get(None)
 
-    def _admit(self, call: Call) -> None:
+    def _admit(self, call: Call, arrival: QueueEntry) -> None:
         if self.draining:
             raise UnavailableError("The server is stopping.")
         config = call.model.config
-        held = sum(r.open_choices for r in self._requests.values() if r.trace.model == config.name)
-        wanted = held + len(call.prompts) * call.n
-        if wanted <= config.max_batch_size + config.max_queued_requests:
+        requests = [r for r in self._requests.values() if r.trace.model == config.name]
+        held = sum(request.open_choices for request in requests)
+        if held + arrival.waiting <= config.max_batch_size + config.max_queued_requests:
             return
         workers = self.backend.status().workers
         serving = sum(w.model == config.name and w.state == "serving" for w in workers)
         capacity = max(serving, 1) * config.max_batch_size + config.max_queued_requests
-        if wanted > capacity:
-            raise OverloadedError(
+        entries = [request.queue_entry for request in requests if request.open_choices]
+        for entry in requests_to_refuse(entries, arrival, capacity):
+            error = OverloadedError(
                 f"The queue for {config.name} is full: it holds {held} sequences and the limit "
-                f"is {capacity}. Try again shortly."
+                f"is {capacity}. The caller with the most waiting work is refused. "
+                "Try again shortly."
             )
+            if entry is arrival:
+                raise error
+            self._requests[entry.request_id].fail(error)

@@ -14,6 +14,7 @@ from servicer.access import Identity
 from servicer.protocol import limits
 from servicer.protocol.backend import Backend, TokenRequest
 from servicer.protocol.errors import AbortedError, FleetError, InternalError, UnavailableError
+from servicer.requests.admission import QueueEntry
 from servicer.requests.call import Call
 from servicer.requests.causes import cause_of
 from servicer.requests.choice import Choice, Delta, Finish
@@ -40,7 +41,7 @@ class Request:
         caller: Identity,
         backend: Backend,
         observer: Observer,
-        admit: Callable[[Call], None],
+        admit: Callable[[Call, QueueEntry], None],
         on_close: Callable[[], None],
     ) -> None:
         self.trace = trace
@@ -70,11 +71,18 @@ class Request:
     def open_choices(self) -> int:
         return sum(choice.finish_reason is None for choice in self.trace.choices)
 
+    @property
+    def queue_entry(self) -> QueueEntry:
+        begun = [choice for choice in self.trace.choices if choice.queued_s is not None]
+        running = sum(choice.finish_reason is None for choice in begun)
+        waiting = self.open_choices - running
+        return QueueEntry(self.id, self.caller.queue, waiting, running, has_begun=bool(begun))
+
     def start(self, call: Call) -> None:
         """Validate the call and begin to generate."""
         self.trace.model = call.model.name
         requests = token_requests(call, self.caller)
-        self._admit(call)
+        self._admit(call, QueueEntry(self.id, self.caller.queue, waiting=len(requests)))
         for index, request in enumerate(requests):
             trace = ChoiceTrace(index, index // call.n, len(request.prompt))
             self.trace.choices.append(trace)
@@ -165,10 +173,10 @@ class Request:
                     request, resumed=tuple(choice.tokens), prompt_logprobs=None
                 )
         except FleetError as error:
-            self._fail(error)
+            self.fail(error)
         except Exception as error:
             logger.exception("Request %r failed", self.id)
-            self._fail(InternalError(cause_of(error), public=cause_of(error)))
+            self.fail(InternalError(cause_of(error), public=cause_of(error)))
 
     async def _follow(self, request: TokenRequest, choice: Choice) -> bool:
         """Read until the choice finishes (True) or is diverted, or the reader falls far behind."""
@@ -212,10 +220,11 @@ class Request:
         message = (
             f"The request was dropped: its reader took nothing for {limits.STALLED_READER_S:g} s."
         )
-        self._fail(UnavailableError(message))
+        self.fail(UnavailableError(message))
         self._close(None)
 
-    def _fail(self, error: FleetError) -> None:
+    def fail(self, error: FleetError) -> None:
+        """Stop generating. The reader gets the error after what is still unread."""
         self._error = self._error or error
         self._stop("error")
         self._readable.set()

@@ -1,0 +1,43 @@
+"""Admission control: which request is refused when a model's queue is full."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class QueueEntry:
+    """One request's unfinished sequences."""
+
+    request_id: str
+    tenant: str
+    waiting: int
+    running: int = 0
+    # A request that has had output is never taken out of the queue.
+    has_begun: bool = False
+
+
+def requests_to_refuse(
+    held: Sequence[QueueEntry], arrival: QueueEntry, capacity: int
+) -> list[QueueEntry]:
+    """The requests to refuse so that no tenant locks out a lighter one. `held` is oldest first.
+
+    The tenant with the most waiting sequences loses its newest request, until the rest fit. If
+    that comes to the arrival, only the arrival is refused. A request that has begun is counted
+    out but not refused, so the queue may exceed its capacity until that request has run.
+    """
+    newest_first = [entry for entry in (arrival, *reversed(held)) if entry.waiting]
+    waiting = Counter[str]()
+    for entry in newest_first:
+        waiting[entry.tenant] += entry.waiting
+    running = sum(entry.running for entry in held)
+    refused = []
+    while running + waiting.total() > capacity:
+        entry = max(newest_first, key=lambda entry: waiting[entry.tenant])
+        if entry is arrival:
+            return [arrival]
+        newest_first.remove(entry)
+        waiting[entry.tenant] -= entry.waiting
+        if not entry.has_begun:
+            refused.append(entry)
+    return refused
