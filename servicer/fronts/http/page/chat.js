@@ -61,7 +61,7 @@ function setDraft(text) {
   const box = $("#message");
   if (box.value !== text) box.value = text;
   box.style.height = "auto";
-  box.style.height = `${box.scrollHeight + box.offsetHeight - box.clientHeight}px`;
+  if (text) box.style.height = `${box.scrollHeight + box.offsetHeight - box.clientHeight}px`;
 }
 
 function setPasted(urls) {
@@ -97,7 +97,7 @@ async function send(text, images) {
     const cause = error instanceof TypeError ? "The server does not answer." : error.message;
     following(() => say(parts.footnote, stopped ? "Stopped" : `${isUnsent ? "Not sent" : "Cut off"}: ${cause}`));
     parts.footnote.classList.toggle("bad", !stopped);
-    if (isUnsent) {
+    if (isUnsent && conversation === messages) {
       conversation.pop();
       question.remove();
       setDraft([text, $("#message").value].filter(Boolean).join("\n"));
@@ -134,7 +134,8 @@ $("#message").addEventListener("paste", ({ clipboardData }) => {
   if (clipboardData.types.includes("text/html") && clipboardData.getData("text/plain")) return;
   for (const file of [...clipboardData.files].filter(({ type }) => type.startsWith("image/"))) {
     const reader = new FileReader();
-    reader.addEventListener("load", () => setPasted([...pasted, reader.result]));
+    const conversation = messages;
+    reader.addEventListener("load", () => conversation === messages && setPasted([...pasted, reader.result]));
     reader.readAsDataURL(file);
   }
 });

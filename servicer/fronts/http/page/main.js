@@ -20,9 +20,16 @@ async function request(path, options) {
   throw Object.assign(new Error(message), { status: response.status });
 }
 
+// Whoever uses this tab next must find nothing that was typed under this key.
+function forgetCaller() {
+  sessionStorage.removeItem(KEY_ITEM);
+  clearChat();
+  setDraft("");
+}
+
 function askForKey() {
   const wasRefused = sessionStorage.getItem(KEY_ITEM) !== null;
-  sessionStorage.removeItem(KEY_ITEM);
+  forgetCaller();
   showHealth("signed out", "idle", "");
   say($("#summary"), "");
   say($("#sign-in-reason"), wasRefused ? "That key is not valid. It may have been revoked." : "");
@@ -67,8 +74,7 @@ $("#sign-in").addEventListener("submit", (event) => {
 });
 
 $("#sign-out").addEventListener("click", () => {
-  sessionStorage.removeItem(KEY_ITEM);
-  clearChat();
+  forgetCaller();
   refresh();
 });
 

@@ -249,6 +249,33 @@ def test_the_page_asks_for_a_key_and_uses_it(fleet, page, monkeypatch):
     expect(page.locator("#health")).to_have_text("signed out")
 
 
+@pytest.mark.parametrize("how", ["signs out", "is revoked"])
+def test_the_next_key_in_a_tab_finds_no_chat_and_no_draft(fleet, page, monkeypatch, how):
+    def sign_in():
+        page.get_by_label("API key").fill(KEY)
+        page.keyboard.press("Enter")
+        expect(page.locator("#message")).to_be_visible()
+
+    fleet.distrust_loopback(monkeypatch)
+    fleet.reply("Noted")
+    page.goto(fleet.url)
+    sign_in()
+    say(page, "my secret")
+    expect(page.locator(".answer")).to_have_text("Noted")
+    page.locator("#message").fill("my draft")
+    if how == "signs out":
+        page.get_by_role("button", name="Sign out").click()
+    else:
+        page.evaluate("sessionStorage.setItem('mlx-fleet-key', 'revoked')")
+    sign_in()
+    assert page.locator("#message").input_value() == ""
+    assert page.locator(".message").count() == 0
+    say(page, "hello")
+    expect(page.locator(".answer")).to_have_text("Noted")
+    assert "hello" in fleet.last_prompt()
+    assert "secret" not in fleet.last_prompt()
+
+
 def test_on_a_phone_a_request_that_the_real_engine_fails_is_found_with_its_cause(
     page, tiny_model, monkeypatch
 ):
