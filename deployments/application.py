@@ -17,7 +17,7 @@ INGRESS_DRAIN_S = 120
 
 
 def build_application(config: FleetConfig, worker_class: type = Worker) -> serve.Application:
-    ray_internals.blank_out_of_serves_log(configured_keys(config))
+    configured_keys(config)  # refuses a keys file that cannot be read
     resize_node_of_serve_run()
     args = shareable_args(config)
     ingress: Any = serve.deployment(

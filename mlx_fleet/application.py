@@ -10,8 +10,12 @@ from typing import Any
 def build_app(args: Mapping[str, Any]) -> Any:
     """The Ray Serve application for the `args` of serve_config.yaml."""
     from deployments.application import build_application
+    from deployments.ray_internals import blank_out_of_serves_log
     from servicer.config import parse_config
+    from servicer.spellings import as_list
 
+    # First, because a config that is refused has been logged too.
+    blank_out_of_serves_log([key for key in as_list(args.get("api_keys")) if isinstance(key, str)])
     return build_application(parse_config(args))
 
 

@@ -47,7 +47,7 @@ Shards = Annotated[int | Literal["auto"], BeforeValidator(spellings.shard_count)
 Seconds = Annotated[float, Field(gt=0)]
 Size = Annotated[ByteSize, BeforeValidator(spellings.size_in_bytes)]
 Text = Annotated[str, BeforeValidator(spellings.as_text)]
-Key = Annotated[SecretStr, BeforeValidator(spellings.as_text)]
+Key = Annotated[SecretStr, BeforeValidator(spellings.api_key)]
 
 
 class ConfigError(ValueError):

@@ -107,6 +107,13 @@ def as_list(value: Any) -> Any:
     return [entry for entry in entries if entry is not None and entry != ""]
 
 
+def api_key(value: Any) -> str:
+    """An API key, which must arrive as a string: YAML turns both 0123 and 0x53 into 83."""
+    if not isinstance(value, str):
+        raise ValueError("YAML did not read this key as text; put it in quotes")
+    return value.strip()
+
+
 def as_text(value: Any) -> Any:
     """YAML reads some words as numbers. Only a whole number can be written back faithfully."""
     if isinstance(value, bool | float):

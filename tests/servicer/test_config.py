@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -134,11 +135,18 @@ def test_a_key_that_another_would_switch_off_is_refused(keys, cause):
 def test_lists_may_be_empty_or_a_lone_entry():
     assert fleet(api_keys=None, trusted_networks=[None], cors_origins="") == fleet()
     config = fleet(
-        api_keys=12345, trusted_networks="192.168.1.20/24", cors_origins="http://app.local"
+        api_keys="12345", trusted_networks="192.168.1.20/24", cors_origins="http://app.local"
     )
     assert [key.get_secret_value() for key in config.api_keys] == ["12345"]
     assert [str(network) for network in config.trusted_networks] == ["192.168.1.0/24"]
     assert config.cors_origins == ["http://app.local"]
+
+
+@pytest.mark.parametrize("written", ["0123", "0x1f", "1_000", "12:30", "42", "yes", "2026-01-01"])
+def test_a_key_that_yaml_did_not_deliver_as_a_string_is_refused(written):
+    for text in (written, f"[sesame, {written}]"):
+        with pytest.raises(ConfigError, match=r"api_keys\.\d: .* put it in quotes"):
+            fleet(api_keys=yaml.safe_load(text))
 
 
 def test_a_refusal_never_shows_a_key():

@@ -48,7 +48,7 @@ def test_the_file_is_read_again_and_lets_nobody_in_while_it_is_gone(tmp_path, mo
 
 
 def test_what_ray_is_given_holds_no_key_and_lets_in_the_same_callers():
-    args = keys.shareable_args(parse_config({"models": "auto", "api_keys": ["ses,ame", 7]}))
+    args = keys.shareable_args(parse_config({"models": "auto", "api_keys": ["ses,ame", "7"]}))
     assert "ses,ame" not in json.dumps(args)
     assert keys.shareable_args(parse_config(args)) == args
     rule = AccessRule(parse_config(args))

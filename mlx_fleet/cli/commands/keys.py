@@ -1,8 +1,11 @@
 """`mlx-fleet keys`: edits the keys file, which a running fleet reads again by itself."""
 
+import contextlib
+import fcntl
 import os
 import secrets
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -32,17 +35,20 @@ Config = Annotated[
 
 @app.command()
 def add(name: Name, config: Config = None) -> None:
-    """Make a key, and show it this once."""
+    """Make a key, and show it this once. The keys file gets only its digest."""
     if not name or read_line(f"key # {name}")[1] != name:
         raise CommandError(
             f"A name is up to {NAME_CHARACTERS} printable characters, with single spaces between "
             "its words."
         )
-    path, lines = _read(config)
-    if name in _names(lines):
-        raise CommandError(f"{name} has a key already. Revoke that first, or choose another name.")
-    key = f"mlxf-{secrets.token_urlsafe(24)}"
-    _write(path, [*lines, f"{key}  # {name}"])
+    path, key = _keys_file(config), f"mlxf-{secrets.token_urlsafe(24)}"
+    with _locked(path):
+        lines = _read(path)
+        if name in _names(lines):
+            raise CommandError(
+                f"{name} has a key already. Revoke that first, or choose another name."
+            )
+        _write(path, [*lines, f"{hashed(key)}  # {name}"])
     typer.echo(f"Added a key for {name} to {path}. It is shown only now:", err=True)
     typer.echo(key)
 
@@ -50,8 +56,8 @@ def add(name: Name, config: Config = None) -> None:
 @app.command("list")
 def list_keys(config: Config = None) -> None:
     """Show the names in the keys file, and never a key."""
-    path, lines = _read(config)
-    names = _names(lines)
+    path = _keys_file(config)
+    names = _names(_read(path))
     for name in dict.fromkeys(filter(None, names)):
         say(name)
     if unnamed := names.count(""):
@@ -63,13 +69,15 @@ def list_keys(config: Config = None) -> None:
 @app.command()
 def revoke(name: Name, config: Config = None) -> None:
     """Remove a name's keys. They stop working within seconds."""
-    path, lines = _read(config)
-    if not name or name not in _names(lines):
-        raise CommandError(f"{path} has no key of that name. See `mlx-fleet keys list`.")
-    revoked = {key for key, own in map(read_line, lines) if key and own == name}
-    _write(path, [line for line in lines if read_line(line)[0] not in revoked])
+    path = _keys_file(config)
+    with _locked(path):
+        lines = _read(path)
+        if not name or name not in _names(lines):
+            raise CommandError(f"{path} has no key of that name. See `mlx-fleet keys list`.")
+        revoked = {hashed(key) for key, own in map(read_line, lines) if key and own == name}
+        _write(path, [line for line in lines if hashed(read_line(line)[0]) not in revoked])
     fleet = running_settings(config, Launch.find())[0].fleet
-    if set(map(hashed, revoked)) & set(map(hashed, configured_keys(fleet))):
+    if revoked & set(map(hashed, configured_keys(fleet))):
         raise CommandError(
             f"The key of {name} is out of {path}, but it still works: "
             f"api_keys or {KEYS_VARIABLE} has it too. Remove it there."
@@ -81,20 +89,34 @@ def _names(lines: list[str]) -> list[str]:
     return [name for key, name in map(read_line, lines) if key]
 
 
-def _read(config: Path | None) -> tuple[Path, list[str]]:
+def _keys_file(config: Path | None) -> Path:
     settings, _ = running_settings(config, Launch.find())
     if not (name := settings.fleet.api_keys_file):
         raise CommandError(
             f"{settings.path} names no keys file. Put `api_keys_file: keys.txt` under `args` in "
             "your config, run this again, and then `mlx-fleet reload`."
         )
-    path = Path(name).resolve()
-    return path, read_lines(name) if path.exists() else []
+    return Path(name).resolve()
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """An exclusive lock for one edit. It is on the folder, because an edit replaces the file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(folder)
+
+
+def _read(path: Path) -> list[str]:
+    return read_lines(str(path)) if path.exists() else []
 
 
 def _write(path: Path, lines: list[str]) -> None:
     """The file is private from its first moment, and is never seen half written."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, delete=False) as file:
         file.writelines(f"{line}\n" for line in lines)
         file.flush()

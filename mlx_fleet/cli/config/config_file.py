@@ -9,7 +9,7 @@ import yaml
 
 from servicer.config import ConfigError, FleetConfig, parse_config
 from servicer.keys import shareable_args
-from servicer.spellings import model_reference, revision_in_address
+from servicer.spellings import as_list, model_reference, revision_in_address
 
 FILE_NAME = "serve_config.yaml"
 MAX_FILE_BYTES = 1024 * 1024
@@ -81,6 +81,10 @@ def _settings(path: Path, overrides: Overrides) -> Settings:
             raise ConfigError(f"--model: {error}.") from None
     if overrides.enable_request_statistics:
         args["enable_request_statistics"] = True
+    if "api_keys" in args:
+        # _Loader delivers a number only where it reads back exactly as it was written.
+        keys = as_list(args["api_keys"])
+        args["api_keys"] = [str(key) if type(key) in (int, float) else key for key in keys]
     fleet = parse_config(args, folder=path.parent)
 
     if path != default_path():

@@ -1,17 +1,20 @@
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
+from mlx_fleet.cli.commands import keys
 from mlx_fleet.cli.commands.logs import read_log
 from mlx_fleet.cli.commands.reload import running_settings
 from mlx_fleet.cli.config.changes import describe_changes
 from mlx_fleet.cli.config.config_file import Overrides
 from mlx_fleet.cli.node import launchd, macos
 from mlx_fleet.cli.node.launch import Launch
+from servicer.access import AccessRule
 from servicer.config import parse_config
-from servicer.keys import read_line
+from servicer.keys import hashed
 
 
 @pytest.fixture
@@ -27,11 +30,17 @@ def log_folder(home):
     return macos.log_folder()
 
 
+def caller_names(path, keys):
+    rule = AccessRule(parse_config({"models": "a/b", "api_keys_file": str(path)}))
+    return [rule.identify(address=None, keys=[key]).name for key in keys]
+
+
 def test_a_key_is_shown_once_listed_by_name_and_revoked_with_nothing_else_lost(mlx_fleet, config):
     path = config.with_name("keys.txt")
     path.write_bytes(b"\xef\xbb\xbf# the team\r\nold-key\r\nother # Zo\xc3\xab")
     key = mlx_fleet("keys", "add", "Ann Lee").output.split()[0]
-    assert read_line(path.read_text().splitlines()[-1]) == (key, "Ann Lee")
+    assert key not in path.read_text()
+    assert caller_names(path, [key]) == ["Ann Lee"]
     assert path.stat().st_mode & 0o777 == 0o600
     assert "has a key already" in mlx_fleet("keys", "add", "Ann Lee").output
     listed = mlx_fleet("keys", "list").output
@@ -40,6 +49,19 @@ def test_a_key_is_shown_once_listed_by_name_and_revoked_with_nothing_else_lost(m
     assert mlx_fleet("keys", "revoke", "Ann Lee").code == 0
     assert path.read_text() == "# the team\nold-key\nother # Zoë\n"
     assert [mlx_fleet("keys", "revoke", name).code for name in ("the team", "")] == [1, 1]
+
+
+def test_parallel_edits_lose_no_key_and_bring_none_back(config, monkeypatch):
+    (path := config.with_name("keys.txt")).write_text("".join(f"k{n} # old{n}\n" for n in range(8)))
+    names, shown = [f"new{number}" for number in range(24)], []
+    monkeypatch.setattr(keys.typer, "echo", lambda text, **options: shown.append(text))
+    with ThreadPoolExecutor(32) as pool:
+        edits = [pool.submit(keys.add, name) for name in names]
+        edits += [pool.submit(keys.revoke, f"old{number}") for number in range(8)]
+    assert [edit.exception() for edit in edits] == [None] * 32
+    given = [text for text in shown if text.startswith("mlxf-")]
+    assert set(caller_names(path, given)) == set(names)
+    assert "old" not in path.read_text()
 
 
 @pytest.mark.parametrize("name", ["", "a\nkey", " a", "a" * 65])
@@ -114,7 +136,7 @@ def test_down_stops_a_service_which_would_otherwise_start_again(mlx_fleet, mac):
 
 
 def test_a_key_that_is_also_listed_without_its_name_is_not_left_working(mlx_fleet, config):
-    (path := config.with_name("keys.txt")).write_text("one # ann\none\ntwo # bo\n")
+    (path := config.with_name("keys.txt")).write_text(f"{hashed('one')} # ann\none\ntwo # bo\n")
     assert (mlx_fleet("keys", "revoke", "ann").code, path.read_text()) == (0, "two # bo\n")
     config.write_text(config.read_text().replace("models:", "api_keys: two, models:"))
     assert "it still works" in mlx_fleet("keys", "revoke", "bo").output
