@@ -29,11 +29,17 @@ def connect(address: str = "auto", *, application: str = "mlx-fleet") -> "Client
     from ray import serve
     from ray.serve.exceptions import RayServeException
 
+    from mlx_fleet.cli.errors import CommandError
+    from mlx_fleet.cli.node.driver import prepare_driver
+
     try:
         if not ray.is_initialized():
+            address = prepare_driver(address)
             ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
             logging.getLogger("ray.serve").setLevel(logging.WARNING)
         return Client(serve.get_app_handle(application))
+    except CommandError as error:
+        raise UnavailableError(str(error)) from None
     except (ConnectionError, RayServeException) as error:
         raise UnavailableError(
             f"No application named {application!r} is running. Start it on this machine with "

@@ -1,6 +1,7 @@
 """The entry point. Commands import Ray and MLX only when they run, so that help is quick."""
 
 import io
+import os
 import sys
 from importlib import metadata
 from typing import Annotated
@@ -60,6 +61,8 @@ def _describe(
 
 
 def main() -> None:
+    # gRPC would print each failed TLS handshake beside our own message about it.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal cannot show must not stop a cluster.
         sys.stdout.reconfigure(errors="replace")

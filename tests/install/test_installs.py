@@ -1,10 +1,13 @@
 """The package as a user gets it: from a wheel or a git URL, in an environment of its own."""
 
 import contextlib
+import http.server
 import os
+import re
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import httpx
@@ -159,6 +162,40 @@ def test_serve_run_serves_a_config_saved_on_windows_behind_a_proxy_with_all_its_
     ):
         server.wait_for(lambda: get_json(f"{url}/health").get("serving"))
         assert completion_tokens(url, 5) == 5
+
+
+def test_make_run_asks_no_cloud_metadata_address_and_keeps_serves_commands(
+    install, tiny_model, tmp_path
+):
+    """Ray's requests would go to the proxy on loopback, which notes them."""
+    commands, asked = install("git"), []
+
+    class Proxy(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_error(502)
+
+    config = yaml.safe_load((CHECKOUT / "serve_config.yaml").read_text())
+    config["applications"][0]["args"]["models"][0]["model"] = str(tiny_model())
+    config["http_options"]["port"] = port = free_port()
+    config["grpc_options"]["port"] = free_port()
+    (tmp_path / "serve_config.yaml").write_text(yaml.safe_dump(config))
+    arguments = [CHECKOUT / "scripts/serve-run", "serve_config.yaml", "--address", "local"]
+    with (
+        http.server.ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy,
+        user_environment(commands) as environment,
+    ):
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        Path(environment["HOME"], "ray_bootstrap_config.yaml").unlink()
+        environment["http_proxy"] = f"http://127.0.0.1:{proxy.server_port}"
+        environment["no_proxy"] = environment["NO_PROXY"] = "127.0.0.1,localhost"
+        with Command(arguments, environment=environment, folder=tmp_path) as server:
+            server.wait_for(lambda: get_json(f"http://127.0.0.1:{port}/health").get("serving"))
+            (note,) = Path(environment["RAY_TMPDIR"]).glob("ray/session_latest/logs/dashboard.log")
+            address = re.search(r"initialized at (\S+)", note.read_text())[1]
+            status = run(commands / "serve", "status", "-a", f"http://{address}", env=environment)
+        proxy.shutdown()
+    assert (asked, "mlx-fleet" in yaml.safe_load(status)["applications"]) == ([], True)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

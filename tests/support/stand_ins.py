@@ -10,6 +10,7 @@ import grpc
 from ray.core.generated import gcs_service_pb2 as messages
 from ray.core.generated import gcs_service_pb2_grpc as stubs
 
+from mlx_fleet.cli.node import tls
 from mlx_fleet.cli.node.ray_node import VERSION_LABEL, fleet_version
 
 LAUNCHCTL = """
@@ -58,6 +59,7 @@ class StandInHead(stubs.InternalKVGcsServiceServicer, stubs.NodeInfoGcsServiceSe
         self.python_version = platform.python_version()
         self.fleet_version = fleet_version()
         self.other_node_ports = []
+        self.offered = []
         self.memory = self.port = 0
 
     @property
@@ -65,7 +67,8 @@ class StandInHead(stubs.InternalKVGcsServiceServicer, stubs.NodeInfoGcsServiceSe
         return f"127.0.0.1:{self.port}"
 
     def InternalKVGet(self, request, context):
-        if dict(context.invocation_metadata()).get("authorization") != f"Bearer {self.token}":
+        self.offered.append(dict(context.invocation_metadata()).get("authorization"))
+        if self.offered[-1] != f"Bearer {self.token}":
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "")
         facts = {"ray_version": self.ray_version, "python_version": self.python_version}
         return messages.InternalKVGetReply(value=json.dumps(facts).encode())
@@ -84,11 +87,17 @@ class StandInHead(stubs.InternalKVGcsServiceServicer, stubs.NodeInfoGcsServiceSe
         return messages.GetAllNodeInfoReply(node_info_list=nodes)
 
     @contextlib.contextmanager
-    def listening(self):
+    def listening(self, *, encrypted=True):
         server = grpc.server(ThreadPoolExecutor(2))
         stubs.add_InternalKVGcsServiceServicer_to_server(self, server)
         stubs.add_NodeInfoGcsServiceServicer_to_server(self, server)
-        self.port = server.add_insecure_port("127.0.0.1:0")
+        own = tls.credentials(self.token)
+        pair = (own.key.encode(), own.certificate.encode())
+        credentials = grpc.ssl_server_credentials([pair], own.authority.encode(), True)
+        if encrypted:
+            self.port = server.add_secure_port("127.0.0.1:0", credentials)
+        else:
+            self.port = server.add_insecure_port("127.0.0.1:0")
         server.start()
         try:
             yield self

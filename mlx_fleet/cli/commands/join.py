@@ -60,6 +60,7 @@ def join(
                 is_head=False,
                 address=address,
                 memory=memory,
+                token=token,
                 environment=environment,
             ) as node:
                 if cluster := _wait_for_entry(run, node, route.peer, token):
@@ -91,8 +92,6 @@ def gain_entry(head: Endpoint) -> str:
                 f"{token_file.VARIABLE}. It is in ~/.ray/auth_token on the head."
             ) from None
         token, cluster = typed, ask_head(peer, typed)
-    if not token:
-        raise TokenError(f"The head at {head} runs without a token. Start it with `mlx-fleet up`.")
     check_versions(cluster)
     token_file.store_token(token)
     return token
@@ -109,8 +108,9 @@ def _wait_for_head(run: Run, head: Endpoint, token: str) -> Route | None:
     said = ""
     while not run.stopping:
         try:
-            route = find_route(head)
-            check_versions(ask_head(route.peer, token))
+            peer = find_route(head).peer
+            check_versions(cluster := ask_head(peer, token))
+            route = find_route(cluster.control_store(peer))
         except UnreachableError as error:
             if str(error) != said:
                 run.journal.say(f"Waiting for the head. {(said := str(error))}")

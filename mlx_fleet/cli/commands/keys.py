@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import os
 import secrets
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -15,6 +14,7 @@ from mlx_fleet.cli.commands.reload import running_settings
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node.connection import say
 from mlx_fleet.cli.node.launch import Launch
+from mlx_fleet.cli.node.private_file import write_private
 from servicer.keys import (
     KEYS_VARIABLE,
     NAME_CHARACTERS,
@@ -116,9 +116,4 @@ def _read(path: Path) -> list[str]:
 
 
 def _write(path: Path, lines: list[str]) -> None:
-    """The file is private from its first moment, and is never seen half written."""
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, delete=False) as file:
-        file.writelines(f"{line}\n" for line in lines)
-        file.flush()
-        os.fsync(file)
-    Path(file.name).replace(path)
+    write_private(path, "".join(f"{line}\n" for line in lines))

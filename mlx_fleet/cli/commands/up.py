@@ -84,7 +84,13 @@ def up(
             f"  Log     {run.journal.path}"
         )
         with running_node(
-            run, head=head, is_head=True, address=head.host, memory=memory, environment=environment
+            run,
+            head=head,
+            is_head=True,
+            address=head.host,
+            memory=memory,
+            token=token,
+            environment=environment,
         ) as node:
             application = Application(node, run.journal)
             try:

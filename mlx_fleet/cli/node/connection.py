@@ -11,9 +11,7 @@ import typer
 
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node import progress, token_file
-from mlx_fleet.cli.node.head import ask_head
-from mlx_fleet.cli.node.launch import Launch
-from mlx_fleet.cli.node.network import parse_endpoint
+from mlx_fleet.cli.node.driver import prepare_driver
 from mlx_fleet.cli.node.ray_node import CLUSTER_VARIABLE, DEFAULTS
 from mlx_fleet.cli.terminal.journal import plain
 
@@ -82,10 +80,6 @@ def prepare_for_ray() -> None:
 @contextlib.contextmanager
 def connected() -> Iterator[Connection]:
     prepare_for_ray()
-    if launch := Launch.find():
-        # This names the fault at once, where Ray would keep trying.
-        ask_head(parse_endpoint(launch.head, 0), token_file.known_token())
-
     import ray
     from ray import serve
 
@@ -93,7 +87,7 @@ def connected() -> Iterator[Connection]:
 
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
-            _join(launch.head if launch else "auto")
+            _join()
             stack.callback(ray.shutdown)
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         fleets = [name for name in serve.status().applications if ray_internals.read_value(name)]
@@ -103,10 +97,11 @@ def connected() -> Iterator[Connection]:
         yield Connection(name, serve.get_deployment_handle("ingress", name))
 
 
-def _join(address: str) -> None:
+def _join() -> None:
     import ray
 
     try:
+        address = prepare_driver("auto")
         ray.init(address, namespace="serve", logging_level=logging.CRITICAL, log_to_driver=False)
     except (ConnectionError, ray.exceptions.AuthenticationError):
         # Ray reports a wrong token as a failure to connect.

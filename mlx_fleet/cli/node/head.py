@@ -2,15 +2,20 @@
 
 import json
 import platform
+import secrets
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
 from mlx_fleet.cli.errors import CommandError
+from mlx_fleet.cli.node import tls
 from mlx_fleet.cli.node.network import Endpoint, UnreachableError
 from mlx_fleet.cli.node.ray_node import LAUNCH_LABEL, VERSION_LABEL, fleet_version
 
 ANSWER_TIMEOUT_S = 5
+# A shared connection would remember its back-off from before the head came up.
+_CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+_NO_TOKEN = secrets.token_hex()
 
 
 class TokenError(CommandError):
@@ -38,22 +43,31 @@ class Cluster:
     def head(self) -> Member:
         return next(member for member in self.members if member.is_head)
 
+    def control_store(self, reached_at: Endpoint) -> Endpoint:
+        """The address to give Ray: the head's own, which its certificate is sure to name."""
+        return Endpoint(self.head.endpoint.host, reached_at.port)
+
     def has(self, launch: str) -> bool:
         return any(member.launch == launch for member in self.members)
 
 
 def ask_head(head: Endpoint, token: str) -> Cluster:
+    """The token is sent only over TLS, and only to a head that has proved that it knows it."""
     import grpc
     from ray.core.generated import gcs_pb2, gcs_service_pb2, gcs_service_pb2_grpc
 
     messages: Any = gcs_service_pb2
     stubs: Any = gcs_service_pb2_grpc
     states: Any = gcs_pb2
+    # Anyone could derive the certificate authority of an empty token.
+    own = tls.credentials(token or _NO_TOKEN)
+    credentials = grpc.ssl_channel_credentials(
+        own.authority.encode(), own.key.encode(), own.certificate.encode()
+    )
+    options = [*_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", tls.SERVER_NAME)]
     call = {"timeout": ANSWER_TIMEOUT_S, "metadata": [("authorization", f"Bearer {token}")]}
-    # A shared connection would remember its back-off from before the head came up.
-    options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
     try:
-        with grpc.insecure_channel(str(head), options) as channel:
+        with grpc.secure_channel(str(head), credentials, options) as channel:
             versions = stubs.InternalKVGcsServiceStub(channel).InternalKVGet(
                 messages.InternalKVGetRequest(key=b"CLUSTER_METADATA", namespace=b"cluster"), **call
             )
@@ -61,9 +75,15 @@ def ask_head(head: Endpoint, token: str) -> Cluster:
                 messages.GetAllNodeInfoRequest(state_filter=states.GcsNodeInfo.ALIVE), **call
             )
     except grpc.RpcError as error:
-        if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+        is_other_authority = "CERTIFICATE_VERIFY_FAILED" in (error.details() or "")
+        if is_other_authority or error.code() == grpc.StatusCode.UNAUTHENTICATED:
             raise TokenError(
                 f"The head at {head} refuses the token. Its own is in ~/.ray/auth_token there."
+            ) from None
+        if error.code() == grpc.StatusCode.UNAVAILABLE and answers_in_clear(head):
+            raise CommandError(
+                f"The head at {head} does not encrypt its traffic, so it was not sent the token. "
+                "Start it with `mlx-fleet up`, in the same release as here."
             ) from None
         raise UnreachableError(
             f"{head} does not answer as a Ray head. Use the address that `mlx-fleet up` printed."
@@ -83,6 +103,16 @@ def ask_head(head: Endpoint, token: str) -> Cluster:
         raise UnreachableError(f"The head at {head} is still starting.")
     facts = json.loads(versions.value)
     return Cluster(facts["ray_version"], facts["python_version"], members)
+
+
+def answers_in_clear(head: Endpoint) -> bool:
+    """Whether a Ray head without TLS listens there. The question carries no token."""
+    import grpc
+
+    with grpc.insecure_channel(str(head), _CHANNEL_OPTIONS) as channel:
+        ask: Any = channel.unary_unary("/ray.rpc.InternalKVGcsService/InternalKVGet")
+        code = ask.future(b"", timeout=ANSWER_TIMEOUT_S).code()
+    return code in (grpc.StatusCode.OK, grpc.StatusCode.UNAUTHENTICATED)
 
 
 def check_versions(cluster: Cluster) -> None:

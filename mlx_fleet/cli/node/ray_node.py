@@ -11,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 
 from mlx_fleet.cli.errors import CommandError
-from mlx_fleet.cli.node import macos
+from mlx_fleet.cli.node import macos, tls
 from mlx_fleet.cli.node.child import Child
 from mlx_fleet.cli.node.network import Endpoint
 from mlx_fleet.cli.node.run import Run
@@ -112,8 +112,12 @@ def running_node(
     is_head: bool,
     address: str,
     memory: int,
+    token: str,
     environment: Mapping[str, str],
 ) -> Iterator[RunningNode]:
+    certificates = tls.tls_environment(token, [address])
+    tls.write_shell_script(certificates)
+    environment = {**environment, **certificates}
     launch = secrets.token_hex(8)
     # Two nodes in one folder would each relay the other's logs.
     beside_head = not is_head and address == head.host

@@ -2,10 +2,10 @@
 
 import os
 import secrets
-import tempfile
 from pathlib import Path
 
 from mlx_fleet.cli.errors import CommandError
+from mlx_fleet.cli.node.private_file import write_private
 
 VARIABLE = "RAY_AUTH_TOKEN"
 
@@ -32,11 +32,7 @@ def store_token(token: str) -> None:
         if path.stat().st_mode & 0o077 and path.stat().st_uid == os.getuid():
             path.chmod(0o600)
         return
-    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    # The file has mode 600 from its first moment, and is never seen half written.
-    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-        file.write(token)
-    Path(file.name).replace(path)
+    write_private(path, token)
 
 
 def head_token() -> str:

@@ -8,8 +8,11 @@ import pytest
 
 from mlx_fleet.cli.commands import join
 from mlx_fleet.cli.errors import CommandError
-from mlx_fleet.cli.node import network
+from mlx_fleet.cli.node import macos, network
+from mlx_fleet.cli.node.driver import prepare_driver
+from mlx_fleet.cli.node.launch import Launch
 from mlx_fleet.cli.node.network import Endpoint, parse_endpoint
+from tests.support.stand_ins import StandInHead
 from tests.support.waiting import free_port
 
 
@@ -46,6 +49,20 @@ def test_a_missing_or_wrong_token_is_refused_and_not_stored(mlx_fleet, home, hea
     assert outcome.code == 1
     assert cause in outcome.output
     assert not (home / ".ray").exists()
+    assert head.offered == []
+
+
+def test_a_head_without_tls_is_refused_and_never_sent_the_token(mlx_fleet, home, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", StandInHead.token)
+    with StandInHead().listening(encrypted=False) as head:
+        assert "does not encrypt its traffic" in mlx_fleet("join", head.address).output
+        # Nor does the Python client fall back on clear text for the cluster of this Mac.
+        macos.log_folder().mkdir(parents=True)
+        with Launch(command="join", head=head.address).noted():
+            for address in ("auto", f"localhost:{head.port}"):
+                with pytest.raises(CommandError, match="does not encrypt"):
+                    prepare_driver(address)
+    assert set(head.offered) == {None}
 
 
 @pytest.mark.parametrize("source", ["pipe", "prompt", "environment"])
@@ -78,7 +95,7 @@ def test_other_versions_are_refused_before_ray_starts(mlx_fleet, head, field, ve
     assert cause in outcome.output
 
 
-def test_another_python_patch_and_a_head_from_plain_ray_start_are_fine(home, head, monkeypatch):
+def test_another_python_patch_and_a_head_without_a_version_label_are_fine(home, head, monkeypatch):
     head.python_version = head.python_version.rpartition(".")[0] + ".99"
     head.fleet_version = ""
     monkeypatch.setenv("RAY_AUTH_TOKEN", head.token)

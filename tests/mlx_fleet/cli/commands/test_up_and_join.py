@@ -1,6 +1,7 @@
 """`up` and `join` on real Ray nodes. Ray is slow to start, so one test tells the whole story."""
 
 import contextlib
+import dataclasses
 import json
 import shutil
 import signal
@@ -11,6 +12,7 @@ import httpx
 import psutil
 import pytest
 
+from mlx_fleet.cli.node import tls
 from tests.support.commands import Command, completion_tokens, get_json, short_scratch
 from tests.support.ray_environment import loopback_environment
 from tests.support.ray_shim import with_ray_shim
@@ -92,11 +94,16 @@ def test_a_node_joins_serves_and_rejoins_after_the_head_restarts(tiny_model, tmp
         everyone = head.survivors() + node.survivors()
         (shard,) = (p for p in everyone if command_line(p).startswith("ray::Shard"))
         (port,) = {c.laddr.port for c in shard.net_connections() if c.status == "LISTEN"}
-        assert ask_worker(port, token) == grpc.StatusCode.OK
-        assert {ask_worker(port, None), ask_worker(port, "no")} == {grpc.StatusCode.UNAUTHENTICATED}
+        own, forged = tls.credentials(token), tls.credentials("another token")
+        assert ask_worker(port, own, token) == grpc.StatusCode.OK
+        assert ask_worker(port, own, "no") == grpc.StatusCode.UNAUTHENTICATED
+        forged = dataclasses.replace(forged, authority=own.authority)
+        assert {ask_worker(port, c, token) for c in (forged, None)} == {grpc.StatusCode.UNAVAILABLE}
 
         plain = with_ray_shim({**environment("third"), "RAY_AUTH_TOKEN": token}, scratch / "bin")
-        start = ["ray", "start", "--block", f"--address=127.0.0.1:{ray_port}", "--memory=1000"]
+        script = scratch / "second/home/.ray/mlx-fleet-tls/env"
+        start = ["sh", "-c", '. "$0" && exec "$@"', script]
+        start += ["ray", "start", "--block", f"--address=127.0.0.1:{ray_port}", "--memory=1000"]
         start += [f"--temp-dir={scratch}/third", "--dashboard-agent-listen-port=0"]
         with Command(start, environment=plain, folder=scratch) as third:
             third.wait_for("Ray runtime started")
@@ -142,11 +149,17 @@ def test_a_node_joins_serves_and_rejoins_after_the_head_restarts(tiny_model, tmp
         assert [text for text in public if token in text or API_KEY in text] == []
 
 
-def ask_worker(port, token):
+def ask_worker(port, own, token):
     """A call of the service by which a Ray worker, and so a shard, takes every message."""
-    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+    address, options = f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]
+    if own:
+        pems = (text.encode() for text in dataclasses.astuple(own))
+        channel = grpc.secure_channel(address, grpc.ssl_channel_credentials(*pems), options)
+    else:
+        channel = grpc.insecure_channel(address, options)
+    with channel:
         call = channel.unary_unary("/ray.rpc.CoreWorkerService/NumPendingTasks")
-        metadata = [("authorization", f"Bearer {token}")] if token else []
+        metadata = [("authorization", f"Bearer {token}")]
         return call.future(b"", timeout=30, metadata=metadata).code()
 
 
