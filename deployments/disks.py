@@ -11,12 +11,10 @@ import ray
 from deployments.nodes import run_on
 from deployments.worker.model_supply import obtain_model
 from servicer.config import ModelConfig
-from servicer.engine.states import disk
 from servicer.models.stored import Stored, remove, stored_models
 from servicer.protocol.errors import UnavailableError
 
 ANSWER_TIMEOUT_S = 60
-FLUSH_TIMEOUT_S = 20
 
 
 def list_on(node: str, configs: Sequence[ModelConfig]) -> list[Stored]:
@@ -28,14 +26,6 @@ def list_on(node: str, configs: Sequence[ModelConfig]) -> list[Stored]:
 def delete_on(node: str, stored: Stored) -> None:
     with _in_plain_words():
         ray.get(run_on(node, ray.remote(remove), stored), timeout=ANSWER_TIMEOUT_S)
-
-
-async def empty_cache_on(node: str, model: str) -> int:
-    """The bytes freed of the model's disk cache. A node that does not answer keeps them."""
-    with contextlib.suppress(ray.exceptions.RayError, TimeoutError):
-        emptying = run_on(node, ray.remote(disk.empty), model)
-        return int(await asyncio.wait_for(emptying, FLUSH_TIMEOUT_S))
-    return 0
 
 
 def pull_on(node: str, config: ModelConfig) -> Iterator[float]:

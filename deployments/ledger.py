@@ -50,6 +50,8 @@ class Ledger(BaseModel):
     names: dict[str, str] = {}
     # By name, so that a Mac stays out through its restart.
     drained: list[str] = []
+    # The id of each model's latest flush, which a Mac that was away applies when it returns.
+    flushes: dict[str, str] = {}
 
     @classmethod
     def read(cls, application: str) -> Self:

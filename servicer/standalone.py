@@ -15,6 +15,7 @@ import uvicorn
 
 from servicer.config import FleetConfig
 from servicer.engine.backend import LocalBackend
+from servicer.engine.states import retention
 from servicer.engine.thread import THREAD_NAME
 from servicer.fronts.grpc.server import build_grpc_server
 from servicer.fronts.http.app import build_http_app
@@ -100,6 +101,8 @@ async def _serve(config: FleetConfig, host: str, http_port: int, grpc_port: int)
     backend = LocalBackend(config)
     service = Service(config, backend)
     async with listening(service, host=host, http_port=http_port, grpc_port=grpc_port) as addresses:
+        # Two servers that run side by side have different ports.
+        await asyncio.to_thread(_sweep_disk_caches, f"standalone on port {http_port}", config)
         running = asyncio.create_task(_run(service, backend, addresses))
         signalled = asyncio.create_task(signals.get())
         await asyncio.wait([running, signalled], return_when=asyncio.FIRST_COMPLETED)
@@ -116,6 +119,13 @@ async def _serve(config: FleetConfig, host: str, http_port: int, grpc_port: int)
                     while service.active_requests and signals.empty():
                         await asyncio.sleep(0.05)
             await backend.stop()
+
+
+def _sweep_disk_caches(owner: str, config: FleetConfig) -> None:
+    try:
+        retention.sweep(owner, {model.name: "" for model in config.models if model.disk_cache_size})
+    except OSError as error:
+        logger.warning("The disk caches of removed models cannot be deleted: %s", error)
 
 
 async def _run(service: Service, backend: LocalBackend, addresses: Addresses) -> None:

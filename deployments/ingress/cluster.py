@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import logging
 import time
+import uuid
 from collections import deque
 from collections.abc import AsyncGenerator
 
-from deployments import disks
+from deployments.ingress.disk_sweeper import DiskSweeper
 from deployments.ingress.failover import Failover
 from deployments.ingress.link import Poller
 from deployments.ingress.pool import Pool
@@ -28,8 +29,9 @@ KEPT_EVENTS = 100
 class ClusterBackend:
     """Requests only read this. The supervisor changes it."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, fleet: str) -> None:
         self.ledger = ledger
+        self._sweeper = DiskSweeper(fleet)
         self.roster = Roster(ledger, self.note)
         self.poller = Poller()
         self.wait_s = 0.0
@@ -104,9 +106,16 @@ class ClusterBackend:
         freed = sum([await pool.flush_cache() for pool in pools])
         if any(pool.config.disk_cache_size for pool in pools):
             # A Mac keeps the model's folder while it has no worker for it, or a busy one.
-            emptying = (disks.empty_cache_on(node, model) for node in self.ledger.machines)
-            freed += sum(await asyncio.gather(*emptying))
+            self.ledger.flushes[model] = uuid.uuid4().hex
+            freed += sum(await asyncio.gather(*map(asyncio.shield, self.sweep_disks())))
         return freed
+
+    def sweep_disks(self) -> list[asyncio.Task[int]]:
+        """Start to delete the disk caches of removed models, once no worker writes to them."""
+        configs = [wish.config for wish in self.wishes.values()]
+        configs += [seat.assignment.config for seat in self.seats]
+        kept = {c.name: self.ledger.flushes.get(c.name, "") for c in configs if c.disk_cache_size}
+        return self._sweeper.start(self.ledger.machines, kept)
 
     def close(self) -> None:
         self.roster.close()

@@ -44,7 +44,7 @@ class Ingress:
         ray_internals.make_cancel_reliable()
         ray_internals.make_http_sends_wait()
         context = serve.get_replica_context()
-        self._backend = ClusterBackend(Ledger.read(context.app_name))
+        self._backend = ClusterBackend(Ledger.read(context.app_name), context.app_name)
         # Serve calls `reconfigure` next, from which an unfinished change goes on.
         config = self._backend.ledger.as_served(parse_config(args))
         self._service = Service(config, self._backend)
@@ -138,6 +138,7 @@ class Ingress:
         self._service.draining = now > (self._routable_at or now) + LAST_ARRIVALS_S
         if is_routable:
             await self._supervisor.lead()
+            self._backend.sweep_disks()
         elif self._service.draining:
             await self._supervisor.follow()
 

@@ -3,6 +3,8 @@
 import copy
 from typing import Any
 
+from servicer import libraries
+
 TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 
 Config = dict[str, Any]
@@ -14,12 +16,13 @@ def text_sections(config: Config) -> list[Config]:
 
 def model_classes(config: Config) -> tuple[Any, Any] | None:
     """mlx-lm's model and its arguments, if it has the architecture."""
-    from mlx_lm.utils import _get_classes
+    with libraries.first_use:
+        from mlx_lm.utils import _get_classes
 
-    try:
-        model, arguments = _get_classes(config)
-    except (KeyError, ValueError):
-        return None
+        try:
+            model, arguments = _get_classes(config)
+        except (KeyError, ValueError):
+            return None
     return model, arguments
 
 
@@ -49,10 +52,11 @@ def mlx_lm_defaults(config: Config) -> list[Config]:
 
 def transformers_defaults(config: Config) -> Config:
     """The settings of the language model."""
-    from transformers import AutoConfig
+    with libraries.first_use:
+        from transformers import AutoConfig
 
-    try:
-        whole = AutoConfig.for_model(**copy.deepcopy(config))
-        return dict(whole.get_text_config().to_dict())
-    except Exception:  # it does not know every architecture, and checks more than mlx-lm does
-        return {}
+        try:
+            whole = AutoConfig.for_model(**copy.deepcopy(config))
+            return dict(whole.get_text_config().to_dict())
+        except Exception:  # it does not know every architecture, and checks more than mlx-lm does
+            return {}

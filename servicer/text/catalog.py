@@ -7,7 +7,9 @@ import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from servicer import libraries
 from servicer.config import ModelConfig
 from servicer.models.encoder_tokenizer import EncoderTokenizer
 from servicer.models.facts import ModelFacts, read_facts
@@ -63,6 +65,11 @@ class ServedModel:
 def open_model(config: ModelConfig) -> ServedModel:
     """Fetch and read everything but the weights. This blocks."""
     folder = fetch(config, weights=False)
+    with libraries.first_use:
+        return _read_model(folder, config)
+
+
+def _read_model(folder: Path, config: ModelConfig) -> ServedModel:
     if encoder := read_encoder(folder, config):
         facts = read_facts(folder, max_context_length=encoder.max_tokens)
         with _loading_tokenizer(config):

@@ -15,6 +15,7 @@ import mlx_fleet
 from mlx_fleet.cli.errors import CommandError
 from servicer.config import ConfigError
 from servicer.fronts.grpc.messages import health_pb2
+from servicer.models.copies import short_hash
 from tests.support.commands import invoke
 from tests.support.encoders import mlx_vlms_score, mlx_vlms_vector, write_encoder
 from tests.support.engines import reference
@@ -69,6 +70,8 @@ def test_models_are_added_changed_and_removed_while_another_goes_on_undisturbed(
     history = list(range(3, 103))
     fleet.client.generate(history, model="tiny", max_tokens=1)
     extra = {"model": "test/tiny", "name": "extra", "nodes": "left", "max_replicas": 1}
+    extra["disk_cache_size"] = "20MB"
+    prompts = fleet.scratch / "left/cache/mlx-fleet/prompts" / short_hash("extra")
     with under_load(fleet, "tiny") as answers:
         with pytest.raises(ConfigError, match="nearest known key is 'nodes'"):
             reload({**extra, "node": "left"})
@@ -87,10 +90,13 @@ def test_models_are_added_changed_and_removed_while_another_goes_on_undisturbed(
             wait_until(lambda: len(versions) > 1)
         assert len(versions) == 2
 
+        fleet.client.generate(history, model="extra", max_tokens=1)
+        wait_until(lambda: list(prompts.glob("*.piece")))
+
         # `serve run` does the same as `reload`.
         config = json.loads(fleet.config_path.read_text())["applications"][0]["args"]
         fleet.deploy({**config, "models": config["models"][:2]})
-        wait_until(lambda: not fleet.workers("extra"), 100)
+        wait_until(lambda: not fleet.workers("extra") and not prompts.exists(), 100)
     assert (ids(fleet, "tiny"), len(answers)) == (before, 1)
     assert fleet.status()["uptime_s"] > uptime
     assert fleet.client.generate(history, model="tiny", max_tokens=1).usage.cached_tokens == 99

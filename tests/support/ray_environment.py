@@ -12,7 +12,8 @@ def loopback_environment(scratch: Path) -> dict[str, str]:
     # Without this file, Ray's head asks cloud metadata addresses where it runs.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
-    inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+    dropped = ("RAY_ADDRESS", "XDG_CACHE_HOME")
+    inherited = {name: value for name, value in os.environ.items() if name not in dropped}
     return {
         "HF_HOME": str(cache / "huggingface"),
         **inherited,

@@ -9,6 +9,7 @@ from unittest import mock
 
 import mlx.core as mx
 import psutil
+from mlx.utils import tree_map_with_path
 
 from servicer.protocol.ring import BrokenRingError
 
@@ -27,8 +28,16 @@ def dtype_for(setting: str) -> str:
 
 
 def set_dtype(model: Any, setting: str) -> None:
-    if (dtype := dtype_for(setting)) != "auto":
-        model.set_dtype(getattr(mx, dtype))
+    """Cast the floating-point weights, but for those that the model's `cast_predicate` protects."""
+    if (dtype := dtype_for(setting)) == "auto":
+        return
+    may_cast = getattr(model, "cast_predicate", None) or (lambda path: True)
+
+    def cast(path: str, tensor: mx.array) -> mx.array:
+        is_cast = mx.issubdtype(tensor.dtype, mx.floating) and may_cast(path)
+        return tensor.astype(getattr(mx, dtype)) if is_cast else tensor
+
+    model.update(tree_map_with_path(cast, model.parameters()))
 
 
 def working_set_bytes() -> int:

@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten, tree_map
 
-from servicer import extra
+from servicer import extra, libraries
 from servicer.config import ModelConfig
 from servicer.engine.execution import device, hooks
 from servicer.engine.scheduling.batcher import Input
@@ -22,7 +22,8 @@ from servicer.protocol.prefix_keys import Tokens
 class Encoder:
     def __init__(self, folder: Path, config: ModelConfig, facts: EncoderFacts) -> None:
         """No tensor is read yet."""
-        self._model, self._facts = _build(folder, config, facts), facts
+        with libraries.first_use:
+            self._model, self._facts = _build(folder, config, facts), facts
         parameters: Any = tree_flatten(self._model.parameters())
         self.nbytes = sum(array.nbytes for _, array in parameters)
         self._padding = getattr(self._model.config, "pad_token_id", None) or 0

@@ -10,6 +10,7 @@ import mlx.core as mx
 from mlx.utils import tree_map, tree_reduce
 from mlx_lm.utils import load_config, load_model
 
+from servicer import libraries
 from servicer.config import ModelConfig
 from servicer.engine.execution import device
 from servicer.engine.execution.sharding.stage import Stage
@@ -120,7 +121,8 @@ def build_model(folder: Path, config: ModelConfig) -> Any:
             model, arguments = architecture.model_classes(inner) or (None, None)
             classes = (_within_a_checkpoint(model), arguments)
             options.update(model_config=inner, get_model_classes=lambda config: classes)
-        built = load_model(folder, **options)[0]
+        with libraries.first_use:
+            built = load_model(folder, **options)[0]
     except Exception as error:
         # A mismatch of weights lists every tensor.
         cause = str(error)[:500]

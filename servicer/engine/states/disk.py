@@ -25,14 +25,18 @@ from servicer.protocol.prefix_keys import BLOCK_TOKENS, CachedPrefixes
 LEAST_FREE_BYTES = 1 << 30
 
 
+def root_folder() -> Path:
+    return cache_folder() / "prompts"
+
+
 def folder_of(model: str) -> Path:
-    return cache_folder() / "prompts" / short_hash(model)
+    return root_folder() / short_hash(model)
 
 
-def empty(model: str) -> int:
-    """Return the bytes freed."""
+def empty(folder: Path) -> int:
+    """Delete the folder's files, and return the bytes freed."""
     freed = 0
-    for path in folder_of(model).glob("*"):
+    for path in folder.glob("*"):
         with contextlib.suppress(FileNotFoundError, IsADirectoryError):
             size = path.stat().st_size
             path.unlink()
@@ -42,7 +46,7 @@ def empty(model: str) -> int:
 
 def checkpoint_start(opening: Opening) -> int:
     """The file with an opening's checkpoint also has the tokens from here on."""
-    return (len(opening) - 1) // BLOCK_TOKENS * BLOCK_TOKENS
+    return max(0, len(opening) - 1) // BLOCK_TOKENS * BLOCK_TOKENS
 
 
 @dataclass(eq=False)
@@ -240,6 +244,8 @@ class DiskCache:
                     yield file
 
     def _checkpoint_at(self, opening: Opening) -> _File | None:
+        if not checkpoint_start(opening):
+            return None  # a file is found by the block before it, and so short a prefix has none
         exact = _exact_key(opening, len(opening))
         near = self._checkpoints.get(_anchor(opening), ())
         return next(

@@ -49,10 +49,8 @@ class Stock:
             if size := config.disk_cache_size:
                 cache = DiskCache(config.name, fingerprint, size, rewindable=self.traits.rewindable)
                 self.disk = OnDisk(cache)
-            else:
-                disk.empty(config.name)
         except OSError as error:
-            self.note = f"The disk cache cannot be opened: {error}." * bool(config.disk_cache_size)
+            self.note = f"The disk cache cannot be opened: {error}."
 
     @property
     def listed(self) -> CachedPrefixes:
@@ -87,7 +85,7 @@ class Stock:
         if self.disk is None:
             return 0
         async with self._writing:
-            freed = await asyncio.to_thread(disk.empty, self._model)
+            freed = await asyncio.to_thread(disk.empty, disk.folder_of(self._model))
             await asyncio.to_thread(self.disk.cache.refresh)
         return freed
 
@@ -119,6 +117,8 @@ class Stock:
                 if time.monotonic() > self._warned_at + WARN_EVERY_S:
                     self._warned_at = time.monotonic()
                     logger.warning("The disk cache of %s cannot be written: %s", self._model, error)
+            except Exception:
+                logger.exception("A prefix was not written to the disk cache of %s", self._model)
 
     async def _write(self, cache: DiskCache, opening: Opening) -> None:
         """What has left the memory meanwhile is not written."""

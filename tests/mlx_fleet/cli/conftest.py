@@ -28,7 +28,7 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(folder))
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     unset = "RAY_AUTH_TOKEN RAY_AUTH_TOKEN_PATH RAY_TMPDIR XDG_STATE_HOME SUDO_USER HF_TOKEN"
-    for name in [*unset.split(), "MLX_FLEET_API_KEYS"]:
+    for name in [*unset.split(), "MLX_FLEET_API_KEYS", "XDG_CACHE_HOME"]:
         monkeypatch.delenv(name, raising=False)
     return folder
 

@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
+from servicer import libraries
 from servicer.engine.execution import device, hooks
 from servicer.models.optics import Optics
 from servicer.models.weight_files import is_of_tower
@@ -23,9 +24,10 @@ class Features:
 class Tower:
     def __init__(self, optics: Optics, language_model: Any, dtype: str) -> None:
         """No tensor is read yet, and those of mlx-vlm's own language model never are."""
-        from mlx_vlm.utils import load_model
+        with libraries.first_use:
+            from mlx_vlm.utils import load_model
 
-        self.optics, self._model = optics, load_model(optics.folder, lazy=True)
+            self.optics, self._model = optics, load_model(optics.folder, lazy=True)
         device.set_dtype(self._model, dtype)
         named: Any = tree_flatten(self._model.parameters())
         self.parameters = [array for name, array in named if is_of_tower(name)]

@@ -12,11 +12,12 @@ import sys
 import mlx.core as mx
 import pytest
 
-from servicer.engine.states import disk, stock
+from servicer.engine.states import disk, retention, stock
 from servicer.protocol.prefix_keys import prefix_keys
 from tests.support.engines import (
     KINDS,
     collect,
+    is_idle,
     random_prompt,
     reference,
     reference_model,
@@ -24,6 +25,7 @@ from tests.support.engines import (
     token_request,
 )
 from tests.support.tiny_models import write_tiny_model
+from tests.support.waiting import until
 
 PROMPT = random_prompt(300, seed=1)
 
@@ -78,7 +80,7 @@ async def test_a_conversation_outlives_its_worker_and_writes_only_what_is_new(ti
     assert disk.folder_of("tiny").stat().st_mode & 0o777 == 0o700
 
 
-async def test_it_is_off_unless_sized_and_is_emptied_by_a_flush_or_by_switching_it_off(tiny_model):
+async def test_it_is_off_unless_sized_and_is_emptied_by_a_flush(tiny_model):
     assert (await after_a_restart(tiny_model(), size=0), files()) == ([0], [])
     async with running_engine(tiny_model(), disk_cache_size="1GB") as engine:
         await ask(engine, tiny_model())
@@ -86,7 +88,38 @@ async def test_it_is_off_unless_sized_and_is_emptied_by_a_flush_or_by_switching_
         assert (await engine.flush_cache(), files()) == (held, [])
         assert (await ask(engine, tiny_model())).cached_tokens == 0
     assert files()
-    assert (await after_a_restart(tiny_model(), size=0), files()) == ([0], [])
+
+
+@pytest.mark.parametrize("kind", ["sliding", "recurrent"])
+async def test_a_client_that_leaves_after_one_token_does_not_stop_the_writer(
+    tiny_model, kind, caplog
+):
+    folder = tiny_model(kind)
+    async with running_engine(folder, disk_cache_size="1GB") as engine:
+        for length in (1, 1, 1, 2, 16, 17):
+            await collect(engine, token_request(PROMPT[-length:], 5000), leave_after=3)
+            await until(lambda: is_idle(engine))
+            await engine.stock.finish_writing()
+        await ask(engine, folder)
+    assert (await after_a_restart(folder), caplog.messages) == ([299], [])
+
+
+def test_a_server_deletes_the_folders_of_its_removed_models_and_no_others():
+    def models_on_disk():
+        return [name for name in "abcd" if list(disk.folder_of(name).glob("*"))]
+
+    for name in "abcd":
+        disk.folder_of(name).mkdir(parents=True)
+        (disk.folder_of(name) / "1.piece").write_text("12345")
+    # d has no owner, as in release 0.2.
+    assert retention.sweep("fleet", {"a": "", "b": "", "c": ""}) == 5
+    assert (retention.sweep("other", {"c": ""}), models_on_disk()) == (0, ["a", "b", "c"])
+    assert (retention.sweep("fleet", {"a": ""}), models_on_disk()) == (5, ["a", "c"])
+    assert len(list(disk.root_folder().iterdir())) == 4
+    # A flush is applied once.
+    assert (retention.sweep("fleet", {"a": "flush"}), models_on_disk()) == (5, ["c"])
+    (disk.folder_of("a") / "2.piece").touch()
+    assert (retention.sweep("fleet", {"a": "flush"}), models_on_disk()) == (0, ["a", "c"])
 
 
 async def test_the_least_recently_used_goes_first_and_from_its_end(tiny_model):
