@@ -25,6 +25,7 @@ from pydantic import (
 )
 
 from servicer import spellings
+from servicer.protocol import limits
 from servicer.protocol.sampling import SamplingFields
 
 APPLE_SILICON_MODEL = "mlx-community/Qwen3-0.6B-4bit"
@@ -38,6 +39,8 @@ _LIVE_KEYS = (
         "preferred_sampling_params",
         "chat_template_kwargs",
         "max_output_tokens",
+        "max_image_pixels",
+        "truncate",
     ),
     *("target_requests_per_replica", "scale_up_delay_s", "scale_down_delay_s"),
 )
@@ -74,7 +77,7 @@ class Section(BaseModel):
     @classmethod
     def _refuse_yes_for_one(cls, value: Any, info: ValidationInfo) -> Any:
         field = cls.model_fields[str(info.field_name)]
-        if isinstance(value, bool) and field.annotation is not bool:
+        if isinstance(value, bool) and field.annotation not in (bool, bool | None):
             raise ValueError("this key does not take true, false, yes, no, on or off")
         return value
 
@@ -96,6 +99,8 @@ class ModelConfig(Section):
     preferred_sampling_params: SamplingDefaults = SamplingDefaults()
     chat_template_kwargs: dict[str, JsonValue] = {}
     max_output_tokens: int | None = Field(None, ge=1)
+    max_image_pixels: int = Field(1920 * 1080, ge=64 * 64, le=limits.IMAGE_PIXELS)
+    truncate: bool | None = None
 
     trust_remote_code: bool = False
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"

@@ -1,6 +1,7 @@
 """How each checked family of vision models cuts an image up, and writes it into a prompt."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +20,8 @@ class Spelling:
     # Each soft token in it stands for a run of them.
     text: str
     runs: tuple[int, ...]
+    # How many pixels the processor has scaled the image to.
+    pixels: int
     grid: tuple[int, int] | None = None
 
 
@@ -46,22 +49,27 @@ def _tiles(inputs: Any, config: Config) -> Spelling:
     ]
     text = "\n".join([*lines, *[""] * bool(lines), f"{edge}<global-img><image>{edge}"])
     side = inputs["pixel_values"].shape[-1] // config["vision_config"]["patch_size"]
-    return Spelling(text, ((side // config.get("scale_factor", 2)) ** 2,) * (rows * columns + 1))
+    runs = ((side // config.get("scale_factor", 2)) ** 2,) * (rows * columns + 1)
+    return Spelling(text, runs, max(1, rows * columns) * inputs["pixel_values"].shape[-1] ** 2)
 
 
 def _grid(inputs: Any, config: Config) -> Spelling:
     merged = config["vision_config"].get("spatial_merge_size", 2)
     rows, columns = (int(patches) // merged for patches in inputs["image_grid_thw"][0][1:])
-    return Spelling(_QWEN2.placeholder, (rows * columns,), (rows, columns))
+    pixels = rows * columns * (merged * config["vision_config"].get("patch_size", 14)) ** 2
+    return Spelling(_QWEN2.placeholder, (rows * columns,), pixels, (rows, columns))
 
 
 def _gemma3(inputs: Any, config: Config) -> Spelling:
     text = "\n\n<start_of_image><image_soft_token><end_of_image>\n\n"
-    return Spelling(text, (config.get("mm_tokens_per_image", 256),))
+    pixels = math.prod(inputs["pixel_values"].shape[-2:])
+    return Spelling(text, (config.get("mm_tokens_per_image", 256),), pixels)
 
 
 def _gemma4(inputs: Any, config: Config) -> Spelling:
-    return Spelling("<|image><|image|><image|>", (int(inputs["num_soft_tokens_per_image"][0]),))
+    tokens, tower = int(inputs["num_soft_tokens_per_image"][0]), config["vision_config"]
+    side = tower.get("patch_size", 16) * tower.get("pooling_kernel_size", 3)
+    return Spelling("<|image><|image|><image|>", (tokens,), tokens * side**2)
 
 
 _IDEFICS = Family("Idefics3", "<image>", "<image>", _tiles, is_tiled=True)
@@ -102,9 +110,11 @@ class Optics:
             return "sliding", "full"
         return ("sliding",) * (self.text_config.get("use_bidirectional_attention") == "vision")
 
-    def cut_up(self, picture: Any) -> tuple[dict[str, Any], Spelling]:
+    def cut_up(self, picture: Any, *, low_detail: bool = False) -> tuple[dict[str, Any], Spelling]:
         """From a PIL image in RGB. The arrays are for the model's tower."""
         options = {"return_row_col_info": True} if self.family.is_tiled else {}
+        if self.family.is_tiled and low_detail:
+            options["do_image_splitting"] = False
         inputs = self._processor([picture], **options)
         names = ("pixel_values", "pixel_attention_mask", "image_grid_thw", "image_position_ids")
         arrays = {name: np.asarray(inputs[name]) for name in names if name in inputs}

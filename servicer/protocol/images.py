@@ -20,6 +20,8 @@ class Image:
     grid: tuple[int, int] | None = None
     # Whether each of its tokens attends to the later ones too, so that they need one pass.
     is_mutual: bool = False
+    # Whether a model that cuts images into tiles takes this one whole.
+    low_detail: bool = False
 
     @property
     def start(self) -> int:

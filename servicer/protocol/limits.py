@@ -27,10 +27,10 @@ INPUT_TOKENS = 1_000_000
 IMAGES = 100
 IMAGE_BYTES = 32 * MIB
 ALL_IMAGES_BYTES = 48 * MIB
-IMAGE_PIXELS = 50_000_000
-# A larger image is scaled down to this, or with `detail: low` to the next.
-SHOWN_IMAGE_PIXELS = 1920 * 1080
-SMALL_IMAGE_PIXELS = 512 * 512
+IMAGE_PIXELS = 64_000_000
+# A baseline JPEG is decoded at a fraction of its size, and needs no memory for the rest.
+JPEG_PIXELS = 256_000_000
+LOW_DETAIL_PIXELS = 512 * 512
 IMAGE_FETCH_S = 10
 REQUEST_ID_CHARACTERS = 256
 STALLED_READER_S = 120

@@ -1,7 +1,10 @@
 """Reads a message's content, in any vendor's form, into text, images and other media."""
 
 import base64
+import email.message
 import itertools
+import json
+import mimetypes
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,10 +18,13 @@ _TEXT_KINDS = ("text", "input_text", "output_text", "reasoning_text", "summary_t
 _IMAGE_KINDS = ("image", "image_url", "input_image")
 _MEDIA_KINDS = {
     **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
-    **dict.fromkeys(("video", "video_url", "input_video"), "video"),
+    **dict.fromkeys(("video", "video_url", "input_video", "input_video_reference"), "video"),
     "container_upload": "file",
 }
-_TEXT_FILE = re.compile(r"data:(?:text/[^;,]*|application/json)(?:;[^;,]*)*?;base64,")
+_DATA_URL = re.compile(r"data:([^,]{0,300});base64,", re.IGNORECASE)
+# A record of a tool's work leaves these out: they are bookkeeping, or of use only to its vendor.
+_UNRECORDED = re.compile("id|call_id|tool_use_id|status|caller|agent|cache_control|encrypted_.*")
+_LONGEST_WORD = 2048
 
 
 class Media(Ignored):
@@ -33,7 +39,18 @@ class Media(Ignored):
 class Picture(Media):
     # An address, a data URL, base64 or bytes. Only a model that takes images looks at it.
     source: str | bytes = ""
-    is_small: bool = False
+    detail: str = "auto"
+    # Whether it is to be refused rather than scaled down.
+    must_fit: bool = False
+    # Whether the request makes no sense without it: it is part of a plain question.
+    is_essential: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Thought(Ignored):
+    """Earlier reasoning that came as a part. It is ignored anywhere but in an assistant's turn."""
+
+    text: str = ""
 
 
 class Content(tuple[str | Ignored, ...]):
@@ -71,12 +88,34 @@ def read_part(part: Json, place: str) -> Content:
     return Content(filter(None, _pieces(part, place)))
 
 
+def tool_record(item: Json) -> str:
+    """A call or a result of a vendor's built-in tool, as text that any model can read."""
+
+    def readable(value: object) -> object:
+        if isinstance(value, dict):
+            return {k: readable(v) for k, v in value.items() if not _UNRECORDED.fullmatch(k)}
+        if isinstance(value, list):
+            return list(map(readable, value))
+        is_binary = isinstance(value, str) and len(value) > _LONGEST_WORD and " " not in value
+        return "(data left out)" if is_binary else value
+
+    return f"[Record of a tool: {json.dumps(readable(item), ensure_ascii=False, default=str)}]"
+
+
 def _pieces(part: Json, place: str) -> Iterator[str | Ignored]:
-    kind = optional(part, "type", str, place) or "text"
+    kind = "text" if part.get("type") is None else required(part, "type", str, place)
     if kind in _TEXT_KINDS:
         yield optional(part, "text", str, place)
     elif kind == "refusal":
         yield optional(part, "refusal", str, place)
+    elif kind in ("reasoning", "thinking"):
+        # Mistral nests text parts in it.
+        thought = read_content(part.get(kind) or part.get("text"), f"{place}.{kind}")
+        yield Thought(kind, place, thought.text())
+    elif kind == "encrypted_content":
+        yield Media("encrypted content", place)
+    elif kind == "browser_state":
+        yield tool_record(part)
     elif kind in _IMAGE_KINDS:
         yield _picture(part, place)
     elif kind in _MEDIA_KINDS:
@@ -107,7 +146,8 @@ def _picture(part: Json, place: str) -> Picture:
         "image",
         place,
         source if isinstance(source, str | bytes) else "",
-        fields.get("detail") == "low",
+        detail if (detail := fields.get("detail")) in ("low", "original") else "auto",
+        optional(part, "transformations", dict, place).get("oversized_image") == "error",
     )
 
 
@@ -117,24 +157,36 @@ def _document(source: Json, place: str) -> Iterator[str | Ignored]:
         yield required(source, "data", str, at)
     elif kind == "content":
         yield from read_content(source.get("content"), f"{at}.content")
-    elif kind == "base64" and optional(source, "media_type", str, at).startswith("text/"):
-        yield _decoded(required(source, "data", str, at), f"{at}.data")
+    elif kind == "base64":
+        media_type = optional(source, "media_type", str, at)
+        yield _file_content(optional(source, "data", str, at), media_type, place)
     else:
         yield Media("file", place)
 
 
 def _file(file: Json, place: str) -> Iterator[str | Ignored]:
-    yield optional(file, "filename", str, place)
+    yield (name := optional(file, "filename", str, place))
     data = optional(file, "file_data", str, place)
-    head = _TEXT_FILE.match(data, endpos=200)
-    if data.startswith("data:image/"):
-        yield Picture("image", place, data)
+    if head := _DATA_URL.match(data):
+        yield _file_content(data[head.end() :], head[1], place)
+    elif data:
+        yield _file_content(data, mimetypes.guess_type(name)[0] or "", place)
     else:
-        yield _decoded(data[head.end() :], place) if head else Media("file", place)
+        yield Media("file", place)
 
 
-def _decoded(data: str, place: str) -> str:
+def _file_content(encoded: str, media_type: str, place: str) -> str | Media:
+    """An image, the text of a file that is text in the charset of its type, or else a note."""
+    header = email.message.Message()
+    header["content-type"] = media_type or "application/octet-stream"
+    kind = header.get_content_type()
+    if kind.startswith("image/") and kind != "image/svg+xml":
+        return Picture("image", place, encoded)
+    if kind == "application/pdf":
+        return Media("file", place)
+    errors = "replace" if kind.startswith("text/") else "strict"
     try:
-        return base64.b64decode(data).decode("utf-8-sig", "replace")
-    except ValueError:
-        raise InvalidRequestError(f"{place} is not valid base64.", place) from None
+        text = base64.b64decode(encoded).decode(header.get_content_charset("utf-8"), errors)
+    except (ValueError, LookupError):
+        return Media("file", place)
+    return Media("file", place) if "\0" in text else text.removeprefix("\ufeff")

@@ -2,9 +2,11 @@
 
 import asyncio
 import bisect
+import contextlib
 import hashlib
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -22,6 +24,12 @@ from servicer.text.ignored import Ignored
 
 # Every turn of a conversation brings its images again.
 REMEMBERED_BYTES = 128 * limits.MIB
+# Past the limits, the oldest images go this many at a time, since each change costs a prefill.
+DROP_STEP = 32
+ROUNDING = 0.85
+# The notes name no cause, which may differ from turn to turn and would then miss the prefix cache.
+UNUSABLE_NOTE = "[Image left out: it could not be read.]"
+TOO_MANY_NOTE = "[Image left out: the conversation has too many.]"
 # They are apart from the threads that tokenise, and bound the memory for pixels.
 _threads = ThreadPoolExecutor(2, "images")
 
@@ -31,6 +39,8 @@ class ReadImage:
     data: bytes
     digest: bytes
     spelling: Spelling
+    low_detail: bool
+    given_pixels: int
     is_animated: bool
 
 
@@ -41,27 +51,89 @@ _remembered = LRUCache[tuple[object, ...], ReadImage](
 
 async def read_images(
     model: ServedModel, given: Sequence[Picture], ignored: list[Ignored], cache_salt: str
-) -> list[ReadImage]:
-    limits.require_at_most(len(given), limits.IMAGES, "images", "messages")
-    images, total = [], 0
-    for picture in given:
-        assert model.optics
-        if image_sources.is_address(picture):
-            data = await image_sources.fetch(picture, model.image_hosts)
-        else:
-            data = await asyncio.to_thread(image_sources.given_bytes, picture)
-        total += len(data)
-        limits.require_at_most(total, limits.ALL_IMAGES_BYTES, "bytes of images", picture.place)
-        digest = (await asyncio.to_thread(hashlib.sha256, data)).digest()
-        if (
-            image := _remembered.get(key := (model.optics, cache_salt, digest, picture.is_small))
-        ) is None:
-            image = _remembered[key] = await asyncio.get_running_loop().run_in_executor(
-                _threads, _read, model.optics, picture, data
-            )
-        images.append(image)
-        ignored += [Ignored("frames after the first", picture.place)] * image.is_animated
-    return images
+) -> dict[int, ReadImage | str]:
+    """By each image's number: the image, or the note that the model reads in its place.
+
+    An agent sends its images again in every turn, so only those of a plain question are refused.
+    """
+    essential = [number for number, picture in enumerate(given) if picture.is_essential]
+    kept_from = essential[0] if essential else len(given) - 1
+    limits.require_at_most(len(given) - kept_from, limits.IMAGES, "images", "messages")
+    dropped = min(_round_up(max(0, len(given) - limits.IMAGES), DROP_STEP), kept_from)
+    found: dict[int, ReadImage | str] = {}
+    total = 0
+    for number in reversed(range(dropped, len(given))):
+        picture = given[number]
+        try:
+            data = await _obtain(model, picture)
+            total += len(data)
+            if total > limits.ALL_IMAGES_BYTES and number < kept_from:
+                step = min(DROP_STEP, 1 << number.bit_length())
+                dropped = min(_round_up(number + 1, step), kept_from)
+                break
+            limits.require_at_most(total, limits.ALL_IMAGES_BYTES, "bytes of images", picture.place)
+            found[number] = await _read_once(model, picture, data, cache_salt)
+        except InvalidRequestError:
+            if picture.is_essential:
+                raise
+            found[number] = UNUSABLE_NOTE
+    found |= dict.fromkeys(range(dropped), TOO_MANY_NOTE)
+    for number, picture in enumerate(given):
+        ignored += _losses(model, picture, found[number])
+    return found
+
+
+def _round_up(count: int, step: int) -> int:
+    return math.ceil(count / step) * step
+
+
+async def _obtain(model: ServedModel, picture: Picture) -> bytes:
+    if image_sources.is_address(picture):
+        return await image_sources.fetch(picture, model.image_hosts)
+    return await asyncio.to_thread(image_sources.given_bytes, picture)
+
+
+async def _read_once(
+    model: ServedModel, picture: Picture, data: bytes, cache_salt: str
+) -> ReadImage:
+    assert model.optics
+    most_pixels, low_detail = model.config.max_image_pixels, picture.detail == "low"
+    if low_detail:
+        most_pixels = min(most_pixels, limits.LOW_DETAIL_PIXELS)
+    digest = (await asyncio.to_thread(hashlib.sha256, data)).digest()
+    key = (model.optics, cache_salt, digest, most_pixels, low_detail)
+    if (image := _remembered.get(key)) is None:
+        image = await asyncio.get_running_loop().run_in_executor(
+            _threads, _read, model.optics, picture, data, most_pixels
+        )
+        with contextlib.suppress(ValueError):  # it alone is larger than the cache
+            _remembered[key] = image
+    return image
+
+
+def _losses(model: ServedModel, picture: Picture, image: ReadImage | str) -> Iterator[Ignored]:
+    """What the model does not get to see of an image."""
+    if isinstance(image, str):
+        yield Ignored(
+            "unusable image" if image == UNUSABLE_NOTE else "oldest images", picture.place
+        )
+        return
+    if image.is_animated:
+        yield Ignored("frames after the first", picture.place)
+    most_pixels = model.config.max_image_pixels
+    # Every processor rounds the sides a little. Its own size matters to who asks for the original.
+    wants_all = picture.detail == "original" or picture.must_fit
+    if wants_all and image.spelling.pixels < ROUNDING * min(image.given_pixels, most_pixels):
+        loss = f"pixels beyond the model limit {image.spelling.pixels}"
+    elif image.given_pixels > most_pixels and not image.low_detail:
+        loss = f"pixels beyond max_image_pixels {most_pixels}"
+    else:
+        return
+    if picture.must_fit:
+        raise InvalidRequestError(
+            f"The image at {picture.place} has {loss}, and oversized_image is error.", picture.place
+        )
+    yield Ignored(loss, picture.place)
 
 
 def spread_out(
@@ -85,20 +157,27 @@ def spread_out(
         [token for place, token in enumerate(tokens) for _ in range(counts.get(place, 1))],
         [place + added[bisect.bisect_left(places, place)] for place in boundaries],
         [
-            Image(image.data, image.digest, own, image.spelling.grid, is_mutual)
+            Image(image.data, image.digest, own, image.spelling.grid, is_mutual, image.low_detail)
             for image in images
             for own in [tuple(itertools.islice(runs, len(image.spelling.runs)))]
         ],
     )
 
 
-def _read(optics: Optics, picture: Picture, given: bytes) -> ReadImage:
-    most = limits.SMALL_IMAGE_PIXELS if picture.is_small else limits.SHOWN_IMAGE_PIXELS
-    data, is_animated = pictures.normalised(given, most, picture.place)
+def _read(optics: Optics, picture: Picture, given: bytes, most_pixels: int) -> ReadImage:
+    image, low_detail = (
+        pictures.normalised(given, most_pixels, picture.place),
+        picture.detail == "low",
+    )
     try:
-        _, spelling = optics.cut_up(pictures.decoded(data))
+        _, spelling = optics.cut_up(pictures.decoded(image.data), low_detail=low_detail)
     except ValueError as error:
         raise InvalidRequestError(
             f"The model cannot take the image at {picture.place}: {error!s:.200}", picture.place
         ) from None
-    return ReadImage(data, hashlib.sha256(data).digest(), spelling, is_animated)
+    digest = hashlib.sha256(image.data)
+    if low_detail and optics.family.is_tiled:
+        digest.update(b"whole")
+    return ReadImage(
+        image.data, digest.digest(), spelling, low_detail, image.given_pixels, image.is_animated
+    )

@@ -2,11 +2,12 @@
 
 import json
 import re
+from dataclasses import replace
 
 from servicer.protocol import limits
 from servicer.protocol.errors import InvalidRequestError
 from servicer.text.catalog import ServedModel
-from servicer.text.content import Content, Media, Picture, read_content
+from servicer.text.content import Content, Media, Picture, Thought, read_content
 from servicer.text.fields import Json, objects, optional, required, unsupported
 from servicer.text.ignored import Ignored
 
@@ -28,9 +29,11 @@ def read_messages(
         raise InvalidRequestError("messages must hold at least one message.", "messages")
     if isinstance(messages, list):
         limits.require_at_most(len(messages), limits.MESSAGES, "messages", "messages")
-    result, pictures, question = [], list[Picture](), list[Ignored]()
+    result, pictures, question, question_images = [], list[Picture](), list[Ignored](), range(0)
     for message, place in objects(messages, "messages"):
-        content = _content(message, place)
+        content, first_image = _content(message, place), len(pictures)
+        if message.get("role") == "assistant":
+            message, content = _with_thought_parts(message, content)
         result.append(
             _message(message, content.marked(pictures) if model.optics else content.text(), place)
         )
@@ -40,8 +43,12 @@ def read_messages(
             if isinstance(p, Ignored) and not (model.optics and isinstance(p, Picture))
         ]
         ignored += unread
-        if message["role"] in ("user", "tool"):
-            question = unread if message["role"] == "user" else []
+        if message["role"] == "user":
+            question, question_images = unread, range(first_image, len(pictures))
+        elif message["role"] == "tool":
+            question, question_images = [], range(0)
+    for number in () if has_tools else question_images:
+        pictures[number] = replace(pictures[number], is_essential=True)
     for piece in () if has_tools else question:
         if isinstance(piece, Media):
             cause = "This model reads only text: no images, audio, video or files."
@@ -55,6 +62,23 @@ def read_messages(
     return result, pictures
 
 
+def summary_message(summary: str) -> Json:
+    """The message that stands for the compacted part of a conversation."""
+    return {
+        "role": "user",
+        "content": f"Go on from these notes of the conversation so far:\n{summary}",
+    }
+
+
+def keep_latest_reasoning(messages: list[Json], turns: int) -> None:
+    """Remove the reasoning of all but the latest turns. A turn begins with a user's message."""
+    for message in reversed(messages):
+        if turns <= 0:
+            message.pop("reasoning_content", None)
+        if message["role"] == "user":
+            turns -= 1
+
+
 def _content(message: Json, place: str) -> Content:
     """Ollama's clients put images beside the content."""
     given = message.get("images") or ()
@@ -62,8 +86,18 @@ def _content(message: Json, place: str) -> Content:
         Picture("image", f"{place}.images", source if isinstance(source, str | bytes) else "")
         for source in (given if isinstance(given, list | tuple) else [given])
     )
-    audio = [Media("audio", f"{place}.audio")] * bool(message.get("audio"))
-    return Content((*read_content(message.get("content"), f"{place}.content"), *images, *audio))
+    audio = [Media("audio", f"{place}.audio")] if message.get("audio") else []
+    content = read_content(message.get("content"), f"{place}.content")
+    refusal = read_content(message.get("refusal"), f"{place}.refusal")
+    return Content((*content, *refusal, *images, *audio))
+
+
+def _with_thought_parts(message: Json, content: Content) -> tuple[Json, Content]:
+    """Move an assistant's reasoning parts to its `reasoning_content`, unless that is given too."""
+    thoughts = [piece.text for piece in content if isinstance(piece, Thought)]
+    if thoughts and not (message.get("reasoning_content") or message.get("reasoning")):
+        message = {**message, "reasoning_content": "\n".join(thoughts)}
+    return message, Content(piece for piece in content if not isinstance(piece, Thought))
 
 
 def _message(message: Json, content: str, place: str) -> Json:
@@ -90,6 +124,9 @@ def _message(message: Json, content: str, place: str) -> Json:
 
 
 def _tool_call(call: Json, place: str) -> Json:
+    if call.get("type") == "custom":
+        custom = required(call, "custom", dict, place)
+        call = {**call, "function": {**custom, "arguments": {"input": custom.get("input")}}}
     function = required(call, "function", dict, place)
     return {
         "id": optional(call, "id", str, place),

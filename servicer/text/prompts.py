@@ -25,7 +25,7 @@ from servicer.text.infill import infill_tokens
 from servicer.text.markup import Markup, Place, Spacing
 from servicer.text.messages import read_messages
 from servicer.text.parts import Transcriber
-from servicer.text.template import Chat
+from servicer.text.template import Chat, with_notes
 from servicer.text.tools import Toolset, read_tools
 from servicer.text.transcriber import MarkupTranscriber
 from servicer.text.trials import check_grammar
@@ -107,7 +107,7 @@ async def chat_prompt(
     stops = _read_stop(stop)
     ignored: list[Ignored] = []
 
-    def prepare(given: Chat, images: list[ReadImage]) -> tuple[Prompt, Markup, ReplyRules]:
+    def prepare(given: Chat, images: Mapping[int, ReadImage]) -> tuple[Prompt, Markup, ReplyRules]:
         toolset = read_tools(tools, tool_choice, ignored, parallel=parallel_tool_calls)
         prompter = model.chat.prompter
         asked = replace(
@@ -141,7 +141,7 @@ async def chat_prompt(
         model, messages, prepare, ignored, cache_salt, has_tools=bool(tools)
     )
     grammar = None
-    if constraint or reply.tools.required or reply.tools.strict:
+    if constraint or reply.tools.required or reply.tools.strict or reply.tools.restricted:
         grammar = await _grammar(model, replace(reply, constraint=constraint), ignored, cache_salt)
         starts = {syntax.start for syntax in reply.syntaxes}
         markup = replace(
@@ -168,7 +168,7 @@ async def count_chat_tokens(
     """The length of the prompt that `chat_prompt` makes, even if the model cannot hold it."""
     ignored: list[Ignored] = []
 
-    def count(given: Chat, images: list[ReadImage]) -> int:
+    def count(given: Chat, images: Mapping[int, ReadImage]) -> int:
         prompter = model.chat.prompter
         asked = replace(
             given,
@@ -178,7 +178,7 @@ async def count_chat_tokens(
             continue_final_message=continue_final_message,
         )
         _, rendered = prompter.prompt(asked)
-        of_images = sum(length - 1 for image in images for length in image.spelling.runs)
+        of_images = sum(length - 1 for image in images.values() for length in image.spelling.runs)
         if _is_long(model, rendered):
             estimate = model.tokenizer.estimate_length(rendered)
             if estimate >= ESTIMATE_MARGIN * model.facts.context_length:
@@ -193,7 +193,7 @@ async def count_chat_tokens(
 async def _with_chat(
     model: ServedModel,
     given: list[Json],
-    use: Callable[[Chat, list[ReadImage]], T],
+    use: Callable[[Chat, Mapping[int, ReadImage]], T],
     ignored: list[Ignored],
     cache_salt: str,
     *,
@@ -203,16 +203,26 @@ async def _with_chat(
 
     def read() -> tuple[list[Json], list[Picture], T | None]:
         messages, pictures = read_messages(given, ignored, model, has_tools=has_tools)
-        return messages, pictures, None if pictures else use(Chat(messages), [])
+        return messages, pictures, None if pictures else use(Chat(messages), {})
 
     messages, pictures, result = await asyncio.to_thread(read)
     if result is not None:
         return result
-    assert model.optics
-    images = await read_images(model, pictures, ignored, cache_salt)
-    texts, placeholder = [image.spelling.text for image in images], model.optics.family.placeholder
-    chat = Chat(messages, images=texts, image_placeholder=placeholder)
-    return await asyncio.to_thread(use, chat, images)
+    found = await read_images(model, pictures, ignored, cache_salt)
+
+    def use_with_images() -> T:
+        assert model.optics
+        notes = {number: note for number, note in found.items() if isinstance(note, str)}
+        images = {n: image for n, image in found.items() if isinstance(image, ReadImage)}
+        texts = [images[n].spelling.text if n in images else "" for n in range(len(found))]
+        noted = [
+            {**message, "content": with_notes(message["content"], notes)} for message in messages
+        ]
+        return use(
+            Chat(noted, images=texts, image_placeholder=model.optics.family.placeholder), images
+        )
+
+    return await asyncio.to_thread(use_with_images)
 
 
 async def _grammar(

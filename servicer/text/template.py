@@ -28,6 +28,11 @@ def image_mark(number: int) -> str:
     return f"{_MARK}{number}x"
 
 
+def with_notes(text: str, notes: Mapping[int, str]) -> str:
+    """The text with a note in place of the mark of each image that has one."""
+    return _IMAGE_MARK.sub(lambda mark: notes.get(int(mark[2]), mark[0]), text)
+
+
 @dataclass(frozen=True, slots=True)
 class Insert:
     """Text that goes before a turn's calls, where the template would drop or move it."""
@@ -130,7 +135,10 @@ class Template:
             try:
                 return list(encode_marked_chat(self._wrapper._tokenizer, unshielded(marked)))
             except (NotImplementedError, TypeError, ValueError):
-                pass  # this tokenizer has no other spelling for the token
+                # This tokenizer has no other spelling for the token, so the text is broken up.
+                rendered = self._shielded_token.sub(
+                    lambda token: token[0].replace(SHIELD, "\N{ZERO WIDTH SPACE}"), rendered
+                )
         # The template writes BOS itself if the model wants one.
         return self.tokenizer.encode(unshielded(rendered), add_special_tokens=False)
 

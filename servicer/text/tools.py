@@ -1,6 +1,8 @@
 """Checks the tools that a request offers, and its choice among them."""
 
+import json
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from servicer.protocol import limits
@@ -24,6 +26,8 @@ class Toolset:
     strict: frozenset[str] = frozenset()
     required: bool = False
     parallel: bool = True
+    # Whether a grammar must keep the model from calling a tool that it knows from earlier turns.
+    restricted: bool = False
 
     @property
     def parameters(self) -> dict[str, Json]:
@@ -32,6 +36,14 @@ class Toolset:
 
 def is_hosted(kind: object) -> bool:
     return isinstance(kind, str) and _HOSTED.fullmatch(kind) is not None
+
+
+def described(tool: Json, field: str, heading: str, place: str) -> str:
+    """A tool's description, followed by a field that templates have no place for."""
+    lines = [optional(tool, "description", str, place)]
+    if tool.get(field):
+        lines.append(f"{heading}: {json.dumps(tool[field], ensure_ascii=False)}")
+    return "\n".join(filter(None, lines))
 
 
 def read_tools(
@@ -56,6 +68,11 @@ def read_tools(
         if optional(tool["function"], "strict", bool, f"{place}.function"):
             strict.add(name)
 
+    restricted = False
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        choice, names = _allowed_tools(choice, definitions.keys())
+        definitions = {name: tool for name, tool in definitions.items() if name in names}
+        restricted = bool(definitions)
     allowed = frozenset(definitions)
     if isinstance(choice, dict) and is_hosted(choice.get("type")):
         raise _cannot_force(choice["type"])
@@ -65,20 +82,40 @@ def read_tools(
         if name not in definitions:
             if name in hosted:
                 raise _cannot_force(hosted[name])
-            raise InvalidRequestError(
-                f"tool_choice names {name!r:.80}, which is not among the tools.", "tool_choice"
-            )
+            raise _not_offered(name)
         choice, allowed, parallel = "required", frozenset([name]), False
     if choice == "none":
         return Toolset()
     if choice not in (None, "", "auto", "required"):
-        raise unsupported(choice, "tool_choice", "Use none, auto, required or a named function.")
+        raise unsupported(
+            choice, "tool_choice", "Use none, auto, required, a named function or allowed_tools."
+        )
     if choice == "required" and not definitions:
         for kind in hosted.values():
             raise _cannot_force(kind)
         raise InvalidRequestError("tool_choice asks for a call, but tools is empty.", "tool_choice")
-    return Toolset(
-        tuple(definitions.values()), allowed, allowed & strict, choice == "required", parallel
+    shown = tuple(definitions.values())
+    return Toolset(shown, allowed, allowed & strict, choice == "required", parallel, restricted)
+
+
+def _allowed_tools(choice: Json, offered: Collection[str]) -> tuple[str, set[str]]:
+    """The mode of an `allowed_tools` choice, and the names of its functions."""
+    place, names = "tool_choice.allowed_tools", set()
+    subset = required(choice, "allowed_tools", dict, "tool_choice")
+    if (mode := subset.get("mode") or "auto") not in ("auto", "required"):
+        raise unsupported(mode, f"{place}.mode", "Use auto or required.")
+    for tool, at in objects(required(subset, "tools", list, place), f"{place}.tools"):
+        if not is_hosted(tool.get("type")):
+            name = required(required(tool, "function", dict, at), "name", str, f"{at}.function")
+            if name not in offered:
+                raise _not_offered(name)
+            names.add(name)
+    return mode, names
+
+
+def _not_offered(name: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"tool_choice names {name!r:.80}, which is not among the tools.", "tool_choice"
     )
 
 

@@ -76,7 +76,7 @@ class Chat(Conversation):
         else:
             message, finish = reply.choices[0].message.to_dict(), reply.choices[0].finish_reason
         self.items.append(message)
-        answer.thought, answer.text = message.get("reasoning_content", ""), message["content"] or ""
+        answer.thought, answer.text = message["reasoning_content"] or "", message["content"] or ""
         answer.finish = finish
         for call in message.get("tool_calls", ()):
             if (arguments := _parsed(call["function"]["arguments"])) is not None:

@@ -130,7 +130,7 @@ def seed(probe: Probe) -> Verdict:
     """In half precision, a near tie may fall the other way in a batch."""
     alone, (batched, *others) = _story(probe, 0), _stories(probe)
     first, second, *rest = (
-        str(own.message.get("reasoning_content", "")) + own.text
+        str(own.message.get("reasoning_content") or "") + own.text
         for own in (alone, batched, *others)
     )
     if first == second:

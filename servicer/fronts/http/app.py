@@ -9,7 +9,14 @@ from starlette.requests import ClientDisconnect
 
 from servicer.fronts.http import models, monitoring
 from servicer.fronts.http.body import read_json
-from servicer.fronts.http.dialects import chat, completions, messages, responses, retrieval
+from servicer.fronts.http.dialects import (
+    chat,
+    completions,
+    messages,
+    responses,
+    responses_routes,
+    retrieval,
+)
 from servicer.fronts.http.dialects.responses_store import ResponseStore
 from servicer.fronts.http.encoding import ignored_header, json_response
 from servicer.fronts.http.errors import MethodNotAllowedError, error_response
@@ -34,6 +41,9 @@ def build_http_app(service: Service, *, request_id_header: bool = True) -> FastA
         "/v1/responses": Endpoint(
             service, "responses", functools.partial(responses.prepare, store)
         ),
+        "/v1/responses/compact": Endpoint(
+            service, "responses", functools.partial(responses.prepare_compaction, store)
+        ),
         "/v1/messages": Endpoint(service, "messages", messages.prepare),
         "/v1/embeddings": Endpoint(service, "embeddings", answer=retrieval.embeddings),
         **dict.fromkeys(
@@ -42,12 +52,20 @@ def build_http_app(service: Service, *, request_id_header: bool = True) -> FastA
     }.items():
         app.router.add_route(path, endpoint, methods=["POST"])  # type: ignore[arg-type]
 
+    async def read_arrival(request: Request) -> Arrival:
+        service.catalog.require_model(body := await read_json(request, service.body_bytes))
+        return Arrival(body, request.state.request_id, request.state.caller)
+
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
-        service.catalog.require_model(body := await read_json(request, service.body_bytes))
-        arrival = Arrival(body, request.state.request_id, request.state.caller)
-        count, ignored = await messages.count_tokens(service, arrival)
+        count, ignored = await messages.count_tokens(service, await read_arrival(request))
         return json_response({"input_tokens": count}, headers=ignored_header(ignored))
+
+    @app.post("/v1/responses/input_tokens")
+    async def input_tokens(request: Request) -> Response:
+        count, ignored = await responses.count_tokens(store, service, await read_arrival(request))
+        body = {"object": "response.input_tokens", "input_tokens": count}
+        return json_response(body, headers=ignored_header(ignored))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health(request: Request) -> Response:
@@ -55,7 +73,7 @@ def build_http_app(service: Service, *, request_id_header: bool = True) -> FastA
         detail = {"reason": state.reason, "failed": state.failed} if request.state.trusted else {}
         return json_response({"serving": state.serving, **detail}, 200 if state.serving else 503)
 
-    app.include_router(responses.router(store))
+    app.include_router(responses_routes.router(store))
     app.include_router(models.router(service))
     app.include_router(monitoring.router(service))
     return app

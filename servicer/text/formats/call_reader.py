@@ -105,6 +105,10 @@ class CallReader:
         tail = ("" if syntax.is_object else tail) + ("" if syntax.shared else syntax.end)
         if syntax.is_object:
             yield from self._object(syntax, found)
+            # A model may write several calls between one pair of markers.
+            while syntax.start and not syntax.shared and (yield from self._another_object()):
+                self._end(found)
+                yield from self._object(syntax, found := {})
         elif not (yield from self._match(head, found)):
             raise MalformedError
         elif isinstance(syntax.arguments, Tagged):
@@ -114,6 +118,19 @@ class CallReader:
         # A model may stop, or go on to its next call, without closing this one.
         if not (yield from self._closes(tail, or_before=syntax.start)):
             raise MalformedError
+        self._end(found)
+
+    def _another_object(self) -> Reading[bool]:
+        cursor, mark = self._cursor, self._cursor.mark()
+        yield from cursor.space()
+        yield from cursor.take(",")
+        yield from cursor.space()
+        if (yield from cursor.peek("{")):
+            return True
+        cursor.rewind(mark)
+        return False
+
+    def _end(self, found: Found) -> None:
         self._open = False
         self._call_from = self._cursor.mark()
         self._sink.end(found)

@@ -1,16 +1,16 @@
 """Image files as people save them."""
 
 import io
+import struct
 import zlib
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, ImageOps
 
-from servicer.models.pictures import EXACT_BYTES, decoded, normalised
-from servicer.protocol import limits
+from servicer.models.pictures import EXACT_BYTES, FORMATS, decoded, normalised
 from servicer.protocol.errors import InvalidRequestError
 from tests.support.vision_models import picture, saved
 
@@ -38,11 +38,36 @@ def with_clear_colour(format):
     return saved(indexed, format, transparency=1)
 
 
+def with_segment(marker, body, image=DRAWING):
+    data = saved(image, "JPEG", quality=100)
+    return data[:2] + bytes([0xFF, marker]) + (len(body) + 2).to_bytes(2) + body + data[2:]
+
+
+def with_odd_exif():
+    orientation = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0)
+    resolution = struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + orientation + resolution + bytes(4)
+    return with_segment(0xE1, exif, DRAWING.rotate(90, expand=True))
+
+
+def with_chunk(kind, body, checksum=None):
+    checksum = zlib.crc32(kind + body) if checksum is None else checksum
+    data = saved(DRAWING)
+    return data[:33] + len(body).to_bytes(4) + kind + body + checksum.to_bytes(4) + data[33:]
+
+
 FILES = {
-    **{format: saved(DRAWING, format, quality=100) for format in ("PNG", "JPEG", "WEBP", "GIF")},
+    **{format: saved(DRAWING, format, quality=100) for format in FORMATS},
     **{f"{format} with alpha": saved(ink(), format, lossless=True) for format in ("PNG", "WEBP")},
     **{f"{format} with a clear colour": with_clear_colour(format) for format in ("PNG", "GIF")},
-    **{f"{format} turned by EXIF": turned(format) for format in ("PNG", "JPEG", "WEBP")},
+    **{f"{format} turned by EXIF": turned(format) for format in ("PNG", "JPEG", "WEBP", "AVIF")},
+    "JPEG turned, with its resolution as text": with_odd_exif(),
+    "JPEG with EXIF that is cut off": with_segment(0xE1, b"Exif\0\0II*\0\x08\0\0\0\x09"),
+    "JPEG with a short JFIF segment": with_segment(0xE0, b"JFIF\0"),
+    "JPEG with a short colour profile": with_segment(0xE2, b"ICC_PROFILE\0"),
+    "PNG with a huge comment": with_chunk(b"zTXt", b"a\0\0" + zlib.compress(bytes(1 << 22))),
+    "PNG with a wrong checksum on a comment": with_chunk(b"tEXt", b"a\0b", checksum=0),
+    "PNG with a short resolution": with_chunk(b"pHYs", b"\0"),
     "grey with alpha": saved(ink("LA")),
     "grey": saved(GREY, "JPEG"),
     "one bit": saved(DRAWING.convert("1")),
@@ -53,8 +78,9 @@ FILES = {
 }
 
 
-def read(data, most=limits.SHOWN_IMAGE_PIXELS):
-    return normalised(data, most, "here")
+def read(data, most=1920 * 1080):
+    image = normalised(data, most, "here")
+    return image.data, image.is_animated
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -78,6 +104,21 @@ def test_a_5k_screenshot_is_scaled_down_and_travels_small():
     assert len(data) < 2 * EXACT_BYTES
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_each_orientation_is_turned_as_pillow_turns_it(orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    data = saved(picture(1), exif=exif)
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    assert np.array_equal(decoded(read(data)[0]), upright)
+
+
+@pytest.mark.parametrize(
+    ("size", "shown"), [((8160, 6144), (1659, 1249)), ((16320, 12240), (1662, 1247))]
+)
+def test_a_phones_largest_photos_are_scaled_down(size, shown):
+    assert decoded(read(saved(Image.new("L", size, 99), "JPEG"))[0]).size == shown
+
+
 def claiming(side):
     data = bytearray(saved(DRAWING))
     data[16:24] = side.to_bytes(4) * 2
@@ -85,22 +126,22 @@ def claiming(side):
     return bytes(data)
 
 
-@pytest.mark.parametrize("side", [7100, 12_000, 100_000])
+@pytest.mark.parametrize("side", [8100, 12_000, 100_000])
 def test_too_many_pixels_are_refused_before_any_is_decoded(side, monkeypatch):
     data = claiming(side)
     monkeypatch.delattr(ImageFile.ImageFile, "load")
-    with pytest.raises(InvalidRequestError, match=r"Too many pixels.*here.*50,000,000"):
+    with pytest.raises(InvalidRequestError, match=r"Too many pixels.*here.*64,000,000"):
         read(data)
 
 
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (saved(DRAWING, "BMP"), "not a PNG"),
+        (saved(DRAWING, "TIFF"), "not a PNG"),
         (b"<svg/>", "not a PNG"),
         (saved(picture(1))[:900], "broken"),
     ],
-    ids=["BMP", "SVG", "cut off"],
+    ids=["TIFF", "SVG", "cut off"],
 )
 def test_another_kind_of_file_is_named(data, message):
     with pytest.raises(InvalidRequestError, match=message):

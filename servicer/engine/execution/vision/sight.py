@@ -101,7 +101,9 @@ class Sight:
     def _encode(self, image: Image) -> Generator[bool, None, Features]:
         """It yields whether it could go on at once."""
         optics = self.tower.optics
-        decoding = _decoder.submit(lambda: optics.cut_up(pictures.decoded(image.data)))
+        decoding = _decoder.submit(
+            lambda: optics.cut_up(pictures.decoded(image.data), low_detail=image.low_detail)
+        )
         while not wait([decoding], DECODING_WAIT_S).done:
             yield False
         arrays, spelling = decoding.result()

@@ -61,6 +61,7 @@ class ChatParameters(Parameters):
     enable_thinking: bool | None = None
     thinking_token_budget: Budget | None = None
     verbosity: Verbosity = "medium"
+    store: bool = False
     web_search_options: Json | None = None
     chat_template_kwargs: Json = Field(default_factory=dict)
     add_generation_prompt: bool = True
@@ -84,6 +85,8 @@ async def prepare(service: Service, arrival: Arrival) -> Plan:
     asked, ignored = ChatParameters.read(arrival.body)
     if asked.verbosity != "medium":
         ignored.append(Ignored("verbosity"))
+    if asked.store:
+        ignored.append(Ignored("store"))
     if asked.web_search_options is not None:
         ignored.append(Ignored("web_search_options"))
     if asked.reasoning.summary:
@@ -96,7 +99,7 @@ async def prepare(service: Service, arrival: Arrival) -> Plan:
         asked.messages,
         stop=asked.stop,
         constraint=asked.constraint(
-            format_schema(asked.response_format, "response_format", nested=True)
+            format_schema(asked.response_format, "response_format", ignored, nested=True)
         ),
         tools=asked.tools,
         tool_choice=asked.tool_choice,
@@ -197,14 +200,15 @@ class ChatReply(ChunkedReply):
         return self._whole([self._describe(*item) for item in sorted(self._choices.items())], usage)
 
     def _delta(self, index: int, change: Json, finish: str | None = None) -> Json:
+        # OpenAI's SDK raises for a field that it does not know, unless the field is there.
+        change = {"reasoning_content": None, **change}
         return self._chunk(
             {"index": index, "delta": change, "logprobs": None, "finish_reason": finish}
         )
 
     def _describe(self, index: int, choice: _Choice) -> Json:
         message: Json = {"role": "assistant", "content": "".join(choice.content), "refusal": None}
-        if reasoning := "".join(choice.reasoning):
-            message["reasoning_content"] = reasoning
+        message["reasoning_content"] = "".join(choice.reasoning) or None
         if choice.calls:
             message.update(content=message["content"] or None, tool_calls=choice.calls)
         logprobs = {"content": choice.logprobs, "refusal": None} if self._wants_logprobs else None

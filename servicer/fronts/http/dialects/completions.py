@@ -53,7 +53,7 @@ async def prepare(service: Service, arrival: Arrival) -> Plan:
     sources = asked.prompt if several else [asked.prompt]
     limits.require_at_most(len(sources), limits.SEQUENCES, "prompts", "prompt")
     constraint = asked.constraint(
-        format_schema(asked.response_format, "response_format", nested=True)
+        format_schema(asked.response_format, "response_format", ignored, nested=True)
     )
     prompts = []
     for source in sources:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, get_args
 
 from pydantic import Field
 
@@ -21,14 +21,17 @@ from servicer.protocol.errors import InvalidRequestError
 from servicer.requests.call import Call
 from servicer.service import Service
 from servicer.text.chat_format import Thinking
-from servicer.text.content import Content, read_content, read_part
+from servicer.text.content import Content, read_content, read_part, tool_record
 from servicer.text.fields import Json, objects, optional, required, unsupported
 from servicer.text.ignored import Ignored
+from servicer.text.messages import keep_latest_reasoning, summary_message
 from servicer.text.prompts import chat_prompt, count_chat_tokens
-from servicer.text.tools import is_hosted
+from servicer.text.tools import described, is_hosted
 
 # How the blocks end that record what one of Anthropic's own tools did.
-_HOSTED_BLOCKS = ("_tool_use", "_tool_result", "mcp_tool_listing")
+_HOSTED_BLOCKS = ("_tool_use", "_tool_result")
+_UNREAD_BLOCKS = ("redacted_thinking", "mcp_tool_listing", "fallback")
+_SHORTEN = "Shorten the conversation in the client."
 
 
 class ToolChoice(Fields):
@@ -42,8 +45,20 @@ class OutputConfig(Fields):
     format: Json = Field(default_factory=dict)
 
 
+class ContextManagement(Fields):
+    edits: Any = None
+
+
+class Resumption(Fields):
+    token: None = None
+
+
 class MessagesParameters(Parameters):
-    REFUSED: ClassVar[Mapping[str, str]] = {"container": "The server runs no code."}
+    REFUSED: ClassVar[Mapping[str, str]] = {
+        "container": "The server runs no code.",
+        "thread": "Send the whole conversation in messages.",
+        "compaction": _SHORTEN,
+    }
 
     messages: Any
     system: Any = None
@@ -53,6 +68,8 @@ class MessagesParameters(Parameters):
     tool_choice: ToolChoice = ToolChoice()
     thinking: ThinkingSetting = ThinkingSetting()
     output_config: OutputConfig = OutputConfig()
+    context_management: ContextManagement = ContextManagement()
+    resumption: Resumption = Resumption()
     # The beta API's name for output_config.format.
     output_format: Json = Field(default_factory=dict)
     chat_template_kwargs: Json = Field(default_factory=dict)
@@ -67,7 +84,7 @@ async def prepare(service: Service, arrival: Arrival) -> Plan:
         **await asyncio.to_thread(_as_chat, asked),
         stop=asked.stop_sequences,
         constraint=asked.constraint(
-            format_schema(output_format, "output_config.format", nested=False)
+            format_schema(output_format, "output_config.format", ignored, nested=False)
         ),
         parallel_tool_calls=not asked.tool_choice.disable_parallel_tool_use,
         stream_calls=asked.stream,
@@ -102,13 +119,15 @@ class _Tools:
         self.is_shown: dict[str, bool] = {}
         self._offered = list(objects(offered, "tools"))
 
-    def change(self, tool: Json, place: str, *, is_added: bool) -> None:
+    def change(self, block: Json, place: str) -> None:
+        """Apply a `tool_addition` or a `tool_removal`."""
+        tool, place = required(block, "tool", dict, place), f"{place}.tool"
         if definition := optional(tool, "definition", dict, place):
             tool, place = definition, f"{place}.definition"
             others = (pair for pair in self._offered if pair[0].get("name") != tool.get("name"))
             self._offered = [*others, (tool, place)]
             limits.require_at_most(len(self._offered), limits.TOOLS, "tools", "tools")
-        self.is_shown[optional(tool, "name", str, place)] = is_added
+        self.is_shown[optional(tool, "name", str, place)] = block.get("type") == "tool_addition"
 
     def shown(self) -> list[Json]:
         # Anthropic's own search is not here to find them.
@@ -130,8 +149,24 @@ def _as_chat(asked: MessagesParameters) -> Json:
     system = read_content(asked.system, "system")
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
     tools = _Tools(asked.tools)
-    for message, place in objects(asked.messages, "messages"):
-        messages += _chat_messages(message, place, tools)
+    given = list(objects(asked.messages, "messages"))
+    users = (number for number, (message, _) in enumerate(given) if message.get("role") == "user")
+    last_user, effort = max(users, default=0), asked.output_config.effort
+    turns: list[Json] = []
+    for number, (message, place) in enumerate(given):
+        own = _chat_messages(message, place, tools)
+        if any(turn.get("is_summary") for turn in own):
+            turns = []
+        if message.get("clear_at") != "next_user_message" or number > last_user:
+            turns += own
+        if level := optional(message, "output_config", dict, place).get("effort"):
+            if level not in get_args(Effort):
+                raise unsupported(
+                    level, f"{place}.output_config.effort", "Use a level such as low."
+                )
+            effort = level
+    messages += turns
+    _clear_thinking(turns, asked.context_management)
     # An assistant's text at the end is the beginning of the reply.
     last = messages[-1] if messages else {}
     prefilled = last.get("role") == "assistant" and not last.get("tool_calls")
@@ -144,12 +179,24 @@ def _as_chat(asked: MessagesParameters) -> Json:
         "messages": messages,
         "tools": tools.shown(),
         "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
-        "thinking": Thinking(
-            thinking.on, asked.output_config.effort, by_default=False, budget=thinking.budget_tokens
-        ),
+        "thinking": Thinking(thinking.on, effort, by_default=False, budget=thinking.budget_tokens),
         "chat_template_kwargs": asked.chat_template_kwargs,
         "continue_final_message": prefilled,
     }
+
+
+def _clear_thinking(messages: list[Json], management: ContextManagement) -> None:
+    """Apply the one context edit that is supported, which removes the thoughts of older turns."""
+    for edit, place in objects(management.edits, "context_management.edits"):
+        if not (kind := required(edit, "type", str, place)).startswith("clear_thinking"):
+            raise unsupported(kind, f"{place}.type", _SHORTEN)
+        match edit.get("keep") or {"value": 1}:
+            case "all" | {"type": "all"}:
+                pass
+            case {"value": int(turns)} if turns > 0:
+                keep_latest_reasoning(messages, turns + 1)  # and the turn in progress
+            case other:
+                raise unsupported(other, f"{place}.keep", "Use all, or a number of thinking_turns.")
 
 
 def _chat_messages(message: Json, place: str, tools: _Tools) -> list[Json]:
@@ -157,6 +204,8 @@ def _chat_messages(message: Json, place: str, tools: _Tools) -> list[Json]:
     role, content = message.get("role"), message.get("content")
     if role not in ("user", "assistant", "system"):
         raise unsupported(role, f"{place}.role", "The roles are user, assistant and system.")
+    if role == "system" and not content:
+        return []
     if not isinstance(content, list):
         return [{"role": role, "content": read_content(content, f"{place}.content")}]
     pieces: list[str | Ignored] = []
@@ -172,12 +221,19 @@ def _chat_messages(message: Json, place: str, tools: _Tools) -> list[Json]:
             thought = optional(block, "thinking", str, at)
             thoughts.append(thought or hidden_thought(optional(block, "signature", str, at)))
         elif kind in ("tool_addition", "tool_removal"):
-            tools.change(
-                required(block, "tool", dict, at), f"{at}.tool", is_added=kind == "tool_addition"
-            )
-        elif isinstance(kind, str) and kind.endswith(_HOSTED_BLOCKS):
+            tools.change(block, at)
+        elif kind == "compaction":
+            for change, change_at in objects(block.get("tool_changes"), f"{at}.tool_changes"):
+                tools.change(change, change_at)
+            if summary := optional(block, "content", str, at):
+                # It stands for all that came before it.
+                pieces, thoughts, calls = [], [], []
+                results = [{**summary_message(summary), "is_summary": True}]
+        elif kind in _UNREAD_BLOCKS:
             pieces.append(Ignored(kind, at))
-        elif kind != "redacted_thinking":
+        elif isinstance(kind, str) and kind.endswith(_HOSTED_BLOCKS):
+            pieces.append(tool_record(block))
+        else:
             pieces += read_part(block, at)
     turn = {
         "role": role,
@@ -200,9 +256,10 @@ def _tool_result(block: Json, place: str, tools: _Tools) -> Json:
     if isinstance(parts, list):
         parts = [spelt_out(part) for part in parts]
     content = read_content(parts, f"{place}.content")
-    if block.get("is_error"):
+    status = "failed" if block.get("is_error") else optional(block, "status", str, place)
+    if label := {"failed": "Error", "running": "Still running"}.get(status):
         first, *rest = content if content and isinstance(content[0], str) else ("", *content)
-        content = Content([f"Error: {first}", *rest])
+        content = Content([f"{label}: {first}", *rest])
     return {
         "role": "tool",
         "tool_call_id": optional(block, "tool_use_id", str, place),
@@ -218,7 +275,7 @@ def _chat_tool(tool: Json, place: str) -> Json:
     return {
         "function": {
             "name": required(tool, "name", str, place),
-            "description": optional(tool, "description", str, place),
+            "description": described(tool, "input_examples", "Examples of input", place),
             "parameters": optional(tool, "input_schema", dict, place),
             "strict": optional(tool, "strict", bool, place),
         }

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -41,6 +41,16 @@ class Fields(BaseModel):
     @classmethod
     def names(cls) -> list[str]:
         return [field.alias or name for name, field in cls.model_fields.items()]
+
+    def unknown(self, given: Json) -> Iterator[str]:
+        """The paths of the fields in `given` that are not read. An empty one asks for nothing."""
+        fields = dict(zip(self.names(), type(self).model_fields, strict=True))
+        for name, value in given.items():
+            if name not in fields:
+                if value not in (None, "", [], {}):
+                    yield name
+            elif isinstance(inner := getattr(self, fields[name]), Fields) and value:
+                yield from (f"{name}.{path}" for path in inner.unknown(value))
 
 
 class ReasoningSetting(Fields):
@@ -94,8 +104,9 @@ class Body(Fields):
         except ValidationError as error:
             place = ".".join(str(step) for step in error.errors()[0]["loc"])
             raise InvalidRequestError(describe(error)[:1000], place[:200]) from None
-        known = {*cls.names(), "skip_special_tokens"}
-        unknown = (Ignored(name) for name, value in body.items() if value and name not in known)
+        # A refused field that has come this far is switched off, and so is honoured.
+        handled = {*cls.REFUSED, *_REFUSED_EXTENSIONS, "skip_special_tokens"}
+        unknown = (Ignored(name) for name in asked.unknown(body) if name not in handled)
         return asked, list(itertools.islice(unknown, UNKNOWN_FIELDS_NAMED))
 
 
@@ -199,7 +210,9 @@ _REFUSED_EXTENSIONS = {
 }
 
 
-def format_schema(output_format: Json, place: str, *, nested: bool) -> Schema | None:
+def format_schema(
+    output_format: Json, place: str, ignored: list[Ignored], *, nested: bool
+) -> Schema | None:
     """The schema that an output format asks for. Chat nests it one level deeper than the rest."""
     kind = output_format.get("type") or ("text" if not output_format else None)
     if kind == "text":
@@ -211,6 +224,8 @@ def format_schema(output_format: Json, place: str, *, nested: bool) -> Schema | 
     if nested:
         output_format = required(output_format, "json_schema", dict, place)
         place = f"{place}.json_schema"
+    if output_format.get("description"):
+        ignored.append(Ignored("description", place))
     strict = optional(output_format, "strict", bool, place)
     return Schema(required(output_format, "schema", dict, place), strict=strict)
 

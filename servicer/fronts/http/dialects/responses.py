@@ -1,10 +1,10 @@
-"""OpenAI's /v1/responses: its requests in the terms of a chat, and its stored responses."""
+"""OpenAI's /v1/responses: its requests in the terms of a chat."""
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from servicer.fronts.http.dialects.parameters import (
@@ -16,15 +16,20 @@ from servicer.fronts.http.dialects.parameters import (
     format_schema,
 )
 from servicer.fronts.http.dialects.responses_compaction import (
+    CompactedReply,
     CompactionReply,
     outlasting,
     summary_request,
 )
-from servicer.fronts.http.dialects.responses_items import Item, chat_messages, read_item
+from servicer.fronts.http.dialects.responses_items import (
+    Item,
+    chat_messages,
+    read_item,
+)
 from servicer.fronts.http.dialects.responses_reply import ResponsesReply
-from servicer.fronts.http.dialects.responses_store import ResponseStore, Stored
+from servicer.fronts.http.dialects.responses_store import ResponseStore
 from servicer.fronts.http.dialects.responses_tools import Callee, chat_choice, chat_tools
-from servicer.fronts.http.encoding import encode_json, json_response
+from servicer.fronts.http.encoding import encode_json
 from servicer.fronts.http.errors import PreviousResponseError
 from servicer.fronts.http.exchange import Arrival, Plan
 from servicer.protocol import limits
@@ -32,9 +37,11 @@ from servicer.protocol.errors import InvalidRequestError, NotFoundError
 from servicer.requests.call import Call, new_request_id
 from servicer.requests.trace import Usage
 from servicer.service import Service
+from servicer.text.catalog import ServedModel
 from servicer.text.fields import Json, objects, required, unsupported
 from servicer.text.ignored import Ignored
-from servicer.text.prompts import chat_prompt
+from servicer.text.messages import keep_latest_reasoning
+from servicer.text.prompts import chat_prompt, count_chat_tokens
 from servicer.text.tools import is_hosted
 
 _NO_LOGPROBS = "Ask /v1/chat/completions for logprobs."
@@ -60,6 +67,10 @@ class TextSetting(Fields):
     verbosity: Verbosity = "medium"
 
 
+class ResponsesReasoning(ReasoningSetting):
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
+
+
 class CacheSetting(Fields):
     prewarm: Literal[False] = False
 
@@ -69,7 +80,8 @@ class ResponsesParameters(Parameters):
         "conversation": "Use previous_response_id.",
         "prompt": "Send its text in instructions.",
         "background": "Use stream for a long request.",
-        "context_management": "Shorten the conversation in the client.",
+        "background_options": "Use stream for a long request.",
+        "context_management": "Call /v1/responses/compact, or shorten the conversation.",
         "top_logprobs": _NO_LOGPROBS,
         "moderation": "",
     }
@@ -82,7 +94,7 @@ class ResponsesParameters(Parameters):
     tools: Any = None
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
-    reasoning: ReasoningSetting = ReasoningSetting()
+    reasoning: ResponsesReasoning = ResponsesReasoning()
     text: TextSetting = TextSetting()
     prompt_cache_options: CacheSetting = CacheSetting()
     truncation: Literal["disabled"] = "disabled"
@@ -91,7 +103,24 @@ class ResponsesParameters(Parameters):
     chat_template_kwargs: Json = Field(default_factory=dict)
 
 
-async def prepare(store: ResponseStore, service: Service, arrival: Arrival) -> Plan:
+@dataclass(frozen=True, slots=True)
+class _Translation:
+    """A request in the terms of a chat."""
+
+    asked: ResponsesParameters
+    ignored: list[Ignored]
+    model: ServedModel
+    items: list[Item]
+    compacts: bool
+    reasoning: ReasoningSetting
+    callees: Mapping[str, Callee]
+    # The arguments that a prompt and a count of its tokens share.
+    chat: Json
+
+
+async def _translate(
+    store: ResponseStore, service: Service, arrival: Arrival, *, compacts: bool = False
+) -> _Translation:
     asked, ignored = ResponsesParameters.read(arrival.body)
     model, caller = await service.model(asked.model), arrival.caller.id
     if "message.output_text.logprobs" in asked.include:
@@ -103,30 +132,67 @@ async def prepare(store: ResponseStore, service: Service, arrival: Arrival) -> P
         ignored.append(Ignored("reasoning.summary"))
     earlier = _earlier_items(store, caller, asked.previous_response_id)
     items = await asyncio.to_thread(_conversation, asked, earlier, store.item_finder(caller))
-    compacts = _asks_for_compaction(items)
+    if _asks_for_compaction(items):
+        items, compacts = items[:-1], True
 
     def translate() -> tuple[list[Json], list[Json], Mapping[str, Callee]]:
         if compacts:
             return [summary_request(model, items, ignored)], [], {}
         # As at OpenAI, instructions hold for their own request only.
         system = [{"role": "system", "content": asked.instructions}] if asked.instructions else []
-        return system + chat_messages(items, ignored), *chat_tools(asked.tools, items, ignored)
+        messages = chat_messages(items, ignored)
+        if asked.reasoning.context == "current_turn":
+            keep_latest_reasoning(messages, 1)
+        return system + messages, *chat_tools(asked.tools, items, ignored)
 
     messages, tools, callees = await asyncio.to_thread(translate)
-    constraint = asked.constraint(format_schema(asked.text.format, "text.format", nested=False))
+    if asked.reasoning.context == "all_turns":
+        ignored.append(Ignored("reasoning.context", "the model's template decides"))
     efforts = [item.value for item in items if item.kind == "effort"]
     reasoning = asked.reasoning.model_copy(update={"effort": efforts[-1]} if efforts else {})
+    chat = {
+        "messages": messages,
+        "tools": tools,
+        "tool_choice": None if compacts else chat_choice(asked.tool_choice),
+        "thinking": reasoning.thinking(),
+        "chat_template_kwargs": asked.chat_template_kwargs,
+        "cache_salt": arrival.caller.cache_salt(asked.cache_salt),
+    }
+    return _Translation(asked, ignored, model, items, compacts, reasoning, callees, chat)
+
+
+async def count_tokens(
+    store: ResponseStore, service: Service, arrival: Arrival
+) -> tuple[int, list[Ignored]]:
+    request = await _translate(store, service, arrival)
+    count, ignored = await count_chat_tokens(request.model, **request.chat)
+    return count, ignored + request.ignored
+
+
+async def prepare_compaction(store: ResponseStore, service: Service, arrival: Arrival) -> Plan:
+    """/v1/responses/compact, whose output replaces the client's whole conversation."""
+    request = await _translate(store, service, arrival, compacts=True)
+    asked, model = request.asked, request.model
+    if asked.stream:
+        raise unsupported(True, "stream", "Send a compaction_trigger to /v1/responses.")
+    prompt = await chat_prompt(model, **request.chat)
+    reply = CompactedReply({"id": f"resp_{arrival.request_id}"}, outlasting(request.items))
+    call = Call(model, [prompt], asked.options(asked.max_output_tokens))
+    return Plan(call, reply, False, request.ignored)
+
+
+async def prepare(store: ResponseStore, service: Service, arrival: Arrival) -> Plan:
+    request, caller = await _translate(store, service, arrival), arrival.caller.id
+    asked, ignored, model = request.asked, request.ignored, request.model
+    items, compacts = request.items, request.compacts
+    schema = format_schema(asked.text.format, "text.format", ignored, nested=False)
+    constraint = asked.constraint(schema)
     prompt = await chat_prompt(
         model,
-        messages,
+        **request.chat,
         constraint=None if compacts else constraint,
-        tools=tools,
-        tool_choice=None if compacts else chat_choice(asked.tool_choice),
         parallel_tool_calls=asked.parallel_tool_calls,
-        thinking=reasoning.thinking(),
-        chat_template_kwargs=asked.chat_template_kwargs,
         stream_calls=asked.stream,
-        cache_salt=arrival.caller.cache_salt(asked.cache_salt),
     )
     response_id = f"resp_{arrival.request_id}"
     # A client may give the same request id again.
@@ -142,45 +208,19 @@ async def prepare(store: ResponseStore, service: Service, arrival: Arrival) -> P
         ],
         "tool_choice": asked.tool_choice or "auto",
         "text": {"format": asked.text.format or {"type": "text"}},
-        "reasoning": {"effort": reasoning.effort},
+        "reasoning": {"effort": request.reasoning.effort},
         **{name: getattr(asked, name) for name in _ECHOED},
     }
-    reply = CompactionReply(settings) if compacts else ResponsesReply(settings, callees)
+    reply = CompactionReply(settings) if compacts else ResponsesReply(settings, request.callees)
 
     def keep(usage: Usage) -> None:
         body = reply.body(usage)
         output = [read_item(item, place) for item, place in objects(body["output"], "output")]
-        before = items[:-1] if compacts else items
-        before = outlasting(before) if compacts and output else before
+        before = outlasting(items) if compacts and output else items
         store.put(caller, response_id, encode_json(body), [*before, *output])
 
     call = Call(model, [prompt], asked.options(asked.max_output_tokens))
     return Plan(call, reply, asked.stream, ignored, keep if asked.store else None)
-
-
-def router(store: ResponseStore) -> APIRouter:
-    routes = APIRouter()
-    # A request's id is part of its response's, and may hold slashes.
-    path = "/v1/responses/{response_id:path}"
-
-    def find(response_id: str, request: Request) -> Stored:
-        if stored := store.get(request.state.caller.id, response_id):
-            return stored
-        raise NotFoundError(f"Response with id {response_id!r:.300} not found.")
-
-    @routes.get(path)
-    async def retrieve(response_id: str, request: Request) -> Response:
-        if request.query_params.get("stream", "false") != "false":
-            raise InvalidRequestError("A stored response cannot be streamed again.", "stream")
-        return json_response(find(response_id, request).body, headers={"cache-control": "no-store"})
-
-    @routes.delete(path)
-    async def delete(response_id: str, request: Request) -> Response:
-        find(response_id, request)
-        store.delete(request.state.caller.id, response_id)
-        return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
-
-    return routes
 
 
 def _earlier_items(store: ResponseStore, caller: str, response_id: str | None) -> Sequence[Item]:

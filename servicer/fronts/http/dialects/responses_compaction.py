@@ -1,13 +1,14 @@
-"""Answers a `compaction_trigger`: the model sums up a conversation that has grown too long."""
+"""Compaction: the model sums up a conversation that has grown too long."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from servicer.fronts.http.dialects.responses_items import SUMMARY_PREFIX, Item
+from servicer.fronts.http.dialects.responses_items import SUMMARY_PREFIX, Item, listed_item
 from servicer.fronts.http.dialects.responses_reply import ResponsesReply
 from servicer.fronts.http.encoding import Event
 from servicer.protocol.errors import InternalError
 from servicer.requests.choice import Delta
+from servicer.requests.trace import Usage
 from servicer.text.catalog import ServedModel
 from servicer.text.fields import Json
 from servicer.text.ignored import Ignored
@@ -70,6 +71,25 @@ class CompactionReply(ResponsesReply):
             added = self._add("cmp", type="compaction", encrypted_content=SUMMARY_PREFIX + summary)
             events = [added, self._complete("completed")]
         return events + super().read(dataclasses.replace(delta, parts=()))
+
+
+class CompactedReply(CompactionReply):
+    """The reply of /v1/responses/compact: the items that outlast the summary, and the summary."""
+
+    def __init__(self, settings: Json, kept: Sequence[Item]) -> None:
+        super().__init__(settings)
+        self._kept = kept
+
+    def body(self, usage: Usage) -> Json:
+        whole = super().body(usage)
+        if not whole["output"]:
+            raise InternalError("The summary was cut off at the length limit. Try again.")
+        kept = [listed_item(item, number) for number, item in enumerate(self._kept)]
+        return {
+            **{key: whole[key] for key in ("id", "created_at", "usage")},
+            "object": "response.compaction",
+            "output": [*kept, *whole["output"]],
+        }
 
 
 def _steps(items: Sequence[Item]) -> Iterator[str]:

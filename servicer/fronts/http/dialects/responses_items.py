@@ -1,15 +1,18 @@
 """The items of a conversation in the Responses API, and the chat messages that they make."""
 
 import json
+import re
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import get_args
 
 from servicer.fronts.http.dialects.parameters import Effort
-from servicer.text.content import Content, Picture, read_content
+from servicer.fronts.http.encoding import encode_json
+from servicer.text.content import Content, Picture, read_content, tool_record
 from servicer.text.fields import Json, optional, required, unsupported
 from servicer.text.ignored import Ignored
+from servicer.text.messages import summary_message
 from servicer.text.tools import is_hosted
 
 # A custom tool takes one text. The model sees a function with this one parameter.
@@ -18,6 +21,13 @@ CUSTOM_INPUT = "input"
 ITEM_BYTES = 1024
 # Begins a compaction item's `encrypted_content`. Clients store those, so it has a version.
 SUMMARY_PREFIX = "mlx-fleet summary 1:"
+_FOREIGN_SUMMARY = (
+    "[The conversation so far is left out: only another server can read its summary.]"
+)
+# The items of OpenAI's tools that are not hosted, but whose schemas only its own models know.
+_BUILT_IN_TOOL = re.compile(
+    "((local_shell|shell|apply_patch|computer|multi_agent|video_metadata)_call|program)(_output)?"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +41,8 @@ class Item:
     name: str = ""
     # A call's arguments or a list of tools, as JSON, or a level of effort.
     value: str = ""
+    # The item as its client sent it, in JSON.
+    original: bytes = b""
 
     @property
     def texts(self) -> list[str]:
@@ -40,16 +52,38 @@ class Item:
     @property
     def nbytes(self) -> int:
         images = (piece.source for piece in self.content if isinstance(piece, Picture))
-        return ITEM_BYTES + sum(map(sys.getsizeof, [*self.texts, *images]))
+        return ITEM_BYTES + sum(map(sys.getsizeof, [*self.texts, *images, self.original]))
 
 
 def read_item(item: Json, place: str) -> Item:
+    return replace(_read(item, place), original=encode_json(item))
+
+
+def listed_id(item: Item, number: int) -> str:
+    return item.id or f"item_{number}"
+
+
+def listed_item(item: Item, number: int) -> Json:
+    """An item as the API lists it: with an id and a type, and a message's content in parts."""
+    fields: Json = {"type": "message", **json.loads(item.original), "id": listed_id(item, number)}
+    if isinstance(text := fields.get("content"), str) and fields["type"] == "message":
+        is_output = fields["role"] == "assistant"
+        part = {"type": "output_text", "annotations": []} if is_output else {"type": "input_text"}
+        fields["content"] = [{**part, "text": text}]
+    return {"status": "completed", **fields}
+
+
+def _read(item: Json, place: str) -> Item:
     kind = optional(item, "type", str, place) or "message"
     item_id, call_id = optional(item, "id", str, place), optional(item, "call_id", str, place)
     if kind == "message":
         if (role := item.get("role")) not in ("user", "assistant", "system", "developer"):
             raise unsupported(role, f"{place}.role", "Use user, assistant, system or developer.")
         return Item(role, item_id, read_content(item.get("content"), f"{place}.content"))
+    if kind == "agent_message":
+        author, recipient = (optional(item, key, str, place) for key in ("author", "recipient"))
+        content = read_content(item.get("content"), f"{place}.content")
+        return Item("user", item_id, Content([f"Message from {author} to {recipient}:", *content]))
     if kind == "reasoning":
         key = "content" if item.get("content") else "summary"
         return Item(kind, item_id, read_content(item.get(key), f"{place}.{key}"))
@@ -78,8 +112,12 @@ def read_item(item: Json, place: str) -> Item:
         carried = optional(item, "encrypted_content", str, place)
         if carried.startswith(SUMMARY_PREFIX):
             return Item("summary", item_id, Content([carried.removeprefix(SUMMARY_PREFIX)]))
-    if is_hosted(kind) or kind in ("compaction", "reasoning_deadline"):
-        return Item("ignored", item_id, Content([Ignored(kind[:80], place)]))
+        return Item("user", item_id, Content([_FOREIGN_SUMMARY, Ignored(kind, place)]))
+    if kind in ("mcp_list_tools", "reasoning_deadline"):
+        return Item("ignored", item_id, Content([Ignored(kind, place)]))
+    if is_hosted(kind) or _BUILT_IN_TOOL.fullmatch(kind):
+        is_result = kind.endswith(("_output", "_response"))
+        return Item("user" if is_result else "assistant", item_id, Content([tool_record(item)]))
     kinds = (
         "Use a message, reasoning, a function's or custom tool's call or output, or a reference."
     )
@@ -112,8 +150,7 @@ def chat_messages(items: Iterable[Item], ignored: list[Ignored]) -> list[Json]:
             function = {"name": item.name, "arguments": item.value}
             turn()["tool_calls"].append({"id": item.call_id, "function": function})
         elif item.kind == "summary":
-            notes = f"Go on from these notes of the conversation so far:\n{item.content.text()}"
-            messages.append({"role": "user", "content": notes})
+            messages.append(summary_message(item.content.text()))
         elif item.kind == "ignored":
             ignored += (piece for piece in item.content if isinstance(piece, Ignored))
         elif item.kind not in ("tools", "effort"):

@@ -8,7 +8,7 @@ from servicer.fronts.http.dialects.responses_items import CUSTOM_INPUT, Item, fu
 from servicer.protocol import limits
 from servicer.text.fields import Json, objects, optional, required, unsupported
 from servicer.text.ignored import Ignored
-from servicer.text.tools import is_hosted
+from servicer.text.tools import described, is_hosted
 
 _ONE_TEXT = {
     "type": "object",
@@ -57,7 +57,9 @@ def _flattened(
             names = {"namespace": namespace["name"]} if namespace else {}
             name = full_name(names := {**names, "name": tool.get("name")}, at)
             function = _custom_function(tool, at, ignored) if kind == "custom" else tool
-            lines = filter(None, [about, optional(function, "description", str, at)])
+            lines = filter(
+                None, [about, described(function, "output_schema", "Schema of output", at)]
+            )
             function, about = {**function, "name": name, "description": "\n".join(lines)}, ""
             yield name, {"function": function}, Callee(names, kind == "custom")
         else:
@@ -66,10 +68,18 @@ def _flattened(
 
 def chat_choice(choice: object) -> str | Json | None:
     if isinstance(choice, dict) and choice.get("type") in ("function", "custom"):
-        return {"type": "function", "function": {"name": full_name(choice, "tool_choice")}}
+        return _named(choice, "tool_choice")
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        tools = objects(required(choice, "tools", list, "tool_choice"), "tool_choice.tools")
+        named = [_named(tool, at) for tool, at in tools if not is_hosted(tool.get("type"))]
+        return {"type": "allowed_tools", "allowed_tools": {**choice, "tools": named}}
     if choice is None or isinstance(choice, str | dict):
         return choice
     raise unsupported(choice, "tool_choice", "Use none, auto, required or a named tool.")
+
+
+def _named(tool: Json, place: str) -> Json:
+    return {"type": "function", "function": {"name": full_name(tool, place)}}
 
 
 def _custom_function(tool: Json, place: str, ignored: list[Ignored]) -> Json:

@@ -88,7 +88,7 @@ def test_a_models_template_variables_are_defaults_and_its_output_has_a_cap():
         )
 
     def thought(**options):
-        return getattr(ask(**options).choices[0].message, "reasoning_content", None)
+        return ask(**options).choices[0].message.reasoning_content
 
     keys = {"chat_template_kwargs": {"enable_thinking": False}, "max_output_tokens": 5}
     with serve(trained_model(), **keys) as api:

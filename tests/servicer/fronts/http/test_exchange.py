@@ -68,7 +68,7 @@ def test_the_stream_stays_alive_while_a_tool_call_is_written(api, monkeypatch):
     api.script(call_markup("get_weather", city="Paris"))
     events = api.events("/v1/chat/completions", messages=HELLO, tools=[WEATHER_TOOL])
     assert events[1]["choices"] == [
-        {"index": 0, "delta": {}, "logprobs": None, "finish_reason": None}
+        {"index": 0, "delta": {"reasoning_content": None}, "logprobs": None, "finish_reason": None}
     ]
 
 

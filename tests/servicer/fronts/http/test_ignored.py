@@ -104,6 +104,27 @@ def test_documents_search_results_and_text_files_are_text_and_a_pdf_is_a_note(ap
         assert "user\na.csv\né,1<" in api.last_prompt
 
 
+@pytest.mark.parametrize(
+    ("media_type", "data", "shown"),
+    [
+        ("application/yaml", "é: 1".encode(), "é: 1"),
+        ("application/octet-stream", b"echo hi", "echo hi"),
+        (None, b"[tool]", "[tool]"),
+        ("text/plain; charset=utf-16", "é!".encode("utf-16"), "é!"),
+        ("image/svg+xml", b"<svg/>", "<svg/>"),
+        ("application/pdf", b"%PDF-1.4", None),
+        ("application/zip", b"PK\3\4\0\0", None),
+        ("application/json; charset=nothing", b"{}", None),
+    ],
+)
+def test_a_file_is_text_if_its_bytes_are_and_otherwise_a_note(api, media_type, data, shown):
+    head = f"data:{media_type};base64," if media_type else ""
+    file = {"type": "input_file", "file_data": head + base64.b64encode(data).decode()}
+    named = ignored(post(api, RESPONSES, [say("user", [file])], tools=[TOOLS[RESPONSES]]))
+    assert named == (None if shown else "file (input[0].content[0])")
+    assert f"user\n{shown or NOTE.replace('Image', 'File')}<" in api.last_prompt
+
+
 @EVERY_API
 def test_a_hosted_tool_is_left_out_when_offered_and_refused_when_forced(api, path):
     search = SEARCHES[path]
@@ -115,16 +136,6 @@ def test_a_hosted_tool_is_left_out_when_offered_and_refused_when_forced(api, pat
         refusal = post(api, path, tools=tools, tool_choice=choice)
         assert refusal.status_code == 400
         assert f"forces {search['type']}" in refusal.json()["error"]["message"]
-
-
-def test_a_conversation_that_began_at_the_vendor_goes_on(api):
-    searched = {"type": "web_search_call", "id": "ws_1", "status": "completed"}
-    conversation = [say("user", "News?"), searched, say("assistant", "None."), say("user", "So?")]
-    assert ignored(post(api, RESPONSES, conversation)) == "web_search_call (input[1])"
-    blocks = [{"type": "server_tool_use"}, {"type": "web_search_tool_result"}, "None."]
-    conversation[1:3] = [say("assistant", [*blocks[:2], {"type": "text", "text": "None."}])]
-    assert "web_search_tool_result" in ignored(post(api, MESSAGES, conversation))
-    assert "assistant\nNone.<" in api.last_prompt
 
 
 def test_deferred_tools_are_shown_when_only_the_vendor_could_search_for_them(api):
@@ -139,6 +150,10 @@ def test_deferred_tools_are_shown_when_only_the_vendor_could_search_for_them(api
     [
         (CHAT, {"temperature": 0, "store": False, "user": None, "verbosity": "medium"}, None),
         (CHAT, {"verbosity": "low", "service_tier": "flex"}, "service_tier, verbosity"),
+        (CHAT, {"add_special_tokens": False, "top_a": 0, "x": []}, "add_special_tokens, top_a"),
+        (CHAT, {"echo": False, "use_beam_search": False}, None),
+        (CHAT, {"reasoning": {"exclude": False}, "store": True}, "reasoning.exclude, store"),
+        (MESSAGES, {"output_config": {"task_budget": {"total": 9}}}, "output_config.task_budget"),
         (CHAT, {"web_search_options": {}}, "web_search_options"),
         (RESPONSES, {"text": {"verbosity": "high"}}, "text.verbosity"),
         (RESPONSES, {"reasoning": {"summary": "auto"}}, "reasoning.summary"),

@@ -12,6 +12,7 @@ import threading
 from pathlib import Path
 from unittest.mock import Mock
 
+import anthropic
 import httpx
 import openai
 import pytest
@@ -270,6 +271,68 @@ def test_a_host_with_a_path_is_no_entry():
 def test_what_cannot_be_shown_is_refused_with_its_cause(api, message, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         chat(api, message)
+
+
+def ignored_in(api, *messages, **body):
+    reply = api.http.post("/v1/chat/completions", json={"messages": messages, **body})
+    return reply.raise_for_status().headers.get("x-mlx-fleet-ignored")
+
+
+@pytest.mark.parametrize(
+    "url", [data_url(b"<html>404</html>"), "http://127.0.0.2/a", data_url(Image.new("L", (900, 2)))]
+)
+def test_an_unusable_image_of_an_earlier_turn_becomes_a_note(api, url):
+    result = {**at(url), "role": "tool", "tool_call_id": "c1"}
+    history = [user("Look."), {"role": "assistant", "tool_calls": [CALL]}, result]
+    for messages, images in ((history, []), ([*history, user(FIRST)], [FIRST])):
+        assert ignored_in(api, *messages) == "unusable image (messages[2].content[0])"
+        assert seen(api)[0] == images
+        assert "[Image left out: it could not be read.]" in api.last_prompt
+
+
+def test_past_the_limits_the_oldest_images_become_notes_in_steps(api, monkeypatch):
+    def prompt_of(count):
+        turns = [
+            [user(picture(n, (8, 8))), {"role": "assistant", "content": "a"}] for n in range(count)
+        ]
+        named = ignored_in(api, *[message for turn in turns for message in turn][:-1])
+        return len(seen(api)[0]), bool(named), api.last_prompt
+
+    found = [prompt_of(count) for count in (100, 101, 132, 133)]
+    assert [own[:2] for own in found] == [(100, False), (69, True), (100, True), (69, True)]
+    assert found[2][2].startswith(found[1][2])
+    monkeypatch.setattr(limits, "ALL_IMAGES_BYTES", 10 * len(saved(picture(0, (8, 8)))) + 20)
+    assert [prompt_of(count)[0] for count in (10, 11, 13, 14)] == [10, 10, 9, 10]
+
+
+def test_shrinking_is_named_and_max_image_pixels_moves_the_limit(api, folder):
+    wide = data_url(picture(3, (2880, 1792)).convert("1"))
+    place = "(messages[0].content[0])"
+    assert ignored_in(api, at(wide)) == f"pixels beyond max_image_pixels 2073600 {place}"
+    assert ignored_in(api, at(wide, detail="low")) is None
+    assert ignored_in(api, at(data_url(FIRST), detail="original")) is None
+    strict = {**block(picture(3, (200, 200))), "transformations": {"oversized_image": "error"}}
+    with pytest.raises(anthropic.BadRequestError, match="oversized_image is error"):
+        api.anthropic.messages.create(
+            model="eyes", max_tokens=9, messages=[{"role": "user", "content": [strict]}]
+        )
+    config = {"models": [{"model": str(folder), "name": "eyes", "max_image_pixels": 6_000_000}]}
+    with serving(config, ScriptedBackend()) as large:
+        large.backend.fleet_status = FleetStatus()
+        large.script("Yes.")
+        assert "the model limit" in ignored_in(large, at(wide, detail="original"))
+        assert seen(large)[0][0].size == (2880, 1792)
+
+
+def test_low_detail_takes_one_tile_of_a_model_that_cuts_images_up(tmp_path):
+    with serving({"models": [str(write_vision_model(tmp_path, "smolvlm"))]}) as api:
+        used = [
+            api.openai.chat.completions.create(
+                model="", messages=[at(data_url(FIRST), detail=detail)], max_tokens=1
+            ).usage.prompt_tokens
+            for detail in ("auto", "low")
+        ]
+    assert used[0] - used[1] >= 4 * 16
 
 
 def test_a_body_may_be_larger_where_a_model_sees(api):

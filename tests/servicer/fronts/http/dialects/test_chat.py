@@ -172,3 +172,54 @@ def test_what_cannot_be_honoured_is_refused_by_name_before_the_stream(api, optio
     with pytest.raises(openai.BadRequestError) as refusal:
         api.openai.chat.completions.create(**HELLO, **options, stream=True)
     assert refusal.value.param == param
+
+
+def test_reasoning_content_is_none_for_the_sdk_when_there_is_no_thought(api):
+    api.script("Hello.")
+    asked = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}]}
+    assert api.openai.chat.completions.create(**asked).choices[0].message.reasoning_content is None
+    chunks = api.openai.chat.completions.create(**asked, stream=True)
+    assert {chunk.choices[0].delta.reasoning_content for chunk in chunks} == {None}
+
+
+@pytest.mark.parametrize("between", ["", "\n", ", "])
+@pytest.mark.parametrize("chunk", [1, 100])
+def test_two_objects_between_one_pair_of_markers_are_two_calls(api, between, chunk):
+    calls = [f'{{"name": "{name}", "arguments": {{"n": 1}}}}' for name in "ab"]
+    api.script(f"<tool_call>\n{between.join(calls)}\n</tool_call>", chunk=chunk)
+    tools = [{"type": "function", "function": {"name": name}} for name in "ab"]
+    asked = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "tools": tools}
+    message = api.openai.chat.completions.create(**asked).choices[0].message
+    found = [(call.function.name, call.function.arguments) for call in message.tool_calls]
+    assert (message.content, found) == (None, [("a", '{"n": 1}'), ("b", '{"n": 1}')])
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses"])
+def test_allowed_tools_are_the_only_ones_shown_and_the_only_ones_that_the_grammar_has(
+    api, path, mode
+):
+    def ask(*allowed):
+        def spelt(names):
+            flat = [{"type": "function", "name": name} for name in names]
+            return [{"type": "function", "function": f} for f in flat] if "chat" in path else flat
+
+        subset = {"mode": mode, "tools": spelt(allowed)}
+        choice = {
+            "type": "allowed_tools",
+            **({"allowed_tools": subset} if "chat" in path else subset),
+        }
+        body = {"messages" if "chat" in path else "input": [{"role": "user", "content": "Hi"}]}
+        api.script("a")
+        return api.http.post(
+            path, json={**body, "tools": spelt(["look", "burn"]), "tool_choice": choice}
+        )
+
+    assert ask("look").status_code == 200
+    grammar = api.backend.requests[-1].grammar
+    assert ("Tools: look<" in api.last_prompt, "look" in grammar, "burn" in grammar) == (
+        True,
+        True,
+        False,
+    )
+    assert "not among the tools" in ask("other").json()["error"]["message"]

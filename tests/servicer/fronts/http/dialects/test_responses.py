@@ -147,3 +147,26 @@ def test_a_forced_call_or_a_format_becomes_a_grammar(api, options):
 def test_what_cannot_be_honoured_is_refused_by_name(ask, options, complaint):
     with pytest.raises(openai.BadRequestError, match=complaint):
         ask(**options)
+
+
+def test_input_tokens_counts_the_prompt_that_a_response_would_have(api):
+    api.script("Yes.")
+    first = api.openai.responses.create(model="tiny", input="One")
+    asked = {"model": "tiny", "input": "Two", "instructions": "Be brief."}
+    asked |= {"previous_response_id": first.id, "tools": [{"type": "function", "name": "look"}]}
+    counted = api.openai.responses.input_tokens.count(**asked).input_tokens
+    reply = api.openai.post("/responses", body=asked, cast_to=object)
+    assert counted == reply["usage"]["input_tokens"] == len(api.backend.requests[-1].prompt)
+
+
+def test_input_items_lists_a_stored_responses_input_in_pages(api):
+    api.script("Yes.")
+    first = api.openai.responses.create(model="tiny", input="One")
+    second = api.openai.responses.create(model="tiny", input="Two", previous_response_id=first.id)
+    for order, step in (("asc", 1), ("desc", -1)):
+        items = api.openai.responses.input_items.list(second.id, order=order, limit=2)
+        found = [(item.role, item.content[0].text) for item in items]
+        assert found[::step] == [("user", "One"), ("assistant", "Yes."), ("user", "Two")]
+    assert api.http.get("/v1/responses/resp_none/input_items").status_code == 404
+    with pytest.raises(openai.BadRequestError, match="No input item has the id"):
+        api.openai.responses.input_items.list(second.id, after="x")

@@ -85,3 +85,19 @@ def test_malformed_tools_are_refused_although_a_summary_uses_none(api, tools):
     response = api.http.post("/v1/responses", json={"input": [*TURN, TRIGGER], "tools": tools})
     assert response.status_code == 400
     assert response.json()["error"]["param"].startswith("tools")
+
+
+def test_the_compact_route_gives_an_output_from_which_the_conversation_goes_on(api):
+    api.script("The notes.")
+    history = [{"role": "developer", "content": "Rules."}, {"role": "user", "content": "Old."}]
+    compacted = api.http.post("/v1/responses/compact", json={"input": history}).json()
+    assert compacted["object"] == "response.compaction"
+    assert "User: Old." in api.last_prompt
+    going_on = [*compacted["output"], {"role": "user", "content": "New."}]
+    api.http.post("/v1/responses", json={"input": going_on}).raise_for_status()
+    shown = [text in api.last_prompt for text in ("Rules.", "The notes.", "New.", "Old.")]
+    assert shown == [True, True, True, False]
+    with openai.OpenAI(base_url=api.openai.base_url, api_key="unused") as client:
+        assert client.responses.compact(model="tiny", input="Old.").output[-1].type == "compaction"
+    cut = api.http.post("/v1/responses/compact", json={"input": history, "max_output_tokens": 1})
+    assert cut.status_code == 500
