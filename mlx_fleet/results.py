@@ -108,6 +108,8 @@ class Embeddings:
     # One for each input, in their order.
     vectors: list[list[float]]
     prompt_tokens: int
+    # What was cut though `truncate` was not given.
+    ignored: Sequence[str] = ()
 
     @classmethod
     def from_dict(cls, reply: Mapping[str, Any]) -> Self:
@@ -127,6 +129,7 @@ class Ranking:
     # Best first.
     results: list[Ranked]
     prompt_tokens: int
+    ignored: Sequence[str] = ()
 
     @classmethod
     def from_dict(cls, reply: Mapping[str, Any]) -> Self:

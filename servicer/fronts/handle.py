@@ -57,7 +57,7 @@ class HandleRequest(SamplingFields):
 class EncoderRequest(BaseModel):
     model: str | None = None
     request_id: str | None = None
-    truncate: bool = False
+    truncate: bool | None = None
 
 
 class EmbedRequest(EncoderRequest):
@@ -105,7 +105,7 @@ async def embed(
 ) -> Reply:
     with _opened(service, fields, on_open) as request:
         asked = _parse(EmbedRequest, fields)
-        vectors = await retrieval.embed(
+        vectors, ignored = await retrieval.embed(
             service,
             request,
             asked.model,
@@ -113,7 +113,7 @@ async def embed(
             dimensions=asked.dimensions,
             truncate=asked.truncate,
         )
-        return {**retrieval.summary(request), "vectors": vectors}
+        return {**retrieval.summary(request, ignored), "vectors": vectors}
 
 
 async def rerank(
@@ -121,7 +121,7 @@ async def rerank(
 ) -> Reply:
     with _opened(service, fields, on_open) as request:
         asked = _parse(RerankRequest, fields)
-        ranked = await retrieval.rerank(
+        ranked, ignored = await retrieval.rerank(
             service,
             request,
             asked.model,
@@ -130,7 +130,10 @@ async def rerank(
             top_n=asked.top_n,
             truncate=asked.truncate,
         )
-        return {**retrieval.summary(request), "results": list(map(dataclasses.asdict, ranked))}
+        return {
+            **retrieval.summary(request, ignored),
+            "results": list(map(dataclasses.asdict, ranked)),
+        }
 
 
 @contextlib.contextmanager

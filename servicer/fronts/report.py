@@ -45,11 +45,11 @@ def _worker(worker: WorkerStatus) -> dict[str, Any]:
 
 def _model(service: Service, name: str, workers: list[WorkerStatus]) -> dict[str, Any]:
     model = service.catalog.opened(name)
-    chat, encoder = (model.optional_chat, model.encoder) if model else (None, None)
+    chat = model.optional_chat if model else None
     return {
         "name": name,
         **asdict(service.model_health(name)),
         **service.abilities(name, workers),
         "format": chat.format.name if chat else None,
-        "warning": chat.warning if chat else encoder.warning if encoder else "",
+        "warning": chat.warning if chat else "",
     }

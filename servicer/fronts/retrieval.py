@@ -13,7 +13,8 @@ from servicer.requests.call import Call
 from servicer.requests.request import Request
 from servicer.service import Service
 from servicer.text.catalog import ServedModel
-from servicer.text.inputs import Batches, embedding_batches, rerank_batches
+from servicer.text.ignored import Ignored, describe_ignored
+from servicer.text.inputs import Batches, Truncate, embedding_batches, rerank_batches
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,9 +30,9 @@ async def embed(
     given: object,
     *,
     dimensions: int | None = None,
-    truncate: bool | int = False,
-) -> Vectors:
-    """A row for each input."""
+    truncate: Truncate = None,
+) -> tuple[Vectors, list[Ignored]]:
+    """A row for each input, and what was cut unasked."""
     model = await service.model(name, "embed")
     facts = model.encoder
     assert facts
@@ -42,9 +43,9 @@ async def embed(
         )
     batches = await asyncio.to_thread(embedding_batches, model, given, truncate)
     vectors = (await _encode(request, model, batches))[:, :dimensions]
-    if facts.normalises:
+    if facts.normalises or dimensions:
         vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-    return vectors
+    return vectors[:, : dimensions or facts.truncate_dim], batches.ignored
 
 
 async def rerank(
@@ -55,9 +56,9 @@ async def rerank(
     documents: Sequence[str],
     *,
     top_n: int | None = None,
-    truncate: bool | int = False,
-) -> list[Ranked]:
-    """Best first."""
+    truncate: Truncate = None,
+) -> tuple[list[Ranked], list[Ignored]]:
+    """The documents, best first, and what was cut unasked."""
     model = await service.model(name, "rerank")
     if top_n is not None and top_n < 1:
         raise InvalidRequestError(f"top_n must be at least 1, not {top_n}.", "top_n")
@@ -65,12 +66,17 @@ async def rerank(
     logits = (await _encode(request, model, batches))[:, 0].astype(float)
     scores = np.exp(-np.logaddexp(0, -logits))
     best = np.argsort(-logits, kind="stable")[:top_n]
-    return [Ranked(int(index), float(scores[index])) for index in best]
+    return [Ranked(int(index), float(scores[index])) for index in best], batches.ignored
 
 
-def summary(request: Request) -> dict[str, Any]:
+def summary(request: Request, ignored: list[Ignored]) -> dict[str, Any]:
     tokens = request.trace.usage().prompt_tokens
-    return {"request_id": request.id, "model": request.trace.model, "prompt_tokens": tokens}
+    return {
+        "request_id": request.id,
+        "model": request.trace.model,
+        "prompt_tokens": tokens,
+        "ignored": describe_ignored(ignored),
+    }
 
 
 async def _encode(request: Request, model: ServedModel, batches: Batches) -> Vectors:

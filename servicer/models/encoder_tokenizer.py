@@ -27,6 +27,7 @@ class EncoderTokenizer:
     """Any thread may use it."""
 
     def __init__(self, folder: Path, facts: EncoderFacts, *, trust_remote_code: bool) -> None:
+        from tokenizers import normalizers
         from transformers import AutoTokenizer
 
         loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
@@ -34,6 +35,10 @@ class EncoderTokenizer:
         # A tokenizer.json may come with both switched on.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        if facts.lower_case:
+            # Not str.lower, which would also change a special token that the text spells.
+            steps = [normalizers.Lowercase(), self._tokenizer.normalizer]
+            self._tokenizer.normalizer = normalizers.Sequence([s for s in steps if s is not None])
         sample = self._tokenizer.encode("a", "b" if facts.task == "rerank" else None)
         # The special tokens before the first text, after it, and after the second.
         self._marks: list[list[int]] = [[], [], []]
@@ -46,11 +51,17 @@ class EncoderTokenizer:
 
     def texts(self, texts: Sequence[str], most: int) -> Iterator[Encoded]:
         """Each is cut to `most` tokens, and keeps its special ones."""
-        facts, (before, after, _) = self._facts, self._marks
-        prepared, marks = [facts.prefix + text for text in texts], len(before + after)
-        for own, is_whole in self._bare([t.lower() if facts.lower_case else t for t in prepared]):
+        before, after, _ = self._marks
+        marks = len(before + after)
+        for own, is_whole in self._bare([self._facts.prefix + text for text in texts]):
             tokens = before + own[: max(1, most - marks)] + after
             yield Encoded(tokens, len(tokens), len(own) + marks, is_whole)
+
+    def are_own_ids(self, tokens: Sequence[int]) -> bool:
+        """Whether they have this tokenizer's special tokens around them. Another's ids do not."""
+        before, after, _ = self._marks
+        ends = [*tokens[: len(before)], *tokens[max(len(before), len(tokens) - len(after)) :]]
+        return bool(ends) and ends == before + after
 
     def cut(self, tokens: Sequence[int], most: int) -> Encoded:
         """A client's own ids. The closing ones stay, as the pooling may read just those."""
@@ -63,7 +74,7 @@ class EncoderTokenizer:
         """Documents are cut to `each`. Where a pair is too long, the longer text gives way."""
         before, between, after = self._marks
         room = self._facts.max_tokens - (marks := len(before + between + after))
-        ((asked, is_all_asked),) = self._bare([query])
+        ((asked, is_all_asked),) = self._bare([self._facts.prefix + query])
         for whole, is_whole in self._bare(documents):
             own = (wanted := whole[:each])[: max(room - len(asked), room // 2)]
             first = before + asked[: room - len(own)] + between

@@ -1,7 +1,7 @@
 """What a model is for, and for an encoder, what its files ask to be done around it."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,15 +13,11 @@ from servicer.protocol.errors import UnavailableError
 
 Task = Literal["generate", "embed", "rerank"]
 
-# With the pooling that each has if its files name none.
-FAMILIES = {
-    "bert": "mean",
-    "xlm-roberta": "mean",
-    "modernbert": "mean",
-    "qwen3": "lasttoken",
-    "gemma3_text": "mean",
-}
-ENCODERS_ONLY = ("bert", "xlm-roberta", "modernbert")
+RERANKING_FAMILIES = ("bert", "xlm-roberta", "modernbert")
+ENCODERS_ONLY = (*RERANKING_FAMILIES, "mpnet")
+# Every embedding model of these families has one pooling. The others' files must name theirs.
+FIXED_POOLING = {"qwen3": "lasttoken", "gemma3_text": "mean"}
+FAMILIES = (*ENCODERS_ONLY, *FIXED_POOLING)
 # An input takes one pass, whose attention grows with the square of its length.
 USUAL_MAX_TOKENS = 8192
 _POOLING_SWITCHES = {
@@ -42,7 +38,8 @@ class EncoderFacts:
     # What is done to each text first.
     prefix: str = ""
     lower_case: bool = False
-    warning: str = ""
+    # The length to which its files cut a vector, after it has been normalised.
+    truncate_dim: int | None = None
 
 
 def task_of(folder: Path, settings: ModelConfig) -> Task:
@@ -73,27 +70,35 @@ def read_encoder(folder: Path, config: ModelConfig) -> EncoderFacts | None:
     _require_supported(config, task, own, modules)
     family, settings = own["model_type"], _optional(folder / "sentence_bert_config.json")
     positions = own.get("max_position_embeddings")
-    if positions and family == "xlm-roberta":  # its positions begin after that of the padding
+    if positions and family in (
+        "xlm-roberta",
+        "mpnet",
+    ):  # its positions begin after that of the padding
         positions -= own.get("pad_token_id", 1) + 1
     stated = _optional(folder / "tokenizer_config.json").get("model_max_length")
     wanted = config.max_context_length or USUAL_MAX_TOKENS
     longest = int(min(filter(None, (positions, settings.get("max_seq_length") or stated, wanted))))
-    if task == "rerank":
-        return EncoderFacts(task, longest, own["hidden_size"])
-    pooling = config.pooling or _pooling(
-        config, _optional(folder / modules.get("Pooling", "1_Pooling") / "config.json")
-    )
-    prompts = _optional(folder / "config_sentence_transformers.json")
-    guess = f"Its files name no pooling, so it gets {FAMILIES[family]}. Set `pooling`."
-    return EncoderFacts(
+    saved = _optional(folder / "config_sentence_transformers.json")
+    facts = EncoderFacts(
         task,
         longest,
         own["hidden_size"],
-        pooling or FAMILIES[family],
-        normalises="Normalize" in modules or not modules,
-        prefix=(prompts.get("prompts") or {}).get(prompts.get("default_prompt_name")) or "",
+        prefix=(saved.get("prompts") or {}).get(saved.get("default_prompt_name")) or "",
         lower_case=bool(settings.get("do_lower_case")),
-        warning=guess * (not pooling and family in ENCODERS_ONLY),
+    )
+    if task == "rerank":
+        return facts
+    pooling = config.pooling or _pooling(
+        config, _optional(folder / modules.get("Pooling", "1_Pooling") / "config.json")
+    )
+    if not (pooling := pooling or FIXED_POOLING.get(family, "")):
+        raise UnavailableError(
+            f"The files of {config.name} name no pooling, and a wrong one gives wrong vectors. Set "
+            "`pooling` to that in the original model's 1_Pooling/config.json, such as mean or cls."
+        )
+    normalises = "Normalize" in modules or not modules
+    return replace(
+        facts, pooling=pooling, normalises=normalises, truncate_dim=saved.get("truncate_dim")
     )
 
 
@@ -101,7 +106,7 @@ def _require_supported(
     config: ModelConfig, task: Task, own: dict[str, Any], modules: dict[str, str]
 ) -> None:
     family, name = own.get("model_type"), config.name
-    if family not in (families := FAMILIES if task == "embed" else ENCODERS_ONLY):
+    if family not in (families := FAMILIES if task == "embed" else RERANKING_FAMILIES):
         raise UnavailableError(
             f"{name} is a model to {task} with, of the family {family!r}. "
             f"The families that are served for that are {', '.join(families)}."

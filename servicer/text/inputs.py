@@ -10,10 +10,15 @@ from servicer.protocol import limits
 from servicer.protocol.backend import Inputs
 from servicer.protocol.errors import ContextLengthError, InvalidRequestError
 from servicer.text.catalog import ServedModel
+from servicer.text.ignored import Ignored
 from servicer.text.prompts import Prompt
 
 # A batch holds a row on one worker, and is done again if that is lost.
 BATCH_TOKENS = 2048
+_SEND_TEXT = "Send text. In LangChain, that takes check_embedding_ctx_length=False."
+
+# Whether to cut an input that is too long, or the length to cut to. None leaves it to the model.
+Truncate = bool | int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,16 +26,18 @@ class Batches:
     prompts: list[Prompt]
     # The index of each input, in the order in which the prompts have them.
     order: list[int]
+    # The inputs that were cut though the request did not ask for it.
+    ignored: list[Ignored]
 
 
-def embedding_batches(model: ServedModel, given: object, truncate: bool | int) -> Batches:
+def embedding_batches(model: ServedModel, given: object, truncate: Truncate) -> Batches:
     """From a text, token ids, or an array of either. A number is the length to cut to."""
     items: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     if items and type(items[0]) is int:
         items = [items]
     _require_some(items, "input")
     limit = model.facts.context_length
-    most = limit if isinstance(truncate, bool) else min(truncate, limit)
+    most = min(_length_asked(truncate) or limit, limit)
     for index, item in enumerate(items):
         _require_input(item, f"input[{index}]", model)
     tokenizer = model.encoder_tokenizer
@@ -39,20 +46,29 @@ def embedding_batches(model: ServedModel, given: object, truncate: bool | int) -
     encoded = (
         next(texts) if isinstance(item, str) else tokenizer.cut(item, most) for item in items
     )
-    return _batches(model, encoded, "input", may_cut=bool(truncate))
+    return _batches(model, encoded, "input", truncate)
 
 
 def rerank_batches(
-    model: ServedModel, query: str, documents: Sequence[str], truncate: bool | int
+    model: ServedModel, query: str, documents: Sequence[str], truncate: Truncate
 ) -> Batches:
     """A number is the length to cut each document to."""
     if not query.strip():
         raise InvalidRequestError("The query is empty.", "query")
     _require_some(documents, "documents")
-    each = None if isinstance(truncate, bool) else truncate
     assert model.encoder_tokenizer
-    pairs = model.encoder_tokenizer.pairs(query, documents, each)
-    return _batches(model, pairs, "documents", may_cut=bool(truncate))
+    pairs = model.encoder_tokenizer.pairs(query, documents, _length_asked(truncate))
+    return _batches(model, pairs, "documents", truncate)
+
+
+def _length_asked(truncate: Truncate) -> int | None:
+    return None if isinstance(truncate, bool) else truncate
+
+
+def _may_cut(model: ServedModel, truncate: Truncate) -> bool:
+    """By default a reranker cuts, as Cohere's API does, and an embedder refuses, as OpenAI's."""
+    choices = (truncate, model.config.truncate, model.task == "rerank")
+    return bool(next(choice for choice in choices if choice is not None))
 
 
 def _require_some(items: Sequence[object], param: str) -> None:
@@ -67,20 +83,30 @@ def _require_input(item: Any, place: str, model: ServedModel) -> None:
         raise InvalidRequestError(f"{place} must be a string or an array of token ids.", place)
     if not item:
         raise InvalidRequestError(f"{place} is empty.", place)
+    if isinstance(item, str):
+        return
     size = model.facts.vocab_size
-    for token in () if isinstance(item, str) else (min(item), max(item)):
+    for token in (min(item), max(item)):
         if not 0 <= token < size:
             raise InvalidRequestError(
                 f"{place} has the token id {token}, outside the vocabulary (0 to {size - 1}). "
-                "Send text. In LangChain, that takes check_embedding_ctx_length=False.",
+                + _SEND_TEXT,
                 place,
             )
+    assert model.encoder_tokenizer
+    if not model.encoder_tokenizer.are_own_ids(item):
+        raise InvalidRequestError(
+            f"{place} lacks the special tokens that this model's tokenizer puts around a text, so "
+            f"its ids may be another tokenizer's. {_SEND_TEXT}",
+            place,
+        )
 
 
 def _batches(
-    model: ServedModel, encoded: Iterable[Encoded], param: str, *, may_cut: bool
+    model: ServedModel, encoded: Iterable[Encoded], param: str, truncate: Truncate
 ) -> Batches:
     inputs, total, limit = list[Encoded](), 0, model.facts.context_length
+    may_cut, ignored = _may_cut(model, truncate), []
     for index, own in enumerate(encoded):
         place = f"{param}[{index}]"
         if own.length > limit and not may_cut:
@@ -91,6 +117,8 @@ def _batches(
                 f"length is {limit} tokens. Shorten it, or set truncate to true.",
                 place,
             )
+        if own.length > limit and truncate is None:
+            ignored.append(Ignored(f"tokens beyond {limit}", place))
         if not own.tokens:
             raise InvalidRequestError(f"{place} is empty.", place)
         inputs.append(own)
@@ -101,7 +129,8 @@ def _batches(
     size = max(BATCH_TOKENS, -(-total // most))
     starts = itertools.accumulate((len(inputs[index].tokens) for index in order), initial=0)
     groups = itertools.groupby(zip(order, starts, strict=False), lambda pair: pair[1] // size)
-    return Batches([_prompt([inputs[index] for index, _ in group]) for _, group in groups], order)
+    prompts = [_prompt([inputs[index] for index, _ in group]) for _, group in groups]
+    return Batches(prompts, order, ignored)
 
 
 def _prompt(batch: list[Encoded]) -> Prompt:

@@ -1,6 +1,7 @@
 """An operator's changes to the real cluster, by the real commands. They end with `down`."""
 
 import contextlib
+import functools
 import json
 import shutil
 import signal
@@ -18,10 +19,11 @@ from servicer.fronts.grpc.messages import health_pb2
 from servicer.models.copies import short_hash
 from tests.support.commands import invoke
 from tests.support.encoders import mlx_vlms_score, mlx_vlms_vector, write_encoder
-from tests.support.engines import reference
+from tests.support.engines import random_prompt, reference
 from tests.support.fleet import frozen, send_signal
 from tests.support.groups import write_split_model
 from tests.support.grpc_client import open_channel, rpc_named
+from tests.support.mlx_engine_contract import KEY
 from tests.support.streams import GREEDY, Stream
 from tests.support.tiny_models import write_tiny_model
 from tests.support.vision_models import NO_MARKERS, mlx_vlms_pass, picture, user, write_vision_model
@@ -100,6 +102,45 @@ def test_models_are_added_changed_and_removed_while_another_goes_on_undisturbed(
     assert (ids(fleet, "tiny"), len(answers)) == (before, 1)
     assert fleet.status()["uptime_s"] > uptime
     assert fleet.client.generate(history, model="tiny", max_tokens=1).usage.cached_tokens == 99
+
+
+def test_two_keys_with_one_long_system_prompt_keep_their_own_caches(fleet, reload, tmp_path):
+    """On a second turn, after a failover and after a restart."""
+    folder = write_tiny_model(tmp_path, max_position_embeddings=32_768, num_hidden_layers=1)
+    own = {"name": "long", "nodes": ["left", "right"], "min_replicas": 2, "speculation": False}
+    reload({"model": str(folder), "disk_cache_size": "1GB", **own}, api_keys=[KEY, *"abc"])
+    fleet.wait_for("long", {"left", "right"})
+    history = dict.fromkeys("abc", random_prompt(20_000, seed=22))
+
+    def turn(key, *, kill=False):
+        """The tokens that were cached, and the nodes that the request ran on."""
+        history[key] += (5, 6, 7)
+        body = {"model": "long", "prompt": history[key], "max_tokens": 300 if kill else 2}
+        body |= {"stream": True, "ignore_eos": True}
+        url, headers = f"{fleet.url}/v1/completions", {"x-api-key": key}
+        with httpx.stream(
+            "POST", url, json=body, headers=headers, timeout=200, trust_env=False
+        ) as reply:
+            stats = functools.partial(fleet.client.request_stats, reply.headers["request-id"])
+            if kill:
+                fleet.process(wait_until(lambda: stats()["nodes"])[0], "worker-long").kill()
+            assert b'"finish_reason":"length"' in reply.read()
+        return stats()["cached_tokens"], stats()["nodes"]
+
+    assert [turn(key)[0] for key in "ab"] == [0, 0]
+    assert min(turn(key)[0] for key in "ab") >= 20_000
+    assert len(turn("a", kill=True)[1]) == 2
+    assert turn("a")[0] >= 20_000
+    fleet.wait_for("long", {"left", "right"})
+    assert turn("b")[0] >= 20_000
+    before = ids(fleet, "long")
+    for node in before:
+        fleet.process(node, "worker-long").kill()
+    wait_until(lambda: not set(ids(fleet, "long").values()) & set(before.values()), 200)
+    fleet.wait_for("long", {"left", "right"})
+    assert min(turn(key)[0] for key in "ab") >= 20_000
+    assert turn("c")[0] == 0
+    reload()
 
 
 def test_a_drained_node_fails_no_request_and_its_copies_can_be_deleted_and_pulled(fleet):

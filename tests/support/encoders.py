@@ -6,8 +6,10 @@ import json
 
 import mlx.core as mx
 import numpy as np
+from mlx.utils import tree_flatten
 from tokenizers import Tokenizer, processors
 
+from servicer.engine.execution.mpnet import MPNet, MPNetConfig
 from tests.support.tiny_models import VOCAB_SIZE, save_model, write_tokenizer
 
 LONGEST = 96
@@ -48,6 +50,20 @@ def write_encoder(
     kind = module.SequenceClassificationModel if reranks else module.Model
     folder.mkdir(parents=True, exist_ok=True)
     save_model(folder, kind(module.ModelConfig.from_dict(config)), config)
+    return _with_tokenizer_and_modules(folder, family, pooling, () if reranks else modules)
+
+
+def write_mpnet(folder):
+    """Its weights come from NumPy's legacy generator, which gives the same in every release."""
+    config = {**SHARED, "model_type": "mpnet", "max_position_embeddings": 202, "pad_token_id": 1}
+    model, chance = MPNet(MPNetConfig.from_dict(config)), np.random.RandomState(0)
+    shapes = sorted((name, tensor.shape) for name, tensor in tree_flatten(model.parameters()))
+    model.load_weights([(name, mx.array(chance.normal(0, 0.3, shape))) for name, shape in shapes])
+    save_model(folder, model, config)
+    return _with_tokenizer_and_modules(folder, "mpnet", "mean_tokens", ("Pooling", "Normalize"))
+
+
+def _with_tokenizer_and_modules(folder, family, pooling, modules):
     write_tokenizer(folder, chat_template=None)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     second = ":1" * (family == "bert")
@@ -57,7 +73,7 @@ def write_encoder(
         [("<|im_start|>", 1), ("<|im_end|>", 2)],
     )
     tokenizer.save(str(folder / "tokenizer.json"))
-    if modules and not reranks:
+    if modules:
         listed = enumerate(("Transformer", *modules))
         entries = [
             {"type": f"sentence_transformers.models.{m}", "path": f"{n}_{m}"} for n, m in listed

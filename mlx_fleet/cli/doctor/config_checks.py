@@ -108,9 +108,7 @@ def _encoder(model: "ServedModel", *, has_weights: bool) -> Finding:
     if has_weights:
         Encoder(model.facts.folder, model.config, model.encoder)
     message = f"{model.name} can {model.task}, up to {model.encoder.max_tokens} tokens an input."
-    return Finding(
-        "warn" if model.encoder.warning else "ok", "Model", message, model.encoder.warning
-    )
+    return Finding("ok", "Model", message)
 
 
 def _gpu_hazards(models: list[ModelConfig], memory: int) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""Runs an embedding model or a reranker of mlx-vlm's. It needs the extra."""
+"""Runs an embedding model or a reranker. It needs the extra."""
 
 import functools
 import time
@@ -8,10 +8,12 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten, tree_map
+from mlx_lm.utils import load_model
 
 from servicer import extra, libraries
 from servicer.config import ModelConfig
 from servicer.engine.execution import device, hooks
+from servicer.engine.execution.mpnet import MPNet, MPNetConfig
 from servicer.engine.scheduling.batcher import Input
 from servicer.models.tasks import EncoderFacts
 from servicer.protocol.backend import Vectors
@@ -75,10 +77,14 @@ def _build(folder: Path, config: ModelConfig, facts: EncoderFacts) -> Any:
 
     load = load_embedding_model if facts.task == "embed" else load_sequence_classification_model
     try:
-        model = load(folder, lazy=True, config=_with_rope_bases(load_config(folder)))
+        if (own := load_config(folder))["model_type"] == "mpnet":
+            classes = (MPNet, MPNetConfig)
+            model = load_model(folder, lazy=True, get_model_classes=lambda config: classes)[0]
+        else:
+            model = load(folder, lazy=True, config=_with_rope_bases(own))
     except Exception as error:
         cause = str(error)[:500]
-        raise UnavailableError(f"mlx-vlm cannot load the model {config.model}: {cause}") from error
+        raise UnavailableError(f"The model {config.model} does not load: {cause}") from error
     device.set_dtype(model, config.dtype)
     if model.model_type == "gemma3_embedding":
         _keep_to_windows(model.layers, model.config)

@@ -112,15 +112,15 @@ class Methods:
             limits.require_at_most(len(message.inputs), limits.INPUTS, "entries in inputs")
             given = [own.text or list(own.token_ids.ids) for own in message.inputs]
             dimensions = message.dimensions if message.HasField("dimensions") else None
-            vectors = await retrieval.embed(
+            vectors, ignored = await retrieval.embed(
                 self._service,
                 request,
                 message.model or caller.model,
                 given,
                 dimensions=dimensions,
-                truncate=message.truncate,
+                truncate=message.truncate if message.HasField("truncate") else None,
             )
-            response = fleet_pb2.EmbedResponse(**retrieval.summary(request))
+            response = fleet_pb2.EmbedResponse(**retrieval.summary(request, ignored))
             await asyncio.to_thread(
                 lambda: [response.embeddings.add(values=v.tolist()) for v in vectors]
             )
@@ -129,17 +129,17 @@ class Methods:
     async def Rerank(self, message: Any, caller: Caller) -> Any:
         with caller.open(self._service, message.request_id) as request:
             top_n = message.top_n if message.HasField("top_n") else None
-            ranked = await retrieval.rerank(
+            ranked, ignored = await retrieval.rerank(
                 self._service,
                 request,
                 message.model or caller.model,
                 message.query,
                 message.documents,
                 top_n=top_n,
-                truncate=message.truncate,
+                truncate=message.truncate if message.HasField("truncate") else None,
             )
             results = [dataclasses.asdict(result) for result in ranked]
-            return fleet_pb2.RerankResponse(**retrieval.summary(request), results=results)
+            return fleet_pb2.RerankResponse(**retrieval.summary(request, ignored), results=results)
 
     async def Check(self, message: Any, caller: Caller) -> Any:
         status = self._serving_status(message.service, caller)

@@ -30,6 +30,7 @@ from tests.support.encoders import (
     mlx_vlms_score,
     mlx_vlms_vector,
     write_encoder,
+    write_mpnet,
 )
 from tests.support.grpc_client import fails_with, open_channel, rpc_named
 from tests.support.http_server import serving
@@ -49,7 +50,6 @@ def folders(tmp_path_factory):
         **{family: write_encoder(root / family, family) for family in FAMILIES},
         **{f"re-{f}": write_encoder(root / f"re-{f}", f, reranks=True) for f in CROSS_ENCODERS},
         "raw": write_encoder(root / "raw", modules=["Pooling"]),
-        "bare": write_encoder(root / "bare", modules=[]),
         "windowed": write_encoder(root / "windowed", "gemma3_text", sliding_window=4),
     }
 
@@ -124,13 +124,50 @@ def test_normalising_dimensions_and_token_ids_do_as_the_files_and_the_request_as
     (own,) = api.service.catalog.opened("bert").encoder_tokenizer.texts(["hello"], LONGEST)
     for inputs in (own.tokens, [own.tokens], ["world", own.tokens]):
         assert embed(api, inputs)[-1] == pytest.approx(whole, abs=1e-5)
-    warnings = {
-        model["name"]: model["warning"] for model in api.http.get("/status").json()["models"]
-    }
-    assert (warnings["bert"], warnings["bare"]) == (
-        "",
-        "Its files name no pooling, so it gets mean. Set `pooling`.",
-    )
+    assert np.linalg.norm(embed(api, "hello", "raw", dimensions=8)) == pytest.approx(1)
+
+
+def test_a_saved_truncate_dim_and_default_prompt_apply_as_in_sentence_transformers(api, tmp_path):
+    saved = {"truncate_dim": 8, "prompts": {"q": "query: "}, "default_prompt_name": "q"}
+    folders = [write_encoder(tmp_path / "a"), write_encoder(tmp_path / "b", reranks=True)]
+    for folder in folders:
+        (folder / "config_sentence_transformers.json").write_text(json.dumps(saved))
+    with serving({"models": list(map(str, folders))}) as own:
+        assert embed(own, "hello", "") == pytest.approx(embed(api, "query: hello")[:, :8])
+        assert scores(own, "what", TEXTS, "") == pytest.approx(scores(api, "query: what", TEXTS))
+
+
+@pytest.mark.parametrize("setting", [None, True, False])
+def test_the_truncate_setting_decides_when_the_request_does_not_and_a_cut_is_named(
+    folders, setting
+):
+    def outcomes(**asked):
+        bodies = {
+            "embeddings": {"input": ["a", LONG]},
+            "rerank": {"query": "a", "documents": [LONG]},
+        }
+        replies = [api.http.post(f"/v1/{path}", json=body | asked) for path, body in bodies.items()]
+        return [r.headers.get("x-mlx-fleet-ignored", r.status_code) for r in replies]
+
+    models = [{"model": str(folders[name]), "truncate": setting} for name in ("bert", "re-bert")]
+    with serving({"models": models}) as api:
+        assert outcomes() == [
+            "tokens beyond 96 (input[1])" if setting else 400,
+            400 if setting is False else "tokens beyond 96 (documents[0])",
+        ]
+        assert (outcomes(truncate=True), outcomes(truncate=False)) == ([200] * 2, [400] * 2)
+        if setting:
+            with open_channel(api.server.grpc_address) as channel:
+                reply = rpc_named(channel, "Embed")(fleet_pb2.EmbedRequest(inputs=[{"text": LONG}]))
+            in_python = api.server.run(handle.embed(api.service, {"inputs": LONG}))
+            assert reply.ignored == in_python["ignored"] == ["tokens beyond 96 (input[0])"]
+
+
+def test_mpnet_matches_transformers_in_a_padded_batch(tmp_path):
+    known = json.loads(Path(__file__).with_name("transformers_mpnet.json").read_text())
+    with serving({"models": [str(write_mpnet(tmp_path))]}) as api:
+        found = embed(api, [*TEXTS, LONG], "", truncate=True)
+    assert np.abs(found - known["vectors"]).max() < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -174,10 +211,12 @@ def test_a_rerank_has_the_form_that_cohere_and_jina_send_and_read(api):
             r"input\[1\] is too long: \d{3} tokens.* is 96 tokens",
         ),
         ("embeddings", {"input": LONG * 1000}, r"input\[0\] is too long: over \d+ tokens"),
-        ("embeddings", {"input": [5] * 97, "model": "xlm-roberta"}, "97 tokens.* is 96"),
+        ("embeddings", {"input": [1, *[5] * 95, 2], "model": "xlm-roberta"}, "97 tokens.* is 96"),
         ("embeddings", {"input": ["a", ""]}, r"input\[1\] is empty"),
         ("embeddings", {"input": []}, "input is empty"),
         ("embeddings", {"input": [[5, 512]]}, "token id 512.*check_embedding_ctx_length"),
+        ("embeddings", {"input": [[182, 415, 331]]}, "another tokenizer's.*check_embedding_ctx"),
+        ("embeddings", {"input": [1, 5]}, "lacks the special tokens"),
         ("embeddings", {"input": [5, -1]}, "token id -1"),
         ("embeddings", {"input": [{"text": "a"}]}, "must be a string or an array of token ids"),
         ("embeddings", {"input": ["a"] * (limits.INPUTS + 1)}, "2,049; the limit is 2,048"),
@@ -185,7 +224,11 @@ def test_a_rerank_has_the_form_that_cohere_and_jina_send_and_read(api):
         ("embeddings", {"input": "a", "encoding_format": "int8"}, "encoding_format"),
         ("embeddings", {"input": "a", "model": "chat"}, "Use bert, .*This one can generate text"),
         ("embeddings", {"input": "a", "model": "re-bert"}, "This one can rerank"),
-        ("rerank", {"query": "a", "documents": ["a", LONG]}, r"documents\[1\] is too long.*96"),
+        (
+            "rerank",
+            {"query": "a", "documents": ["a", LONG], "truncate": "NONE"},
+            r"documents\[1\] is too long.*96",
+        ),
         ("rerank", {"query": " ", "documents": ["a"]}, "query is empty"),
         ("rerank", {"query": "a", "documents": []}, "documents is empty"),
         ("rerank", {"query": "a", "documents": [{"image": "x"}]}, r"documents\[0\] must be"),
@@ -202,7 +245,7 @@ def test_a_wrong_request_is_told_what_is_wrong(api, path, body, message):
 @pytest.mark.parametrize(
     ("path", "valid", "parameters"),
     [
-        ("/v1/embeddings", {"input": ["a", [5, 6]]}, EmbeddingParameters),
+        ("/v1/embeddings", {"input": ["a", [1, 6, 2]]}, EmbeddingParameters),
         ("/v1/rerank", {"query": "a", "documents": ["b", {"text": "c"}]}, RerankParameters),
     ],
 )
@@ -286,7 +329,7 @@ def test_a_large_request_comes_back_in_order_and_a_failing_input_fails_alone(api
     def failing(encoder, inputs):
         passes.append(len(inputs))
         held.wait()
-        if any(own.tokens[0] == 13 for own in inputs):
+        if any(own.tokens[1] == 13 for own in inputs):
             raise RuntimeError("[metal::malloc] Attempting to allocate too much")
         return run(encoder, inputs)
 
@@ -294,7 +337,7 @@ def test_a_large_request_comes_back_in_order_and_a_failing_input_fails_alone(api
     with ThreadPoolExecutor(4) as pool:
 
         def ask(first):
-            body, headers = {"input": [first, 5]}, {"x-request-id": f"r{first}"}
+            body, headers = {"input": [1, first, 2]}, {"x-request-id": f"r{first}"}
             return pool.submit(api.http.post, "/v1/embeddings", json=body, headers=headers)
 
         try:
@@ -314,7 +357,8 @@ def test_a_large_request_comes_back_in_order_and_a_failing_input_fails_alone(api
 @pytest.mark.parametrize(
     ("options", "settings", "message"),
     [
-        ({"model_type": "mpnet"}, {}, "family 'mpnet'.* are bert, xlm-roberta"),
+        ({"model_type": "t5"}, {}, "family 't5'.* are bert, xlm-roberta"),
+        ({"modules": []}, {}, "name no pooling.*Set `pooling`"),
         ({"architectures": ["BertForSequenceClassification"]}, {}, "classifier with 2 labels"),
         ({"modules": ["Pooling", "Dense"]}, {}, "module of the kind Dense"),
         ({}, {"kv_cache_bits": 8}, "kv_cache_bits has no use"),

@@ -17,23 +17,23 @@ from servicer.protocol.errors import InvalidRequestError
 from servicer.requests.request import Request
 from servicer.service import Service
 from servicer.text.fields import Json, expect
+from servicer.text.inputs import Truncate
 
 
 class EncoderParameters(Body):
     model: str = ""
     # The ways in which TEI and Cohere, Jina, and vLLM ask for a cut. In the last, -1 is the limit.
-    truncate: bool | Literal["NONE", "END"] = False
-    truncation: bool = False
+    truncate: bool | Literal["NONE", "END"] | None = None
+    truncation: bool | None = None
     truncate_prompt_tokens: Integer | None = Field(None, ge=-1)
 
     @property
-    def cut(self) -> bool | int:
-        length = self.truncate_prompt_tokens or 0
-        return (
-            length
-            if length > 0
-            else self.truncate in (True, "END") or self.truncation or length < 0
-        )
+    def cut(self) -> Truncate:
+        if length := self.truncate_prompt_tokens:
+            return length if length > 0 else True
+        if self.truncate is None and self.truncation is None:
+            return None
+        return self.truncate in (True, "END") or bool(self.truncation)
 
 
 class EmbeddingParameters(EncoderParameters):
@@ -55,13 +55,13 @@ class RerankParameters(EncoderParameters):
 
 async def embeddings(service: Service, request: Request, body: Json) -> Response:
     asked, ignored = EmbeddingParameters.read(body)
-    vectors = await retrieval.embed(
+    vectors, cuts = await retrieval.embed(
         service, request, asked.model, asked.input, dimensions=asked.dimensions, truncate=asked.cut
     )
     rest = encode_json({"model": request.trace.model, "usage": _usage(request)})
     data = await asyncio.to_thread(_entries, vectors, asked.encoding_format)
     whole = b'{"object":"list","data":[%s],%s' % (data, rest[1:])
-    return json_response(whole, headers=ignored_header(ignored))
+    return json_response(whole, headers=ignored_header(cuts + ignored))
 
 
 async def rerank(service: Service, request: Request, body: Json) -> Response:
@@ -70,7 +70,7 @@ async def rerank(service: Service, request: Request, body: Json) -> Response:
     limits.require_at_most(len(documents), limits.INPUTS, "entries in documents", "documents")
     texts = [_text(own, asked.rank_fields, f"documents[{n}]") for n, own in enumerate(documents)]
     cut = asked.max_tokens_per_doc or asked.cut
-    ranked = await retrieval.rerank(
+    ranked, cuts = await retrieval.rerank(
         service, request, asked.model, asked.query, texts, top_n=asked.top_n, truncate=cut
     )
     results: list[Json] = [{"index": r.index, "relevance_score": r.score} for r in ranked]
@@ -81,7 +81,7 @@ async def rerank(service: Service, request: Request, body: Json) -> Response:
     meta = {"tokens": {"input_tokens": usage["total_tokens"]}}
     reply = {"id": request.id, "model": request.trace.model, "results": results}
     content = await asyncio.to_thread(encode_json, {**reply, "usage": usage, "meta": meta})
-    return json_response(content, headers=ignored_header(ignored))
+    return json_response(content, headers=ignored_header(cuts + ignored))
 
 
 def _entries(vectors: Vectors, encoding: str) -> bytes:
