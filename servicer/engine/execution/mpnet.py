@@ -40,7 +40,7 @@ class MPNetOutput:
 
 class MPNetLayer(Module):
     def __init__(self, config: MPNetConfig) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         width, inner = config.hidden_size, config.intermediate_size
         self.heads = config.num_attention_heads
         self.attention: Any = {
@@ -72,7 +72,7 @@ class MPNet(Module):
     model_type = "mpnet"
 
     def __init__(self, config: MPNetConfig) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.config, width = config, config.hidden_size
         self.embeddings: Any = {
             "word_embeddings": Embedding(config.vocab_size, width),
