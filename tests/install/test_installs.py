@@ -3,7 +3,6 @@
 import contextlib
 import http.server
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -191,8 +190,9 @@ def test_make_run_asks_no_cloud_metadata_address_and_keeps_serves_commands(
         environment["no_proxy"] = environment["NO_PROXY"] = "127.0.0.1,localhost"
         with Command(arguments, environment=environment, folder=tmp_path) as server:
             server.wait_for(lambda: get_json(f"http://127.0.0.1:{port}/health").get("serving"))
-            (note,) = Path(environment["RAY_TMPDIR"]).glob("ray/session_latest/logs/dashboard.log")
-            address = re.search(r"initialized at (\S+)", note.read_text())[1]
+            (board,) = (p for p in server.survivors() if "dashboard.py" in " ".join(p.cmdline()))
+            ports = [c.laddr.port for c in board.net_connections() if c.status == "LISTEN"]
+            address = f"127.0.0.1:{min(ports)}"
             status = run(commands / "serve", "status", "-a", f"http://{address}", env=environment)
         proxy.shutdown()
     assert (asked, "mlx-fleet" in yaml.safe_load(status)["applications"]) == ([], True)
