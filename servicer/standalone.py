@@ -123,7 +123,11 @@ async def _serve(config: FleetConfig, host: str, http_port: int, grpc_port: int)
 
 def _sweep_disk_caches(owner: str, config: FleetConfig) -> None:
     try:
-        retention.sweep(owner, {model.name: "" for model in config.models if model.disk_cache_size})
+        retention.sweep(
+            owner,
+            {model.name: "" for model in config.models if model.disk_cache_size},
+            takes_unowned=False,
+        )
     except OSError as error:
         logger.warning("The disk caches of removed models cannot be deleted: %s", error)
 

@@ -17,7 +17,12 @@ logger = logging.getLogger(__name__)
 TIMEOUT_S = 20
 RETRY_AFTER_S = 60
 
-_sweep_node = ray.remote(max_calls=1)(retention.sweep)
+
+def _sweep(owner: str, kept: Mapping[str, str]) -> int:
+    return retention.sweep(owner, kept, takes_unowned=True)
+
+
+_sweep_node = ray.remote(max_calls=1)(_sweep)
 
 
 @dataclass(slots=True)

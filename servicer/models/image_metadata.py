@@ -4,6 +4,7 @@ A browser shows an image whose metadata is damaged or huge, and Pillow refuses i
 """
 
 import contextlib
+import re
 
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 JPEG_SIGNATURE = b"\xff\xd8\xff"
@@ -14,10 +15,15 @@ _PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND", b"acTL", b"fcT
 _JPEG_SCAN, _JPEG_COMMENT, _JPEG_APPLICATIONS = 0xDA, 0xFE, range(0xE0, 0xF0)
 _ADOBE_SEGMENT_BYTES = 12
 _ORIENTATION_TAG = 0x0112
+_AVIF_EXIF_ITEM = re.compile(rb"(infe.{8})Exif", re.DOTALL)
+_JPEG_MARKER = re.compile(rb"\xff[^\xff\0]..", re.DOTALL)
 
 
 def split_metadata(data: bytes) -> tuple[bytes, bytes]:
-    """The file without its metadata, and its EXIF block. Only PNG and JPEG need this."""
+    """The file without its metadata, and its EXIF block. WebP, GIF and BMP need no help."""
+    if data[4:8] == b"ftyp":
+        # AVIF keeps its orientation elsewhere. An item of an unknown type is skipped.
+        return _AVIF_EXIF_ITEM.sub(rb"\1skip", data, count=1), b""
     if data.startswith(PNG_SIGNATURE):
         return _split_png(data)
     return _split_jpeg(data) if data.startswith(JPEG_SIGNATURE) else (data, b"")
@@ -52,8 +58,10 @@ def _split_png(data: bytes) -> tuple[bytes, bytes]:
 def _split_jpeg(data: bytes) -> tuple[bytes, bytes]:
     kept, exif, start = [data[:2]], b"", 2
     for _ in range(MAX_SEGMENTS):
-        header = data[start : start + 4]
-        if len(header) < 4 or header[0] != 0xFF or header[1] in (0xFF, _JPEG_SCAN):
+        if (found := _JPEG_MARKER.search(data, start)) is None:
+            break
+        header, start = found[0], found.start()
+        if header[1] == _JPEG_SCAN:
             break
         marker, end = header[1], start + 2 + max(2, int.from_bytes(header[2:]))
         body = data[start + 4 : end]
@@ -64,4 +72,5 @@ def _split_jpeg(data: bytes) -> tuple[bytes, bytes]:
         elif body.startswith(b"Exif\0\0") and not exif:
             exif = body
         start = end
-    return b"".join([*kept, data[start:]]), exif
+    # Some cameras leave out the closing marker. A second one does no harm.
+    return b"".join([*kept, data[start:], b"\xff\xd9"]), exif

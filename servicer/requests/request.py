@@ -54,6 +54,7 @@ class Request:
         self._unread: deque[Delta] = deque()
         self._unread_weight = 0
         self._ended: set[int] = set()  # the choices whose finish the reader has taken
+        self._paused: set[int] = set()  # the choices that wait for the reader, and hold no row
         self._error: FleetError | None = None
         self._aborted = False
         self._readable = asyncio.Event()
@@ -74,7 +75,7 @@ class Request:
     @property
     def queue_entry(self) -> QueueEntry:
         begun = [choice for choice in self.trace.choices if choice.queued_s is not None]
-        running = sum(choice.finish_reason is None for choice in begun)
+        running = sum(c.finish_reason is None and c.index not in self._paused for c in begun)
         waiting = self.open_choices - running
         return QueueEntry(self.id, self.caller.queue, waiting, running, has_begun=bool(begun))
 
@@ -168,7 +169,9 @@ class Request:
             while not await self._follow(request, choice):
                 self._drained.clear()
                 if self._unread_weight > MAX_UNREAD_WEIGHT:
+                    self._paused.add(choice.trace.index)
                     await self._drained.wait()
+                    self._paused.remove(choice.trace.index)
                 request = dataclasses.replace(
                     request, resumed=tuple(choice.tokens), prompt_logprobs=None
                 )

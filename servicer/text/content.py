@@ -22,9 +22,9 @@ _MEDIA_KINDS = {
     "container_upload": "file",
 }
 _DATA_URL = re.compile(r"data:([^,]{0,300});base64,", re.IGNORECASE)
-# A record of a tool's work leaves these out: they are bookkeeping, or of use only to its vendor.
-_UNRECORDED = re.compile("id|call_id|tool_use_id|status|caller|agent|cache_control|encrypted_.*")
-_LONGEST_WORD = 2048
+# A record of a tool's work leaves out these fields of its item.
+_BOOKKEEPING = ("id", "call_id", "tool_use_id", "caller", "agent", "cache_control")
+_BINARY = re.compile(r"[A-Za-z0-9+/=]{2048,}")
 
 
 class Media(Ignored):
@@ -88,18 +88,26 @@ def read_part(part: Json, place: str) -> Content:
     return Content(filter(None, _pieces(part, place)))
 
 
-def tool_record(item: Json) -> str:
+def tool_record(item: Json, place: str) -> Content:
     """A call or a result of a vendor's built-in tool, as text that any model can read."""
+    media: list[Media] = []
 
     def readable(value: object) -> object:
         if isinstance(value, dict):
-            return {k: readable(v) for k, v in value.items() if not _UNRECORDED.fullmatch(k)}
+            return {k: readable(v) for k, v in value.items() if not k.startswith("encrypted_")}
         if isinstance(value, list):
             return list(map(readable, value))
-        is_binary = isinstance(value, str) and len(value) > _LONGEST_WORD and " " not in value
-        return "(data left out)" if is_binary else value
+        if isinstance(value, str) and value.startswith("data:image/"):
+            media.append(Picture("image", place, value))
+        elif isinstance(value, str) and _BINARY.fullmatch(value):
+            media.append(Media("file", place))
+        else:
+            return value
+        return "(attached)"
 
-    return f"[Record of a tool: {json.dumps(readable(item), ensure_ascii=False, default=str)}]"
+    fields = readable({name: value for name, value in item.items() if name not in _BOOKKEEPING})
+    text = json.dumps(fields, ensure_ascii=False, default=str)
+    return Content([f"[Record of a tool: {text}]", *media])
 
 
 def _pieces(part: Json, place: str) -> Iterator[str | Ignored]:
@@ -115,7 +123,7 @@ def _pieces(part: Json, place: str) -> Iterator[str | Ignored]:
     elif kind == "encrypted_content":
         yield Media("encrypted content", place)
     elif kind == "browser_state":
-        yield tool_record(part)
+        yield from tool_record(part, place)
     elif kind in _IMAGE_KINDS:
         yield _picture(part, place)
     elif kind in _MEDIA_KINDS:
@@ -159,7 +167,7 @@ def _document(source: Json, place: str) -> Iterator[str | Ignored]:
         yield from read_content(source.get("content"), f"{at}.content")
     elif kind == "base64":
         media_type = optional(source, "media_type", str, at)
-        yield _file_content(optional(source, "data", str, at), media_type, place)
+        yield from _file_content(optional(source, "data", str, at), media_type, place)
     else:
         yield Media("file", place)
 
@@ -168,25 +176,25 @@ def _file(file: Json, place: str) -> Iterator[str | Ignored]:
     yield (name := optional(file, "filename", str, place))
     data = optional(file, "file_data", str, place)
     if head := _DATA_URL.match(data):
-        yield _file_content(data[head.end() :], head[1], place)
+        yield from _file_content(data[head.end() :], head[1], place)
     elif data:
-        yield _file_content(data, mimetypes.guess_type(name)[0] or "", place)
+        yield from _file_content(data, mimetypes.guess_type(name)[0] or "", place)
     else:
         yield Media("file", place)
 
 
-def _file_content(encoded: str, media_type: str, place: str) -> str | Media:
+def _file_content(encoded: str, media_type: str, place: str) -> list[str | Ignored]:
     """An image, the text of a file that is text in the charset of its type, or else a note."""
     header = email.message.Message()
     header["content-type"] = media_type or "application/octet-stream"
-    kind = header.get_content_type()
+    kind, charset = header.get_content_type(), header.get_content_charset("utf-8")
     if kind.startswith("image/") and kind != "image/svg+xml":
-        return Picture("image", place, encoded)
-    if kind == "application/pdf":
-        return Media("file", place)
+        return [Picture("image", place, encoded)]
     errors = "replace" if kind.startswith("text/") else "strict"
     try:
-        text = base64.b64decode(encoded).decode(header.get_content_charset("utf-8"), errors)
+        text = base64.b64decode(encoded).decode(charset, errors).removeprefix("\ufeff")
     except (ValueError, LookupError):
-        return Media("file", place)
-    return Media("file", place) if "\0" in text else text.removeprefix("\ufeff")
+        return [Media("file", place)]
+    if kind == "application/pdf" or "\0" in text:
+        return [Media("file", place)]
+    return [text, Ignored(f"bytes that are not {charset}", place)] if "\ufffd" in text else [text]

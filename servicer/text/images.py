@@ -72,7 +72,12 @@ async def read_images(
                 dropped = min(_round_up(number + 1, step), kept_from)
                 break
             limits.require_at_most(total, limits.ALL_IMAGES_BYTES, "bytes of images", picture.place)
-            found[number] = await _read_once(model, picture, data, cache_salt)
+            image = found[number] = await _read_once(model, picture, data, cache_salt)
+            if picture.must_fit and (loss := _shrinking(model, picture, image)):
+                raise InvalidRequestError(
+                    f"The image at {picture.place} has {loss}, and oversized_image is error.",
+                    picture.place,
+                )
         except InvalidRequestError:
             if picture.is_essential:
                 raise
@@ -120,20 +125,20 @@ def _losses(model: ServedModel, picture: Picture, image: ReadImage | str) -> Ite
         return
     if image.is_animated:
         yield Ignored("frames after the first", picture.place)
+    if loss := _shrinking(model, picture, image):
+        yield Ignored(loss, picture.place)
+
+
+def _shrinking(model: ServedModel, picture: Picture, image: ReadImage) -> str:
+    """The pixels that the image loses though its sender did not ask for that, if any."""
     most_pixels = model.config.max_image_pixels
     # Every processor rounds the sides a little. Its own size matters to who asks for the original.
     wants_all = picture.detail == "original" or picture.must_fit
     if wants_all and image.spelling.pixels < ROUNDING * min(image.given_pixels, most_pixels):
-        loss = f"pixels beyond the model limit {image.spelling.pixels}"
-    elif image.given_pixels > most_pixels and not image.low_detail:
-        loss = f"pixels beyond max_image_pixels {most_pixels}"
-    else:
-        return
-    if picture.must_fit:
-        raise InvalidRequestError(
-            f"The image at {picture.place} has {loss}, and oversized_image is error.", picture.place
-        )
-    yield Ignored(loss, picture.place)
+        return f"pixels beyond the model limit {image.spelling.pixels}"
+    if image.given_pixels > most_pixels and not image.low_detail:
+        return f"pixels beyond max_image_pixels {most_pixels}"
+    return ""
 
 
 def spread_out(

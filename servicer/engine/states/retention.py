@@ -1,7 +1,7 @@
 """Deletes the disk caches that a server no longer has a use for.
 
-Several servers may share one machine's cache folder. A note beside each model's folder names the
-server that owns it, and a server deletes only its own folders and those that have no owner.
+Several servers may share one machine's cache folder. A note beside each model's folder lists the
+servers that use it, and the folder goes when the last of them gives it up.
 """
 
 import contextlib
@@ -17,28 +17,30 @@ from servicer.engine.states import disk
 
 class OwnerNote(BaseModel):
     format: Literal[1] = 1
-    owner: str
-    # The id of the latest flush that has reached this folder.
-    flush: str = ""
+    # For each server, the id of its latest flush that has reached this folder.
+    owners: dict[str, str] = {}
 
 
-def sweep(owner: str, kept: Mapping[str, str]) -> int:
-    """Delete the owner's folders but for those of the `kept` models, and return the bytes freed.
+def sweep(owner: str, kept: Mapping[str, str], *, takes_unowned: bool) -> int:
+    """Give up the owner's folders but for those of the `kept` models, and return the bytes freed.
 
     `kept` maps a model's name to the id of its latest flush, if it has had one. A folder that has
-    missed that flush is emptied.
+    missed that flush is emptied. With `takes_unowned`, a folder without a note is the owner's.
     """
-    freed = 0
-    for model, flush in kept.items():
-        folder = disk.folder_of(model)
-        note = _read_note(folder)
-        if flush and (note is None or note.flush != flush):
-            freed += disk.empty(folder)
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        _note_path(folder).write_text(OwnerNote(owner=owner, flush=flush).model_dump_json())
+    freed, flushes = 0, {disk.folder_of(model): flush for model, flush in kept.items()}
     found = {path.with_suffix("") for path in disk.root_folder().glob("*")}
-    for folder in found - set(map(disk.folder_of, kept)):
-        if (note := _read_note(folder)) is None or note.owner == owner:
+    for folder in found | flushes.keys():
+        owners = _read_note(folder).owners
+        if (flush := flushes.get(folder)) is not None:
+            if flush and owners.get(owner) != flush:
+                freed += disk.empty(folder)
+            owners[owner] = flush
+        elif owners.pop(owner, None) is None and (owners or not takes_unowned):
+            continue
+        if owners:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            _note_path(folder).write_text(OwnerNote(owners=owners).model_dump_json())
+        else:
             freed += disk.empty(folder)
             shutil.rmtree(folder, ignore_errors=True)
             _note_path(folder).unlink(missing_ok=True)
@@ -49,7 +51,7 @@ def _note_path(folder: Path) -> Path:
     return folder.with_suffix(".owner")
 
 
-def _read_note(folder: Path) -> OwnerNote | None:
+def _read_note(folder: Path) -> OwnerNote:
     with contextlib.suppress(FileNotFoundError, ValidationError):
         return OwnerNote.model_validate_json(_note_path(folder).read_bytes())
-    return None
+    return OwnerNote()

@@ -50,6 +50,13 @@ def with_odd_exif():
     return with_segment(0xE1, exif, DRAWING.rotate(90, expand=True))
 
 
+def with_damaged_exif(format):
+    (exif := Image.Exif())[0x010F] = "a camera"
+    data = saved(DRAWING, format, exif=exif, quality=100)
+    assert b"MM\0*" in data
+    return data.replace(b"MM\0*", b"????")
+
+
 def with_chunk(kind, body, checksum=None):
     checksum = zlib.crc32(kind + body) if checksum is None else checksum
     data = saved(DRAWING)
@@ -65,6 +72,12 @@ FILES = {
     "JPEG with EXIF that is cut off": with_segment(0xE1, b"Exif\0\0II*\0\x08\0\0\0\x09"),
     "JPEG with a short JFIF segment": with_segment(0xE0, b"JFIF\0"),
     "JPEG with a short colour profile": with_segment(0xE2, b"ICC_PROFILE\0"),
+    "JPEG with stray bytes": saved(DRAWING, "JPEG", quality=100).replace(
+        b"\xff\xdb", b"\0\1\xff\xdb", 1
+    ),
+    "JPEG without its closing marker": saved(DRAWING, "JPEG", quality=100)[:-2],
+    "AVIF with damaged EXIF": with_damaged_exif("AVIF"),
+    "WebP with damaged EXIF": with_damaged_exif("WEBP"),
     "PNG with a huge comment": with_chunk(b"zTXt", b"a\0\0" + zlib.compress(bytes(1 << 22))),
     "PNG with a wrong checksum on a comment": with_chunk(b"tEXt", b"a\0b", checksum=0),
     "PNG with a short resolution": with_chunk(b"pHYs", b"\0"),

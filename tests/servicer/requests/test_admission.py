@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 
 import pytest
 from hypothesis import given
@@ -15,6 +16,7 @@ from servicer.requests.call import Call
 from servicer.service import Service
 from servicer.text.prompts import Prompt
 from tests.support.scripted import ScriptedBackend
+from tests.support.waiting import until
 
 
 @pytest.mark.parametrize(("have_begun", "left"), [(False, [128, 128, 0]), (True, [128, 128, 32])])
@@ -49,6 +51,19 @@ async def test_a_key_that_fills_the_queue_locks_nobody_else_out(tiny_model, have
         if not have_begun:
             with pytest.raises(OverloadedError, match="most waiting work"):
                 await greedy[-1].accepted()
+
+
+async def test_sequences_that_wait_for_a_slow_reader_count_as_waiting(tiny_model, monkeypatch):
+    monkeypatch.setattr("servicer.requests.request.MAX_UNREAD_WEIGHT", 0)
+    model = {"model": str(tiny_model()), "max_batch_size": 2, "max_queued_requests": 2}
+    service = Service(parse_config({"models": [model]}), backend := ScriptedBackend([[5]] * 9))
+    call = Call(await service.catalog.get(None), [Prompt([1])], n=4)
+    with service.open("python", caller=Identity("slow")) as slow:
+        slow.start(call)
+        await until(lambda: len(backend.requests) == 4 and not backend.generating)
+        with service.open("python", caller=Identity("other")) as other:
+            other.start(dataclasses.replace(call, n=1))
+            assert (slow.open_choices, other.open_choices) == (4, 1)
 
 
 @given(st.lists(st.tuples(st.sampled_from("abcd"), st.integers(1, 12)), max_size=40))

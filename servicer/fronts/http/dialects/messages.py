@@ -174,6 +174,8 @@ def _as_chat(asked: MessagesParameters) -> Json:
         messages, prefilled = messages[:-1], False
 
     choice, thinking = asked.tool_choice, asked.thinking
+    if choice.type == "tool":
+        tools.is_shown.setdefault(choice.name, True)
     named = {"type": "function", "function": {"name": choice.name}}
     return {
         "messages": messages,
@@ -232,7 +234,7 @@ def _chat_messages(message: Json, place: str, tools: _Tools) -> list[Json]:
         elif kind in _UNREAD_BLOCKS:
             pieces.append(Ignored(kind, at))
         elif isinstance(kind, str) and kind.endswith(_HOSTED_BLOCKS):
-            pieces.append(tool_record(block))
+            pieces += tool_record(block, at)
         else:
             pieces += read_part(block, at)
     turn = {

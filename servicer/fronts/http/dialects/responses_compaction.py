@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from servicer.fronts.http.dialects.responses_items import SUMMARY_PREFIX, Item, listed_item
 from servicer.fronts.http.dialects.responses_reply import ResponsesReply
 from servicer.fronts.http.encoding import Event
-from servicer.protocol.errors import InternalError
+from servicer.protocol.errors import InternalError, InvalidRequestError
 from servicer.requests.choice import Delta
 from servicer.requests.trace import Usage
 from servicer.text.catalog import ServedModel
@@ -83,7 +83,9 @@ class CompactedReply(CompactionReply):
     def body(self, usage: Usage) -> Json:
         whole = super().body(usage)
         if not whole["output"]:
-            raise InternalError("The summary was cut off at the length limit. Try again.")
+            raise InvalidRequestError(
+                "The summary was cut off at the limit on output tokens.", "max_output_tokens"
+            )
         kept = [listed_item(item, number) for number, item in enumerate(self._kept)]
         return {
             **{key: whole[key] for key in ("id", "created_at", "usage")},

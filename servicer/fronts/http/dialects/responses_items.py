@@ -117,7 +117,7 @@ def _read(item: Json, place: str) -> Item:
         return Item("ignored", item_id, Content([Ignored(kind, place)]))
     if is_hosted(kind) or _BUILT_IN_TOOL.fullmatch(kind):
         is_result = kind.endswith(("_output", "_response"))
-        return Item("user" if is_result else "assistant", item_id, Content([tool_record(item)]))
+        return Item("user" if is_result else "assistant", item_id, tool_record(item, place))
     kinds = (
         "Use a message, reasoning, a function's or custom tool's call or output, or a reference."
     )

@@ -56,7 +56,9 @@ def test_a_head_without_tls_is_refused_and_never_sent_the_token(mlx_fleet, home,
     monkeypatch.setenv("RAY_AUTH_TOKEN", StandInHead.token)
     with StandInHead().listening(encrypted=False) as head:
         assert "does not encrypt its traffic" in mlx_fleet("join", head.address).output
-        # Nor does the Python client fall back on clear text for the cluster of this Mac.
+        # Nor does the Python client fall back on clear text, for that or this Mac's own cluster.
+        with pytest.raises(CommandError, match="does not encrypt"):
+            prepare_driver(head.address)
         macos.log_folder().mkdir(parents=True)
         with Launch(command="join", head=head.address).noted():
             for address in ("auto", f"localhost:{head.port}"):

@@ -2,7 +2,7 @@ import os
 import socket
 import sys
 
-from servicer.engine.states import disk
+from servicer.engine.states import disk, retention
 from tests.support.commands import Command, completion_tokens, get_json
 from tests.support.waiting import free_port
 
@@ -26,7 +26,8 @@ def test_standalone_serves_logs_statistics_and_ends_cleanly_on_sigterm(tiny_mode
     url = f"http://127.0.0.1:{port}"
     arguments = [sys.executable, "-m", "mlx_fleet.cli.main", "standalone", "--model", tiny_model()]
     arguments += ["--http-port", port, "--grpc-port", free_port(), "--enable-request-statistics"]
-    (removed := disk.folder_of("a model that has left the config")).mkdir(parents=True)
+    retention.sweep(f"standalone on port {port}", {"removed": ""}, takes_unowned=False)
+    (removed := disk.folder_of("removed")).mkdir()
     with Command(arguments, environment=os.environ, folder=home) as server:
         server.wait_for(lambda: get_json(f"{url}/health").get("serving"))
         assert not removed.exists()

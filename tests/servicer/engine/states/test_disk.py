@@ -1,6 +1,7 @@
 """The disk tier on the real engine. Whatever happens to its files, an answer is mlx-lm's."""
 
 import asyncio
+import functools
 import json
 import os
 import resource
@@ -111,15 +112,19 @@ def test_a_server_deletes_the_folders_of_its_removed_models_and_no_others():
     for name in "abcd":
         disk.folder_of(name).mkdir(parents=True)
         (disk.folder_of(name) / "1.piece").write_text("12345")
+    fleet = functools.partial(retention.sweep, "fleet", takes_unowned=True)
+    other = functools.partial(retention.sweep, "other", takes_unowned=False)
+    assert (other({"b": "", "c": ""}), models_on_disk()) == (0, ["a", "b", "c", "d"])
     # d has no owner, as in release 0.2.
-    assert retention.sweep("fleet", {"a": "", "b": "", "c": ""}) == 5
-    assert (retention.sweep("other", {"c": ""}), models_on_disk()) == (0, ["a", "b", "c"])
-    assert (retention.sweep("fleet", {"a": ""}), models_on_disk()) == (5, ["a", "c"])
+    assert (fleet({"a": "", "b": ""}), models_on_disk()) == (5, ["a", "b", "c"])
+    assert (other({"c": ""}), models_on_disk()) == (0, ["a", "b", "c"])
+    assert (fleet({"a": ""}), models_on_disk()) == (5, ["a", "c"])
     assert len(list(disk.root_folder().iterdir())) == 4
     # A flush is applied once.
-    assert (retention.sweep("fleet", {"a": "flush"}), models_on_disk()) == (5, ["c"])
+    assert (fleet({"a": "flush"}), models_on_disk()) == (5, ["c"])
     (disk.folder_of("a") / "2.piece").touch()
-    assert (retention.sweep("fleet", {"a": "flush"}), models_on_disk()) == (0, ["a", "c"])
+    other({"a": "", "c": ""})
+    assert (fleet({"a": "flush"}), models_on_disk()) == (0, ["a", "c"])
 
 
 async def test_the_least_recently_used_goes_first_and_from_its_end(tiny_model):

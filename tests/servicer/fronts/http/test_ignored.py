@@ -125,6 +125,12 @@ def test_a_file_is_text_if_its_bytes_are_and_otherwise_a_note(api, media_type, d
     assert f"user\n{shown or NOTE.replace('Image', 'File')}<" in api.last_prompt
 
 
+def test_bytes_of_a_text_file_that_are_not_in_its_charset_are_named(api):
+    data = "data:text/csv;base64," + base64.b64encode("Müller".encode("cp1252")).decode()
+    reply = post(api, RESPONSES, [say("user", [{"type": "input_file", "file_data": data}])])
+    assert ignored(reply) == "bytes that are not utf-8 (input[0].content[0])"
+
+
 @EVERY_API
 def test_a_hosted_tool_is_left_out_when_offered_and_refused_when_forced(api, path):
     search = SEARCHES[path]

@@ -153,6 +153,21 @@ def test_what_would_change_the_prompt_and_cannot_be_honoured_is_refused(api, pat
     assert (reply.status_code, named in reply.json()["error"]["message"]) == (400, True)
 
 
+def test_the_record_of_a_built_in_tool_keeps_all_that_it_found(api):
+    paths = "\n".join(f"src/file{number}.py" for number in range(150))
+    output = {"id": 42, "stdout": paths, "image_url": "data:image/png;base64,AAAA"}
+    item = {"type": "shell_call_output", "call_id": "c1", "status": "incomplete", "output": output}
+    reply = post(api, RESPONSES, in_history(RESPONSES, item), tools=[{"name": "f"}])
+    assert reply.headers[IGNORED_HEADER] == "image (input[1])"
+    assert all(text in api.last_prompt for text in ('"id": 42', "file149.py", "incomplete"))
+
+
+def test_a_deferred_tool_can_be_forced(api):
+    tools, choice = [{"name": "f", "defer_loading": True}], {"type": "tool", "name": "f"}
+    post(api, MESSAGES, [say("user", "hi")], tools=tools, tool_choice=choice).raise_for_status()
+    assert "Tools: f<" in api.last_prompt
+
+
 def test_a_message_from_another_agent_is_read(api):
     task = [{"type": "input_text", "text": "Count the files."}]
     item = {"type": "agent_message", "author": "/root", "recipient": "/root/a", "content": task}

@@ -100,4 +100,4 @@ def test_the_compact_route_gives_an_output_from_which_the_conversation_goes_on(a
     with openai.OpenAI(base_url=api.openai.base_url, api_key="unused") as client:
         assert client.responses.compact(model="tiny", input="Old.").output[-1].type == "compaction"
     cut = api.http.post("/v1/responses/compact", json={"input": history, "max_output_tokens": 1})
-    assert cut.status_code == 500
+    assert cut.status_code == 400
