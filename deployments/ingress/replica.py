@@ -25,6 +25,7 @@ from servicer.fronts.grpc.front import GrpcFront
 from servicer.fronts.handle import Reply
 from servicer.fronts.http.app import build_http_app
 from servicer.fronts.report import status_report
+from servicer.fronts.status_schema import StatusJson
 from servicer.logs import configure_logging
 from servicer.service import Service
 
@@ -109,7 +110,7 @@ class Ingress:
     async def request_stats(self, request_id: str) -> dict[str, Any]:
         return self._service.monitor.request_stats(request_id)
 
-    async def status(self) -> dict[str, Any]:
+    async def status(self) -> StatusJson:
         return status_report(self._service)
 
     async def flush_cache(self, model: str | None = None) -> int:

@@ -132,7 +132,7 @@ async def rerank(
         )
         return {
             **retrieval.summary(request, ignored),
-            "results": list(map(dataclasses.asdict, ranked)),
+            "results": [{"index": own.index, "score": own.score} for own in ranked],
         }
 
 
@@ -189,7 +189,11 @@ def _reply(request: Request, delta: Delta) -> Reply:
         "model": request.trace.model,
         "text": "".join(part.text for part in parts if isinstance(part, Text)),
         "reasoning": "".join(part.text for part in parts if isinstance(part, Reasoning)),
-        "tool_calls": [dataclasses.asdict(part) for part in parts if isinstance(part, ToolCall)],
+        "tool_calls": [
+            {"id": part.id, "name": part.name, "arguments": part.arguments}
+            for part in parts
+            if isinstance(part, ToolCall)
+        ],
         "token_ids": list(delta.tokens),
         "logprobs": [
             {"token_id": entry.token, "logprob": entry.logprob, "top": dict(entry.top)}

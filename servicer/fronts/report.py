@@ -1,15 +1,21 @@
 """The status report behind /status, the page, the terminal view, gRPC and the Python client."""
 
 import time
-from dataclasses import asdict
-from typing import Any
 
 from servicer.access import OPERATOR, Identity
-from servicer.protocol.status import WorkerStatus
+from servicer.fronts.status_schema import (
+    LoadJson,
+    MachineJson,
+    ModelJson,
+    ShardJson,
+    StatusJson,
+    WorkerJson,
+)
+from servicer.protocol.status import Load, Machine, ShardStatus, WorkerStatus
 from servicer.service import Service
 
 
-def status_report(service: Service, reader: Identity = OPERATOR) -> dict[str, Any]:
+def status_report(service: Service, reader: Identity = OPERATOR) -> StatusJson:
     """Plain JSON data. It holds no key, prompt or output."""
     health, fleet, monitor = service.health(), service.backend.status(), service.monitor
     workers = sorted(fleet.workers, key=lambda w: (w.machine.name, w.model, w.worker_id))
@@ -21,35 +27,93 @@ def status_report(service: Service, reader: Identity = OPERATOR) -> dict[str, An
         "uptime_s": service.uptime_s,
         "models": [_model(service, name, workers) for name in service.catalog.names],
         "workers": [_worker(worker) for worker in workers],
-        "idle_machines": [asdict(machine) for machine in fleet.idle_machines],
+        "idle_machines": [_machine(machine) for machine in fleet.idle_machines],
         "drained": list(fleet.drained),
         "absent": list(fleet.absent),
-        "events": [asdict(event) for event in fleet.events],
+        "events": [
+            {"timestamp_s": event.timestamp_s, "message": event.message} for event in fleet.events
+        ],
         "active_requests": service.active_requests,
         "generated_tokens": monitor.generated_tokens,
         "requests_by_outcome": dict(monitor.outcomes),
         "recent_requests": monitor.recent(reader),
         "caller": reader.name,
         "callers": [
-            {"name": name or None, **vars(tally), "requests": dict(tally.requests)}
+            {
+                "name": name or None,
+                "requests": dict(tally.requests),
+                "prompt_tokens": tally.prompt_tokens,
+                "completion_tokens": tally.completion_tokens,
+            }
             for name, tally in sorted(monitor.callers.items())
         ],
         "history": monitor.history.report(),
     }
 
 
-def _worker(worker: WorkerStatus) -> dict[str, Any]:
-    shards = [{**asdict(shard), "layers": list(shard.layers)} for shard in worker.shards]
-    return {**asdict(worker), "shards": shards}
+def _machine(machine: Machine) -> MachineJson:
+    return {
+        "name": machine.name,
+        "chip": machine.chip,
+        "memory_bytes": machine.memory_bytes,
+        "has_extra": machine.has_extra,
+        "versions": machine.versions,
+    }
 
 
-def _model(service: Service, name: str, workers: list[WorkerStatus]) -> dict[str, Any]:
-    model = service.catalog.opened(name)
-    chat = model.optional_chat if model else None
+def _load(load: Load) -> LoadJson:
+    return {
+        "running": load.running,
+        "waiting": load.waiting,
+        "pending_prefill_tokens": load.pending_prefill_tokens,
+        "prefill_tokens_per_s": load.prefill_tokens_per_s,
+        "decode_tokens_per_s": load.decode_tokens_per_s,
+        "kv_bytes": load.kv_bytes,
+        "kv_budget_bytes": load.kv_budget_bytes,
+        "prefix_cache_bytes": load.prefix_cache_bytes,
+        "max_sequence_tokens": load.max_sequence_tokens,
+        "prefix_capacity_tokens": load.prefix_capacity_tokens,
+        "kv_capacity_tokens": load.kv_capacity_tokens,
+        "disk_cache_bytes": load.disk_cache_bytes,
+        "tokens_from_disk": load.tokens_from_disk,
+        "tokens_from_workers": load.tokens_from_workers,
+    }
+
+
+def _shard(shard: ShardStatus) -> ShardJson:
+    return {
+        "machine": _machine(shard.machine),
+        "layers": list(shard.layers),
+        "granted_bytes": shard.granted_bytes,
+        "peak_bytes": shard.peak_bytes,
+    }
+
+
+def _worker(worker: WorkerStatus) -> WorkerJson:
+    return {
+        "worker_id": worker.worker_id,
+        "model": worker.model,
+        "machine": _machine(worker.machine),
+        "state": worker.state,
+        "detail": worker.detail,
+        "progress": worker.progress,
+        "load": _load(worker.load),
+        "granted_bytes": worker.granted_bytes,
+        "shards": [_shard(shard) for shard in worker.shards],
+        "takes_images": worker.takes_images,
+    }
+
+
+def _model(service: Service, name: str, workers: list[WorkerStatus]) -> ModelJson:
+    model, health = service.catalog.opened(name), service.model_health(name)
+    chat, abilities = model.optional_chat if model else None, service.abilities(name, workers)
     return {
         "name": name,
-        **asdict(service.model_health(name)),
-        **service.abilities(name, workers),
+        "serving": health.serving,
+        "reason": health.reason,
+        "failed": health.failed,
+        "task": abilities["task"],
+        "input_modalities": abilities["input_modalities"],
         "format": chat.format.name if chat else None,
         "warning": chat.warning if chat else "",
     }

@@ -1,7 +1,6 @@
 """What each RPC does. The methods carry the RPCs' names, and raise FleetError."""
 
 import asyncio
-import dataclasses
 import hashlib
 from collections.abc import AsyncGenerator, AsyncIterator
 from pathlib import Path
@@ -100,7 +99,8 @@ class Methods:
 
     async def GetFleetStatus(self, message: Any, caller: Caller) -> Any:
         response = fleet_pb2.GetFleetStatusResponse()
-        response.status.update(status_report(self._service, caller.identity(self._service.access)))
+        report: Any = status_report(self._service, caller.identity(self._service.access))
+        response.status.update(report)
         return response
 
     async def FlushCache(self, message: Any, caller: Caller) -> Any:
@@ -138,7 +138,7 @@ class Methods:
                 top_n=top_n,
                 truncate=message.truncate if message.HasField("truncate") else None,
             )
-            results = [dataclasses.asdict(result) for result in ranked]
+            results = [{"index": result.index, "score": result.score} for result in ranked]
             return fleet_pb2.RerankResponse(**retrieval.summary(request, ignored), results=results)
 
     async def Check(self, message: Any, caller: Caller) -> Any:

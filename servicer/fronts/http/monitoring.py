@@ -3,7 +3,6 @@
 import base64
 import hashlib
 from importlib.resources import files
-from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
@@ -50,7 +49,7 @@ def router(service: Service) -> APIRouter:
     return routes
 
 
-def _json(value: dict[str, Any]) -> Response:
+def _json(value: object) -> Response:
     return json_response(value, headers={"cache-control": "no-store"})
 
 
