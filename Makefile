@@ -1,7 +1,7 @@
 # Needs only python3 and make. uv goes into the checkout if the machine has none.
 UV := $(or $(shell command -v uv),.uv/bin/uv)
 BIN := .venv/bin
-PROTOC := $(BIN)/python -m grpc_tools.protoc -Iservicer/fronts/grpc/generated=proto proto/fleet.proto
+PROTOC := $(BIN)/python -m grpc_tools.protoc -Iservicer/entrypoints/grpc/generated=proto proto/fleet.proto
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -27,7 +27,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	@out=$$(mktemp -d) && $(PROTOC) --python_out=$$out --pyi_out=$$out && \
-	  diff -r -x __init__.py -x __pycache__ $$out/servicer/fronts/grpc/generated servicer/fronts/grpc/generated
+	  diff -r -x __init__.py -x __pycache__ $$out/servicer/entrypoints/grpc/generated servicer/entrypoints/grpc/generated
 	diff serve_config.yaml mlx_fleet/serve_config.yaml
 	MACOSX_DEPLOYMENT_TARGET=14.0 $(UV) pip compile --quiet pyproject.toml \
 	  --python-platform aarch64-apple-darwin --only-binary :all: >/dev/null

@@ -7,7 +7,7 @@ from typing import Any
 from deployments.application import build_application
 from deployments.worker.replica import Worker
 from servicer.config import ModelConfig, parse_config
-from servicer.engine.mailbox import Mailbox
+from servicer.engine.output_collector import Mailbox
 from servicer.protocol.backend import TokenRequest, Update
 from servicer.protocol.prefix_keys import CachedPrefixes
 from servicer.protocol.status import FleetStatus, Health, Load, Machine, WorkerStatus

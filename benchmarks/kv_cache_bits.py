@@ -12,7 +12,7 @@ from pydoc_data.topics import topics
 
 from servicer.config import ModelConfig
 from servicer.models.source import fetch
-from servicer.text.catalog import open_model
+from servicer.processing.served_model import open_model
 from tests.support.engines import collect, running_engine, token_request
 
 PASSAGES, PASSAGE_TOKENS, DECODED_TOKENS = 8, 1024, 32

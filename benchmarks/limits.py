@@ -32,7 +32,7 @@ from servicer.config import CPU_MODEL, ModelConfig, parse_config
 from servicer.models.source import fetch
 from servicer.protocol import limits
 from servicer.protocol.backend import TokenRequest, Update
-from servicer.service import Service
+from servicer.serving.service import Service
 from servicer.standalone import listening
 from tests.support.downloads import EMBEDDER, RERANKER, VISION_MODEL, download
 from tests.support.scripted import ScriptedBackend

@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from deployments.ingress import routing
+from deployments.router import policy as routing
 from servicer.protocol.prefix_keys import BLOCK_TOKENS, prefix_keys
 
 WORKERS = 64

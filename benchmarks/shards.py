@@ -18,9 +18,9 @@ from benchmarks.peers.rounds import rotated
 from deployments.application import build_application
 from deployments.ledger import Share
 from deployments.nodes import head_node_id, live_nodes
-from deployments.worker.group import ShardGroup
+from deployments.worker.pipeline_group import ShardGroup
+from deployments.worker.pipeline_rank import THREADS, Shard
 from deployments.worker.replica import Worker
-from deployments.worker.shard import THREADS, Shard
 from servicer.config import CPU_MODEL, ModelConfig, parse_config
 from servicer.models.source import fetch
 from tests.support.fleet import Fleet, running_fleet

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import ray
 
 from deployments.nodes import run_on
-from deployments.worker.model_supply import obtain_model
+from deployments.worker.model_distribution import obtain_model
 from servicer.config import ModelConfig
 from servicer.models.stored import Stored, remove, stored_models
 from servicer.protocol.errors import UnavailableError

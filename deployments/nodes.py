@@ -51,7 +51,7 @@ def this_node_id() -> str:
 def resize_node_of_serve_run() -> None:
     """Ray sizes the node of a plain `serve run` by what is free then."""
     if ray.is_initialized() and _was_started_by_serve_run():
-        from servicer.engine.execution.device import model_memory
+        from servicer.engine.model_runner.device import model_memory
 
         ray_internals.set_node_memory(this_node_id(), model_memory())
 

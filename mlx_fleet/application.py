@@ -21,6 +21,6 @@ def build_app(args: Mapping[str, Any]) -> Any:
 
 def add_grpc_services(servicer: Any, server: Any) -> None:
     """For `grpc_options.grpc_servicer_functions`."""
-    from deployments.ingress.grpc_binding import add_to_proxy
+    from deployments.ray.grpc_binding import add_to_proxy
 
     add_to_proxy(server)

@@ -14,14 +14,14 @@ from dataclasses import dataclass
 import uvicorn
 
 from servicer.config import FleetConfig
-from servicer.engine.backend import LocalBackend
-from servicer.engine.states import retention
-from servicer.engine.thread import THREAD_NAME
-from servicer.fronts.grpc.server import build_grpc_server
-from servicer.fronts.http.app import build_http_app
+from servicer.engine.core_thread import THREAD_NAME
+from servicer.engine.kv_transfer import retention
+from servicer.engine.local_backend import LocalBackend
+from servicer.entrypoints.grpc.server import build_grpc_server
+from servicer.entrypoints.http_app import build_http_app
 from servicer.keys import configured_keys
 from servicer.logs import configure_logging
-from servicer.service import Service
+from servicer.serving.service import Service
 
 logger = logging.getLogger(__name__)
 

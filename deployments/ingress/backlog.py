@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from deployments.ingress import routing
 from deployments.ingress.claim import Claim
 from deployments.ingress.link import Link
+from deployments.router import policy
 from servicer.protocol.backend import TokenRequest
 from servicer.protocol.fairness import fair_order
 
@@ -79,7 +79,7 @@ class Backlog:
         if len(links) <= 1:
             return next(iter(links), None)
         candidates = [link.candidate(claim, in_line[link]) for link in links]
-        return links[routing.choose(candidates, request.max_tokens)]
+        return links[policy.choose(candidates, request.max_tokens)]
 
     def _place(self, claim: Claim, link: Link) -> None:
         claim.awaits_memory = not _has_memory(link, claim)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import ray
 
 from deployments.nodes import run_on
-from servicer.engine.states import retention
+from servicer.engine.kv_transfer import retention
 
 logger = logging.getLogger(__name__)
 

@@ -14,10 +14,10 @@ from typing import Any
 from deployments import ray_internals
 from deployments.background import raise_if_cancelled
 from deployments.ingress.claim import Claim, SharedPrompt
-from deployments.ingress.routing import Candidate, cached_tokens
 from deployments.ledger import Assignment
+from deployments.router.policy import Candidate, cached_tokens
 from deployments.worker.applications import address_of
-from deployments.worker.group import Loss
+from deployments.worker.pipeline_group import Loss
 from deployments.worker.replica import Poll, Report
 from servicer.protocol.backend import Update
 from servicer.protocol.errors import FleetError, ReleasedError, UnavailableError

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from deployments import placement
+from deployments.controller import placement
 from deployments.ingress.pool import describe
 from deployments.ingress.seat import Seat
 from deployments.ingress.wish import Wish

@@ -11,7 +11,7 @@ from deployments.ingress.seat import Seat
 from servicer.config import ModelConfig
 from servicer.protocol.backend import TokenRequest
 from servicer.protocol.status import Health, WorkerStatus, place_name
-from servicer.requests.blindness import blindness_of
+from servicer.serving.vision_support import blindness_of
 
 
 class Pool:

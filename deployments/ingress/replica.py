@@ -15,19 +15,19 @@ from ray import serve
 from deployments import ray_internals
 from deployments.background import repeat
 from deployments.ingress.cluster import ClusterBackend
-from deployments.ingress.grpc_binding import add_rpc_methods
 from deployments.ingress.supervisor import Overview, Supervisor
-from deployments.ingress.tickets import Tickets
 from deployments.ledger import Ledger
+from deployments.ray.cancellation import Tickets
+from deployments.ray.grpc_binding import add_rpc_methods
 from servicer.config import parse_config
-from servicer.fronts import handle as handle_front
-from servicer.fronts.grpc.front import GrpcFront
-from servicer.fronts.handle import Reply
-from servicer.fronts.http.app import build_http_app
-from servicer.fronts.report import status_report
-from servicer.fronts.status_schema import StatusJson
+from servicer.entrypoints import handle as handle_front
+from servicer.entrypoints.admin.status import status_report
+from servicer.entrypoints.admin.status_schema import StatusJson
+from servicer.entrypoints.grpc.entrypoint import GrpcFront
+from servicer.entrypoints.handle import Reply
+from servicer.entrypoints.http_app import build_http_app
 from servicer.logs import configure_logging
-from servicer.service import Service
+from servicer.serving.service import Service
 
 logger = logging.getLogger(__name__)
 

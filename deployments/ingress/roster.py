@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 
-from deployments import placement
+from deployments.controller import placement
 from deployments.ledger import Ledger
 from deployments.nodes import Node, describe_machine, live_nodes, run_on
 from servicer.protocol.errors import NotFoundError

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from deployments import placement
+from deployments.controller import placement
 from deployments.ingress.link import Link
 from deployments.ledger import Assignment
 from servicer.protocol.status import Machine, place_name

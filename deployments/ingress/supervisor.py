@@ -5,18 +5,19 @@ import math
 import time
 from dataclasses import asdict, dataclass, replace
 
-from deployments import placement, ray_internals
+from deployments import ray_internals
+from deployments.controller import placement
+from deployments.controller.autoscaler import Demand
 from deployments.ingress.cluster import ClusterBackend
 from deployments.ingress.outlook import Outlook, outlook_for
 from deployments.ingress.pool import Pool
 from deployments.ingress.seat import MAX_CRASHES, SILENT_AFTER_S, Seat
 from deployments.ingress.wish import Wish, version_of
 from deployments.ledger import Assignment, Ledger, Share
-from deployments.scaling import Demand
 from deployments.worker import applications
 from servicer.config import FleetConfig, ModelConfig
 from servicer.protocol.status import Health, Machine
-from servicer.text.catalog import Catalog
+from servicer.serving.model_registry import Catalog
 
 # A model that is placed first can take another's only node, so sizes and nodes get time to come.
 GATHER_S = 10.0

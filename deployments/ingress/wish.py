@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from deployments import placement
-from deployments.scaling import Demand
-from deployments.worker.model_supply import measure_division, measure_footprint, use_of_extra
+from deployments.controller import placement
+from deployments.controller.autoscaler import Demand
+from deployments.worker.model_distribution import measure_division, measure_footprint, use_of_extra
 from servicer.config import ModelConfig
 from servicer.models.footprint import Division, Footprint
 from servicer.protocol.errors import UnavailableError

@@ -9,7 +9,7 @@ from ray import serve
 from deployments.ledger import Assignment
 from deployments.ray_internals import PinningRouter
 from deployments.replica_settings import LOGGING, REPLICA_ENVIRONMENT, UNLIMITED
-from deployments.worker.donors import DonorAddress
+from deployments.worker.kv_transfer import DonorAddress
 from deployments.worker.replica import LEASE_S
 
 

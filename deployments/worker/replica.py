@@ -16,21 +16,21 @@ from ray import serve
 
 from deployments.background import repeat
 from deployments.ledger import Share
-from deployments.worker.donors import DonorAddress, Handles, RemoteSupplier, in_messages
-from deployments.worker.group import Loss, ShardGroup
-from deployments.worker.model_supply import obtain_model, obtain_other_original
-from deployments.worker.shard import Shard
+from deployments.worker.kv_transfer import DonorAddress, Handles, RemoteSupplier, in_messages
+from deployments.worker.model_distribution import obtain_model, obtain_other_original
+from deployments.worker.pipeline_group import Loss, ShardGroup
+from deployments.worker.pipeline_rank import Shard
 from servicer.config import ModelConfig
 from servicer.logs import configure_logging
 from servicer.models.hub import Progress
 from servicer.protocol.backend import TokenRequest, Update
 from servicer.protocol.errors import FleetError, ReleasedError, UnavailableError
-from servicer.protocol.pieces import Donor, Opening, Piece
+from servicer.protocol.kv_transfer import Donor, Opening, Piece
 from servicer.protocol.prefix_keys import CachedPrefixes
 from servicer.protocol.status import WorkerStatus
 
 if TYPE_CHECKING:
-    from servicer.engine.engine import Engine
+    from servicer.engine.async_engine import Engine
 
 # A stream is dropped when its ingress has not polled for this long. Polls also end when a worker
 # is to stop, so this is how long its streams may go on before they move.
@@ -150,7 +150,7 @@ class Worker:
 
     def _make_engine(self, config: ModelConfig, worker_id: str) -> "Engine":
         # Importing MLX takes seconds, which the ingress is spared.
-        from servicer.engine.engine import Engine
+        from servicer.engine.async_engine import Engine
 
         return Engine(config, worker_id=worker_id)
 

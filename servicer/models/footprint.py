@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from servicer import extra
 from servicer.config import ModelConfig
-from servicer.models import copies, hub, manifest, optics, source, tasks, weight_files
+from servicer.models import copies, hub, image_processor, manifest, source, tasks, weight_files
 from servicer.models.layers import LayerSizes, layer_sizes
 from servicer.protocol.errors import UnavailableError
 from servicer.protocol.limits import MIB
@@ -155,7 +155,7 @@ def local_weight_bytes(config: ModelConfig) -> int:
 def _tower_bytes(config: ModelConfig) -> int:
     """A model serves text without it, so it never keeps one from being placed."""
     folder = copies.local_folder(config)
-    if not (folder and extra.has_extra() and optics.could_see(folder)):
+    if not (folder and extra.has_extra() and image_processor.could_see(folder)):
         return 0
     return weight_files.loaded_bytes(
         folder, weight_files.is_of_tower, float_bytes=_float_bytes(config)

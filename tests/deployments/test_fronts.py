@@ -14,7 +14,7 @@ import ray
 
 import mlx_fleet
 from deployments.replica_settings import REPLICA_ENVIRONMENT
-from servicer.fronts.grpc.messages import mlx_engine_pb2 as pb
+from servicer.entrypoints.grpc.messages import mlx_engine_pb2 as pb
 from tests.support.grpc_client import complete, engine_stub, generate_request, open_channel
 from tests.support.http_server import websocket_status
 from tests.support.mlx_engine_contract import ENDLESS, KEY, TINY, MlxEngineContract

@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 import mlx_fleet
-from servicer.fronts.grpc.messages import mlx_engine_pb2 as pb
+from servicer.entrypoints.grpc.messages import mlx_engine_pb2 as pb
 from tests.support.fleet import frozen, send_signal
 from tests.support.grpc_client import engine_stub, open_channel
 from tests.support.streams import GREEDY, Stream, every_kind_of_stream

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from deployments.placement import Model, Node, Share, Worker, place
-from deployments.placement.needs import GIB
+from deployments.controller.placement import Model, Node, Share, Worker, place
+from deployments.controller.placement.needs import GIB
 from servicer.models.footprint import PROCESS_BYTES, Division, Footprint
 from servicer.models.layers import LayerSizes
 

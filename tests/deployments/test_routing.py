@@ -1,7 +1,7 @@
 import dataclasses
 
 from benchmarks.routing_simulation import POLICIES, p95_first_token_s
-from deployments.ingress.routing import Candidate, cached_tokens, choose
+from deployments.router.policy import Candidate, cached_tokens, choose
 from servicer.protocol.prefix_keys import prefix_keys
 
 IDLE = Candidate(

@@ -1,7 +1,7 @@
 import asyncio
 
 from deployments.background import repeat
-from deployments.scaling import Demand
+from deployments.controller.autoscaler import Demand
 from servicer.config import ModelConfig
 from tests.support.waiting import until
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
+from deployments.controller.autoscaler import Demand
+from deployments.controller.placement import Node, place
+from deployments.controller.placement.needs import GIB
 from deployments.ingress import wish as wish_module
-from deployments.placement import Node, place
-from deployments.placement.needs import GIB
-from deployments.scaling import Demand
 from servicer.config import ModelConfig
 from servicer.models.footprint import Division
 from servicer.models.layers import LayerSizes

@@ -13,7 +13,7 @@ import httpx
 import pytest
 import yaml
 
-from servicer.engine.execution.device import model_memory
+from servicer.engine.model_runner.device import model_memory
 from tests.support.commands import Command, completion_tokens, get_json, short_scratch
 from tests.support.encoders import mlx_vlms_vector, write_encoder
 from tests.support.ray_environment import loopback_environment
@@ -112,7 +112,7 @@ def test_the_wheel_and_the_git_url_install_the_same_files_with_the_config_and_th
     expected = package_files(repository)
     assert {
         "mlx_fleet/serve_config.yaml",
-        "servicer/fronts/http/page/index.html",
+        "servicer/entrypoints/page/index.html",
     } <= expected.keys()
     for source in ("git", "wheel"):
         assert package_files(site_packages(install(source))) == expected

@@ -7,9 +7,9 @@ import grpc
 import pytest
 
 from servicer import keys
-from servicer.access import AccessRule
+from servicer.auth import AccessRule
 from servicer.config import parse_config
-from servicer.fronts.grpc.messages import fleet_pb2, mlx_engine_pb2
+from servicer.entrypoints.grpc.messages import fleet_pb2, mlx_engine_pb2
 from tests.support.grpc_client import engine_stub, open_channel, rpc_named
 from tests.support.http_server import scripted_api
 from tests.support.waiting import wait_until

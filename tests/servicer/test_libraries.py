@@ -12,7 +12,7 @@ import sys, time
 from concurrent.futures import ThreadPoolExecutor
 from servicer.config import ModelConfig
 from servicer.models.architecture import transformers_defaults
-from servicer.text.catalog import open_model
+from servicer.processing.served_model import open_model
 
 def first_use(number, folder):
     time.sleep(number * 0.02)
@@ -26,7 +26,7 @@ with ThreadPoolExecutor(8) as pool:
 IMPORT_ENGINE = """
 import resource, sys
 resource.setrlimit(resource.RLIMIT_NOFILE, (int(sys.argv[1]), int(sys.argv[2])))
-import servicer.engine.execution.caches
+import servicer.engine.model_runner.caches
 print(*resource.getrlimit(resource.RLIMIT_NOFILE))
 """
 

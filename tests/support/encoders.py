@@ -9,7 +9,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 from tokenizers import Tokenizer, processors
 
-from servicer.engine.execution.mpnet import MPNet, MPNetConfig
+from servicer.engine.model_runner.mpnet import MPNet, MPNetConfig
 from tests.support.tiny_models import VOCAB_SIZE, save_model, write_tokenizer
 
 LONGEST = 96

@@ -13,8 +13,8 @@ from mlx_lm.generate import generate_step
 from mlx_lm.utils import load_model
 
 from servicer.config import ModelConfig
-from servicer.engine.engine import Engine
-from servicer.engine.scheduling import speculation as drafting
+from servicer.engine.async_engine import Engine
+from servicer.engine.scheduler import speculation as drafting
 from servicer.protocol.backend import TokenRequest
 from servicer.protocol.sampling import Sampling
 from tests.support.tiny_models import VOCAB_SIZE

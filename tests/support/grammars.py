@@ -3,9 +3,9 @@
 import functools
 import re
 
-from servicer.text.grammar import grammar_vocabulary
-from servicer.text.matcher import new_matcher
-from servicer.text.prompts import chat_prompt
+from servicer.processing.prompts import chat_prompt
+from servicer.processing.structured_output.grammar import grammar_vocabulary
+from servicer.processing.structured_output.matcher import new_matcher
 from tests.support.tiny_models import EOS
 
 HELLO = [{"role": "user", "content": "hello"}]

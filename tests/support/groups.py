@@ -13,13 +13,13 @@ from mlx import nn
 from mlx.utils import tree_flatten
 
 from servicer.config import ModelConfig
-from servicer.engine.engine import Engine
-from servicer.engine.execution.sharding.follower import Follower
-from servicer.engine.loop import Group
+from servicer.engine.async_engine import Engine
+from servicer.engine.core import Group
+from servicer.engine.distributed.worker import Follower
 from servicer.models import copies, weight_files
 from servicer.models.layers import Part
 from servicer.models.manifest import Manifest
-from servicer.protocol.ring import BrokenRingError
+from servicer.protocol.pipeline import BrokenRingError
 from tests.support.tiny_models import make_model, write_tokenizer
 
 LAYERS = 7

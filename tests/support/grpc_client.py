@@ -7,7 +7,7 @@ import pytest
 from smg_grpc_proto.generated import mlx_engine_pb2 as pb
 from smg_grpc_proto.generated import mlx_engine_pb2_grpc
 
-from servicer.fronts.grpc.rpcs import RPCS
+from servicer.entrypoints.grpc.rpcs import RPCS
 
 
 def open_channel(address):

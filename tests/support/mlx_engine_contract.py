@@ -15,9 +15,9 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from servicer.fronts.grpc.messages import common_pb2, fleet_pb2, health_pb2
-from servicer.fronts.grpc.messages import mlx_engine_pb2 as pb
-from servicer.fronts.grpc.rpcs import RPCS
+from servicer.entrypoints.grpc.messages import common_pb2, fleet_pb2, health_pb2
+from servicer.entrypoints.grpc.messages import mlx_engine_pb2 as pb
+from servicer.entrypoints.grpc.rpcs import RPCS
 from tests.support.engines import random_prompt, reference
 from tests.support.grpc_client import (
     complete,

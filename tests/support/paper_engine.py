@@ -4,14 +4,14 @@ import zlib
 
 import numpy as np
 
-from servicer.engine.scheduling import step as steps
-from servicer.engine.scheduling.budget import GROWTH_TOKENS, KvCost, Traits
-from servicer.engine.scheduling.scheduler import Limits, Scheduler
-from servicer.engine.scheduling.sequence import Sequence, Supply
-from servicer.engine.scheduling.speed import PrefillPace
+from servicer.engine.scheduler import output as steps
+from servicer.engine.scheduler.capabilities import GROWTH_TOKENS, KvCost, Traits
+from servicer.engine.scheduler.scheduler import Limits, Scheduler
+from servicer.engine.scheduler.sequence import Sequence, Supply
+from servicer.engine.scheduler.speed import PrefillPace
 from servicer.protocol.backend import TokenRequest
 from servicer.protocol.errors import FleetError
-from servicer.protocol.pieces import Piece
+from servicer.protocol.kv_transfer import Piece
 from servicer.protocol.prefix_keys import prefix_keys
 
 # A token costs a byte, so that budgets read as tokens.

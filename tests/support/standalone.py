@@ -6,8 +6,8 @@ import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from servicer.engine.backend import LocalBackend
-from servicer.service import Service
+from servicer.engine.local_backend import LocalBackend
+from servicer.serving.service import Service
 from servicer.standalone import listening
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import httpx
 
-from servicer.requests.call import new_request_id
+from servicer.serving.call import new_request_id
 from tests.support.grpc_client import engine_stub, generate_request, open_channel
 
 FRONTS = ("grpc", "http", "handle")

@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 
 from servicer.config import ModelConfig
-from servicer.text.catalog import open_model
-from servicer.text.parts import Arguments, CallStart, ToolCall, joined
+from servicer.processing.output_parsers.parts import Arguments, CallStart, ToolCall, joined
+from servicer.processing.served_model import open_model
 from tests.support.families import FAMILIES, markers_in
 from tests.support.tiny_models import EOS, VOCAB_SIZE, write_tokenizer
 from tests.support.trained_model import CHAT_TEMPLATE, MARKERS

@@ -14,7 +14,7 @@ from servicer.config import FleetConfig, ModelConfig, parse_config
 from servicer.protocol.errors import UnavailableError
 
 if TYPE_CHECKING:
-    from deployments.placement import Node
+    from deployments.controller.placement import Node
 
 app = typer.Typer(help="List, fetch and delete the models on the Macs.", no_args_is_help=True)
 

@@ -16,7 +16,7 @@ from servicer.keys import configured_keys
 from servicer.protocol.errors import FleetError
 
 if TYPE_CHECKING:
-    from servicer.text.catalog import ServedModel
+    from servicer.processing.served_model import ServedModel
 
 # macOS ends a GPU dispatch after about 5 s, and a chunk's time is only an estimate.
 SAFE_CHUNK_S = 2.0
@@ -65,9 +65,9 @@ def _ports(settings: Settings) -> Finding:
 
 
 def _models(models: list[ModelConfig], *, as_head: bool) -> Iterator[Finding]:
-    from servicer.engine.execution.loading import build_model
+    from servicer.engine.model_runner.loading import build_model
     from servicer.models import source
-    from servicer.text.catalog import open_model
+    from servicer.processing.served_model import open_model
 
     for config in models:
         has_weights = source.find_local(config, weights=True) is not None
@@ -99,7 +99,7 @@ def _models(models: list[ModelConfig], *, as_head: bool) -> Iterator[Finding]:
 
 
 def _encoder(model: "ServedModel", *, has_weights: bool) -> Finding:
-    from servicer.engine.execution.encoder import Encoder
+    from servicer.engine.model_runner.pooling import Encoder
 
     assert model.encoder
     if not extra.has_extra():

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from deployments import placement
+from deployments.controller import placement
 from mlx_fleet.cli.doctor.finding import Finding
 from mlx_fleet.cli.node.macos import GIB
 from mlx_fleet.cli.terminal.display import layer_range
@@ -62,7 +62,7 @@ def check_fit(configs: list[ModelConfig], offers: list[tuple[str, int]]) -> Iter
 def _check_split(
     config: ModelConfig, model: placement.Model, nodes: list[placement.Node]
 ) -> Iterator[Finding]:
-    from servicer.engine.execution.loading import check_splits
+    from servicer.engine.model_runner.loading import check_splits
 
     if model.division is None and config.shards != "auto":
         message = f"The layers of {config.name} are unknown: neither the disk nor the Hub says."

@@ -16,8 +16,8 @@ from mlx_fleet.cli.node.ray_node import CLUSTER_VARIABLE, DEFAULTS
 from mlx_fleet.cli.terminal.journal import plain
 
 if TYPE_CHECKING:
+    from deployments.controller.placement import Node
     from deployments.ingress.supervisor import Overview
-    from deployments.placement import Node
 
 ANSWER_TIMEOUT_S = 60
 POLL_S = 0.5
@@ -44,7 +44,7 @@ class Connection:
 
     def nodes(self, names: list[str] | None) -> list["Node"]:
         """The named ones, or all."""
-        from deployments.placement import is_named
+        from deployments.controller.placement import is_named
 
         nodes = self.overview().nodes
         for name in names or ():

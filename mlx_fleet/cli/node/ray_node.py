@@ -99,7 +99,7 @@ def offered_memory(asked: int | None) -> int:
         raise CommandError(f"--memory is more than this machine's {total / macos.GIB:.1f} GiB.")
     if asked is not None:
         return asked
-    from servicer.engine.execution.device import model_memory
+    from servicer.engine.model_runner.device import model_memory
 
     return model_memory()
 

@@ -14,8 +14,8 @@ from mlx_lm.models import llama
 from mlx_lm.models.cache import make_prompt_cache
 
 from servicer.config import ModelConfig
-from servicer.engine.execution.loading import build_stage, check_stage
-from servicer.engine.scheduling.lookup import Lookup
+from servicer.engine.model_runner.loading import build_stage, check_stage
+from servicer.engine.scheduler.ngram import Lookup
 from servicer.models.footprint import local_layer_sizes
 from servicer.protocol.errors import UnavailableError
 from tests.support.engines import (

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from servicer.config import ModelConfig
-from servicer.engine.execution import unpadded
+from servicer.engine.model_runner import unpadded
+from servicer.processing.served_model import open_model
 from servicer.protocol.errors import InvalidRequestError
 from servicer.protocol.sampling import Sampling
-from servicer.text.catalog import open_model
 from tests.support.engines import (
     KINDS,
     Output,

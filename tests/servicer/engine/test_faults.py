@@ -6,8 +6,8 @@ import threading
 import pytest
 from mlx_lm.models import llama
 
-from servicer.engine import thread
-from servicer.engine.execution import caches
+from servicer.engine import core_thread
+from servicer.engine.model_runner import caches
 from servicer.protocol.errors import InternalError, UnavailableError
 from tests.support.engines import (
     Output,
@@ -95,7 +95,7 @@ async def test_a_stuck_engine_is_unhealthy_and_fails_its_requests(
 ):
     release = threading.Event()
     async with running_engine(tiny_model()) as engine:
-        monkeypatch.setattr(thread, "STUCK_AFTER_S", 0.2)
+        monkeypatch.setattr(core_thread, "STUCK_AFTER_S", 0.2)
         before_forward(lambda inputs: release.wait())
         with pytest.raises(UnavailableError, match="stuck"):
             await collect(engine, token_request(PROMPTS[0]))

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from servicer.config import ModelConfig
-from servicer.engine.engine import Engine
-from servicer.engine.execution import device, unpadded
-from servicer.engine.execution.executor import Executor
-from servicer.engine.scheduling.budget import GROWTH_TOKENS, KvCost
-from servicer.engine.scheduling.sequence import Sequence
-from servicer.engine.scheduling.step import Start
+from servicer.engine.async_engine import Engine
+from servicer.engine.model_runner import device, unpadded
+from servicer.engine.model_runner.runner import Executor
+from servicer.engine.scheduler.capabilities import GROWTH_TOKENS, KvCost
+from servicer.engine.scheduler.output import Start
+from servicer.engine.scheduler.sequence import Sequence
 from servicer.models.footprint import PROCESS_BYTES
 from servicer.protocol.errors import ContextLengthError, UnavailableError
 from tests.support.encoders import write_encoder

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from servicer.engine.loop import Loop
+from servicer.engine.core import Loop
 from tests.support.engines import (
     KINDS,
     collect,

@@ -4,7 +4,7 @@ import pytest
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
 from servicer.config import ModelConfig
-from servicer.engine.engine import Engine
+from servicer.engine.async_engine import Engine
 from servicer.protocol.errors import UnavailableError
 from tests.support.engines import (
     KINDS,

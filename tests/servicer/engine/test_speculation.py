@@ -6,7 +6,7 @@ import random
 import pytest
 
 from servicer.config import ModelConfig
-from servicer.engine.engine import Engine
+from servicer.engine.async_engine import Engine
 from servicer.protocol.errors import UnavailableError
 from servicer.protocol.sampling import Sampling
 from tests.support.engines import (

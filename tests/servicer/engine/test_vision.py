@@ -7,21 +7,21 @@ import io
 import mlx.core as mx
 import pytest
 
-from servicer.access import OPERATOR
+from servicer.auth import OPERATOR
 from servicer.config import ModelConfig
-from servicer.engine.engine import Engine
-from servicer.engine.execution.vision.sight import Sight
-from servicer.engine.execution.vision.tower import Tower
-from servicer.engine.scheduling import speed
-from servicer.engine.scheduling.lookup import Lookup
-from servicer.models import optics
+from servicer.engine.async_engine import Engine
+from servicer.engine.model_runner.multimodal.runner import Sight
+from servicer.engine.model_runner.multimodal.vision_tower import Tower
+from servicer.engine.scheduler import speed
+from servicer.engine.scheduler.ngram import Lookup
+from servicer.models import image_processor
 from servicer.models.footprint import footprint
+from servicer.processing.prompts import chat_prompt
+from servicer.processing.served_model import open_model
 from servicer.protocol.errors import InternalError, PreconditionError
-from servicer.protocol.pieces import Donor
-from servicer.requests.call import Call, Options
-from servicer.requests.validation import token_requests
-from servicer.text.catalog import open_model
-from servicer.text.prompts import chat_prompt
+from servicer.protocol.kv_transfer import Donor
+from servicer.serving.call import Call, Options
+from servicer.serving.validation import token_requests
 from tests.support.engines import always_draft, collect, on_loop, running_engine, together
 from tests.support.groups import running_group
 from tests.support.vision_models import (
@@ -75,7 +75,7 @@ def assert_as_mlx_vlm(folder, messages, request, output):
 
 
 def test_every_family_that_gets_images_is_tried_here():
-    assert set(optics.FAMILIES) <= set(CONFIGS)
+    assert set(image_processor.FAMILIES) <= set(CONFIGS)
 
 
 @pytest.mark.parametrize("name", CONFIGS)

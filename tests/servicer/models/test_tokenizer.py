@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from servicer.config import ModelConfig
-from servicer.text.catalog import open_model
-from servicer.text.parts import Text
-from servicer.text.prompts import chat_prompt, text_prompt
+from servicer.processing.output_parsers.parts import Text
+from servicer.processing.prompts import chat_prompt, text_prompt
+from servicer.processing.served_model import open_model
 from tests.support.text_models import model_folder, text_model, transcribe
 
 

@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from mlx_fleet.cli.main import app
-from servicer.models.pictures import decoded
+from servicer.models.image_files import decoded
 from servicer.protocol.errors import UnavailableError
 from tests.support.downloads import EMBEDDER, RERANKER
 from tests.support.http_server import serving

@@ -12,7 +12,7 @@ from mlx_fleet.cli.config.changes import describe_changes
 from mlx_fleet.cli.config.config_file import Overrides
 from mlx_fleet.cli.node import launchd, macos
 from mlx_fleet.cli.node.launch import Launch
-from servicer.access import AccessRule
+from servicer.auth import AccessRule
 from servicer.config import parse_config
 from servicer.keys import hashed
 

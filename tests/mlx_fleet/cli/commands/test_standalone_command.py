@@ -2,7 +2,7 @@ import os
 import socket
 import sys
 
-from servicer.engine.states import disk, retention
+from servicer.engine.kv_transfer import disk, retention
 from tests.support.commands import Command, completion_tokens, get_json
 from tests.support.waiting import free_port
 

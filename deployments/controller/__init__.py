@@ -1,0 +1,1 @@
+"""The controller, which decides what runs where."""

@@ -1,0 +1,1 @@
+"""What joins mlx-fleet to Ray and Ray Serve."""

@@ -1,0 +1,30 @@
+"""Lets the Python client end a call that it has left. Ray's own cancel is sometimes lost."""
+
+import weakref
+
+from servicer.serving.request import Request
+
+REMEMBERED = 10_000
+
+
+class Tickets:
+    """A ticket names one call, and its abandonment may arrive before the call does."""
+
+    def __init__(self) -> None:
+        self._requests = weakref.WeakValueDictionary[str, Request]()
+        self._abandoned: dict[str, None] = {}
+
+    def attach(self, ticket: str | None, request: Request) -> None:
+        if ticket in self._abandoned:
+            request.abort()
+        elif ticket is not None:
+            self._requests[ticket] = request
+
+    def abandon(self, ticket: str) -> None:
+        request = self._requests.pop(ticket, None)
+        if request is None:
+            self._abandoned[ticket] = None
+            if len(self._abandoned) > REMEMBERED:
+                del self._abandoned[next(iter(self._abandoned))]
+        elif request.trace.outcome is None:
+            request.abort()

@@ -1,0 +1,1 @@
+"""The router, which sends requests to replicas."""

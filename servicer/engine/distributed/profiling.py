@@ -1,0 +1,14 @@
+"""Each shard tries its own layers, by itself."""
+
+from mlx_lm.models.cache import KVCache
+
+from servicer.config import ModelConfig
+from servicer.engine.model_runner import caches
+from servicer.engine.model_runner.pipeline_stage import Stage
+from servicer.engine.model_runner.self_test import Findings, try_model
+
+
+def try_stage(stage: Stage, config: ModelConfig) -> Findings:
+    # A shard may have only layers that are never quantised.
+    attends_fully = any(type(leaf) is KVCache for leaf in caches.leaves(stage.make_cache()))
+    return try_model(stage, config.kv_cache_bits if attends_fully else None)

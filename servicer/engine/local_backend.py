@@ -1,0 +1,56 @@
+"""The Backend of the standalone server: an engine for each model, in this process."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+
+from servicer.config import ConfigError, FleetConfig
+from servicer.engine.async_engine import Engine
+from servicer.models.footprint import footprint
+from servicer.protocol.backend import TokenRequest, Update
+from servicer.protocol.errors import UnavailableError
+from servicer.protocol.status import FleetStatus, Health
+
+
+class LocalBackend:
+    def __init__(self, config: FleetConfig) -> None:
+        models = config.models
+        if split := next((model for model in models if model.shards not in ("auto", 1)), None):
+            raise ConfigError(
+                f"{split.name} has `shards: {split.shards}`, and the standalone server is one Mac. "
+                "Use `mlx-fleet up`, or remove the key."
+            )
+        self._engines = {m.name: Engine(m, worker_id=f"local-{n}") for n, m in enumerate(models)}
+        if models[1:]:
+            # A model of no known size cannot be loaded either.
+            needs = [size.comfortable if (size := footprint(model)) else 1 for model in models]
+            for engine, need in zip(self._engines.values(), needs, strict=True):
+                engine.grant(sum(engine.held) * need // sum(needs))
+
+    async def start(self) -> None:
+        for engine in self._engines.values():
+            await engine.start()
+
+    async def stop(self) -> None:
+        await asyncio.gather(*(engine.stop() for engine in self._engines.values()))
+
+    async def until_an_engine_dies(self) -> None:
+        while True:
+            for engine in self._engines.values():
+                if engine.fault:
+                    raise UnavailableError(f"The server cannot go on: {engine.fault}.")
+            await asyncio.sleep(1)
+
+    def generate(self, request: TokenRequest) -> AsyncGenerator[Update, None]:
+        return self._engines[request.model].generate(request)
+
+    def health(self, model: str) -> Health:
+        status = self._engines[model].status()
+        if status.state == "serving":
+            return Health(True)
+        return Health(False, status.detail or status.state, failed=status.state == "failed")
+
+    def status(self) -> FleetStatus:
+        return FleetStatus(workers=tuple(engine.status() for engine in self._engines.values()))
+
+    async def flush_cache(self, model: str) -> int:
+        return await self._engines[model].flush_cache()

@@ -1,0 +1,148 @@
+"""Loads a model's weights."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_map, tree_reduce
+from mlx_lm.utils import load_config, load_model
+
+from servicer import libraries
+from servicer.config import ModelConfig
+from servicer.engine.model_runner import device
+from servicer.engine.model_runner.layer_graph import NoChainError
+from servicer.engine.model_runner.multimodal.runner import Sight, open_sight
+from servicer.engine.model_runner.pipeline_stage import Stage
+from servicer.engine.model_runner.self_test import PROMPTS
+from servicer.models import architecture, copies, manifest, source, weight_files
+from servicer.models.footprint import known_layer_sizes, require_room
+from servicer.models.image_processor import NoSightError, Optics
+from servicer.models.layers import Part
+from servicer.protocol.errors import UnavailableError
+
+
+@dataclass(frozen=True)
+class Weights:
+    model: Any
+    draft_model: Any | None
+    nbytes: int
+    # None for a model that takes no images. If its checkpoint could, `blindness` says why not.
+    sight: Sight | None = None
+    blindness: str = ""
+
+
+def load_weights(
+    folders: list[Path],
+    config: ModelConfig,
+    grant: int,
+    part: Part | None = None,
+    optics: Optics | None = None,
+) -> Weights:
+    """There is a folder for the model, and one for its draft model if it has one."""
+    if part:
+        with part.as_whole_folder(folders[0]) as whole:
+            models = [build_stage(whole, config, part.layers, part.count)]
+    else:
+        models = [build_model(folders[0], config)]
+    models += [build_model(*pair) for pair in zip(folders[1:], config.parts[1:], strict=True)]
+    parameters = [model.parameters() for model in models]
+    nbytes = tree_reduce(lambda total, array: total + array.nbytes, parameters, 0)
+    which = f"layers {part.layers[0]} to {part.layers[-1]} of " if part else ""
+    require_room(which + config.model, nbytes, grant)
+    sight, blindness = None, ""
+    try:
+        sight = open_sight(optics, models[0], config, nbytes, grant) if optics else None
+    except NoSightError as cause:
+        blindness = str(cause)
+    if sight:
+        parameters.append(sight.tower.parameters)
+        nbytes += sight.tower.nbytes
+    device.wire_memory(config.name, config.wired_memory, nbytes)
+    device.limit_pool(0)
+    # One at a time, so that a conversion never holds two copies of many.
+    tree_map(mx.eval, parameters)
+    if part:
+        check_stage(models[0], folders[0], config)
+    return Weights(models[0], next(iter(models[1:]), None), nbytes, sight, blindness)
+
+
+def check_splits(config: ModelConfig) -> None:
+    """For a model whose layer sizes are known. No weights are fetched or read."""
+    if (sizes := known_layer_sizes(config)) is None:
+        return
+    count = len(sizes.each)
+    if folder := copies.local_folder(config):
+        build_stage(folder, config, range(count), count)
+        return
+    with Part(manifest.from_hub(config), range(1, 1), count).as_whole_folder(
+        source.fetch(config, weights=False)
+    ) as outline:
+        build_stage(outline, config, range(count), count)
+
+
+def build_stage(folder: Path, config: ModelConfig, layers: range, count: int) -> Stage:
+    model = build_model(folder, config)
+    with _refusing_to_split(folder, config):
+        return Stage(model, layers, count)
+
+
+def check_stage(stage: Stage, folder: Path, config: ModelConfig) -> None:
+    with _refusing_to_split(folder, config):
+        stage.check(mx.array(PROMPTS[:1]))
+
+
+@contextlib.contextmanager
+def _refusing_to_split(folder: Path, config: ModelConfig) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if device.is_fatal(error) or device.is_refused_allocation(error):
+            raise
+        cause = str(error) if isinstance(error, NoChainError) else f"a trial gave {error!r}"
+        raise UnavailableError(
+            f"{config.model} cannot be split over several Macs: "
+            f"in {load_config(folder)['model_type']}, {cause}. "
+            "Run it on one Mac that holds it, or choose another model."
+        ) from error
+
+
+def build_model(folder: Path, config: ModelConfig) -> Any:
+    """No tensor is read yet. Their names and shapes are checked, if the folder has them."""
+    options: dict[str, Any] = {
+        "lazy": True,
+        "strict": weight_files.are_whole(folder),
+        "trust_remote_code": config.trust_remote_code,
+    }
+    try:
+        if inner := architecture.inner_language_model(load_config(folder)):
+            model, arguments = architecture.model_classes(inner) or (None, None)
+            classes = (_within_a_checkpoint(model), arguments)
+            options.update(model_config=inner, get_model_classes=lambda config: classes)
+        with libraries.first_use:
+            built = load_model(folder, **options)[0]
+    except Exception as error:
+        # A mismatch of weights lists every tensor.
+        cause = str(error)[:500]
+        raise UnavailableError(f"mlx-lm cannot load the model {config.model}: {cause}") from error
+    device.set_dtype(built, config.dtype)
+    return built
+
+
+def _within_a_checkpoint(model: Any) -> Any:
+    """The same model, which picks its own weights from among those of a vision checkpoint."""
+
+    def sanitize(self: Any, weights: dict[str, mx.array]) -> Any:
+        embeddings = (name for name in weights if name.endswith("embed_tokens.weight"))
+        prefix = next(embeddings, "").removesuffix("embed_tokens.weight")
+        own = {}
+        for name, tensor in weights.items():
+            if "lm_head." in name:
+                own[name[name.index("lm_head.") :]] = tensor
+            elif name.startswith(prefix):
+                own["model." + name.removeprefix(prefix)] = tensor
+        return model.sanitize(self, own) if hasattr(model, "sanitize") else own
+
+    return type(model.__name__, (model,), {"sanitize": sanitize})

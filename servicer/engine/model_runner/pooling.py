@@ -1,0 +1,124 @@
+"""Runs an embedding model or a reranker. It needs the extra."""
+
+import functools
+import time
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten, tree_map
+from mlx_lm.utils import load_model
+
+from servicer import extra, libraries
+from servicer.config import ModelConfig
+from servicer.engine.model_runner import device, hooks
+from servicer.engine.model_runner.mpnet import MPNet, MPNetConfig
+from servicer.engine.scheduler.pooling import Input
+from servicer.models.tasks import EncoderFacts
+from servicer.protocol.backend import Vectors
+from servicer.protocol.errors import UnavailableError
+from servicer.protocol.prefix_keys import Tokens
+
+
+class Encoder:
+    def __init__(self, folder: Path, config: ModelConfig, facts: EncoderFacts) -> None:
+        """No tensor is read yet."""
+        with libraries.first_use:
+            self._model, self._facts = _build(folder, config, facts), facts
+        parameters: Any = tree_flatten(self._model.parameters())
+        self.nbytes = sum(array.nbytes for _, array in parameters)
+        self._padding = getattr(self._model.config, "pad_token_id", None) or 0
+        self._last_type = getattr(self._model.config, "type_vocab_size", 1) - 1
+
+    def read_weights(self) -> None:
+        tree_map(mx.eval, self._model.parameters())
+
+    def run(self, inputs: list[Input]) -> Vectors:
+        """A logit or a vector for each. A vector is normalised only once it has been shortened."""
+        return self._pass([own.tokens for own in inputs], [own.first for own in inputs])
+
+    def warm_up(self, length: int) -> float:
+        """Return the tokens a second. The first pass compiles kernels and touches the weights."""
+        for _ in range(2):
+            started = time.monotonic()
+            self._pass([np.full(length, 5, np.int32)], [length])
+        return length / (time.monotonic() - started)
+
+    def _pass(self, texts: list[Tokens], firsts: list[int]) -> Vectors:
+        from mlx_vlm.models.pooling import pool_by_config
+
+        lengths = np.array([[len(text)] for text in texts])
+        places = np.arange(lengths.max())
+        tokens = np.full((len(texts), len(places)), self._padding, np.int32)
+        tokens[places < lengths] = np.concatenate(texts)
+        types = (places >= np.array(firsts)[:, None]) * min(1, self._last_type)
+        mask = mx.array((places < lengths).astype(np.int32))
+        output = self._model(mx.array(tokens), mask, token_type_ids=mx.array(types, mx.int32))
+        if self._facts.task == "rerank":
+            result = output.logits
+        else:
+            hidden = output.last_hidden_state.astype(mx.float32)
+            pooled = pool_by_config(hidden, mask, {"pooling_mode": self._facts.pooling})
+            layers = getattr(self._model, "dense", ())
+            result = functools.reduce(lambda vector, layer: layer(vector), layers, pooled)
+        vectors = np.array(result.astype(mx.float32))
+        if not np.isfinite(vectors).all():
+            raise FloatingPointError("its numbers overflowed; try another dtype")
+        return vectors
+
+
+def _build(folder: Path, config: ModelConfig, facts: EncoderFacts) -> Any:
+    if not extra.has_extra():
+        raise UnavailableError(f"{config.name} is an encoder, and needs the extra: {extra.ADVICE}.")
+    from mlx_vlm.embedding_loader import load_embedding_model
+    from mlx_vlm.reranker_loader import load_sequence_classification_model
+    from mlx_vlm.utils import load_config
+
+    load = load_embedding_model if facts.task == "embed" else load_sequence_classification_model
+    try:
+        if (own := load_config(folder))["model_type"] == "mpnet":
+            classes = (MPNet, MPNetConfig)
+            model = load_model(folder, lazy=True, get_model_classes=lambda config: classes)[0]
+        else:
+            model = load(folder, lazy=True, config=_with_rope_bases(own))
+    except Exception as error:
+        cause = str(error)[:500]
+        raise UnavailableError(f"The model {config.model} does not load: {cause}") from error
+    device.set_dtype(model, config.dtype)
+    if model.model_type == "gemma3_embedding":
+        _keep_to_windows(model.layers, model.config)
+    elif model.model_type == "modernbert":
+        masks = model._masks
+        model._masks = lambda *arguments: tuple(map(_seeing_itself, masks(*arguments)))
+    return model
+
+
+def _with_rope_bases(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5 saves them where mlx-vlm does not look."""
+    given, bases = config.get("rope_parameters") or {}, dict[str, Any]()
+    if full := given.get("full_attention", given).get("rope_theta"):
+        bases |= dict.fromkeys(("rope_theta", "global_rope_theta", "rope_global_base_freq"), full)
+    if sliding := given.get("sliding_attention", {}).get("rope_theta"):
+        bases |= dict.fromkeys(("local_rope_theta", "rope_local_base_freq"), sliding)
+    return bases | config
+
+
+def _seeing_itself(mask: mx.array) -> mx.array:
+    """Padding that saw nothing would become NaN, and spread."""
+    return mx.where(mx.eye(mask.shape[-1], dtype=mx.bool_), 0, mask)
+
+
+def _keep_to_windows(layers: list[Any], config: Any) -> None:
+    """mlx-vlm lets EmbeddingGemma's sliding layers see all of a long input, unlike transformers."""
+
+    def windowed(number: int, run: Any, arguments: tuple[Any, ...]) -> Any:
+        if (number + 1) % config.sliding_window_pattern == 0:
+            return run()
+        layer, (hidden, mask, *rest) = layers[number], arguments
+        places = mx.arange(hidden.shape[1])
+        is_near = mx.abs(places[:, None] - places) <= config.sliding_window // 2
+        near = _seeing_itself(mx.where(is_near, mask, -mx.inf))
+        return layer.unhooked.__call__(layer, hidden, near, *rest)
+
+    hooks.intercept(layers, windowed)

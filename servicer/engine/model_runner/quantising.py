@@ -1,0 +1,72 @@
+"""Keeps keys and values in 8 or 4 bits.
+
+A token's codes, scales and biases are packed into one row of words, and stored in an ordinary
+cache. So rows batch, split, rewind and travel as ever. A layer gets its keys and values back in
+full for the moment that it attends, so attention of any kind works on them.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+
+from servicer.engine.model_runner import caches
+from servicer.engine.model_runner.caches import Cache
+from servicer.engine.model_runner.unpadded import ByRow
+
+# The widths that share a scale and a bias. The first that divides a head is taken.
+GROUPS = {8: (64, 32), 4: (32,)}
+
+
+class QuantisingModel:
+    """The model, with a quantising stand-in for each chosen leaf of its cache."""
+
+    def __init__(self, model: Any, bits: int, chosen: list[bool]) -> None:
+        self._model, self._bits, self._chosen = model, bits, chosen
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def __call__(self, inputs: mx.array, cache: Cache, **options: Any) -> Any:
+        pairs = zip(caches.leaves(cache), self._chosen, strict=True)
+        stand_ins = (_StandIn(leaf, self._bits) if chosen else leaf for leaf, chosen in pairs)
+        return self._model(inputs, cache=caches.with_leaves(cache, stand_ins), **options)
+
+
+class _StandIn:
+    def __init__(self, leaf: Any, bits: int) -> None:
+        # mlx-lm takes a cache with an attribute `bits` for one of its own.
+        vars(self).update(_leaf=leaf, _bits=bits)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._leaf, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._leaf, name, value)
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
+        bits = self._bits
+        stored = self._leaf.update_and_fetch(_pack(keys, bits), _pack(values, bits))
+        return _unpack(stored[0], keys, bits), _unpack(stored[1], values, bits)
+
+
+def _group(array: mx.array, bits: int) -> int | None:
+    width = array.shape[-1]
+    return next((group for group in GROUPS[bits] if width and width % group == 0), None)
+
+
+def _pack(array: mx.array, bits: int) -> mx.array:
+    if (group := _group(array, bits)) is None:
+        return array
+    codes, scales, biases = mx.quantize(array, group, bits)
+    return mx.concatenate([codes, mx.concatenate([scales, biases], -1).view(mx.uint32)], -1)
+
+
+def _unpack(stored: Any, like: mx.array, bits: int) -> Any:
+    if (group := _group(like, bits)) is None:
+        return stored
+    if isinstance(stored, ByRow):
+        return replace(stored, parts=[_unpack(part, like, bits) for part in stored.parts])
+    codes, rest = mx.split(stored, [like.shape[-1] * bits // 32], axis=-1)
+    scales, biases = mx.split(rest.view(like.dtype), 2, axis=-1)
+    return mx.dequantize(codes, scales, biases, group, bits)

@@ -1,0 +1,241 @@
+"""Tries each fast path against the plain one when a model loads, and measures the model."""
+
+import copy
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import ArraysCache, RotatingKVCache, make_prompt_cache
+
+from servicer.engine.model_runner import caches, device, serialising, unpadded, verifying
+from servicer.engine.model_runner.caches import Cache, Layout
+from servicer.engine.model_runner.quantising import QuantisingModel
+from servicer.engine.scheduler.capabilities import GROWTH_TOKENS, Decoding, KvCost, Traits
+from servicer.engine.scheduler.output import Restore
+from servicer.engine.scheduler.rank_profile import Survey
+from servicer.protocol.errors import UnavailableError
+
+logger = logging.getLogger(__name__)
+
+# Two rows of unlike length. Every vocabulary has these ids.
+PROMPTS = (tuple(range(11, 16)), tuple(range(20, 84, 2)))
+CONTINUATIONS = ((7, 31), (9, 17))
+# The error that rounding may cause, as a share of the spread of the logits.
+FLOAT32_TOLERANCE = 1e-3
+HALF_TOLERANCE = 0.1
+EIGHT_BIT_TOLERANCE = 0.25
+NOT_QUANTISED = (
+    "kv_cache_bits does not work with this model. It needs layers of full attention whose "
+    "heads are a multiple of 32 wide, and which only they read. Remove the key."
+)
+
+
+@dataclass(frozen=True)
+class Findings:
+    # The one to run, which may stand in for the one that was given.
+    model: Any
+    traits: Traits
+    layout: Layout
+    prefill_tokens_per_s: float
+
+    def survey(self, weight_bytes: int, draft_bytes: int = 0) -> Survey:
+        layout, cost = self.layout, replace(self.traits.cost, draft_bytes=draft_bytes)
+        form = 2 * layout.is_cut.count(True), layout.is_cut.count(False)
+        traits = replace(self.traits, cost=cost)
+        return Survey(weight_bytes, traits, self.prefill_tokens_per_s, layout.undoes_in_place, form)
+
+    def agreed(self, traits: Traits, *, undoes_in_place: bool) -> "Findings":
+        """The shards of a model must all take the same paths."""
+        layout = copy.copy(self.layout)
+        layout.undoes_in_place = undoes_in_place
+        return replace(self, traits=traits, layout=layout)
+
+
+def try_model(model: Any, kv_cache_bits: int | None = None) -> Findings:
+    plain = _Trial(model)
+    traits = plain.traits()
+    if kv_cache_bits is None:
+        return Findings(model, traits, plain.layout, plain.tokens_per_s)
+    # Quantising hides small faults, so the paths are chosen without it, and confirmed at 8 bits.
+    try:
+        probe = _Trial(QuantisingModel(model, 8, plain.layout.is_cut), plain)
+        works = probe.has(traits) and probe.cost().span_bytes < traits.cost.span_bytes
+    except Exception as failure:
+        if device.is_fatal(failure):
+            raise
+        works = False
+    if not works:
+        raise UnavailableError(NOT_QUANTISED)
+    final = _Trial(QuantisingModel(model, kv_cache_bits, plain.layout.is_cut), plain)
+    return Findings(
+        final.model, replace(traits, cost=final.cost()), final.layout, final.tokens_per_s
+    )
+
+
+def can_pad(model: Any) -> bool:
+    trial = _Trial(model)
+    return trial.has(Traits(trial.cost(), decoding="padded", packs=False))
+
+
+def measure_cost(model: Any) -> KvCost:
+    cache = _prefilled(model, make_prompt_cache(model), PROMPTS[0])
+    return _cost(model, cache, Layout(model, cache, len(PROMPTS[0])))
+
+
+class _Trial:
+    """Each path is a method that gives the cache of some rows, from which two steps are decoded."""
+
+    def __init__(self, model: Any, reference: "_Trial | None" = None) -> None:
+        self.model = model
+        # The first pass compiles kernels and touches the weights, so the second is the one timed.
+        short = _prefilled(model, make_prompt_cache(model), PROMPTS[0])
+        started = time.monotonic()
+        long = _prefilled(model, make_prompt_cache(model), PROMPTS[1])
+        self.tokens_per_s = len(PROMPTS[1]) / (time.monotonic() - started)
+        self._caches = short, long
+        self.layout = Layout(model, long, len(PROMPTS[1]))
+        parameters: Any = tree_flatten(model.parameters())
+        halves = any(array.dtype in (mx.float16, mx.bfloat16) for _, array in parameters)
+        rounding = HALF_TOLERANCE if halves else FLOAT32_TOLERANCE
+        self._tolerance = EIGHT_BIT_TOLERANCE if reference else rounding
+        self._expected: list[mx.array] = (
+            reference._expected
+            if reference
+            else [_decoded(model, copy.deepcopy(c), [row]) for row, c in enumerate(self._caches)]
+        )
+
+    def cost(self) -> KvCost:
+        return _cost(self.model, self._caches[1], self.layout)
+
+    def traits(self) -> Traits:
+        long = self._caches[1]
+        if not self._agrees(self._restored, 1):
+            self.layout = Layout(self.model, long, len(PROMPTS[1]), cuts=False)
+        decoding: Decoding = "single"
+        if self._agrees(self._row_by_row, 0, 1):
+            decoding = "unpadded"
+        elif self._agrees(self._padded, 0, 1):
+            decoding = "padded"
+        is_unpadded, cost = decoding == "unpadded", self.cost()
+        return Traits(
+            cost,
+            rewindable=all(self.layout.is_cut),
+            decoding=decoding,
+            packs=is_unpadded and unpadded.can_pack(long) and self._agrees(self._packed, 1),
+            regroups=is_unpadded and self._agrees(self._regrouped, 0, 1),
+            # A checkpoint of layers that keep growing would copy all that they hold.
+            verifies=not cost.growing_bytes and self._agrees(self._verified, 0),
+            portable=self._agrees(self._carried, 1),
+        )
+
+    def has(self, traits: Traits) -> bool:
+        batch = {"unpadded": self._row_by_row, "padded": self._padded}.get(traits.decoding)
+        return (
+            self._agrees(self._restored, 1)
+            and (batch is None or self._agrees(batch, 0, 1))
+            and (not traits.packs or self._agrees(self._packed, 1))
+        )
+
+    def _agrees(self, path: Callable[[], Cache], *rows: int) -> bool:
+        try:
+            self._check(_decoded(self.model, path(), list(rows)), *rows)
+        except Exception as failure:
+            if device.is_fatal(failure):
+                raise
+            logger.debug("The path %s fails", path.__name__, exc_info=failure)
+            return False
+        return True
+
+    def _check(self, logits: mx.array, *rows: int) -> None:
+        wanted = mx.concatenate([self._expected[row] for row in rows])
+        share = (mx.std(logits - wanted, axis=-1) / mx.std(wanted, axis=-1)).max()
+        if not bool(share < self._tolerance):
+            raise ArithmeticError(f"the logits are off by {share.item()} of their spread")
+
+    def _restored(self, row: int = 1) -> Cache:
+        layout, cache, length = self.layout, self._caches[row], len(PROMPTS[row])
+        return layout.restore([layout.span(cache)], layout.checkpoint(cache), length, length + 2)
+
+    def _blank(self) -> Cache:
+        return self.layout.restore([], None, 0, len(PROMPTS[1]) + 2)
+
+    def _row_by_row(self) -> Cache:
+        return _joined([unpadded.as_batch(self._restored(row)) for row in (0, 1)])
+
+    def _padded(self) -> Cache:
+        return _joined([self._restored(0), self._restored(1)])
+
+    def _regrouped(self) -> Cache:
+        return unpadded.regroup(self._row_by_row())
+
+    def _packed(self) -> Cache:
+        rows = [self._restored(0), self._blank()]
+        logits = unpadded.run_packed(self.model, rows, [CONTINUATIONS[0], PROMPTS[1]])
+        self._check(logits[None, :2], 0)
+        return rows[1]
+
+    def _verified(self) -> Cache:
+        layout, tokens = self.layout, (PROMPTS[0][-1], *CONTINUATIONS[0])
+        cache = _prefilled(self.model, make_prompt_cache(self.model), PROMPTS[0][:-1])
+        earlier = None if layout.undoes_in_place else layout.checkpoint(cache)
+        self._check(self.model(mx.array([tokens]), cache=cache)[:, 1:], 0)
+        return verifying.keep_first(self.model, layout, cache, tokens, 1, earlier)
+
+    def _carried(self) -> Cache:
+        layout, long, length = self.layout, self._caches[1], len(PROMPTS[1])
+        span = caches.cut(layout.span(long), 0, length)
+        piece = serialising.to_piece(span, layout.checkpoint(long), 0, length)
+        serialising.from_piece(layout, cache := self._blank(), Restore(0, piece, 0, settles=True))
+        return cache
+
+
+def _prefilled(model: Any, cache: Cache, tokens: tuple[int, ...]) -> Cache:
+    model(mx.array([tokens]), cache=cache)
+    caches.trim_windows(cache)
+    caches.evaluate(cache)
+    return cache
+
+
+def _decoded(model: Any, cache: Cache, rows: list[int]) -> mx.array:
+    """The logits of two steps, since a wrong state may show only in the second."""
+    inputs = mx.array([CONTINUATIONS[row] for row in rows])
+    steps = [model(column, cache=cache) for column in mx.split(inputs, 2, axis=1)]
+    logits = mx.concatenate(steps, axis=1).astype(mx.float32)
+    mx.eval(logits)
+    return logits
+
+
+def _joined(rows: list[Cache]) -> Cache:
+    """As BatchGenerator joins a row to a batch."""
+    first, second = ([layer.merge([layer]) for layer in row] for row in rows)
+    for layer, other in zip(first, second, strict=True):
+        layer.extend(other)
+    return first
+
+
+def _cost(model: Any, cache: Cache, layout: Layout) -> KvCost:
+    span = growing = recurrent = 0
+    windows = Counter[int]()
+    unknown = []
+    for index, (leaf, is_cut) in enumerate(zip(caches.leaves(cache), layout.is_cut, strict=True)):
+        if isinstance(keys := getattr(leaf, "keys", None), mx.array):
+            token_bytes = leaf.nbytes // keys.shape[2]
+            if isinstance(leaf, RotatingKVCache):
+                windows[leaf.max_size] += token_bytes
+            else:
+                span, growing = span + token_bytes * is_cut, growing + token_bytes * (not is_cut)
+        elif isinstance(leaf, ArraysCache) or not leaf.nbytes:
+            recurrent += leaf.nbytes
+        else:
+            unknown.append((index, leaf.nbytes))
+    if unknown:  # only running the model tells how such a cache grows
+        longer = _prefilled(model, copy.deepcopy(cache), PROMPTS[0][:1] * GROWTH_TOKENS)
+        later = list(caches.leaves(longer))
+        growing += -(sum(size - later[index].nbytes for index, size in unknown) // GROWTH_TOKENS)
+        recurrent += sum(size for _, size in unknown)
+    return KvCost(span, growing, tuple(windows.items()), recurrent)

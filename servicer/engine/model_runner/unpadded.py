@@ -1,0 +1,203 @@
+"""Lets rows of any lengths share a pass, each with its own ordinary cache.
+
+A model hands what its cache returns straight to `mx.fast.scaled_dot_product_attention`. So the
+cache returns a list with a part for each row, and a wrapper of that function attends row by row.
+The linear layers stay batched. A model that looks into the parts fails, and gets another path.
+
+Each part costs kernel launches, which outweigh the attention of a short row. So short neighbours of
+like length share one part, whose padding stays within the slack that every row is charged.
+"""
+
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.models.cache import KVCache, RotatingKVCache
+
+from servicer.engine.model_runner import caches
+from servicer.engine.model_runner.caches import Cache
+from servicer.engine.scheduler.capabilities import GROWTH_TOKENS
+
+ATTENTION_CACHES = (KVCache, RotatingKVCache)
+# Rows come together up to this length and part at twice it, which bounds what is ever copied.
+SHORT_TOKENS = 512
+SHARED_SPREAD_TOKENS = GROWTH_TOKENS // 2
+SHARED_GROWTH_TOKENS = GROWTH_TOKENS // 4
+
+
+@dataclass(frozen=True, slots=True)
+class ByRow:
+    parts: list[Any]
+    # How many lines of the input each part has. In a packed pass, a line is a token of one row.
+    lines: list[int]
+    packed: bool
+
+
+@dataclass(slots=True)
+class Part:
+    """One row's own cache, or a padded one with each row's distance from the longest."""
+
+    cache: Any
+    padding: list[int] | None = None
+
+    @property
+    def lengths(self) -> list[int]:
+        if self.padding is None:
+            return [self.cache.offset]
+        return [self.cache.size() - padding for padding in self.padding]
+
+    def rows(self) -> list[Any]:
+        return [self.row(index) for index in range(len(self.lengths))]
+
+    def row(self, index: int) -> Any:
+        return self.cache if self.padding is None else self.cache.extract(index)
+
+
+class RowCaches:
+    """One attention layer's caches, with the methods that BatchGenerator needs of a batch."""
+
+    def __init__(self, parts: list[Part], counts: list[int] | None = None) -> None:
+        """With `counts`, each row's number of tokens, the pass is packed."""
+        self._parts = parts
+        self._counts = counts
+
+    @property
+    def offset(self) -> int | mx.array:
+        offsets = [length for part in self._parts for length in part.lengths]
+        if self._counts:
+            spans = zip(offsets, self._counts, strict=True)
+            return mx.array(np.concatenate([np.arange(o, o + n, dtype=np.int32) for o, n in spans]))
+        return mx.array(offsets) if offsets[1:] else offsets[0]
+
+    def make_mask(self, length: int, **options: Any) -> Any:
+        counts = self._counts or [length] * len(self._parts)
+        masks = [p.cache.make_mask(n, **options) for p, n in zip(self._parts, counts, strict=True)]
+        return masks[0] if self._is_whole else self._by_row(masks)
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> Any:
+        if self._is_whole:
+            return self._parts[0].cache.update_and_fetch(keys, values)
+        form = self._by_row([])
+        new = zip(self._parts, _split(keys, form), _split(values, form), strict=True)
+        pairs = [part.cache.update_and_fetch(k, v) for part, k, v in new]
+        return tuple(replace(form, parts=list(parts)) for parts in zip(*pairs, strict=True))
+
+    def regroup(self) -> None:
+        groups: list[list[Part]] = []
+        for part in self._parts:
+            if part.padding and part.cache.size() > 2 * SHORT_TOKENS:
+                groups += ([Part(row)] for row in part.rows())
+            elif groups and _are_alike([*groups[-1], part]):
+                groups[-1].append(part)
+            else:
+                groups.append([part])
+        self._parts = [_shared(group) if group[1:] else group[0] for group in groups]
+
+    @classmethod
+    def merge(cls, batches: list[Self]) -> Self:
+        return cls([part for batch in batches for part in batch._parts])
+
+    def extend(self, other: Self) -> None:
+        self._parts = self._parts + other._parts
+
+    def filter(self, kept: list[int]) -> None:
+        parts, start = [], 0
+        for part in self._parts:
+            lengths = part.lengths
+            own = [index - start for index in kept if start <= index < start + len(lengths)]
+            if 0 < len(own) < len(lengths):
+                part.cache.filter(own)
+                part.padding = [part.cache.size() - lengths[index] for index in own]
+            parts += [part] if own else []
+            start += len(lengths)
+        self._parts = parts
+
+    def extract(self, index: int) -> Any:
+        places = [(part, row) for part in self._parts for row in range(len(part.lengths))]
+        part, row = places[index]
+        return part.row(row)
+
+    @property
+    def state(self) -> list[Any]:
+        return [part.cache.state for part in self._parts]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.cache.nbytes for part in self._parts)
+
+    @property
+    def _is_whole(self) -> bool:
+        return len(self._parts) == 1 and not self._counts
+
+    def _by_row(self, parts: list[Any]) -> ByRow:
+        lines = self._counts or [len(part.lengths) for part in self._parts]
+        return ByRow(parts, lines, packed=bool(self._counts))
+
+
+def _are_alike(parts: list[Part]) -> bool:
+    if isinstance(parts[0].cache, RotatingKVCache):
+        return False
+    lengths = [length for part in parts for length in part.lengths]
+    shortest, longest = min(lengths), max(lengths)
+    return shortest > 0 and longest <= min(SHORT_TOKENS, shortest + SHARED_SPREAD_TOKENS)
+
+
+def _shared(parts: list[Part]) -> Part:
+    rows = [row for part in parts for row in part.rows()]
+    cache = KVCache.merge(rows)
+    cache.step = SHARED_GROWTH_TOKENS
+    return Part(cache, [cache.size() - row.offset for row in rows])
+
+
+def regroup(batch: Cache) -> Cache:
+    """Call this between passes: a model makes one mask for all its layers of a kind."""
+    for leaf in caches.leaves(batch):
+        if isinstance(leaf, RowCaches):
+            leaf.regroup()
+    return batch
+
+
+def as_batch(cache: Cache) -> Cache:
+    """A row's cache in a form that merges with others without a copy. Recurrent states stack."""
+    own = (RowCaches([Part(c)]) if type(c) in ATTENTION_CACHES else c for c in caches.leaves(cache))
+    return caches.with_leaves(cache, own)
+
+
+def can_pack(cache: Cache) -> bool:
+    return all(type(leaf) in ATTENTION_CACHES for leaf in caches.leaves(cache))
+
+
+def run_packed(model: Any, rows: list[Cache], inputs: list[tuple[int, ...]]) -> Any:
+    """Advance each row's cache by its input, in one pass. The logits have a line for each token."""
+    counts = [len(tokens) for tokens in inputs]
+    layers = zip(*map(caches.leaves, rows), strict=True)
+    packed = caches.with_leaves(
+        rows[0], (RowCaches([*map(Part, layer)], counts) for layer in layers)
+    )
+    return model(mx.array(list(itertools.chain(*inputs)))[:, None], cache=packed)[:, 0]
+
+
+def _split(array: mx.array, form: ByRow) -> Any:
+    starts = list(itertools.accumulate(form.lines[:-1]))
+    return (
+        mx.split(array.swapaxes(0, 2), starts, axis=2) if form.packed else mx.split(array, starts)
+    )
+
+
+_attend = mx.fast.scaled_dot_product_attention
+
+
+def _attend_by_row(q: Any, k: Any, v: Any, *, mask: Any = None, **options: Any) -> mx.array:
+    if not isinstance(k, ByRow):
+        return _attend(q, k, v, mask=mask, **options)
+    if not isinstance(mask, ByRow) and (mask is not None or k.packed):
+        raise TypeError("the model makes its own attention mask")
+    masks = mask.parts if mask else [None] * len(k.parts)
+    rows = zip(_split(q, k), k.parts, v.parts, masks, strict=True)
+    outputs = [_attend(*arrays, mask=own, **options) for *arrays, own in rows]
+    return mx.concatenate(outputs, axis=2).swapaxes(0, 2) if k.packed else mx.concatenate(outputs)
+
+
+mx.fast.scaled_dot_product_attention = _attend_by_row

@@ -1,0 +1,56 @@
+"""The list of models, in the form of either vendor."""
+
+import time
+from datetime import UTC, datetime
+
+from fastapi import APIRouter, Request, Response
+
+from servicer.entrypoints.http.encoding import json_response
+from servicer.entrypoints.http.errors import speaks_anthropic
+from servicer.processing.fields import Json
+from servicer.protocol.status import FleetStatus
+from servicer.serving.service import Service
+
+
+def router(service: Service) -> APIRouter:
+    routes = APIRouter()
+    created = int(time.time())
+
+    def describe(name: str, request: Request, fleet: FleetStatus) -> Json:
+        # The list must answer at once, also while a model's files are still on their way.
+        model = service.catalog.opened(name)
+        context = model.facts.context_length if model else None
+        if speaks_anthropic(request.scope):
+            return {
+                "id": name,
+                "type": "model",
+                "display_name": name,
+                "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
+                "lifecycle": "active",
+                "max_input_tokens": context,
+                **service.abilities(name, fleet.workers),
+            }
+        return {
+            "id": name,
+            "object": "model",
+            "created": created,
+            "owned_by": "mlx-fleet",
+            "max_model_len": context,
+            **service.abilities(name, fleet.workers),
+        }
+
+    @routes.get("/v1/models")
+    async def list_models(request: Request) -> Response:
+        names, fleet = service.catalog.names, service.backend.status()
+        data = [describe(name, request, fleet) for name in names]
+        if speaks_anthropic(request.scope):
+            page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+            return json_response({"data": data, **page})
+        return json_response({"object": "list", "data": data})
+
+    @routes.get("/v1/models/{name:path}")
+    async def get_model(name: str, request: Request) -> Response:
+        served = service.catalog.resolve(name)
+        return json_response(describe(served, request, service.backend.status()))
+
+    return routes

@@ -1,0 +1,79 @@
+"""The status page, the status report, the metrics and request statistics."""
+
+import base64
+import hashlib
+from collections.abc import Mapping
+from importlib.resources import files
+
+from fastapi import APIRouter, Request, Response
+
+from servicer.entrypoints.admin.prometheus import CONTENT_TYPE, render_metrics
+from servicer.entrypoints.admin.status import status_report
+from servicer.entrypoints.http.encoding import json_response
+from servicer.serving.service import Service
+
+SCRIPTS = ("dom.js", "plots.js", "fleet.js", "requests.js", "markdown.js", "chat.js", "main.js")
+
+
+def router(service: Service) -> APIRouter:
+    # The handlers are async so that they run on the event loop, which owns what they read.
+    routes = APIRouter()
+    html, policy = _assemble_page()
+
+    @routes.get("/", include_in_schema=False)
+    async def page() -> Response:
+        headers = {
+            "content-security-policy": policy,
+            "x-content-type-options": "nosniff",
+            "referrer-policy": "same-origin",
+            "cache-control": "no-cache",
+        }
+        return Response(html, media_type="text/html", headers=headers)
+
+    @routes.get("/status")
+    async def status(request: Request) -> Response:
+        return _json(status_report(service, request.state.caller))
+
+    @routes.get("/metrics")
+    async def metrics() -> Response:
+        return Response(render_metrics(service), media_type=CONTENT_TYPE)
+
+    @routes.get("/v1/requests")
+    async def recent_requests(request: Request, only: str | None = None) -> Response:
+        return _json({"object": "list", "data": service.monitor.recent(request.state.caller, only)})
+
+    # A gRPC client chooses its own ids, and they may hold slashes.
+    @routes.get("/v1/requests/{request_id:path}/stats")
+    async def request_stats(request_id: str, request: Request) -> Response:
+        return _json(service.monitor.request_stats(request_id, request.state.caller))
+
+    return routes
+
+
+def _json(value: Mapping[str, object]) -> Response:
+    return json_response(dict(value), headers={"cache-control": "no-store"})
+
+
+def _assemble_page() -> tuple[str, str]:
+    """The page as one document, and a policy that lets only its own script and style run."""
+    style = _read("style.css")
+    script = "\n".join(_read(name) for name in SCRIPTS)
+    html = (
+        _read("index.html")
+        .replace("<style></style>", f"<style>{style}</style>")
+        .replace('<script type="module"></script>', f'<script type="module">{script}</script>')
+    )
+    policy = (
+        f"default-src 'none'; script-src {_source(script)}; style-src {_source(style)}; "
+        "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
+        "frame-ancestors 'none'; require-trusted-types-for 'script'"
+    )
+    return html, policy
+
+
+def _read(name: str) -> str:
+    return (files("servicer.entrypoints") / "page" / name).read_text("utf-8")
+
+
+def _source(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

@@ -1,0 +1,119 @@
+"""The status report behind /status, the page, the terminal view, gRPC and the Python client."""
+
+import time
+
+from servicer.auth import OPERATOR, Identity
+from servicer.entrypoints.admin.status_schema import (
+    LoadJson,
+    MachineJson,
+    ModelJson,
+    ShardJson,
+    StatusJson,
+    WorkerJson,
+)
+from servicer.protocol.status import Load, Machine, ShardStatus, WorkerStatus
+from servicer.serving.service import Service
+
+
+def status_report(service: Service, reader: Identity = OPERATOR) -> StatusJson:
+    """Plain JSON data. It holds no key, prompt or output."""
+    health, fleet, monitor = service.health(), service.backend.status(), service.monitor
+    workers = sorted(fleet.workers, key=lambda w: (w.machine.name, w.model, w.worker_id))
+    return {
+        "serving": health.serving,
+        "reason": health.reason,
+        "failed": health.failed,
+        "timestamp_s": time.time(),
+        "uptime_s": service.uptime_s,
+        "models": [_model(service, name, workers) for name in service.catalog.names],
+        "workers": [_worker(worker) for worker in workers],
+        "idle_machines": [_machine(machine) for machine in fleet.idle_machines],
+        "drained": list(fleet.drained),
+        "absent": list(fleet.absent),
+        "events": [
+            {"timestamp_s": event.timestamp_s, "message": event.message} for event in fleet.events
+        ],
+        "active_requests": service.active_requests,
+        "generated_tokens": monitor.generated_tokens,
+        "requests_by_outcome": dict(monitor.outcomes),
+        "recent_requests": monitor.recent(reader),
+        "caller": reader.name,
+        "callers": [
+            {
+                "name": name or None,
+                "requests": dict(tally.requests),
+                "prompt_tokens": tally.prompt_tokens,
+                "completion_tokens": tally.completion_tokens,
+            }
+            for name, tally in sorted(monitor.callers.items())
+        ],
+        "history": monitor.history.report(),
+    }
+
+
+def _machine(machine: Machine) -> MachineJson:
+    return {
+        "name": machine.name,
+        "chip": machine.chip,
+        "memory_bytes": machine.memory_bytes,
+        "has_extra": machine.has_extra,
+        "versions": machine.versions,
+    }
+
+
+def _load(load: Load) -> LoadJson:
+    return {
+        "running": load.running,
+        "waiting": load.waiting,
+        "pending_prefill_tokens": load.pending_prefill_tokens,
+        "prefill_tokens_per_s": load.prefill_tokens_per_s,
+        "decode_tokens_per_s": load.decode_tokens_per_s,
+        "kv_bytes": load.kv_bytes,
+        "kv_budget_bytes": load.kv_budget_bytes,
+        "prefix_cache_bytes": load.prefix_cache_bytes,
+        "max_sequence_tokens": load.max_sequence_tokens,
+        "prefix_capacity_tokens": load.prefix_capacity_tokens,
+        "kv_capacity_tokens": load.kv_capacity_tokens,
+        "disk_cache_bytes": load.disk_cache_bytes,
+        "tokens_from_disk": load.tokens_from_disk,
+        "tokens_from_workers": load.tokens_from_workers,
+    }
+
+
+def _shard(shard: ShardStatus) -> ShardJson:
+    return {
+        "machine": _machine(shard.machine),
+        "layers": list(shard.layers),
+        "granted_bytes": shard.granted_bytes,
+        "peak_bytes": shard.peak_bytes,
+    }
+
+
+def _worker(worker: WorkerStatus) -> WorkerJson:
+    return {
+        "worker_id": worker.worker_id,
+        "model": worker.model,
+        "machine": _machine(worker.machine),
+        "state": worker.state,
+        "detail": worker.detail,
+        "progress": worker.progress,
+        "load": _load(worker.load),
+        "granted_bytes": worker.granted_bytes,
+        "shards": [_shard(shard) for shard in worker.shards],
+        "takes_images": worker.takes_images,
+    }
+
+
+def _model(service: Service, name: str, workers: list[WorkerStatus]) -> ModelJson:
+    model, health = service.catalog.opened(name), service.model_health(name)
+    chat, abilities = model.optional_chat if model else None, service.abilities(name, workers)
+    return {
+        "name": name,
+        "serving": health.serving,
+        "reason": health.reason,
+        "failed": health.failed,
+        "task": abilities["task"],
+        "input_modalities": abilities["input_modalities"],
+        "format": chat.format.name if chat else None,
+        "warning": chat.warning if chat else "",
+    }

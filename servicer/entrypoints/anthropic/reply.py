@@ -1,0 +1,158 @@
+"""The reply and the events of Anthropic's /v1/messages."""
+
+import base64
+import json
+import math
+from collections.abc import Iterable
+
+from servicer.entrypoints.http.encoding import Event
+from servicer.entrypoints.http.errors import anthropic_error
+from servicer.metrics.trace import Usage
+from servicer.processing.fields import Json
+from servicer.processing.output_parsers.parts import (
+    Arguments,
+    CallStart,
+    Reasoning,
+    Text,
+    ToolCall,
+    joined,
+)
+from servicer.protocol.errors import FleetError
+from servicer.serving.choice import Delta, Finish
+
+# Clients drop a thinking block whose signature is empty. Nothing here checks one. When the
+# client asks not to see a thought, it follows this prefix, and so returns with the next prompt.
+SIGNATURE = "unsigned:"
+
+
+class MessagesReply:
+    def __init__(
+        self,
+        request_id: str,
+        model: str,
+        *,
+        show_thinking: bool,
+        output_limits: Iterable[int | None],
+    ) -> None:
+        self._head = {
+            "id": f"msg_{request_id}",
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+        }
+        self._show_thinking = show_thinking
+        self._tokens_left = min(filter(None, output_limits), default=math.inf)
+        self._blocks: list[Json] = []
+        # The kind of the block that is still growing, and its text so far.
+        self._open: str | None = None
+        self._pieces: list[str] = []
+        self._has_called = False
+        self._stop: Json = {"stop_reason": None, "stop_sequence": None}
+
+    def begin(self, usage: Usage) -> list[Event]:
+        start = {**_usage(usage), "output_tokens": 0}
+        message = {**self._head, "content": [], **self._stop, "usage": start}
+        return [{"type": "message_start", "message": message}]
+
+    def read(self, delta: Delta) -> list[Event]:
+        events: list[Event] = []
+        self._tokens_left -= len(delta.tokens)
+        for part in joined(delta.parts):
+            if isinstance(part, CallStart):
+                block = {"type": "tool_use", "id": part.id, "name": part.name, "input": {}}
+                events += [*self._close(), self._start(block)]
+            elif isinstance(part, Arguments):
+                events.append(self._delta({"type": "input_json_delta", "partial_json": part.text}))
+            elif isinstance(part, ToolCall):
+                # Clients run a call when its block stops. As in Anthropic's own streams, the
+                # block of an unfinished call never does.
+                self._blocks[-1]["input"], self._has_called = json.loads(part.arguments), True
+                events.append(self._block_event("content_block_stop"))
+            else:
+                events += self._grow(part)
+        if delta.finish:
+            events += self._close()
+            self._note_stop(delta.finish)
+        return events
+
+    def keep_alive(self) -> list[Event]:
+        return [{"type": "ping"}]
+
+    def end(self, usage: Usage) -> list[Event]:
+        return [
+            {"type": "message_delta", "delta": self._stop, "usage": _usage(usage)},
+            {"type": "message_stop"},
+        ]
+
+    def fail(self, error: FleetError) -> list[Event]:
+        return [anthropic_error(error)]
+
+    def body(self, usage: Usage) -> Json:
+        return {**self._head, "content": self._blocks, **self._stop, "usage": _usage(usage)}
+
+    def _grow(self, part: Text | Reasoning) -> list[Event]:
+        kind = "text" if isinstance(part, Text) else "thinking"
+        events: list[Event] = []
+        if kind != self._open:
+            signature = {"signature": ""} if kind == "thinking" else {}
+            events += [*self._close(), self._start({"type": kind, kind: "", **signature})]
+            self._open = kind
+        self._pieces.append(part.text)
+        if kind == "text" or self._show_thinking:
+            events.append(self._delta({"type": f"{kind}_delta", kind: part.text}))
+        return events
+
+    def _start(self, block: Json) -> Json:
+        self._blocks.append(dict(block))
+        return self._block_event("content_block_start", content_block=block)
+
+    def _delta(self, change: Json) -> Json:
+        return self._block_event("content_block_delta", delta=change)
+
+    def _close(self) -> list[Event]:
+        if self._open is None:
+            return []
+        events: list[Event] = []
+        text = "".join(self._pieces)
+        if self._open == "thinking":
+            text, hidden = (text, "") if self._show_thinking else ("", text)
+            signature = self._blocks[-1]["signature"] = (
+                SIGNATURE + base64.b64encode(hidden.encode()).decode()
+            )
+            events.append(self._delta({"type": "signature_delta", "signature": signature}))
+        self._blocks[-1][self._open] = text
+        self._open, self._pieces = None, []
+        return [*events, self._block_event("content_block_stop")]
+
+    def _block_event(self, kind: str, **fields: Json) -> Json:
+        return {"type": kind, "index": len(self._blocks) - 1, **fields}
+
+    def _note_stop(self, finish: Finish) -> None:
+        if finish.reason == "length":
+            reason = "model_context_window_exceeded" if self._tokens_left > 0 else "max_tokens"
+            self._stop = {"stop_reason": reason, "stop_sequence": None}
+        elif self._has_called:
+            self._stop = {"stop_reason": "tool_use", "stop_sequence": None}
+        else:
+            reason = "end_turn" if finish.stop_string is None else "stop_sequence"
+            self._stop = {"stop_reason": reason, "stop_sequence": finish.stop_string}
+
+
+def hidden_thought(signature: str) -> str:
+    """The thought that a signature of this server carries. Any other carries none."""
+    if not signature.startswith(SIGNATURE):
+        return ""
+    try:
+        return base64.b64decode(signature.removeprefix(SIGNATURE)).decode()
+    except ValueError:
+        return ""
+
+
+def _usage(usage: Usage) -> Json:
+    # Unlike OpenAI's, Anthropic's count of input leaves out what was read from the cache.
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.completion_tokens,
+    }

@@ -1,0 +1,174 @@
+"""What each RPC does. The methods carry the RPCs' names, and raise FleetError."""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncGenerator, AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import json_format
+from grpc_reflection.v1alpha import reflection
+
+from servicer.entrypoints import pooling
+from servicer.entrypoints.admin.status import status_report
+from servicer.entrypoints.grpc.bundle import build_bundle
+from servicer.entrypoints.grpc.caller import Caller
+from servicer.entrypoints.grpc.generation import generate
+from servicer.entrypoints.grpc.messages import common_pb2, fleet_pb2, health_pb2, mlx_engine_pb2
+from servicer.entrypoints.grpc.rpcs import SERVICES
+from servicer.protocol import limits
+from servicer.protocol.errors import NotFoundError
+from servicer.serving.service import Service
+
+BUNDLE_CHUNK_BYTES = 64 << 10
+WATCH_INTERVAL_S = 0.2
+SERVICE_NAMES = [service.full_name for service in SERVICES]
+
+Serving = health_pb2.HealthCheckResponse
+
+
+class Methods:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        # By model: the folder that was bundled, the bundle and its digest.
+        self._bundles: dict[str, tuple[Path, bytes, str]] = {}
+        self._bundling = asyncio.Lock()
+        self._reflection = reflection.aio.ReflectionServicer(SERVICE_NAMES)
+
+    def Generate(self, message: Any, caller: Caller) -> AsyncGenerator[Any, None]:
+        return generate(self._service, message, caller)
+
+    async def Abort(self, message: Any, caller: Caller) -> Any:
+        identity = caller.identity(self._service.access)
+        for request_id in message.request_ids:
+            self._service.abort(request_id, identity)
+        return mlx_engine_pb2.AbortResponse()
+
+    async def HealthCheck(self, message: Any, caller: Caller) -> Any:
+        service = self._service
+        if not service.access.admits(address=caller.address, keys=caller.keys):
+            return mlx_engine_pb2.HealthCheckResponse(healthy=self._is_serving(caller))
+        health = service.model_health(service.catalog.resolve(caller.model))
+        return mlx_engine_pb2.HealthCheckResponse(healthy=health.serving, message=health.reason)
+
+    async def GetModelInfo(self, message: Any, caller: Caller) -> Any:
+        model = await self._service.catalog.get(caller.model)
+        facts = model.facts
+        return mlx_engine_pb2.GetModelInfoResponse(
+            model_path=model.config.model,
+            served_model_name=model.name,
+            is_generation=model.task == "generate",
+            max_context_length=facts.context_length,
+            max_req_input_len=facts.context_length - 1,
+            vocab_size=facts.vocab_size,
+            model_type=facts.model_type,
+            architectures=facts.architectures,
+            eos_token_ids=sorted(facts.eos_token_ids),
+            pad_token_id=facts.pad_token_id,
+            bos_token_id=facts.bos_token_id,
+        )
+
+    async def GetServerInfo(self, message: Any, caller: Caller) -> Any:
+        return mlx_engine_pb2.GetServerInfoResponse(
+            server_type="mlx-grpc",
+            active_requests=self._service.active_requests,
+            uptime_seconds=self._service.uptime_s,
+        )
+
+    async def GetTokenizer(self, message: Any, caller: Caller) -> AsyncGenerator[Any, None]:
+        model = await self._service.catalog.get(caller.model)
+
+        def build() -> tuple[Path, bytes, str]:
+            bundle = build_bundle(model.facts.folder)
+            return model.facts.folder, bundle, hashlib.sha256(bundle).hexdigest()
+
+        async with self._bundling:
+            if model.facts.folder not in self._bundles.get(model.name, ()):
+                self._bundles[model.name] = await asyncio.to_thread(build)
+            _, bundle, digest = self._bundles[model.name]
+        for start in range(0, len(bundle), BUNDLE_CHUNK_BYTES):
+            end = start + BUNDLE_CHUNK_BYTES
+            sha256 = digest if end >= len(bundle) else ""
+            yield common_pb2.GetTokenizerChunk(data=bundle[start:end], sha256=sha256)
+            await asyncio.sleep(0)
+
+    async def GetRequestStats(self, message: Any, caller: Caller) -> Any:
+        reader = caller.identity(self._service.access)
+        record = self._service.monitor.request_stats(message.request_id, reader)
+        return json_format.ParseDict(record, fleet_pb2.RequestStats())
+
+    async def GetFleetStatus(self, message: Any, caller: Caller) -> Any:
+        response = fleet_pb2.GetFleetStatusResponse()
+        report: Any = status_report(self._service, caller.identity(self._service.access))
+        response.status.update(report)
+        return response
+
+    async def FlushCache(self, message: Any, caller: Caller) -> Any:
+        freed = await self._service.flush_cache(message.model or caller.model)
+        return fleet_pb2.FlushCacheResponse(freed_bytes=freed)
+
+    async def Embed(self, message: Any, caller: Caller) -> Any:
+        with caller.open(self._service, message.request_id) as request:
+            limits.require_at_most(len(message.inputs), limits.INPUTS, "entries in inputs")
+            given = [own.text or list(own.token_ids.ids) for own in message.inputs]
+            dimensions = message.dimensions if message.HasField("dimensions") else None
+            vectors, ignored = await pooling.embed(
+                self._service,
+                request,
+                message.model or caller.model,
+                given,
+                dimensions=dimensions,
+                truncate=message.truncate if message.HasField("truncate") else None,
+            )
+            response = fleet_pb2.EmbedResponse(**pooling.summary(request, ignored))
+            await asyncio.to_thread(
+                lambda: [response.embeddings.add(values=v.tolist()) for v in vectors]
+            )
+            return response
+
+    async def Rerank(self, message: Any, caller: Caller) -> Any:
+        with caller.open(self._service, message.request_id) as request:
+            top_n = message.top_n if message.HasField("top_n") else None
+            ranked, ignored = await pooling.rerank(
+                self._service,
+                request,
+                message.model or caller.model,
+                message.query,
+                message.documents,
+                top_n=top_n,
+                truncate=message.truncate if message.HasField("truncate") else None,
+            )
+            results = [{"index": result.index, "score": result.score} for result in ranked]
+            return fleet_pb2.RerankResponse(**pooling.summary(request, ignored), results=results)
+
+    async def Check(self, message: Any, caller: Caller) -> Any:
+        status = self._serving_status(message.service, caller)
+        if status == Serving.SERVICE_UNKNOWN:
+            raise NotFoundError(f"The known services are {', '.join(SERVICE_NAMES)}.")
+        return Serving(status=status)
+
+    async def Watch(self, message: Any, caller: Caller) -> AsyncGenerator[Any, None]:
+        last = None
+        while True:
+            if (status := self._serving_status(message.service, caller)) != last:
+                yield Serving(status=status)
+            if self._service.draining:
+                return
+            last = status
+            await asyncio.sleep(WATCH_INTERVAL_S)
+
+    def ServerReflectionInfo(self, messages: AsyncIterator[Any], caller: Caller) -> Any:
+        return self._reflection.ServerReflectionInfo(messages, None)
+
+    def _serving_status(self, name: str, caller: Caller) -> Any:
+        if name and name not in SERVICE_NAMES:
+            return Serving.SERVICE_UNKNOWN
+        return Serving.SERVING if self._is_serving(caller) else Serving.NOT_SERVING
+
+    def _is_serving(self, caller: Caller) -> bool:
+        """For the model that this caller's requests go to. It reveals no model's name."""
+        try:
+            name = self._service.catalog.resolve(caller.model)
+        except NotFoundError:
+            return False
+        return self._service.model_health(name).serving

@@ -1,0 +1,44 @@
+"""The gRPC front on a server of its own, without Ray."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+import grpc
+
+from servicer.entrypoints.grpc.entrypoint import GrpcFront, RpcFailedError
+from servicer.entrypoints.grpc.rpcs import Rpc, add_services
+from servicer.protocol import limits
+from servicer.serving.service import Service
+
+
+def build_grpc_server(service: Service) -> grpc.aio.Server:
+    front = GrpcFront(service)
+
+    def implement(rpc: Rpc) -> Any:
+        # Responses are written, not yielded: grpc.aio leaves a generator open on a disconnect.
+        async def behaviour(message: Any, context: Any) -> Any:
+            try:
+                if not rpc.streams_out:
+                    return await front.unary(rpc, message, context)
+                async with contextlib.aclosing(front.stream(rpc, message, context)) as responses:
+                    async for response in responses:
+                        await context.write(response)
+            except RpcFailedError as failure:
+                await context.abort(failure.code, failure.details, context.trailing_metadata())
+            except grpc.aio.InternalError:
+                raise asyncio.CancelledError from None  # a write to a caller that has left
+            return None
+
+        return behaviour
+
+    server = grpc.aio.server(
+        options=[
+            # With port reuse, a second server on a taken port would start without an error.
+            ("grpc.so_reuseport", 0),
+            # A message a little over the limit gets the front's own, clearer refusal.
+            ("grpc.max_receive_message_length", 2 * limits.BODY_BYTES),
+        ]
+    )
+    add_services(server, implement)
+    return server

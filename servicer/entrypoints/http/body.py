@@ -1,0 +1,94 @@
+"""Reads a request's JSON body within the limits."""
+
+import asyncio
+import json
+import math
+import re
+from typing import Any, NoReturn
+
+from starlette.requests import Request
+
+from servicer.entrypoints.http.errors import BodyTooLargeError
+from servicer.models.tokenizer import well_formed
+from servicer.processing.fields import Json
+from servicer.protocol import limits
+from servicer.protocol.errors import InvalidRequestError
+
+# A smaller body is parsed sooner than a thread could be woken for it.
+INLINE_BYTES = 16 * 1024
+
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+async def read_json(request: Request, limit: int) -> Json:
+    if (coding := request.headers.get("content-encoding", "identity")) != "identity":
+        raise InvalidRequestError(f"Content-Encoding {coding!r:.40} is refused. Send plain JSON.")
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal():
+        _require_size(int(declared[:20]), limit)
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        _require_size(len(body), limit)
+    return _parse(body) if len(body) <= INLINE_BYTES else await asyncio.to_thread(_parse, body)
+
+
+def _require_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise BodyTooLargeError(f"The body has at least {size:,} bytes; the limit is {limit:,}.")
+
+
+def _parse(body: bytearray) -> Json:
+    # Memory and time grow with the number of values, so it is bounded before the parser starts.
+    if len(body) > limits.JSON_VALUES:
+        count = sum(body.count(mark) for mark in b",[{")
+        limits.require_at_most(count, limits.JSON_VALUES, "JSON values (commas and brackets)")
+    try:
+        text = body.decode("utf-8-sig")
+        # The parser holds the GIL except while it calls back, so it is made to call back often.
+        value = json.loads(
+            text,
+            parse_constant=_refuse_number,
+            parse_float=_finite,
+            parse_int=lambda spelling: int(spelling),
+            object_hook=lambda fields: fields,
+        )
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError as error:
+        raise InvalidRequestError(f"The body is not valid JSON: {error!s:.200}.") from None
+    if not isinstance(value, dict):
+        raise InvalidRequestError("The body must be a JSON object.")
+    _require_shallow(value)
+    if _SURROGATE_ESCAPE.search(text):
+        value = json.loads(well_formed(json.dumps(value, ensure_ascii=False)))
+    return dict(value)
+
+
+def _refuse_number(spelling: str) -> NoReturn:
+    raise ValueError(f"{spelling} is not a finite number")
+
+
+def _finite(spelling: str) -> float:
+    number = float(spelling)
+    return number if math.isfinite(number) else _refuse_number(spelling)
+
+
+def _require_shallow(value: Json) -> None:
+    level: list[Any] = [value]
+    for _ in range(limits.JSON_DEPTH):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) is dict or type(child) is list
+        ]
+        if not level:
+            return
+    raise _too_deep()
+
+
+def _too_deep() -> InvalidRequestError:
+    return InvalidRequestError(
+        f"The JSON nests too deeply; the limit is {limits.JSON_DEPTH} levels."
+    )

@@ -1,0 +1,56 @@
+"""Writes JSON bodies, server-sent events, and the header that names what was ignored."""
+
+import itertools
+import json
+from collections.abc import Iterable, Mapping
+from urllib.parse import quote
+
+from starlette.responses import Response
+
+from servicer.processing.fields import Json
+from servicer.processing.ignored import Ignored, describe_ignored
+
+IGNORED_HEADER = "x-mlx-fleet-ignored"
+HEADER_BYTES = 2048
+
+# A string is sent as it is, for OpenAI's closing [DONE].
+Event = Json | str
+
+# The output is ASCII: some clients split a stream into lines at U+2028 and U+0085.
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def encode_json(body: Json) -> bytes:
+    return _encode(body).encode()
+
+
+def ignored_header(ignored: Iterable[Ignored]) -> dict[str, str]:
+    """Users' text is percent-encoded, and the whole stays within what proxies take."""
+    entries = [quote(entry, " #$();/[]", errors="replace") for entry in describe_ignored(ignored)]
+    sizes = itertools.accumulate(len(entry) + 2 for entry in entries)
+    shown = [entry for entry, size in zip(entries, sizes, strict=True) if size <= HEADER_BYTES]
+    if more := len(entries) - len(shown):
+        shown.append(f"and {more} more")
+    return {IGNORED_HEADER: ", ".join(shown).strip()} if shown else {}
+
+
+def json_response(
+    body: Json | bytes, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    headers = {"x-content-type-options": "nosniff", **(headers or {})}
+    return Response(
+        body if isinstance(body, bytes) else _encode(body), status, headers, "application/json"
+    )
+
+
+def encode_events(events: Iterable[Event]) -> bytes:
+    """An event that has a type is also named by it, as the Messages and Responses APIs do."""
+    lines = []
+    for event in events:
+        if isinstance(event, str):
+            lines.append(f"data: {event}\n\n")
+        elif name := event.get("type"):
+            lines.append(f"event: {name}\ndata: {_encode(event)}\n\n")
+        else:
+            lines.append(f"data: {_encode(event)}\n\n")
+    return "".join(lines).encode()

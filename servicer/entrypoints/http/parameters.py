@@ -1,0 +1,254 @@
+"""The request fields that the dialects share."""
+
+import itertools
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from servicer.config import describe
+from servicer.metrics.trace import Usage
+from servicer.processing.chat.chat_format import Thinking
+from servicer.processing.fields import Json, expect, optional, required, unsupported
+from servicer.processing.ignored import Ignored
+from servicer.processing.structured_output.constraints import Constraint, Regex, Schema, sole
+from servicer.protocol import limits
+from servicer.protocol.errors import InvalidRequestError
+from servicer.protocol.sampling import SamplingFields
+from servicer.serving.call import Options
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
+Integer = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+Budget = Annotated[int, Field(ge=0)]
+
+UNKNOWN_FIELDS_NAMED = 64
+
+
+class Fields(BaseModel):
+    """Null means absent, and an unknown field is no error: clients send many of both."""
+
+    model_config = ConfigDict(allow_inf_nan=False, hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {name: data[name] for name in cls.names() if data.get(name) is not None}
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+    def unknown(self, given: Json) -> Iterator[str]:
+        """The paths of the fields in `given` that are not read. An empty one asks for nothing."""
+        fields = dict(zip(self.names(), type(self).model_fields, strict=True))
+        for name, value in given.items():
+            if name not in fields:
+                if value not in (None, "", [], {}):
+                    yield name
+            elif isinstance(inner := getattr(self, fields[name]), Fields) and value:
+                yield from (f"{name}.{path}" for path in inner.unknown(value))
+
+
+class ReasoningSetting(Fields):
+    """OpenAI's, with what OpenRouter adds."""
+
+    effort: Effort | None = None
+    summary: str = ""
+    enabled: bool | None = None
+    max_tokens: Budget | None = None
+
+    def thinking(self) -> Thinking:
+        """Templates know thinking as a switch, or as a level."""
+        if self.enabled is False or (self.effort == "none" and not self.enabled):
+            return Thinking(on=False)
+        is_asked = self.enabled or self.effort or self.max_tokens
+        effort = None if self.effort == "none" else self.effort
+        return Thinking(True if is_asked else None, effort, budget=self.max_tokens)
+
+
+class ThinkingSetting(Fields):
+    """Anthropic's."""
+
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] | None = None
+    display: str = ""
+    budget_tokens: Budget | None = None
+
+    @property
+    def on(self) -> bool | None:
+        return None if self.type is None else self.type != "disabled"
+
+
+class StructuredOutputs(Fields):
+    """vLLM's."""
+
+    json_schema: Any = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Any = None
+
+
+class Body(Fields):
+    # Fields that would change the answer and cannot be honoured, each with its advice.
+    REFUSED: ClassVar[Mapping[str, str]] = {}
+
+    @classmethod
+    def read(cls, body: Json) -> tuple[Self, list[Ignored]]:
+        """The parameters, and the unknown fields that asked for something."""
+        _refuse(body, cls.REFUSED)
+        try:
+            asked = cls.model_validate(body)
+        except ValidationError as error:
+            place = ".".join(str(step) for step in error.errors()[0]["loc"])
+            raise InvalidRequestError(describe(error)[:1000], place[:200]) from None
+        # A refused field that has come this far is switched off, and so is honoured.
+        handled = {*cls.REFUSED, *_REFUSED_EXTENSIONS, "skip_special_tokens"}
+        unknown = (Ignored(name) for name in asked.unknown(body) if name not in handled)
+        return asked, list(itertools.islice(unknown, UNKNOWN_FIELDS_NAMED))
+
+
+class Parameters(Body, SamplingFields):
+    model: str = ""
+    stream: bool = False
+    seed: Integer | None = None
+    ignore_eos: bool = False
+    logit_bias: dict[Integer, float] = Field(default_factory=dict)
+    stop_token_ids: list[Integer] = Field(default_factory=list, fail_fast=True)
+    min_tokens: Integer = 0
+    cache_salt: str = ""
+    # Where vLLM, its earlier releases and SGLang take a constraint.
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: Any = None
+    guided_regex: str | None = None
+    guided_choice: Any = None
+    regex: str | None = None
+
+    @classmethod
+    def read(cls, body: Json) -> tuple[Self, list[Ignored]]:
+        _refuse(body, _REFUSED_EXTENSIONS)
+        if body.get("skip_special_tokens") is False:
+            raise unsupported(False, "skip_special_tokens", "Ask for logprobs to see every token.")
+        if isinstance(structured := body.get("structured_outputs"), dict):
+            for name in structured.keys() - StructuredOutputs.names():
+                if structured[name]:
+                    raise unsupported(name, "structured_outputs", _USE_A_SCHEMA)
+        # Before validation, whose work grows with the number of entries.
+        for name, limit in _ENTRY_LIMITS.items():
+            if isinstance(entries := body.get(name), list | dict):
+                limits.require_at_most(len(entries), limit, f"{name} entries", name)
+        return super().read(body)
+
+    def constraint(self, own: Schema | None) -> Constraint | None:
+        """The one that the request has, in the API's `own` way or another server's."""
+        structured = self.structured_outputs
+        given: dict[str, tuple[Any, Callable[[Any, str], Constraint]]] = {
+            "guided_json": (self.guided_json, _schema),
+            "guided_regex": (self.guided_regex, Regex),
+            "guided_choice": (self.guided_choice, Regex.of_choices),
+            "regex": (self.regex, Regex),
+            "structured_outputs.json": (structured.json_schema, _schema),
+            "structured_outputs.json_object": (
+                _ANY_OBJECT if structured.json_object else None,
+                _schema,
+            ),
+            "structured_outputs.regex": (structured.regex, Regex),
+            "structured_outputs.choice": (structured.choice, Regex.of_choices),
+        }
+        return sole(
+            [own, *(read(v, param) for param, (v, read) in given.items() if v not in (None, ""))]
+        )
+
+    def options(
+        self,
+        max_tokens: int | None,
+        *,
+        logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
+    ) -> Options:
+        return Options(
+            sampling=self.given(),
+            logit_bias=self.logit_bias,
+            seed=self.seed,
+            max_tokens=max_tokens,
+            min_tokens=self.min_tokens,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
+            cache_salt=self.cache_salt,
+        )
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+
+
+# For these, even {} or 0 asks for something.
+_ON_WHEN_PRESENT = ("prompt_logprobs",)
+_ANY_OBJECT = {"type": "object"}
+_USE_A_SCHEMA = "Use a JSON schema, a regex or a choice."
+_ENTRY_LIMITS = {"logit_bias": limits.LOGIT_BIAS_ENTRIES, "stop_token_ids": limits.STOP_TOKEN_IDS}
+# What other servers offer under these names.
+_REFUSED_EXTENSIONS = {
+    **dict.fromkeys(("guided_grammar", "grammar", "ebnf", "structural_tag"), _USE_A_SCHEMA),
+    "json_schema": "Ask for it in the API's own way.",
+    "prompt_logprobs": "Use echo with logprobs on /v1/completions.",
+    "chat_template": "The model's own template is used.",
+    **dict.fromkeys(
+        (
+            "use_beam_search",
+            "include_stop_str_in_output",
+            "truncate_prompt_tokens",
+            "bad_words",
+            "allowed_token_ids",
+        ),
+        "",
+    ),
+}
+
+
+def format_schema(
+    output_format: Json, place: str, ignored: list[Ignored], *, nested: bool
+) -> Schema | None:
+    """The schema that an output format asks for. Chat nests it one level deeper than the rest."""
+    kind = output_format.get("type") or ("text" if not output_format else None)
+    if kind == "text":
+        return None
+    if kind == "json_object":
+        return Schema(optional(output_format, "schema", dict, place) or _ANY_OBJECT)
+    if kind != "json_schema":
+        raise unsupported(kind, f"{place}.type", "Use text, json_object or json_schema.")
+    if nested:
+        output_format = required(output_format, "json_schema", dict, place)
+        place = f"{place}.json_schema"
+    if output_format.get("description"):
+        ignored.append(Ignored("description", place))
+    strict = optional(output_format, "strict", bool, place)
+    return Schema(required(output_format, "schema", dict, place), strict=strict)
+
+
+def _refuse(body: Json, refused: Mapping[str, str]) -> None:
+    for name, advice in refused.items():
+        if body.get(name) or (name in _ON_WHEN_PRESENT and body.get(name) is not None):
+            raise InvalidRequestError(f"{name} is not supported. {advice}".strip(), name)
+
+
+def _schema(given: object, param: str) -> Schema:
+    try:
+        schema = json.loads(given) if isinstance(given, str) else given
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{param} is not valid JSON: {error!s:.200}.", param) from None
+    return Schema(expect(schema, dict, param), param)
+
+
+def openai_usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }

@@ -1,0 +1,105 @@
+"""The HTTP front: its routes and what surrounds them."""
+
+import functools
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect
+
+from servicer.entrypoints.admin import models
+from servicer.entrypoints.admin import routes as admin_routes
+from servicer.entrypoints.anthropic import messages
+from servicer.entrypoints.http.body import read_json
+from servicer.entrypoints.http.encoding import ignored_header, json_response
+from servicer.entrypoints.http.errors import MethodNotAllowedError, error_response
+from servicer.entrypoints.http.handler import Arrival, Endpoint
+from servicer.entrypoints.http.middleware import AccessGuard, Cors, RequestIds
+from servicer.entrypoints.openai import chat, completions, embeddings
+from servicer.entrypoints.openai.responses import create as responses
+from servicer.entrypoints.openai.responses import routes as responses_routes
+from servicer.entrypoints.openai.responses.store import ResponseStore
+from servicer.protocol.errors import FleetError, InvalidRequestError, NotFoundError
+from servicer.serving.service import Service
+
+
+def build_http_app(service: Service, *, request_id_header: bool = True) -> FastAPI:
+    """Turn `request_id_header` off behind a proxy that writes X-Request-ID itself."""
+    app = FastAPI(
+        openapi_url=None,
+        redirect_slashes=False,
+        middleware=_middleware(service, request_id_header=request_id_header),
+        exception_handlers=dict.fromkeys((FleetError, HTTPException, ClientDisconnect), _refuse),
+    )
+    store = ResponseStore()
+    for path, endpoint in {
+        "/v1/completions": Endpoint(service, "completions", completions.prepare),
+        "/v1/chat/completions": Endpoint(service, "chat", chat.prepare),
+        "/v1/responses": Endpoint(
+            service, "responses", functools.partial(responses.prepare, store)
+        ),
+        "/v1/responses/compact": Endpoint(
+            service, "responses", functools.partial(responses.prepare_compaction, store)
+        ),
+        "/v1/messages": Endpoint(service, "messages", messages.prepare),
+        "/v1/embeddings": Endpoint(service, "embeddings", answer=embeddings.embeddings),
+        **dict.fromkeys(
+            ("/v1/rerank", "/v2/rerank"), Endpoint(service, "rerank", answer=embeddings.rerank)
+        ),
+    }.items():
+        app.router.add_route(path, endpoint, methods=["POST"])  # type: ignore[arg-type]
+
+    async def read_arrival(request: Request) -> Arrival:
+        service.catalog.require_model(body := await read_json(request, service.body_bytes))
+        return Arrival(body, request.state.request_id, request.state.caller)
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens(request: Request) -> Response:
+        count, ignored = await messages.count_tokens(service, await read_arrival(request))
+        return json_response({"input_tokens": count}, headers=ignored_header(ignored))
+
+    @app.post("/v1/responses/input_tokens")
+    async def input_tokens(request: Request) -> Response:
+        count, ignored = await responses.count_tokens(store, service, await read_arrival(request))
+        body = {"object": "response.input_tokens", "input_tokens": count}
+        return json_response(body, headers=ignored_header(ignored))
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health(request: Request) -> Response:
+        state = service.health()
+        detail = {"reason": state.reason, "failed": state.failed} if request.state.trusted else {}
+        return json_response({"serving": state.serving, **detail}, 200 if state.serving else 503)
+
+    app.include_router(responses_routes.router(store))
+    app.include_router(models.router(service))
+    app.include_router(admin_routes.router(service))
+    return app
+
+
+def _middleware(service: Service, *, request_id_header: bool) -> list[Middleware]:
+    headers = (b"request-id", b"x-request-id") if request_id_header else (b"request-id",)
+    return [
+        Middleware(RequestIds, headers=headers),
+        # Outside the guard, because a browser sends no key when it asks for permission.
+        Middleware(Cors, service=service),
+        Middleware(AccessGuard, service=service),
+    ]
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    route = f"{request.method} {request.scope['path']:.200}"
+    if isinstance(error, FleetError):
+        return error_response(error, request.scope)
+    if not isinstance(error, HTTPException):
+        return error_response(InvalidRequestError("The body was cut short."), request.scope)
+    if error.status_code == 405:
+        response = error_response(MethodNotAllowedError(f"{route} is not allowed."), request.scope)
+        response.headers.update(error.headers or {})
+        return response
+    return error_response(
+        NotFoundError(
+            f"There is no {route}. The APIs are /v1/chat/completions, /v1/completions, "
+            "/v1/responses, /v1/messages, /v1/embeddings, /v1/rerank and /v1/models."
+        ),
+        request.scope,
+    )

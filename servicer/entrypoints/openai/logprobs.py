@@ -1,0 +1,110 @@
+"""Which tokens' logprobs a client sees, and their two forms in OpenAI's API."""
+
+import codecs
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+from servicer.models.tokenizer import Tokenizer
+from servicer.processing.fields import Json
+from servicer.protocol.backend import TokenLogprob
+from servicer.serving.choice import Delta
+
+# OpenAI's stand-in for minus infinity, which JSON lacks.
+LEAST_LOGPROB = -9999.0
+
+
+class VisibleLogprobs:
+    """Leaves out the stop token and the tokens of a stop string, as the text does."""
+
+    def __init__(self, tokenizer: Tokenizer, stop: str | Sequence[str] | None) -> None:
+        self._tokenizer = tokenizer
+        strings = [stop] if isinstance(stop, str) else stop or ()
+        self._reach = max((len(string.encode()) for string in strings), default=0)
+        self._held: deque[TokenLogprob] = deque()
+        self._held_bytes = 0
+
+    def read(self, delta: Delta) -> list[TokenLogprob]:
+        finish = delta.finish
+        ended_by_token = finish is not None and finish.stop_token is not None
+        for entry in delta.logprobs[:-1] if ended_by_token else delta.logprobs:
+            self._held.append(entry)
+            self._held_bytes += self._size(entry)
+        keep = 0 if finish else self._reach
+        if finish and finish.stop_string:
+            spelt = b"".join(self._tokenizer.token_bytes(entry.token) for entry in self._held)
+            if (start := spelt.rfind(finish.stop_string.encode())) >= 0:
+                while self._held and self._held_bytes - self._size(self._held[-1]) >= start:
+                    self._held_bytes -= self._size(self._held.pop())
+        released = []
+        while self._held and self._held_bytes - self._size(self._held[0]) >= keep:
+            self._held_bytes -= self._size(self._held[0])
+            released.append(self._held.popleft())
+        return released
+
+    def _size(self, entry: TokenLogprob) -> int:
+        return len(self._tokenizer.token_bytes(entry.token))
+
+
+def chat_logprobs(tokenizer: Tokenizer, entries: Iterable[TokenLogprob]) -> list[Json]:
+    def describe(token: int, logprob: float) -> Json:
+        spelt = tokenizer.token_bytes(token)
+        return {"token": _name(spelt), "logprob": _finite(logprob), "bytes": list(spelt)}
+
+    return [
+        {
+            **describe(entry.token, entry.logprob),
+            "top_logprobs": [describe(token, logprob) for token, logprob in entry.top],
+        }
+        for entry in entries
+    ]
+
+
+class CompletionLogprobs:
+    """The older form: four parallel arrays, one of them each token's place in the text."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._offset = 0
+
+    def of_prompt(self, first: int, rest: Sequence[TokenLogprob], text: str) -> Json:
+        table = self._table([TokenLogprob(first, 0.0), *rest], show_special=True)
+        table["token_logprobs"][0] = table["top_logprobs"][0] = None
+        # The tokenizer may have put BOS or a space before the text.
+        added = max(0, self._offset - len(text))
+        table["text_offset"] = [max(0, offset - added) for offset in table["text_offset"]]
+        self._decoder.reset()
+        self._offset = len(text)
+        return table
+
+    def of_output(self, entries: Sequence[TokenLogprob]) -> Json:
+        return self._table(entries, show_special=False)
+
+    def _table(self, entries: Sequence[TokenLogprob], *, show_special: bool) -> Json:
+        spell = self._tokenizer.token_bytes
+        offsets, rivals = [], []
+        for entry in entries:
+            offsets.append(self._offset)
+            if show_special or entry.token not in self._tokenizer.special_tokens:
+                self._offset += len(self._decoder.decode(spell(entry.token)))
+            top: dict[str, float] = {}
+            for token, logprob in (*entry.top, (entry.token, entry.logprob)):
+                top.setdefault(_name(spell(token)), _finite(logprob))
+            rivals.append(top)
+        return {
+            "tokens": [_name(spell(entry.token)) for entry in entries],
+            "token_logprobs": [_finite(entry.logprob) for entry in entries],
+            "top_logprobs": rivals,
+            "text_offset": offsets,
+        }
+
+
+def _name(spelt: bytes) -> str:
+    try:
+        return spelt.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelt)
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > LEAST_LOGPROB else LEAST_LOGPROB

@@ -1,0 +1,88 @@
+"""Embedding and reranking, as every front does them."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from servicer.processing.ignored import Ignored, describe_ignored
+from servicer.processing.pooling_inputs import Batches, Truncate, embedding_batches, rerank_batches
+from servicer.processing.served_model import ServedModel
+from servicer.protocol.backend import Vectors
+from servicer.protocol.errors import AbortedError, InvalidRequestError
+from servicer.serving.call import Call
+from servicer.serving.request import Request
+from servicer.serving.service import Service
+
+
+@dataclass(frozen=True, slots=True)
+class Ranked:
+    index: int
+    score: float
+
+
+async def embed(
+    service: Service,
+    request: Request,
+    name: str | None,
+    given: object,
+    *,
+    dimensions: int | None = None,
+    truncate: Truncate = None,
+) -> tuple[Vectors, list[Ignored]]:
+    """A row for each input, and what was cut unasked."""
+    model = await service.model(name, "embed")
+    facts = model.encoder
+    assert facts
+    if dimensions is not None and not 1 <= dimensions <= facts.width:
+        raise InvalidRequestError(
+            f"dimensions must be from 1 to {facts.width} for this model, not {dimensions}.",
+            "dimensions",
+        )
+    batches = await asyncio.to_thread(embedding_batches, model, given, truncate)
+    vectors = (await _encode(request, model, batches))[:, :dimensions]
+    if facts.normalises or dimensions:
+        vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+    return vectors[:, : dimensions or facts.truncate_dim], batches.ignored
+
+
+async def rerank(
+    service: Service,
+    request: Request,
+    name: str | None,
+    query: str,
+    documents: Sequence[str],
+    *,
+    top_n: int | None = None,
+    truncate: Truncate = None,
+) -> tuple[list[Ranked], list[Ignored]]:
+    """The documents, best first, and what was cut unasked."""
+    model = await service.model(name, "rerank")
+    if top_n is not None and top_n < 1:
+        raise InvalidRequestError(f"top_n must be at least 1, not {top_n}.", "top_n")
+    batches = await asyncio.to_thread(rerank_batches, model, query, documents, truncate)
+    logits = (await _encode(request, model, batches))[:, 0].astype(float)
+    scores = np.exp(-np.logaddexp(0, -logits))
+    best = np.argsort(-logits, kind="stable")[:top_n]
+    return [Ranked(int(index), float(scores[index])) for index in best], batches.ignored
+
+
+def summary(request: Request, ignored: list[Ignored]) -> dict[str, Any]:
+    tokens = request.trace.usage().prompt_tokens
+    return {
+        "request_id": request.id,
+        "model": request.trace.model,
+        "prompt_tokens": tokens,
+        "ignored": describe_ignored(ignored),
+    }
+
+
+async def _encode(request: Request, model: ServedModel, batches: Batches) -> Vectors:
+    request.start(Call(model, batches.prompts))
+    parts = {delta.index: delta.vectors async for delta in request if delta.vectors is not None}
+    if len(parts) < len(batches.prompts):
+        raise AbortedError("The request was aborted on the server.")
+    vectors: Vectors = np.concatenate([parts[index] for index in sorted(parts)])
+    return vectors[np.argsort(batches.order)]

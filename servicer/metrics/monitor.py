@@ -1,0 +1,143 @@
+"""Watches every request, and keeps what the statistics, the metrics and the status report need."""
+
+import json
+import logging
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from typing import get_args
+
+from servicer.auth import OPERATOR, Identity
+from servicer.config import FleetConfig
+from servicer.logs import STATISTICS_LOGGER
+from servicer.metrics.counters import NO_NODE, CallerTally, Tallies
+from servicer.metrics.history import History
+from servicer.metrics.records import Record, is_failed, is_slow, merged_record, request_record
+from servicer.metrics.store import TraceStore
+from servicer.metrics.trace import ChoiceTrace, Outcome, Trace
+from servicer.protocol.errors import InvalidRequestError, NotFoundError, PreconditionError
+from servicer.protocol.status import WorkerStatus
+
+statistics_log = logging.getLogger(STATISTICS_LOGGER)
+
+KEPT_CHOICES = 10_000
+# The status report lists recent requests even when statistics are off.
+KEPT_CHOICES_WITHOUT_STATISTICS = 256
+RECENT_REQUESTS = 20
+# These are kept apart, so that a run of good requests does not push them out.
+FILTERS = {"failed": is_failed, "slow": is_slow}
+KEPT_FOR_A_FILTER = 200
+REPLY_ID_PREFIXES = ("chatcmpl-", "cmpl-", "msg_", "resp_")
+
+
+class Monitor:
+    """The Observer of every request. Use it on the service's event loop only."""
+
+    def __init__(self, config: FleetConfig) -> None:
+        self._tallies = Tallies()
+        self._filtered = {name: deque[Trace](maxlen=KEPT_FOR_A_FILTER) for name in FILTERS}
+        self.traces = TraceStore(0)
+        # By the key's name. The empty name has all other callers.
+        self.callers = defaultdict[str, CallerTally](CallerTally)
+        self.history = History()
+        self.generated_tokens = 0
+        self.outcomes: dict[str, int] = dict.fromkeys(get_args(Outcome), 0)
+        self.reconfigure(config)
+
+    def reconfigure(self, config: FleetConfig) -> None:
+        self._statistics = config.enable_request_statistics
+        self._models = [model.name for model in config.models]
+        self.traces.capacity = KEPT_CHOICES if self._statistics else KEPT_CHOICES_WITHOUT_STATISTICS
+
+    def opened(self, trace: Trace) -> None:
+        self.traces.open(trace)
+
+    def generating(self, trace: Trace, choice: ChoiceTrace, tokens: int, now: float) -> None:
+        tally = self._tallies.at(trace.model, choice.nodes[-1] if choice.nodes else NO_NODE)
+        step = self.history.current()
+        self.generated_tokens += tokens
+        tally.generated_tokens += tokens
+        step.tokens += tokens
+        if choice.last_token_at is not None:
+            tally.token_gap.observe((now - choice.last_token_at) / tokens, tokens)
+        elif not any(other.first_token_at for other in trace.choices):
+            tally.first_token.observe(now - trace.received_at)
+            step.first_tokens += 1
+            step.first_token_total_s += now - trace.received_at
+
+    def closed(self, trace: Trace) -> None:
+        self.traces.close(trace)
+        self._count_request(trace)
+        self._count_choices(trace)
+        for name, applies in FILTERS.items():
+            if applies(trace):
+                self._filtered[name].appendleft(trace)
+        if self._statistics:
+            event = {"event": "request_stats", **request_record(trace)}
+            statistics_log.info("%s", json.dumps(event))
+
+    def recent(self, reader: Identity, only: str | None = None) -> list[Record]:
+        """Newest first, and running ones before the others."""
+        if only is None:
+            traces = self.traces.recent(RECENT_REQUESTS, lambda trace: reader.may_see(trace.caller))
+        elif only in FILTERS:
+            running = filter(FILTERS[only], reversed(self.traces.running.values()))
+            traces = [t for t in (*running, *self._filtered[only]) if reader.may_see(t.caller)]
+        else:
+            raise InvalidRequestError(f"only must be {' or '.join(FILTERS)}.", "only")
+        return [merged_record(trace) for trace in traces[:KEPT_FOR_A_FILTER]]
+
+    def request_stats(self, request_id: str, reader: Identity = OPERATOR) -> Record:
+        """The record of a running or recent request, by its id or by the id in its reply."""
+        if not self._statistics:
+            raise PreconditionError(
+                "Request statistics are off. Set enable_request_statistics in the configuration, "
+                "or pass --enable-request-statistics."
+            )
+        for prefix in ("", *REPLY_ID_PREFIXES):
+            trace = self.traces.get(request_id.removeprefix(prefix))
+            if trace and reader.may_see(trace.caller):
+                return request_record(trace)
+        raise NotFoundError(
+            f"No running or recent request has the id {request_id[:256]!r}. "
+            f"Up to {KEPT_CHOICES:,} are kept, until the server restarts.",
+            "request_id",
+        )
+
+    def tallies(self, workers: Iterable[WorkerStatus]) -> Tallies:
+        """The totals, with one for each of the workers that exist now."""
+        present = {(worker.model, worker.machine.name) for worker in workers}
+        self._tallies.follow(present | {(model, NO_NODE) for model in self._models})
+        return self._tallies
+
+    def _count_request(self, trace: Trace) -> None:
+        assert trace.outcome is not None and trace.sent_at is not None
+        node = next((choice.nodes[-1] for choice in trace.choices if choice.nodes), NO_NODE)
+        tally = self._tallies.at(trace.model, node)
+        tally.requests[trace.outcome] += 1
+        self.outcomes[trace.outcome] += 1
+        caller = self.callers[trace.caller or ""]
+        caller.requests[trace.outcome] += 1
+        if trace.outcome != "refused":
+            usage = trace.usage()
+            caller.prompt_tokens += usage.prompt_tokens
+            caller.completion_tokens += usage.completion_tokens
+        if trace.outcome == "finished":
+            tally.duration.observe(trace.sent_at - trace.received_at)
+
+    def _count_choices(self, trace: Trace) -> None:
+        prompts: dict[int, list[ChoiceTrace]] = {}
+        for choice in trace.choices:
+            for node in choice.lost:
+                self._tallies.at(trace.model, node or NO_NODE).failovers += 1
+            if choice.queued_s is not None:
+                last = self._tallies.at(trace.model, choice.nodes[-1])
+                last.drafted_tokens += choice.drafted_tokens
+                last.accepted_tokens += choice.accepted_tokens
+                self._tallies.at(trace.model, choice.nodes[0]).queued.observe(choice.queued_s)
+                prompts.setdefault(choice.prompt_index, []).append(choice)
+        for group in prompts.values():
+            # As in the usage, a prompt counts once, for the choice that computed most of it.
+            choice = min(group, key=lambda choice: choice.cached_tokens)
+            tally = self._tallies.at(trace.model, choice.nodes[0])
+            tally.prompt_tokens += choice.prompt_tokens
+            tally.cached_tokens += choice.cached_tokens

@@ -1,0 +1,93 @@
+"""Turns a trace into its statistics. docs/monitoring.md describes each field."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from servicer.metrics.trace import ChoiceTrace, Trace, Usage
+
+Record = dict[str, Any]
+
+ENGINE = "mlx"
+# When choices end differently, the request takes the reason that comes first here.
+FINISH_REASONS = ("error", "abort", "length", "stop")
+SLOW_FIRST_TOKEN_S = 10
+SLOW_TOKENS_PER_S = 5
+
+
+def request_record(trace: Trace) -> Record:
+    """The merged record, with one for each choice under "choices"."""
+    choices = sorted(trace.choices, key=lambda choice: choice.index)
+    return {**merged_record(trace), "choices": [_choice_record(trace, c) for c in choices]}
+
+
+def merged_record(trace: Trace) -> Record:
+    record = {
+        **_measure(trace, trace.choices, trace.usage()),
+        "outcome": trace.outcome or "running",
+        "error": trace.error,
+        "cause": trace.cause,
+        "caller": trace.caller,
+    }
+    if trace.outcome and not trace.choices:  # it ended before it reached the engine
+        record["request_finished_timestamp_s"] = trace.sent_at
+        record["finish_reason"] = "error" if trace.error else "abort"
+    return record
+
+
+def is_failed(trace: Trace) -> bool:
+    return trace.error is not None
+
+
+def is_slow(trace: Trace) -> bool:
+    """A request that never had a token counts by how long it waited."""
+    firsts = [choice.first_token_at for choice in trace.choices if choice.first_token_at]
+    waited = min(firsts, default=trace.sent_at or trace.now()) - trace.received_at
+    rate = _decode_rate(trace.choices)
+    return waited > SLOW_FIRST_TOKEN_S or (rate is not None and rate < SLOW_TOKENS_PER_S)
+
+
+def _choice_record(trace: Trace, choice: ChoiceTrace) -> Record:
+    usage = Usage(choice.prompt_tokens, choice.completion_tokens, choice.cached_tokens)
+    return {"index": choice.index, **_measure(trace, [choice], usage)}
+
+
+def _measure(trace: Trace, choices: Sequence[ChoiceTrace], usage: Usage) -> Record:
+    choices = sorted(choices, key=lambda choice: choice.index)
+    first_token_at = min((c.first_token_at for c in choices if c.first_token_at), default=None)
+    ends = [c.finished_at for c in choices if c.finished_at is not None]
+    ended = bool(choices) and len(ends) == len(choices)
+    reasons = {choice.finish_reason for choice in choices} if ended else set()
+    drafted = sum(choice.drafted_tokens for choice in choices)
+    accepted = sum(choice.accepted_tokens for choice in choices)
+    return {
+        "request_id": trace.request_id,
+        "model": trace.model,
+        "engine": ENGINE,
+        "front": trace.front,
+        "request_received_timestamp_s": trace.received_at,
+        "first_token_generated_timestamp_s": first_token_at,
+        "request_finished_timestamp_s": max(ends) if ended else None,
+        "response_sent_timestamp_s": trace.sent_at,
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "cached_tokens": usage.cached_tokens,
+        "cache_hit_rate": usage.cached_tokens / usage.prompt_tokens if usage.prompt_tokens else 0.0,
+        "spec_decoding_acceptance_rate": accepted / drafted if drafted else None,
+        "finish_reason": next((reason for reason in FINISH_REASONS if reason in reasons), None),
+        "queued_s": max((c.queued_s for c in choices if c.queued_s is not None), default=None),
+        "time_to_first_token_s": first_token_at - trace.received_at if first_token_at else None,
+        "decode_tokens_per_s": _decode_rate(choices),
+        "nodes": list(dict.fromkeys(node for choice in choices for node in choice.nodes)),
+        "failovers": sum(choice.failovers for choice in choices),
+    }
+
+
+def _decode_rate(choices: Sequence[ChoiceTrace]) -> float | None:
+    """The speed of one stream after its first token. Longer choices weigh more."""
+    tokens, seconds = 0, 0.0
+    for choice in choices:
+        first, last = choice.first_token_at, choice.last_token_at
+        if first and last and last > first and choice.completion_tokens > 1:
+            tokens += choice.completion_tokens - 1
+            seconds += last - first
+    return tokens / seconds if seconds else None

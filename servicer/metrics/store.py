@@ -1,0 +1,43 @@
+"""The traces of running and recent requests."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from itertools import islice
+
+from servicer.metrics.trace import Trace
+
+
+class TraceStore:
+    """Keeps every running request, and the latest ended ones up to `capacity` choices."""
+
+    def __init__(self, capacity: int) -> None:
+        self.running: dict[str, Trace] = {}
+        self._ended: OrderedDict[str, Trace] = OrderedDict()
+        self.capacity = capacity
+        self._size = 0
+
+    def open(self, trace: Trace) -> None:
+        self.running[trace.request_id] = trace
+
+    def close(self, trace: Trace) -> None:
+        del self.running[trace.request_id]
+        if namesake := self._ended.pop(trace.request_id, None):
+            self._size -= _size(namesake)
+        self._ended[trace.request_id] = trace
+        self._size += _size(trace)
+        while self._size > self.capacity and len(self._ended) > 1:
+            self._size -= _size(self._ended.popitem(last=False)[1])
+
+    def get(self, request_id: str) -> Trace | None:
+        return self.running.get(request_id) or self._ended.get(request_id)
+
+    def recent(self, count: int, wanted: Callable[[Trace], bool] = bool) -> list[Trace]:
+        """Newest first. Running requests leave half the places to ended ones."""
+        ended = list(islice(filter(wanted, reversed(self._ended.values())), count))
+        places = count - min(len(ended), count // 2)
+        running = list(islice(filter(wanted, reversed(self.running.values())), places))
+        return running + ended[: count - len(running)]
+
+
+def _size(trace: Trace) -> int:
+    return max(len(trace.choices), 1)

@@ -1,0 +1,1 @@
+"""Chat messages, tools and chat templates."""

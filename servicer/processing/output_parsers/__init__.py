@@ -1,0 +1,1 @@
+"""Parses a model's output into text, reasoning and tool calls."""

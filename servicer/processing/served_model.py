@@ -1,0 +1,92 @@
+"""The served models, with what the fronts need of each: its facts and its tokenizer."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from servicer import libraries
+from servicer.config import ModelConfig
+from servicer.models.encoder_tokenizer import EncoderTokenizer
+from servicer.models.facts import ModelFacts, read_facts
+from servicer.models.image_processor import NoSightError, Optics, open_optics
+from servicer.models.source import fetch
+from servicer.models.tasks import EncoderFacts, Task, read_encoder
+from servicer.models.tokenizer import Tokenizer, load_tokenizer
+from servicer.processing.chat.chat_format import ChatFormat, find_chat_format
+from servicer.protocol.errors import FleetError, PreconditionError, UnavailableError
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    config: ModelConfig
+    facts: ModelFacts
+    # None for an encoder, and for a folder without tokenizer files, which serves token ids only.
+    optional_tokenizer: Tokenizer | None
+    # None for a model without a chat template.
+    optional_chat: ChatFormat | None = None
+    # Both are None for a model that generates.
+    encoder: EncoderFacts | None = None
+    encoder_tokenizer: EncoderTokenizer | None = None
+    # None for a model that takes no images. If its checkpoint could, `blindness` says why not.
+    optics: Optics | None = None
+    blindness: str = ""
+    image_hosts: Sequence[str] = ()
+
+    @property
+    def name(self) -> str:
+        return self.config.name
+
+    @property
+    def task(self) -> Task:
+        return self.encoder.task if self.encoder else "generate"
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self.optional_tokenizer is None:
+            raise PreconditionError(f"The model {self.name} has no tokenizer files.")
+        return self.optional_tokenizer
+
+    @property
+    def chat(self) -> ChatFormat:
+        if self.optional_chat is None:
+            lack = "chat template" if self.optional_tokenizer else "tokenizer files"
+            raise PreconditionError(f"The model has no {lack}. Send it a plain prompt.", "model")
+        return self.optional_chat
+
+
+def open_model(config: ModelConfig) -> ServedModel:
+    """Fetch and read everything but the weights. This blocks."""
+    folder = fetch(config, weights=False)
+    with libraries.first_use:
+        return _read_model(folder, config)
+
+
+def _read_model(folder: Path, config: ModelConfig) -> ServedModel:
+    if encoder := read_encoder(folder, config):
+        facts = read_facts(folder, max_context_length=encoder.max_tokens)
+        with _loading_tokenizer(config):
+            own = EncoderTokenizer(folder, encoder, trust_remote_code=config.trust_remote_code)
+        return ServedModel(config, facts, None, None, encoder, own)
+    with _loading_tokenizer(config):
+        tokenizer = load_tokenizer(folder, trust_remote_code=config.trust_remote_code)
+    chat, eos = None, set[int | None](tokenizer.eos_token_ids if tokenizer else ())
+    if tokenizer and tokenizer.wrapper.has_chat_template:
+        chat = find_chat_format(tokenizer)
+        chat.prompter.template.check_variables(config.chat_template_kwargs)
+        eos.update(map(tokenizer.token_id, chat.format.stop_tokens))
+    facts = read_facts(folder, tokenizer_eos=eos, max_context_length=config.max_context_length)
+    try:
+        return ServedModel(config, facts, tokenizer, chat, optics=open_optics(folder))
+    except NoSightError as cause:
+        return ServedModel(config, facts, tokenizer, chat, blindness=str(cause))
+
+
+@contextlib.contextmanager
+def _loading_tokenizer(config: ModelConfig) -> Iterator[None]:
+    try:
+        yield
+    except FleetError:
+        raise
+    except Exception as error:
+        raise UnavailableError(f"The tokenizer of {config.model} does not load: {error}") from error

@@ -1,0 +1,39 @@
+"""What a front asks for, before defaults and validation."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from servicer.processing.prompts import Prompt
+from servicer.processing.served_model import ServedModel
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """Generation parameters as the client gave them. None is unset."""
+
+    # Some of SamplingFields, by name.
+    sampling: Mapping[str, float] = field(default_factory=dict)
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    cache_salt: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """`n` choices for each prompt. Choice `c` of prompt `p` has the index `p * n + c`."""
+
+    model: ServedModel
+    prompts: Sequence[Prompt]
+    options: Options = Options()
+    n: int = 1
+
+
+def new_request_id() -> str:
+    return uuid.uuid4().hex

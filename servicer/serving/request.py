@@ -1,0 +1,239 @@
+"""One request, from its arrival at a front to its last byte."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Self
+
+from servicer.auth import Identity
+from servicer.metrics.trace import ChoiceTrace, Observer, Trace
+from servicer.protocol import limits
+from servicer.protocol.backend import Backend, TokenRequest
+from servicer.protocol.errors import AbortedError, FleetError, InternalError, UnavailableError
+from servicer.serving.admission import QueueEntry
+from servicer.serving.call import Call
+from servicer.serving.causes import cause_of
+from servicer.serving.choice import Choice, Delta, Finish
+from servicer.serving.validation import token_requests
+
+logger = logging.getLogger(__name__)
+
+# Generation pauses while the reader is this many values behind.
+MAX_UNREAD_WEIGHT = 65_536
+
+
+class Request:
+    """Use it as a context manager: leaving the block ends the request, as a stalled reader does.
+
+    Call `start`, then iterate for deltas until every choice has finished. The backend is read
+    in the background, so a slow reader holds no place in the batch.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        *,
+        caller: Identity,
+        backend: Backend,
+        observer: Observer,
+        admit: Callable[[Call, QueueEntry], None],
+        on_close: Callable[[], None],
+    ) -> None:
+        self.trace = trace
+        self.caller = caller
+        self._backend = backend
+        self._observer = observer
+        self._admit = admit
+        self._on_close = on_close
+        self._pumps: list[asyncio.Task[None]] = []
+        self._unread: deque[Delta] = deque()
+        self._unread_weight = 0
+        self._ended: set[int] = set()  # the choices whose finish the reader has taken
+        self._paused: set[int] = set()  # the choices that wait for the reader, and hold no row
+        self._error: FleetError | None = None
+        self._aborted = False
+        self._readable = asyncio.Event()
+        self._drained = asyncio.Event()
+        # Since when something has been waiting for the reader.
+        self._offered_at = 0.0
+        self._watchdog: asyncio.TimerHandle | None = None
+        observer.opened(trace)
+
+    @property
+    def id(self) -> str:
+        return self.trace.request_id
+
+    @property
+    def open_choices(self) -> int:
+        return sum(choice.finish_reason is None for choice in self.trace.choices)
+
+    @property
+    def queue_entry(self) -> QueueEntry:
+        begun = [choice for choice in self.trace.choices if choice.queued_s is not None]
+        running = sum(c.finish_reason is None and c.index not in self._paused for c in begun)
+        waiting = self.open_choices - running
+        return QueueEntry(self.id, self.caller.queue, waiting, running, has_begun=bool(begun))
+
+    def start(self, call: Call) -> None:
+        """Validate the call and begin to generate."""
+        self.trace.model = call.model.name
+        requests = token_requests(call, self.caller)
+        self._admit(call, QueueEntry(self.id, self.caller.queue, waiting=len(requests)))
+        for index, request in enumerate(requests):
+            trace = ChoiceTrace(index, index // call.n, len(request.prompt))
+            self.trace.choices.append(trace)
+            make_transcriber = call.prompts[trace.prompt_index].transcriber
+            transcriber = make_transcriber(request.min_tokens) if make_transcriber else None
+            choice = Choice(trace, transcriber, request.max_tokens)
+            self._pumps.append(asyncio.create_task(self._pump(request, choice)))
+        if self._aborted:
+            self.abort()
+
+    async def accepted(self) -> None:
+        """Wait for the first sign of life, so that a refusal can come before a stream starts."""
+        while not self._unread:
+            if self._error:
+                raise self._error
+            self._readable.clear()
+            await self._readable.wait()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta:
+        if len(self._ended) == len(self.trace.choices):
+            raise StopAsyncIteration
+        await self.accepted()
+        delta = self._unread.popleft()
+        self._offered_at = time.monotonic()
+        self._unread_weight -= delta.weight
+        if not self._unread:
+            self._drained.set()
+        if delta.finish:
+            self._ended.add(delta.index)
+        return delta
+
+    def abort(self) -> None:
+        """Stop generating, drop what is unread, and end each choice with the reason "abort"."""
+        self._aborted = True
+        self._stop("abort")
+        for delta in self._unread:
+            self.trace.choices[delta.index].completion_tokens -= len(delta.tokens)
+        self._unread.clear()
+        self._unread_weight = 0
+        for choice in self.trace.choices:
+            if choice.index not in self._ended:
+                choice.finish_reason = "abort"
+                self._publish(Delta(choice.index, finish=Finish("abort")))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._close(error)
+
+    def _close(self, error: BaseException | None) -> None:
+        trace = self.trace
+        if trace.outcome:
+            return
+        if self._watchdog:
+            self._watchdog.cancel()
+        is_fault = isinstance(error, Exception) and not isinstance(error, AbortedError)
+        failure: Any = self._error or (error if is_fault else None)
+        self._stop("error" if failure else "abort")
+        if failure:
+            trace.error, trace.cause = type(failure).__name__, cause_of(failure)
+            began = any(choice.queued_s is not None for choice in trace.choices)
+            refused = isinstance(failure, FleetError) and not isinstance(failure, InternalError)
+            trace.outcome = "refused" if refused and not began else "failed"
+        elif error or self._aborted or len(self._ended) < len(trace.choices) or not trace.choices:
+            trace.outcome = "aborted"
+        else:
+            trace.outcome = "finished"
+        trace.sent_at = trace.now()
+        self._on_close()
+        self._observer.closed(trace)
+
+    async def _pump(self, request: TokenRequest, choice: Choice) -> None:
+        try:
+            while not await self._follow(request, choice):
+                self._drained.clear()
+                if self._unread_weight > MAX_UNREAD_WEIGHT:
+                    self._paused.add(choice.trace.index)
+                    await self._drained.wait()
+                    self._paused.remove(choice.trace.index)
+                request = dataclasses.replace(
+                    request, resumed=tuple(choice.tokens), prompt_logprobs=None
+                )
+        except FleetError as error:
+            self.fail(error)
+        except Exception as error:
+            logger.exception("Request %r failed", self.id)
+            self.fail(InternalError(cause_of(error), public=cause_of(error)))
+
+    async def _follow(self, request: TokenRequest, choice: Choice) -> bool:
+        """Read until the choice finishes (True) or is diverted, or the reader falls far behind."""
+        trace = choice.trace
+        async with contextlib.aclosing(self._backend.generate(request)) as updates:
+            async for update in updates:
+                if trace.finish_reason:  # the backend outlived a cancellation
+                    return True
+                delta = choice.read(update)
+                now = self.trace.now()
+                if delta.tokens:
+                    self._observer.generating(self.trace, trace, len(delta.tokens), now)
+                    trace.completion_tokens += len(delta.tokens)
+                    trace.first_token_at = trace.first_token_at or now
+                    trace.last_token_at = now
+                if not (delta.is_beat and self._unread):
+                    self._publish(delta)
+                if delta.finish:
+                    trace.finish_reason, trace.finished_at = delta.finish.reason, now
+                    return True
+                if choice.is_diverted or (delta.tokens and self._unread_weight > MAX_UNREAD_WEIGHT):
+                    return False
+        raise InternalError("The engine ended the stream without a finish reason.")
+
+    def _publish(self, delta: Delta) -> None:
+        if not self._unread:
+            self._offered_at = time.monotonic()
+        self._unread.append(delta)
+        self._unread_weight += delta.weight
+        self._readable.set()
+        if self._watchdog is None:
+            self._watch_reader()
+
+    def _watch_reader(self) -> None:
+        """A stalled reader is stuck in a write, and would never leave the block."""
+        waited = time.monotonic() - self._offered_at if self._unread else 0
+        if (left := limits.STALLED_READER_S - waited) > 0:
+            self._watchdog = asyncio.get_running_loop().call_later(left, self._watch_reader)
+            return
+        self._unread.clear()
+        message = (
+            f"The request was dropped: its reader took nothing for {limits.STALLED_READER_S:g} s."
+        )
+        self.fail(UnavailableError(message))
+        self._close(None)
+
+    def fail(self, error: FleetError) -> None:
+        """Stop generating. The reader gets the error after what is still unread."""
+        self._error = self._error or error
+        self._stop("error")
+        self._readable.set()
+
+    def _stop(self, reason: str) -> None:
+        for choice, pump in zip(self.trace.choices, self._pumps, strict=False):
+            if choice.finish_reason is None:
+                choice.finish_reason, choice.finished_at = reason, self.trace.now()
+                pump.cancel()

@@ -1,0 +1,181 @@
+"""What every front talks to: the models, the open requests and the backend."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from servicer.auth import OPERATOR, AccessRule, Identity
+from servicer.config import FleetConfig
+from servicer.metrics.monitor import Monitor
+from servicer.metrics.trace import Front, Trace
+from servicer.models.tasks import Task
+from servicer.processing.served_model import ServedModel
+from servicer.protocol import limits
+from servicer.protocol.backend import Backend
+from servicer.protocol.errors import (
+    DuplicateRequestError,
+    InvalidRequestError,
+    OverloadedError,
+    PreconditionError,
+    UnavailableError,
+)
+from servicer.protocol.status import Health, WorkerStatus
+from servicer.serving.admission import QueueEntry, requests_to_refuse
+from servicer.serving.call import Call, new_request_id
+from servicer.serving.model_registry import Catalog
+from servicer.serving.request import Request
+from servicer.serving.vision_support import blindness_of
+
+ABILITIES = {
+    "generate": "generate text (/v1/chat/completions)",
+    "embed": "make embeddings (/v1/embeddings)",
+    "rerank": "rerank (/v1/rerank)",
+}
+
+
+class Service:
+    """Make it, and use it, on one running event loop."""
+
+    def __init__(self, config: FleetConfig, backend: Backend) -> None:
+        self.config = config
+        self.backend = backend
+        self.access = AccessRule(config)
+        self.catalog = Catalog(config.models)
+        self.monitor = Monitor(config)
+        self.draining = False
+        self._started = time.monotonic()
+        self._requests: dict[str, Request] = {}
+
+    def reconfigure(self, config: FleetConfig) -> None:
+        """All but the catalog, which follows the backend as that gets ready."""
+        self.config, self.access = config, AccessRule(config)
+        self.monitor.reconfigure(config)
+
+    @property
+    def uptime_s(self) -> float:
+        return time.monotonic() - self._started
+
+    @property
+    def active_requests(self) -> int:
+        return len(self._requests)
+
+    def open(
+        self, front: Front, request_id: str | None = None, caller: Identity = OPERATOR
+    ) -> Request:
+        """Register a request as soon as it arrives, before anything is parsed."""
+        request_id = request_id or new_request_id()
+        limits.require_at_most(
+            len(request_id), limits.REQUEST_ID_CHARACTERS, "characters in the request id"
+        )
+        if not request_id.isprintable():
+            raise InvalidRequestError("The request id has a character that is not printable.")
+        if request_id in self._requests:
+            raise DuplicateRequestError(f"A request with the id {request_id!r} is still running.")
+
+        def forget() -> None:
+            del self._requests[request_id]
+
+        request = self._requests[request_id] = Request(
+            Trace(request_id, front, caller=caller.name),
+            caller=caller,
+            backend=self.backend,
+            observer=self.monitor,
+            admit=self._admit,
+            on_close=forget,
+        )
+        return request
+
+    async def model(self, name: str | None, task: Task = "generate") -> ServedModel:
+        """No name means the first model that has the task."""
+        model = await (self.catalog.get(name) if name else self._first_for(task))
+        if model.task != task:
+            able = [
+                n for n in self.catalog.names if (m := self.catalog.opened(n)) and m.task == task
+            ]
+            advice = f"Use {', '.join(able)}." if able else "No served model can."
+            raise PreconditionError(
+                f"The model {model.name} cannot {ABILITIES[task]}. {advice} "
+                f"This one can {ABILITIES[model.task]}.",
+                "model",
+            )
+        if model.optics is None:
+            return model
+        if cause := blindness_of(w for w in self.backend.status().workers if w.model == model.name):
+            return replace(model, optics=None, blindness=f"no worker does. {cause.rstrip('.')}")
+        return replace(model, image_hosts=self.config.image_hosts)
+
+    def abilities(self, name: str, workers: Iterable[WorkerStatus]) -> dict[str, Any]:
+        """What is None is unknown, until the model's files have been read."""
+        if (model := self.catalog.opened(name)) is None:
+            return {"task": None, "input_modalities": None}
+        sees = model.optics is not None and not blindness_of(w for w in workers if w.model == name)
+        return {"task": model.task, "input_modalities": ["text", *["image"] * sees]}
+
+    @property
+    def body_bytes(self) -> int:
+        """The limit on a request's size."""
+        sees = any(m and m.optics for m in map(self.catalog.opened, self.catalog.names))
+        return limits.BODY_WITH_IMAGES_BYTES if sees else limits.BODY_BYTES
+
+    def abort(self, request_id: str, caller: Identity = OPERATOR) -> bool:
+        """End a request, and say whether it was running and the caller's to end."""
+        request = self._requests.get(request_id)
+        if request is None or not caller.may_see(request.trace.caller):
+            return False
+        request.abort()
+        return True
+
+    def model_health(self, name: str) -> Health:
+        if self.draining:
+            return Health(False, "the server is stopping")
+        files = self.catalog.health(name)
+        return self.backend.health(name) if files.serving else files
+
+    def health(self) -> Health:
+        """Serving while some model is. The reason names each model that is not."""
+        models = {name: self.model_health(name) for name in self.catalog.names}
+        faults = [f"{name}: {h.reason}" for name, h in models.items() if not h.serving]
+        return Health(
+            serving=len(faults) < len(models),
+            reason="; ".join(faults),
+            failed=any(health.failed for health in models.values()),
+        )
+
+    async def flush_cache(self, model: str | None = None) -> int:
+        """Empty the prefix caches of one model or of all, and return the bytes freed."""
+        names = [self.catalog.resolve(model)] if model else self.catalog.names
+        return sum([await self.backend.flush_cache(name) for name in names])
+
+    async def _first_for(self, task: Task) -> ServedModel:
+        """One that does not open may be the default for text, which no other is to stand in for."""
+        for name in self.catalog.names:
+            try:
+                if (model := await self.catalog.get(name)).task == task:
+                    return model
+            except UnavailableError:
+                if task == "generate":
+                    raise
+        return await self.catalog.get(None)
+
+    def _admit(self, call: Call, arrival: QueueEntry) -> None:
+        if self.draining:
+            raise UnavailableError("The server is stopping.")
+        config = call.model.config
+        requests = [r for r in self._requests.values() if r.trace.model == config.name]
+        held = sum(request.open_choices for request in requests)
+        if held + arrival.waiting <= config.max_batch_size + config.max_queued_requests:
+            return
+        workers = self.backend.status().workers
+        serving = sum(w.model == config.name and w.state == "serving" for w in workers)
+        capacity = max(serving, 1) * config.max_batch_size + config.max_queued_requests
+        entries = [request.queue_entry for request in requests if request.open_choices]
+        for entry in requests_to_refuse(entries, arrival, capacity):
+            error = OverloadedError(
+                f"The queue for {config.name} is full: it holds {held} sequences and the limit "
+                f"is {capacity}. The caller with the most waiting work is refused. "
+                "Try again shortly."
+            )
+            if entry is arrival:
+                raise error
+            self._requests[entry.request_id].fail(error)

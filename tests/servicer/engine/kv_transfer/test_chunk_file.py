@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from servicer.engine.kv_transfer import chunk_file
+from servicer.protocol.kv_transfer import Piece
+
+BUFFERS = [np.arange(size, dtype=np.uint8) for size in (24, 0, 7)]
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    piece = Piece(16, 32, False, "layout", BUFFERS)
+    header = chunk_file.Header.of(piece, chunk_file.Label(fingerprint="weights", keys=[1, 2]))
+    return chunk_file.write(tmp_path_factory.mktemp("pieces"), header, piece)
+
+
+def read(path):
+    return chunk_file.read(path, chunk_file.read_header(path))
+
+
+def test_a_file_gives_back_what_was_written(written):
+    piece = read(written)
+    assert (piece.start, piece.end, piece.description) == (16, 32, "layout")
+    assert [own.tolist() for own in piece.buffers] == [own.tolist() for own in BUFFERS]
+
+
+@given(st.integers(0, 230), st.integers(0, 300), st.binary(max_size=4))
+def test_a_file_with_any_bytes_changed_cut_or_added_is_refused(written, place, cut, added):
+    whole = written.read_bytes()
+    changed = whole[:place] + added + whole[place + cut :]
+    assume(changed != whole)
+    (path := written.with_name("changed")).write_bytes(changed)
+    with pytest.raises(ValueError, match=r"damaged|validation error"):
+        read(path)

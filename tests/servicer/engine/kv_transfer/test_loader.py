@@ -1,0 +1,157 @@
+"""One real engine takes states from another."""
+
+import asyncio
+import dataclasses
+
+import pytest
+
+from servicer.engine.kv_transfer import loader, store
+from servicer.protocol.errors import ReleasedError
+from servicer.protocol.kv_transfer import Donor
+from servicer.protocol.sampling import Sampling
+from tests.support.engines import (
+    KINDS,
+    Output,
+    collect,
+    random_prompt,
+    reference,
+    running_engine,
+    token_request,
+)
+
+PROMPT = random_prompt(300, seed=1)
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(store, "MAX_PIECE_TOKENS", 64)
+
+
+class Link:
+    """It calls `on_third` before it gives the third piece."""
+
+    def __init__(self, engine, on_third):
+        self.reach, self._read, self._on_third = engine.stock.reach, engine.stock.read, on_third
+        self.reads = 0
+
+    async def read(self, opening, place):
+        self.reads += 1
+        if self.reads == 3:
+            await self._on_third()
+        return await self._read(opening, place)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_a_stream_that_is_handed_over_goes_on_without_computing_anything_twice(
+    tiny_model, kind, monkeypatch
+):
+    request = token_request(PROMPT, 10_000, Sampling(seed=3))
+    async with (
+        running_engine(tiny_model(kind)) as first,
+        running_engine(tiny_model(kind)) as second,
+    ):
+        before = Output()
+        with pytest.raises(ReleasedError):
+            await collect(first, request, into=before, must_leave=lambda: bool(before.tokens))
+        request = dataclasses.replace(request, max_tokens=len(before.tokens) + 8)
+        with monkeypatch.context() as patch:
+            patch.setattr("servicer.engine.model_runner.runner.Executor._prefill", None)
+            moved = dataclasses.replace(request, resumed=tuple(before.tokens))
+            after = await collect(second, moved, donor=Donor("first", first.stock))
+        # A next turn that writes the reply in another way hits too.
+        assert (await collect(second, token_request((*PROMPT[:-1], 1, 2)))).cached_tokens == 299
+        await first.flush_cache()
+        assert before.tokens + after.tokens == (await collect(first, request)).tokens
+
+
+async def test_an_opening_is_taken_from_a_row_that_still_runs(tiny_model):
+    async with running_engine(tiny_model()) as first, running_engine(tiny_model()) as second:
+        stream = first.generate(token_request(PROMPT, 10_000, Sampling()))
+        while not (await anext(stream)).tokens:
+            pass
+        prompt = (*PROMPT[:250], 5, 6)
+        output = await collect(second, token_request(prompt), donor=Donor("first", first.stock))
+        await stream.aclose()
+    assert (output.cached_tokens, output.tokens) == (250, reference(tiny_model(), prompt, 12)[0])
+
+
+@pytest.mark.parametrize(("kind", "kept"), [("plain", 128), ("recurrent", 0)])
+async def test_a_fetch_that_fails_stalls_or_finds_nothing_falls_back_to_prefill(
+    tiny_model, kind, kept, monkeypatch
+):
+    monkeypatch.setattr(loader, "ANSWER_S", 1.5)
+
+    async def fail():
+        raise ConnectionError
+
+    async def stall():
+        await asyncio.Event().wait()
+
+    expected = reference(tiny_model(kind), PROMPT, 12)[0]
+    async with (
+        running_engine(tiny_model(kind)) as first,
+        running_engine(tiny_model(kind)) as second,
+    ):
+        await collect(first, token_request(PROMPT))
+        for fault in (fail, stall, first.flush_cache):
+            await second.flush_cache()
+            donor = Donor(fault.__name__, Link(first, fault))
+            output = await collect(second, token_request(PROMPT), donor=donor)
+            assert (output.cached_tokens, output.tokens) == (kept, expected)
+
+
+@pytest.mark.parametrize(("computing_s", "reads"), [(1e6, [5, 10]), (1e-9, [1, 1])])
+async def test_a_link_is_used_only_while_it_is_measured_to_be_faster(
+    tiny_model, computing_s, reads, monkeypatch
+):
+    monkeypatch.setattr(loader, "MEASURED_BYTES", 0)
+    monkeypatch.setattr(loader, "prefill_seconds", lambda *arguments: computing_s)
+    async with running_engine(tiny_model()) as first, running_engine(tiny_model()) as second:
+        expected = await collect(first, token_request(PROMPT))
+        link = Link(first, lambda: asyncio.sleep(0))
+        for count in reads:
+            await second.flush_cache()
+            output = await collect(second, token_request(PROMPT), donor=Donor("first", link))
+            assert (output.tokens, link.reads) == (expected.tokens, count)
+
+
+async def test_a_large_checkpoint_is_fetched_to_the_end_since_the_spans_are_no_use_without(
+    tiny_model, monkeypatch
+):
+    folder = tiny_model("recurrent")
+    async with running_engine(folder) as first, running_engine(folder) as second:
+        await collect(first, token_request(PROMPT))
+        # The link is only just faster than computing.
+        rate = 1.1 * second.stock.traits.cost.state_bytes(0, 299) / 299
+        monkeypatch.setattr(loader, "prefill_seconds", lambda speed, start, end: end - start)
+        monkeypatch.setattr(loader.LinkSpeeds, "bytes_per_s", lambda speeds, name: rate)
+        output = await collect(second, token_request(PROMPT), donor=Donor("first", first.stock))
+    assert output.cached_tokens == 299
+
+
+@pytest.mark.parametrize(("kind", "on_disk"), [("plain", 192), ("recurrent", 200)])
+async def test_only_what_the_disk_lacks_is_fetched(
+    tiny_model, kind, on_disk, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    folder = tiny_model(kind)
+    async with running_engine(folder) as first:
+        expected = await collect(first, token_request(PROMPT))
+        for prompt, donor in ((PROMPT[:201], None), (PROMPT, Donor("first", first.stock))):
+            async with running_engine(folder, disk_cache_size="1GB") as second:
+                output = await collect(second, token_request(prompt), donor=donor)
+    load = second.status().load
+    assert (load.tokens_from_disk, load.tokens_from_workers) == (on_disk, 299 - on_disk)
+    assert output.tokens == expected.tokens
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_a_worker_lends_a_state_only_for_the_same_cache_salt(tiny_model, kind):
+    async with (
+        running_engine(tiny_model(kind)) as first,
+        running_engine(tiny_model(kind)) as second,
+    ):
+        await collect(first, token_request(PROMPT, cache_salt="ann"))
+        requests = [token_request(PROMPT, cache_salt=salt) for salt in ("", "bob", "ann")]
+        outputs = [await collect(second, r, donor=Donor("first", first.stock)) for r in requests]
+    assert [output.cached_tokens for output in outputs] == [0, 0, 299]

@@ -1,0 +1,375 @@
+"""The monitoring routes, and the status page in a real browser."""
+
+import asyncio
+import dataclasses
+import re
+import shutil
+from pathlib import Path
+
+import httpx
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from prometheus_client.parser import text_string_to_metric_families
+
+from servicer.engine.model_runner.row import Row
+from servicer.metrics import records
+from servicer.models.image_files import decoded
+from servicer.protocol.backend import Update
+from servicer.protocol.errors import UnavailableError
+from servicer.protocol.status import Health, Machine
+from tests.support.encoders import write_encoder
+from tests.support.http_server import serving
+from tests.support.scripted import ScriptedBackend
+from tests.support.tiny_models import EOS
+from tests.support.vision_models import data_url, picture, write_vision_model
+from tests.support.waiting import wait_until
+from tests.support.watched_fleet import KEY, SHARDS, WORKER, watched_fleet
+
+BROWSERS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
+CHROME_ON_MACOS = "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome"
+QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+    "--no-first-run",
+]
+MARKUP = "<img src=x onerror=alert(1)><b>bold</b> &amp; </script>"
+QUICK_TIMERS = "{ const later = setTimeout; setTimeout = (f, ms) => later(f, Math.min(ms, 100)) }"
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def shared_fleet(tiny_model):
+    with watched_fleet(tiny_model()) as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def fleet(shared_fleet):
+    shared_fleet.reset()
+    return shared_fleet
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        places = [
+            *map(shutil.which, BROWSERS),
+            playwright.chromium.executable_path,
+            CHROME_ON_MACOS,
+        ]
+        found = next((place for place in places if place and Path(place).exists()), None)
+        if found is None:
+            pytest.skip("needs Chromium or Chrome: run `playwright install chromium`")
+        yield playwright.chromium.launch(executable_path=found, args=QUIET)
+
+
+@pytest.fixture
+def page(browser, fleet):
+    """A tab that fails the test on a script error, a broken policy or a call to another host."""
+    faults = []
+    page = browser.new_page()
+    page.add_init_script(QUICK_TIMERS)
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
+    page.on(
+        "request", lambda call: call.url.startswith("http://127.0.0.1:") or faults.append(call.url)
+    )
+    yield page
+    page.close()
+    assert faults == []
+
+
+def say(page, text):
+    expect(page.locator("#send")).to_have_text("Send")
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def test_only_the_empty_page_is_open_to_a_caller_without_a_key(fleet, monkeypatch):
+    fleet.distrust_loopback(monkeypatch)
+    with httpx.Client(base_url=fleet.url, trust_env=False) as client:
+        shell = client.get("/")
+        assert shell.status_code == 200
+        assert "studio" not in shell.text
+        assert "default-src 'none'" in shell.headers["content-security-policy"]
+        assert "unsafe" not in shell.headers["content-security-policy"]
+        for path, status in {
+            "/status": 200,
+            "/metrics": 200,
+            "/v1/requests/a/b/stats": 404,
+        }.items():
+            assert client.get(path).status_code == 401
+            response = client.get(path, headers={"x-api-key": KEY})
+            assert response.status_code == status
+            assert KEY not in response.text
+
+
+def test_metrics_are_served_as_prometheus_text(fleet):
+    response = httpx.get(f"{fleet.url}/metrics", trust_env=False)
+    assert response.headers["content-type"].startswith("text/plain; version=0.0.4")
+    families = {family.name: family for family in text_string_to_metric_families(response.text)}
+    (sample,) = families["mlx_fleet_waiting_sequences"].samples
+    assert (sample.labels, sample.value) == ({"model": "tiny", "node": "studio"}, 2)
+
+
+def test_the_page_and_the_metrics_show_which_mac_has_which_layers(fleet, page):
+    fleet.show(shards=SHARDS)
+    page.goto(fleet.url)
+    studio, mini = (page.locator(f'.machine[data-key="{name}"]') for name in ("studio", "mini"))
+    expect(studio).to_contain_text("Layers 0–19, with mini")
+    expect(mini).to_contain_text("Layers 20–24, with studio")
+    expect(page.get_by_text("KV cache")).to_have_count(1)
+    text = httpx.get(f"{fleet.url}/metrics", trust_env=False).text
+    for name, value in {"first_layer": 20, "last_layer": 24, "peak_bytes": 4}.items():
+        assert f'shard_{name}{{group="studio",model="tiny",node="mini"}} {value}.0' in text
+
+
+PASTE = """async (box, url) => {
+  const bytes = Uint8Array.from(atob(url.split(",")[1]), (letter) => letter.charCodeAt(0));
+  const clipboardData = new DataTransfer();
+  clipboardData.items.add(new File([bytes], "shot.png", { type: "image/png" }));
+  box.dispatchEvent(new ClipboardEvent("paste", { clipboardData }));
+}"""
+
+
+def test_the_page_says_what_each_model_can_do_and_sends_pasted_images(page, tmp_path, tiny_model):
+    folders = {
+        "vectors": write_encoder(tmp_path / "a"),
+        "blind": tiny_model(),
+        "eyes": write_vision_model(tmp_path / "b", "qwen3_vl"),
+    }
+    models = [{"model": str(folder), "name": name} for name, folder in folders.items()]
+    with serving({"models": models}, backend := ScriptedBackend()) as api:
+        page.goto(api.server.url)
+        abilities = [
+            re.compile(text)
+            for text in ("vectors: embeddings$", "blind: chat(?!.*images)", "eyes: chat · images")
+        ]
+        expect(page.locator("#formats li")).to_have_text(abilities)
+        expect(page.locator("#model option")).to_have_text(["blind", "eyes"])
+        for count in (1, 2):
+            page.get_by_label("Message").evaluate(PASTE, data_url(picture(count)))
+            expect(page.locator("#pasted img")).to_have_count(count)
+        page.locator("#pasted button").first.click()
+        say(page, "What is this?")
+        expect(page.locator(".footnote")).to_contain_text("Not sent: The image at")
+        page.locator("#model").select_option("eyes")
+        backend.script = [[300], [EOS]]
+        page.locator("#send").click()
+        expect(page.locator(".user img")).to_have_count(1)
+        expect(page.locator(".footnote").last).to_contain_text("2 tokens")
+        (image,) = backend.requests[-1].images
+        assert decoded(image.data) == picture(2)
+        expect(page.locator("#pasted img")).to_have_count(0)
+
+
+def test_a_chat_shows_markup_as_text_and_remembers_its_turns(fleet, page):
+    fleet.reply(MARKUP)
+    page.goto(fleet.url)
+    say(page, "<i>first</i>")
+    expect(page.locator(".answer")).to_have_text(MARKUP)
+    expect(page.locator(".user")).to_have_text("<i>first</i>")
+    expect(page.locator("#conversation").locator("img, b, i")).to_have_count(0)
+    expect(page.locator("#requests tbody").first).to_contain_text("finished")
+
+    fleet.reply("Half a rep", then=UnavailableError("No worker is left."))
+    say(page, "second")
+    expect(page.locator(".footnote").last).to_have_text("Cut off: No worker is left.")
+    assert f"<i>first</i>\nassistant\n{MARKUP}\nuser\nsecond" in fleet.last_prompt()
+
+    fleet.reply("Endless", then=asyncio.Event())
+    page.get_by_role("button", name="Clear").click()
+    say(page, "third")
+    expect(page.locator(".answer")).to_have_text("Endless")
+    assert "first" not in fleet.last_prompt()
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator(".footnote")).to_have_text("Stopped")
+    wait_until(lambda: fleet.backend.generating == 0)
+
+
+def test_the_page_follows_a_worker_through_its_states_and_fits_a_phone(fleet, page):
+    fleet.show(state="downloading", progress=0.4)
+    fleet.backend.model_health = Health(False, "no worker is ready")
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.goto(fleet.url)
+    machine = page.locator(".machine").first
+    expect(machine.locator(".state")).to_have_text("downloading")
+    expect(machine).to_contain_text("Download40%")
+    expect(machine).to_contain_text("Test Chip · 64 GiB")
+    expect(page.locator("#health")).to_have_text("not serving")
+    expect(page.locator("#notice")).to_have_text("tiny: no worker is ready")
+
+    long = MARKUP + "x" * 200
+    fleet.backend.model_health = Health(True)
+    fleet.show(state="suspect", detail=long, events=[long], idle=[Machine(long, long, 1)])
+    expect(machine.locator(".state")).to_have_text("suspect")
+    expect(machine.locator("dd")).to_have_text(["3", "2", "47", "–"])
+    expect(machine).to_contain_text("1 GiB of 4 GiB")
+    expect(page.locator("#health")).to_have_text("serving")
+    expect(page.locator("#trouble")).to_have_text("studio in trouble")
+    expect(page.locator("#events time")).to_contain_text(re.compile("Jan|Dec"))
+    for place in (".detail", "#events span", ".machine:last-child h2"):
+        expect(page.locator(place)).to_have_text(long)
+    assert page.locator("html").evaluate("root => root.scrollWidth") == 360
+
+    fleet.show(model="org/" + "A-Very-Long-Name-" * 4 + "Instruct-4bit")
+    end = machine.locator(".model > :last-child")
+    expect(end).to_have_text("truct-4bit")
+    expect(end).to_be_in_viewport(ratio=1)
+
+    page.evaluate("Object.defineProperty(document, 'hidden', { value: true })")
+    page.context.set_offline(True)
+    expect(page).to_have_title("mlx-fleet: unreachable")
+    expect(page.locator("#health")).to_have_text("unreachable")
+    page.context.set_offline(False)
+    expect(page.locator("#health")).to_have_text("serving")
+
+
+def test_the_page_asks_for_a_key_and_uses_it(fleet, page, monkeypatch):
+    fleet.distrust_loopback(monkeypatch)
+    fleet.reply("Welcome")
+    page.goto(fleet.url)
+    expect(page.locator("#sign-in")).to_be_visible()
+    expect(page.locator("#sign-in-reason")).to_be_hidden()
+    page.get_by_label("API key").fill("a-wrong-key")
+    page.keyboard.press("Enter")
+    expect(page.locator("#sign-in")).to_contain_text("That key is not valid.")
+    expect(page.locator(".machine")).to_have_count(0)
+    page.get_by_label("API key").fill(KEY)
+    page.keyboard.press("Enter")
+    expect(page.locator(".machine h2")).to_have_text("studio")
+    say(page, "hello")
+    expect(page.locator(".answer")).to_have_text("Welcome")
+    page.get_by_role("button", name="Sign out").click()
+    expect(page.locator("#sign-in")).to_be_visible()
+    page.reload()
+    expect(page.locator("#health")).to_have_text("signed out")
+
+
+@pytest.mark.parametrize("how", ["signs out", "is revoked"])
+def test_the_next_key_in_a_tab_finds_no_chat_and_no_draft(fleet, page, monkeypatch, how):
+    def sign_in():
+        page.get_by_label("API key").fill(KEY)
+        page.keyboard.press("Enter")
+        expect(page.locator("#message")).to_be_visible()
+
+    fleet.distrust_loopback(monkeypatch)
+    fleet.reply("Noted")
+    page.goto(fleet.url)
+    sign_in()
+    say(page, "my secret")
+    expect(page.locator(".answer")).to_have_text("Noted")
+    page.locator("#message").fill("my draft")
+    if how == "signs out":
+        page.get_by_role("button", name="Sign out").click()
+    else:
+        page.evaluate("sessionStorage.setItem('mlx-fleet-key', 'revoked')")
+    sign_in()
+    assert page.locator("#message").input_value() == ""
+    assert page.locator(".message").count() == 0
+    say(page, "hello")
+    expect(page.locator(".answer")).to_have_text("Noted")
+    assert "hello" in fleet.last_prompt()
+    assert "secret" not in fleet.last_prompt()
+
+
+def test_on_a_phone_a_request_that_the_real_engine_fails_is_found_with_its_cause(
+    page, tiny_model, monkeypatch
+):
+    def ask():
+        return api.http.post("/v1/completions", json={"prompt": "swordfish", "max_tokens": 1})
+
+    with serving({"models": [str(tiny_model())]}) as api:
+        with monkeypatch.context() as faulty:
+            faulty.setattr(Row, "_process", lambda row, logits: {}["swordfish"])
+            assert ask().status_code == 500
+        assert all(ask().is_success for _ in range(21))
+        page.set_viewport_size({"width": 360, "height": 700})
+        page.goto(api.server.url)
+        expect(page.locator("#requests tbody")).to_have_count(20)
+        expect(page.locator("#requests .cause")).to_have_count(0)
+        page.get_by_label("Requests to show").select_option("failed")
+        cause = page.locator("#requests .cause")
+        expect(cause).to_contain_text("The model failed on this request with KeyError")
+        cause.click()
+        expect(page.locator("#record")).to_contain_text("errorInternalError")
+        assert "swordfish" not in page.content()
+        assert page.locator("html").evaluate("root => root.scrollWidth") == 360
+        page.keyboard.press("Escape")
+
+        page.get_by_label("Requests to show").select_option("slow")
+        expect(page.locator("#no-requests")).to_have_text("No request was slow.")
+        monkeypatch.setattr(records, "SLOW_FIRST_TOKEN_S", 0)
+        ask()
+        expect(page.locator("#requests tbody")).to_have_count(1)
+
+
+def test_a_selection_survives_new_requests_and_events(fleet, page):
+    def ask(name):
+        headers, body = {"x-request-id": name}, {"prompt": "a"}
+        httpx.post(f"{fleet.url}/v1/completions", json=body, headers=headers, trust_env=False)
+        expect(page.locator("code.id").first).to_have_text(name)
+
+    fleet.reply("a")
+    page.goto(fleet.url)
+    ask("chosen")
+    page.locator("code.id").first.select_text()
+    ask("newer")
+    assert page.evaluate("getSelection().toString()") == "chosen"
+    page.locator(".machine h2").select_text()
+    fleet.show(load=dataclasses.replace(WORKER.load, running=9))
+    expect(page.locator(".machine dd").first).to_have_text("9")
+    assert page.evaluate("getSelection().toString()") == "studio"
+
+
+def test_a_chat_renders_markdown_and_loads_and_runs_nothing(fleet, page):
+    fleet.reply(
+        "# Title\n**bold** *soft* snake_case_name `<b>` 2 * 3 * 4\n\n1. one\n   - inner\n2. two\n\n"
+        "| a | b |\n|---|---|\n| 1 | 2 |\n\n[bad](javascript:alert(1)) ![pic](http://a.invalid/x)\n"
+        "```html\n<script>\n  **raw**"
+    )
+    page.goto(fleet.url)
+    say(page, "hello")
+    answer = page.locator(".answer")
+    expect(answer.locator("pre")).to_have_text("<script>\n  **raw**")
+    for tag, texts in {
+        "h3": ["Title"],
+        "strong": ["bold"],
+        "em": ["soft"],
+        "code": ["<b>"],
+        "ol ul li": ["inner"],
+        "td": ["1", "2"],
+        "a": ["pic"],
+        "img, script, b": [],
+    }.items():
+        assert answer.locator(tag).all_text_contents() == texts
+    expect(answer.locator("ol > li")).to_have_count(2)
+
+
+def test_a_chat_loses_no_text_and_marks_an_answer_that_was_cut_off(fleet, page):
+    box, send = page.get_by_label("Message"), page.locator("#send")
+    fleet.backend.script = [Update(), asyncio.Event()]
+    page.goto(fleet.url)
+    box.fill("one line")
+    height = box.bounding_box()["height"]
+    box.fill("kept\nquestion\nof\nlines")
+    assert box.bounding_box()["height"] > 2 * height
+    send.dblclick()
+    wait_until(lambda: fleet.backend.generating == 1)
+    expect(send).to_have_text("Stop")
+    send.click()
+    expect(page.locator(".footnote")).to_have_text("Stopped")
+
+    fleet.backend.script = [UnavailableError("No worker is left.")]
+    say(page, "unsent")
+    expect(page.locator(".footnote").last).to_have_text("Not sent: No worker is left.")
+    expect(box).to_have_value("unsent")
+
+    fleet.reply("Half", then=Update(finish="length"))
+    page.keyboard.press("Enter")
+    expect(page.locator(".footnote").last).to_contain_text("Cut off at the length limit")
+    assert "kept\nquestion" in fleet.last_prompt()
+    assert fleet.last_prompt().count("unsent") == 1
