@@ -20,8 +20,8 @@ from ray import serve
 from deployments.replica_settings import REPLICA_ENVIRONMENT, UNLIMITED
 from deployments.worker.replica import Poll, Worker
 from servicer.config import ModelConfig
-from servicer.protocol.backend import TokenRequest
-from servicer.protocol.sampling import Sampling
+from servicer.protocol.backend import GenerateRequest
+from servicer.protocol.sampling import SamplingParams
 from tests.support.fleet import Fleet, frozen, running_fleet, send_signal
 from tests.support.streams import every_kind_of_stream
 from tests.support.tiny_models import write_tiny_model
@@ -127,7 +127,7 @@ def through_serves_own_router(folder: str) -> Ask:
     wait_until(lambda: states() == {"serving"})
 
     def ask(prompt: list[int]) -> tuple[list[int], int]:
-        request = TokenRequest("id", folder, tuple(prompt), REPLY_TOKENS, Sampling())
+        request = GenerateRequest("id", folder, tuple(prompt), REPLY_TOKENS, SamplingParams())
         updates = list(handle.options(stream=True).generate.remote(request, "benchmark"))
         cached = next(update.admission.cached_tokens for update in updates if update.admission)
         return [token for update in updates for token in update.tokens], cached

@@ -7,10 +7,10 @@ from typing import Any
 from deployments.application import build_application
 from deployments.worker.replica import Worker
 from servicer.config import ModelConfig, parse_config
-from servicer.engine.output_collector import Mailbox
-from servicer.protocol.backend import TokenRequest, Update
+from servicer.engine.output_collector import OutputCollector
+from servicer.protocol.backend import EngineOutput, GenerateRequest
 from servicer.protocol.prefix_keys import CachedPrefixes
-from servicer.protocol.status import FleetStatus, Health, Load, Machine, WorkerStatus
+from servicer.protocol.status import EngineLoad, FleetStatus, Health, Machine, WorkerStatus
 
 # A request's top_k is its speed in tokens a second, which lets one deployment serve every run.
 DEFAULT_RATE = 100
@@ -19,18 +19,20 @@ DEFAULT_RATE = 100
 class FakeEngine:
     """Also a Backend, for the same measurement without Ray."""
 
-    fault, held, least, stock = None, (), (), None
+    fault, held, least, kv_store = None, (), (), None
     cached = CachedPrefixes()
 
     def __init__(self, config: ModelConfig) -> None:
-        load = Load(prefill_tokens_per_s=1e6, decode_tokens_per_s=100, kv_capacity_tokens=1 << 40)
+        load = EngineLoad(
+            prefill_tokens_per_s=1e6, decode_tokens_per_s=100, kv_capacity_tokens=1 << 40
+        )
         self._status = WorkerStatus(
             "fake", config.name, Machine("fake", "", 0), "serving", load=load
         )
-        self._rows: dict[int, dict[Mailbox, int]] = {}
+        self._rows: dict[int, dict[OutputCollector, int]] = {}
         self._steppers: list[asyncio.Task[None]] = []
 
-    def grant(self, *sizes: int) -> None:
+    def set_memory_limits(self, *sizes: int) -> None:
         pass
 
     async def start(self, obtain: object) -> None:
@@ -43,21 +45,21 @@ class FakeEngine:
         return self._status
 
     async def generate(
-        self, request: TokenRequest, *others: object
-    ) -> AsyncGenerator[Update, None]:
+        self, request: GenerateRequest, *others: object
+    ) -> AsyncGenerator[EngineOutput, None]:
         rate = request.sampling.top_k or DEFAULT_RATE
         if rate not in self._rows:
             self._rows[rate] = {}
             self._steppers.append(asyncio.create_task(self._step(rate)))
-        mailbox = Mailbox()
-        mailbox.put(Update((300,), finish="length" if request.max_tokens == 1 else None))
-        self._rows[rate][mailbox] = request.max_tokens - 1
+        collector = OutputCollector()
+        collector.put(EngineOutput((300,), finish="length" if request.max_tokens == 1 else None))
+        self._rows[rate][collector] = request.max_tokens - 1
         try:
-            while not (update := await mailbox.take()).finish:
+            while not (update := await collector.take()).finish:
                 yield update
             yield update
         finally:
-            del self._rows[rate][mailbox]
+            del self._rows[rate][collector]
 
     async def _step(self, rate: int) -> None:
         loop, rows = asyncio.get_running_loop(), self._rows[rate]
@@ -65,10 +67,12 @@ class FakeEngine:
         while True:
             due += 1 / rate
             await asyncio.sleep(due - loop.time())
-            for mailbox, left in rows.items():
+            for collector, left in rows.items():
                 if left:
-                    rows[mailbox] = left - 1
-                    mailbox.put(Update((300 + left % 50,), finish="length" if left == 1 else None))
+                    rows[collector] = left - 1
+                    collector.put(
+                        EngineOutput((300 + left % 50,), finish="length" if left == 1 else None)
+                    )
 
 
 class FakeBackend(FakeEngine):

@@ -31,7 +31,7 @@ from PIL import Image
 from servicer.config import CPU_MODEL, ModelConfig, parse_config
 from servicer.models.source import fetch
 from servicer.protocol import limits
-from servicer.protocol.backend import TokenRequest, Update
+from servicer.protocol.backend import EngineOutput, GenerateRequest
 from servicer.serving.service import Service
 from servicer.standalone import listening
 from tests.support.downloads import EMBEDDER, RERANKER, VISION_MODEL, download
@@ -52,18 +52,18 @@ Json = dict[str, Any]
 
 
 class IdleBackend(ScriptedBackend):
-    async def generate(self, request: TokenRequest) -> AsyncGenerator[Update, None]:
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[EngineOutput, None]:
         if inputs := request.inputs:
             vectors = np.random.default_rng(0).random((len(inputs.lengths), VECTOR_WIDTH), "f")
-            yield Update(vectors=vectors, finish="stop")
+            yield EngineOutput(vectors=vectors, finish="stop")
             return
         while request.sampling.seed == TICKING_SEED:
-            yield Update((1000,))
+            yield EngineOutput((1000,))
             await asyncio.sleep(TICK_S)
         for start in range(0, request.max_tokens, 5):
-            yield Update(tuple(1000 + (start + i) % 1000 for i in range(5)))
+            yield EngineOutput(tuple(1000 + (start + i) % 1000 for i in range(5)))
             await asyncio.sleep(0)
-        yield Update(finish="length")
+        yield EngineOutput(finish="length")
 
 
 def prose(characters: int) -> str:
@@ -156,7 +156,7 @@ def serve(models: list[Json], report: Connection) -> None:
     async def run() -> None:
         service = Service(parse_config({"models": models}), IdleBackend())
         for model in models:
-            await service.catalog.get(model["name"])
+            await service.registry.get(model["name"])
         async with listening(service, host="127.0.0.1", http_port=0, grpc_port=0) as addresses:
             report.send(addresses.url)
             await asyncio.to_thread(report.recv)

@@ -18,8 +18,8 @@ from benchmarks.peers.rounds import rotated
 from deployments.application import build_application
 from deployments.ledger import Share
 from deployments.nodes import head_node_id, live_nodes
-from deployments.worker.pipeline_group import ShardGroup
-from deployments.worker.pipeline_rank import THREADS, Shard
+from deployments.worker.pipeline_group import PipelineGroup
+from deployments.worker.pipeline_rank import THREADS, PipelineRank
 from deployments.worker.replica import Worker
 from servicer.config import CPU_MODEL, ModelConfig, parse_config
 from servicer.models.source import fetch
@@ -34,7 +34,7 @@ PROMPT_TOKENS, DECODED_TOKENS = 2000, 64
 MESSAGE_BYTES = {16 << 10: 200, 8 << 20: 10}
 
 
-class DistantShard(Shard):
+class DistantShard(PipelineRank):
     """Each message is late, in both directions. The threads that wait do not compute."""
 
     def deliver(self, number: int, message: object) -> None:
@@ -49,8 +49,10 @@ class DistantShard(Shard):
 
 
 class DelayingWorker(Worker):
-    def _make_group(self, config: ModelConfig, shares: Sequence[Share]) -> ShardGroup:
-        return ShardGroup(config, shares, DistantShard if config.name == "delayed" else Shard)
+    def _make_group(self, config: ModelConfig, shares: Sequence[Share]) -> PipelineGroup:
+        return PipelineGroup(
+            config, shares, DistantShard if config.name == "delayed" else PipelineRank
+        )
 
 
 def build_app(args: Mapping[str, Any]) -> Any:
@@ -85,7 +87,7 @@ def compare(fleet: Fleet, measure: Callable[[Fleet, str, int], float], rounds: i
         print(f"{measure.__name__}, {model}: {spread}, speed {whole / median:.2f}", flush=True)
 
 
-class Echo(Shard):
+class Echo(PipelineRank):
     """A last shard that computes nothing."""
 
     def over_ray(self, count: int) -> None:

@@ -11,19 +11,19 @@ import ray
 from deployments.nodes import run_on
 from deployments.worker.model_distribution import obtain_model
 from servicer.config import ModelConfig
-from servicer.models.stored import Stored, remove, stored_models
+from servicer.models.stored import StoredModel, remove, stored_models
 from servicer.protocol.errors import UnavailableError
 
 ANSWER_TIMEOUT_S = 60
 
 
-def list_on(node: str, configs: Sequence[ModelConfig]) -> list[Stored]:
+def list_on(node: str, configs: Sequence[ModelConfig]) -> list[StoredModel]:
     with _in_plain_words():
         listing = run_on(node, ray.remote(stored_models), configs)
         return list(ray.get(listing, timeout=ANSWER_TIMEOUT_S))
 
 
-def delete_on(node: str, stored: Stored) -> None:
+def delete_on(node: str, stored: StoredModel) -> None:
     with _in_plain_words():
         ray.get(run_on(node, ray.remote(remove), stored), timeout=ANSWER_TIMEOUT_S)
 

@@ -16,7 +16,7 @@ class Share(BaseModel):
     """What a worker has on one node. `placement` explains the three sizes."""
 
     node: str
-    reserved: int
+    memory_request: int
     grant: int
     held: int
     # The start and the end of its layers, if the model is split.
@@ -64,6 +64,8 @@ class Ledger(BaseModel):
         running = [a.config for a in self.assignments.values() if a.has_served and not a.leaving]
         models = []
         for model in config.models:
-            own = {other.weights: other for other in running if other.name == model.name}
-            models.append(model if model.weights in own else next(iter(own.values()), model))
+            own = {other.cache_namespace: other for other in running if other.name == model.name}
+            models.append(
+                model if model.cache_namespace in own else next(iter(own.values()), model)
+            )
         return config.model_copy(update={"models": models})

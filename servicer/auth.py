@@ -28,7 +28,7 @@ class Identity:
         return digest(f"cache salt {self.cache_scope} {requested}")
 
     @property
-    def queue(self) -> str:
+    def tenant(self) -> str:
         """Keys of one name share a place in line."""
         return f"#{self.name}" if self.name else self.id
 

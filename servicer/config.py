@@ -124,8 +124,8 @@ class ModelConfig(Section):
     scale_down_delay_s: float = Field(600, ge=0)
 
     @property
-    def weights(self) -> str:
-        """All that shapes the model's state, apart from the tokens."""
+    def cache_namespace(self) -> str:
+        """The settings that shape the KV cache. Prefix keys, on disk too, are salted with this."""
         bits = f" kv{self.kv_cache_bits}" if self.kv_cache_bits else ""
         pooling = f" {self.pooling}" if self.pooling else ""
         return f"{self.model} {self.revision} {self.dtype}{bits}{pooling}"

@@ -143,8 +143,8 @@ async def _run(service: Service, backend: LocalBackend, addresses: Addresses) ->
     finally:
         starting.cancel()
     starting.result()
-    for name in service.catalog.names:
-        await service.catalog.get(name)
-    names = ", ".join(service.catalog.names)
+    for name in service.registry.names:
+        await service.registry.get(name)
+    names = ", ".join(service.registry.names)
     logger.info("%s is ready. HTTP: %s  gRPC: %s", names, addresses.url, addresses.grpc_address)
     await backend.until_an_engine_dies()

@@ -90,7 +90,7 @@ def plan_upsets(fleet: Fleet, keys: upsets.KeyChanges) -> dict[str, Callable[[],
 
     def kill_shard() -> None:
         end = next(ends)
-        upsets.kill_process(fleet, members()[end], "Shard" if end else "worker-split")
+        upsets.kill_process(fleet, members()[end], "PipelineRank" if end else "worker-split")
 
     def kill_embedder() -> None:
         upsets.kill_process(fleet, max(fleet.serving("embedder")), "worker-embedder")

@@ -8,7 +8,7 @@ from servicer.config import ModelConfig
 IDLE_AFTER_S = 2.0
 
 
-class Demand:
+class Autoscaler:
     """Is told of each sequence that opens or closes, and is asked several times a second."""
 
     def __init__(self) -> None:

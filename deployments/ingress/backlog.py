@@ -9,7 +9,7 @@ from dataclasses import replace
 from deployments.ingress.claim import Claim
 from deployments.ingress.link import Link
 from deployments.router import policy
-from servicer.protocol.backend import TokenRequest
+from servicer.protocol.backend import GenerateRequest
 from servicer.protocol.fairness import fair_order
 
 ROOM_FOR_OUTPUT = 4096
@@ -19,11 +19,11 @@ WORTH_FETCHING_TOKENS = 256
 
 class Backlog:
     def __init__(
-        self, able: Callable[[TokenRequest], list[Link]], donors: Callable[[], list[Link]]
+        self, able: Callable[[GenerateRequest], list[Link]], kv_peers: Callable[[], list[Link]]
     ) -> None:
         """`able` lists the serving workers that are large enough for a sequence."""
         self.waiting: list[Claim] = []
-        self._able, self._donors = able, donors
+        self._able, self._kv_peers = able, kv_peers
         self._placed: dict[Claim, Link] = {}
         self._turns: dict[Claim, asyncio.Future[Link]] = {}
 
@@ -86,23 +86,23 @@ class Backlog:
         if claim.prompt not in link.prompts:
             claim.prompt.carrier = claim
         link.expect(claim)
-        self._find_donor(claim, link)
+        self._find_kv_peer(claim, link)
         self.waiting.remove(claim)
         self._placed[claim] = link
         self._turns[claim].set_result(link)
 
-    def _find_donor(self, claim: Claim, link: Link) -> None:
+    def _find_kv_peer(self, claim: Claim, link: Link) -> None:
         """The worker itself decides whether fetching is quicker."""
-        others = [other for other in self._donors() if other is not link]
-        if claim.donor not in others:
+        others = [other for other in self._kv_peers() if other is not link]
+        if claim.kv_peer not in others:
             most = claim.unanswered - WORTH_FETCHING_TOKENS
             # New requests must not keep a worker that is about to go.
             staying = (other for other in others if most >= 0 and not other.is_retired)
             lacking = {other: other.uncached(claim) for other in staying}
             better = (other for other in lacking if lacking[other] <= most)
-            claim.donor = min(better, key=lacking.__getitem__, default=None)
-        if claim.donor:
-            claim.donor.lend()
+            claim.kv_peer = min(better, key=lacking.__getitem__, default=None)
+        if claim.kv_peer:
+            claim.kv_peer.lend()
 
 
 def _has_memory(link: Link, claim: Claim) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from servicer.protocol.backend import TokenRequest
+from servicer.protocol.backend import GenerateRequest
 
 if TYPE_CHECKING:
     from deployments.ingress.link import Link
@@ -21,12 +21,12 @@ class SharedPrompt:
 
 @dataclass(eq=False)
 class Claim:
-    request: TokenRequest
+    request: GenerateRequest
     prompt: SharedPrompt
     # When the sequence first came, so that a moved one keeps its place in line.
     arrived: float
     # A worker that has more of its opening than the one that it goes to.
-    donor: "Link | None" = None
+    kv_peer: "Link | None" = None
     length: int = field(init=False)
     awaits_memory: bool = False
     # The tokens that its worker is thought to have to compute before the first comes back.

@@ -17,7 +17,7 @@ from deployments.ingress.seat import Seat
 from deployments.ingress.wish import Wish
 from deployments.ledger import Ledger
 from servicer.config import ModelConfig
-from servicer.protocol.backend import TokenRequest, Update
+from servicer.protocol.backend import EngineOutput, GenerateRequest
 from servicer.protocol.errors import UnavailableError
 from servicer.protocol.status import FleetEvent, FleetStatus, Health
 
@@ -50,22 +50,22 @@ class ClusterBackend:
         return [seat for pool in self.pools for seat in pool.seats]
 
     def pool_for(self, config: ModelConfig) -> Pool:
-        if (key := (config.name, config.weights)) not in self._pools:
+        if (key := (config.name, config.cache_namespace)) not in self._pools:
             pool = Pool(config, self.poller, self.note)
             self._pools[key] = pool, Failover(pool, wait_s=lambda: self.wait_s)
         return self._pools[key][0]
 
     def forget(self, pool: Pool) -> None:
-        del self._pools[pool.config.name, pool.config.weights]
+        del self._pools[pool.config.name, pool.config.cache_namespace]
 
     def note(self, message: str) -> None:
         self._events.append(FleetEvent(time.time(), message))
         logger.info("%s", message)
 
-    async def generate(self, request: TokenRequest) -> AsyncGenerator[Update, None]:
-        if (request.model, request.weights) not in self._pools:
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[EngineOutput, None]:
+        if (request.model, request.revision_digest) not in self._pools:
             raise UnavailableError(f"The model {request.model} has just been changed or removed.")
-        pool, failover = self._pools[request.model, request.weights]
+        pool, failover = self._pools[request.model, request.revision_digest]
         with contextlib.ExitStack() as counted:
             if wish := self.wishes.get(request.model):
                 wish.demand.count(1, time.monotonic())

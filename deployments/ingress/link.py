@@ -17,11 +17,11 @@ from deployments.ingress.claim import Claim, SharedPrompt
 from deployments.ledger import Assignment
 from deployments.router.policy import Candidate, cached_tokens
 from deployments.worker.applications import address_of
-from deployments.worker.pipeline_group import Loss
-from deployments.worker.replica import Poll, Report
-from servicer.protocol.backend import Update
-from servicer.protocol.errors import FleetError, ReleasedError, UnavailableError
-from servicer.protocol.images import marked
+from deployments.worker.pipeline_group import RankFailure
+from deployments.worker.replica import Poll, WorkerReport
+from servicer.protocol.backend import EngineOutput
+from servicer.protocol.errors import FleetError, MigrationError, UnavailableError
+from servicer.protocol.images import with_image_hashes
 from servicer.protocol.prefix_keys import CachedPrefixes, prefix_keys
 from servicer.protocol.status import Machine, WorkerState, WorkerStatus
 
@@ -38,12 +38,14 @@ LONGEST_LENDING_S = 300.0
 
 
 class WorkerLostError(Exception):
-    def __init__(self, cause: str, *, blameless: bool = False, donor: "Link | None" = None) -> None:
+    def __init__(
+        self, cause: str, *, blameless: bool = False, kv_peer: "Link | None" = None
+    ) -> None:
         super().__init__(cause)
         # True when the request cannot have caused the loss.
         self.blameless = blameless
         # The worker, if it let go in good order and so has the stream's state.
-        self.donor = donor
+        self.kv_peer = kv_peer
 
 
 class Poller:
@@ -79,7 +81,7 @@ class Link:
         # Whether it failed to answer when it was last asked.
         self.is_suspect = False
         self.load_failure = ""
-        self.loss: Loss | None = None
+        self.loss: RankFailure | None = None
         self._on_progress = on_progress
         self._handle = handle
         self._generate = handle.options(stream=True, method_name="generate")
@@ -157,14 +159,16 @@ class Link:
         self._tokens_since_report += claim.unanswered
         self.claims.add(claim)
 
-    async def generate(self, claim: Claim) -> AsyncGenerator[Update, None]:
+    async def generate(self, claim: Claim) -> AsyncGenerator[EngineOutput, None]:
         """Raises WorkerLostError when the stream can go on elsewhere."""
         request = sent = claim.request
         if claim.prompt in self.prompts:
             sent = dataclasses.replace(request, prompt=(), grammar=None, images=())
         output = list(request.resumed)
-        donor = claim.donor and address_of(claim.donor._assignment, claim.donor.machine.name)
-        arguments = sent, self._poller.id, donor
+        kv_peer = claim.kv_peer and address_of(
+            claim.kv_peer._assignment, claim.kv_peer.machine.name
+        )
+        arguments = sent, self._poller.id, kv_peer
         response = ray_internals.call(self._generate, *arguments, replica=self.replica)
         try:
             while True:
@@ -180,8 +184,8 @@ class Link:
         finally:
             response.cancel()
             if output:
-                tokens = marked(request.prompt + tuple(output), request.images)
-                weights = self._assignment.config.weights
+                tokens = with_image_hashes(request.prompt + tuple(output), request.images)
+                weights = self._assignment.config.cache_namespace
                 keys = prefix_keys(tokens, weights, request.cache_salt, claim.prompt.keys)
                 self._ended.append((time.monotonic(), keys))
 
@@ -196,7 +200,7 @@ class Link:
         expected = [keys for _, keys in self._ended] + [other.prompt.keys for other in self.claims]
         return claim.length - cached_tokens(claim.prompt.keys, self._cached.keys, expected)
 
-    def _note_progress(self, claim: Claim, update: Update) -> None:
+    def _note_progress(self, claim: Claim, update: EngineOutput) -> None:
         claim.length += len(update.tokens)
         if update.tokens:
             claim.unanswered = 0
@@ -209,10 +213,10 @@ class Link:
         claim.awaits_memory = False
         self._on_progress()
 
-    async def _receive(self, response: Any) -> Update:
+    async def _receive(self, response: Any) -> EngineOutput:
         try:
             async with asyncio.timeout(LOST_AFTER_S):
-                item: Update | FleetError = await anext(response)
+                item: EngineOutput | FleetError = await anext(response)
         except (Exception, asyncio.CancelledError) as error:
             raise_if_cancelled(error)
             self._suspect()
@@ -221,9 +225,9 @@ class Link:
             raise WorkerLostError(cause, blameless=type(error) is ConnectionError) from error
         if isinstance(item, UnavailableError):
             self._suspect()
-            if isinstance(item, ReleasedError):
+            if isinstance(item, MigrationError):
                 self.lend()
-                raise WorkerLostError(item.message, blameless=True, donor=self)
+                raise WorkerLostError(item.message, blameless=True, kv_peer=self)
             raise WorkerLostError(item.message)
         if isinstance(item, FleetError):
             raise item
@@ -234,8 +238,8 @@ class Link:
             asked = time.monotonic()
             try:
                 prompts = {p.id for p in self.prompts} | {c.prompt.id for c in self.claims}
-                grants = tuple(share.grant for share in self._assignment.shares)
-                told = grants if self._poller.is_in_charge else None
+                memory_limits = tuple(share.grant for share in self._assignment.shares)
+                told = memory_limits if self._poller.is_in_charge else None
                 poll = Poll(self._poller.id, told, frozenset(prompts), self._cached.version)
                 self._take(await self._ask("report", poll, timeout_s=SUSPECT_AFTER_S), asked)
             except (Exception, asyncio.CancelledError) as error:
@@ -245,7 +249,7 @@ class Link:
             interval = STARTING_POLL_INTERVAL_S if starting else POLL_INTERVAL_S
             await asyncio.sleep(asked + interval - time.monotonic())
 
-    def _take(self, report: Report, asked: float) -> None:
+    def _take(self, report: WorkerReport, asked: float) -> None:
         before, own = self.state, self._assignment
         named = zip(report.status.shards, self.machines, strict=False)
         shards = tuple(dataclasses.replace(shard, machine=machine) for shard, machine in named)
@@ -259,7 +263,7 @@ class Link:
         for share, held in zip(own.shares, report.held, strict=False):
             share.held = max(share.grant, held)
         for share, least in zip(own.shares, report.least, strict=False):
-            share.reserved = max(share.reserved, least)
+            share.memory_request = max(share.memory_request, least)
         if status.state == "serving":
             own.has_served = self.has_served = True
         while self._ended and self._ended[0][0] < asked - LISTED_AFTER_S:

@@ -24,7 +24,7 @@ class Outlook:
 
 
 def outlook_for(
-    wish: Wish, seats: list[Seat], plan: placement.Plan, *, misses_a_mac: bool, now: float
+    wish: Wish, seats: list[Seat], plan: placement.PlacementPlan, *, misses_a_mac: bool, now: float
 ) -> Outlook:
     """`seats` are those of every version. A Mac that it has run on is worth waiting for."""
     name, failures, on_demand = wish.config.name, wish.failures, wish.config.min_replicas == 0

@@ -9,16 +9,16 @@ from deployments.ingress.backlog import Backlog
 from deployments.ingress.link import Link, Poller
 from deployments.ingress.seat import Seat
 from servicer.config import ModelConfig
-from servicer.protocol.backend import TokenRequest
-from servicer.protocol.status import Health, WorkerStatus, place_name
-from servicer.serving.vision_support import blindness_of
+from servicer.protocol.backend import GenerateRequest
+from servicer.protocol.status import Health, WorkerStatus, joined_names
+from servicer.serving.vision_support import why_no_worker_takes_images
 
 
 class Pool:
     def __init__(self, config: ModelConfig, poller: Poller, note: Callable[[str], None]) -> None:
         self.config = config
         self.changed = asyncio.Event()
-        self.backlog = Backlog(self.able, self.donors)
+        self.backlog = Backlog(self.able, self.kv_peers)
         self.seats: list[Seat] = []
         self.open_sequences = 0
         # While no worker serves: what the supervisor makes of that, and whether to wait for one.
@@ -34,7 +34,7 @@ class Pool:
     def serving(self) -> list[Link]:
         return [seat.link for seat in self.seats if seat.link and seat.link.state == "serving"]
 
-    def donors(self) -> list[Link]:
+    def kv_peers(self) -> list[Link]:
         """The workers that would answer a question about their states."""
         leaving = (s for s in self.seats if s.assignment.leaving and not s.is_deleted)
         return self.serving + [
@@ -77,12 +77,12 @@ class Pool:
         return Health(True) if self.serving else self.outlook
 
     @property
-    def blindness(self) -> str:
+    def vision_unsupported_reason(self) -> str:
         """Why images are not worth waiting for, if they are not."""
         one_may_come = self._has_seen or len(self.serving) < len(self.seats)
-        return "" if one_may_come else blindness_of(self.statuses())
+        return "" if one_may_come else why_no_worker_takes_images(self.statuses())
 
-    def able(self, request: TokenRequest) -> list[Link]:
+    def able(self, request: GenerateRequest) -> list[Link]:
         """The serving workers that can hold the sequence. If none ever could, any may refuse it."""
         length = len(request.prompt) + len(request.resumed)
         is_too_long = max(self.rooms.values(), default=0) <= length
@@ -94,7 +94,7 @@ class Pool:
         ]
 
     async def flush_cache(self) -> int:
-        return sum(await asyncio.gather(*(link.flush_cache() for link in self.donors())))
+        return sum(await asyncio.gather(*(link.flush_cache() for link in self.kv_peers())))
 
     def close(self) -> None:
         for seat in self.seats:
@@ -113,5 +113,5 @@ class Pool:
 
 def describe(status: WorkerStatus) -> str:
     if status.state == "failed":
-        return f"{place_name(status.machines)} failed: {status.detail}"
-    return f"{place_name(status.machines)} is {status.state}"
+        return f"{joined_names(status.machines)} failed: {status.detail}"
+    return f"{joined_names(status.machines)} is {status.state}"

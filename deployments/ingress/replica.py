@@ -17,13 +17,13 @@ from deployments.background import repeat
 from deployments.ingress.cluster import ClusterBackend
 from deployments.ingress.supervisor import Overview, Supervisor
 from deployments.ledger import Ledger
-from deployments.ray.cancellation import Tickets
+from deployments.ray.cancellation import CancellationRegistry
 from deployments.ray.grpc_binding import add_rpc_methods
 from servicer.config import parse_config
 from servicer.entrypoints import handle as handle_front
 from servicer.entrypoints.admin.status import status_report
 from servicer.entrypoints.admin.status_schema import StatusJson
-from servicer.entrypoints.grpc.entrypoint import GrpcFront
+from servicer.entrypoints.grpc.entrypoint import GrpcEntrypoint
 from servicer.entrypoints.handle import Reply
 from servicer.entrypoints.http_app import build_http_app
 from servicer.logs import configure_logging
@@ -52,11 +52,11 @@ class Ingress:
         # The workers inherit the application's environment.
         code += json.dumps(ray.get_runtime_context().runtime_env, sort_keys=True)
         self._supervisor = Supervisor(
-            self._backend, self._service.catalog, fleet=context.app_name, worker=worker, code=code
+            self._backend, self._service.registry, fleet=context.app_name, worker=worker, code=code
         )
         self._supervisor.configure(config)
-        self.grpc_front = GrpcFront(self._service)
-        self._tickets = Tickets()
+        self.grpc_entrypoint = GrpcEntrypoint(self._service)
+        self._tickets = CancellationRegistry()
         self._own_handle = serve.get_deployment_handle(context.deployment, context.app_name)
         self._replica = context.replica_id.unique_id
         self._routable_at: float | None = None
@@ -89,9 +89,9 @@ class Ingress:
         attach = functools.partial(self._tickets.attach, ticket)
         async with contextlib.aclosing(
             handle_front.stream(self._service, request, attach)
-        ) as pieces:
-            async for piece in pieces:
-                yield piece
+        ) as kv_chunks:
+            async for kv_chunk in kv_chunks:
+                yield kv_chunk
 
     async def embed(self, request: Mapping[str, Any], ticket: str | None = None) -> Reply:
         attach = functools.partial(self._tickets.attach, ticket)
@@ -146,7 +146,7 @@ class Ingress:
     async def _announce(self) -> None:
         if self._is_announced:
             return
-        health, first = self._service.health(), self._service.catalog.names[0]
+        health, first = self._service.health(), self._service.registry.names[0]
         # The default model is waited for, unless it will not come.
         default, outlook = self._service.model_health(first), self._supervisor.outlooks.get(first)
         is_lost = default.failed or (outlook is not None and outlook.is_hopeless)

@@ -33,11 +33,11 @@ class Roster:
         return bool(self._greetings)
 
     @property
-    def nodes(self) -> list[placement.Node]:
+    def nodes(self) -> list[placement.NodeCapacity]:
         """A node counts once it has said who it is."""
         live, drained = self._live or {}, self._ledger.drained
         return [
-            placement.Node(
+            placement.NodeCapacity(
                 id, machine.name, live[id].memory_bytes, machine.name in drained, machine.has_extra
             )
             for id, machine in self._ledger.machines.items()
@@ -53,7 +53,7 @@ class Roster:
 
     def drain(self, name: str, *, drained: bool) -> str:
         """Return the machine's own spelling of the name. One that is away can be resumed."""
-        away = [placement.Node("", other, 0) for other in self._ledger.drained]
+        away = [placement.NodeCapacity("", other, 0) for other in self._ledger.drained]
         found = next((n.name for n in self.nodes + away if placement.is_named(n, name)), None)
         if found is None:
             names = ", ".join(node.name for node in self.nodes)

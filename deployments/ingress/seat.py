@@ -7,7 +7,7 @@ from typing import Any
 from deployments.controller import placement
 from deployments.ingress.link import Link
 from deployments.ledger import Assignment
-from servicer.protocol.status import Machine, place_name
+from servicer.protocol.status import Machine, joined_names
 
 # Another node gets a worker in place of one that has said nothing for this long.
 SILENT_AFTER_S = 20.0
@@ -32,7 +32,7 @@ class Seat:
 
     @property
     def where(self) -> str:
-        return place_name(self.machines)
+        return joined_names(self.machines)
 
     @property
     def streams(self) -> int:
@@ -48,15 +48,17 @@ class Seat:
             return f"Its process has not answered for {START_TIMEOUT_S:g} s."
         return ""
 
-    def as_worker(self, now: float) -> placement.Worker:
+    def as_worker(self, now: float) -> placement.PlacedReplica:
         own = self.assignment
         state: placement.Stage = (
             "serving" if own.has_served and not self.is_restarting else "starting"
         )
         if own.has_served and now > self.heard_at + SILENT_AFTER_S:
             state = "silent"
-        shares = (placement.Share(s.node, s.reserved, s.held, s.layers) for s in own.shares)
-        return placement.Worker(
+        shares = (
+            placement.Allocation(s.node, s.memory_request, s.held, s.layers) for s in own.shares
+        )
+        return placement.PlacedReplica(
             own.id,
             own.config.name,
             own.version,

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 
 from deployments import ray_internals
 from deployments.controller import placement
-from deployments.controller.autoscaler import Demand
+from deployments.controller.autoscaler import Autoscaler
 from deployments.ingress.cluster import ClusterBackend
 from deployments.ingress.outlook import Outlook, outlook_for
 from deployments.ingress.pool import Pool
@@ -17,7 +17,7 @@ from deployments.ledger import Assignment, Ledger, Share
 from deployments.worker import applications
 from servicer.config import FleetConfig, ModelConfig
 from servicer.protocol.status import Health, Machine
-from servicer.serving.model_registry import Catalog
+from servicer.serving.model_registry import ModelRegistry
 
 # A model that is placed first can take another's only node, so sizes and nodes get time to come.
 GATHER_S = 10.0
@@ -34,7 +34,7 @@ class Overview:
     """For the commands that operate the fleet."""
 
     config: FleetConfig
-    nodes: list[placement.Node]
+    nodes: list[placement.NodeCapacity]
     assignments: list[Assignment]
     # Empty until the config has been acted on.
     outlooks: dict[str, Outlook]
@@ -42,12 +42,18 @@ class Overview:
 
 class Supervisor:
     def __init__(
-        self, backend: ClusterBackend, catalog: Catalog, *, fleet: str, worker: type, code: str
+        self,
+        backend: ClusterBackend,
+        registry: ModelRegistry,
+        *,
+        fleet: str,
+        worker: type,
+        code: str,
     ) -> None:
         """`fleet` is the name of the ingress's application."""
         self.outlooks: dict[str, Outlook] = {}
         self._backend = backend
-        self._catalog = catalog
+        self._registry = registry
         self._fleet = fleet
         self._worker_class = worker
         self._code = code
@@ -67,7 +73,7 @@ class Supervisor:
         for model in config.models:
             old, version = before.get(model.name), version_of(model, self._code)
             wish = next((wish for wish in known if wish.version == version), None)
-            wish = wish or Wish(model, self._code, old.demand if old else Demand())
+            wish = wish or Wish(model, self._code, old.demand if old else Autoscaler())
             backend.wishes[model.name], self._next[model.name] = old or wish, (model, wish)
         for wish in set(known) - set(self._all_wishes()):
             wish.close()
@@ -75,7 +81,7 @@ class Supervisor:
             model.name: backend.current.get(model.name) or backend.pool_for(model)
             for model in config.models
         }
-        self._catalog.update(config.models)
+        self._registry.update(config.models)
         self.outlooks, self._configured_at = {}, time.monotonic()
 
     def drain(self, name: str, *, drained: bool) -> str:
@@ -205,18 +211,20 @@ class Supervisor:
     def _take_up_changes(self) -> None:
         wishes = self._backend.wishes
         for name, (config, wish) in list(self._next.items()):
-            old, in_use = wishes[name], self._catalog.in_use(name)
-            if self._catalog.can_switch(name) and (wish.is_sized or not old.footprint):
+            old, in_use = wishes[name], self._registry.in_use(name)
+            if self._registry.can_switch(name) and (wish.is_sized or not old.footprint):
                 del self._next[name]
                 wishes[name], wish.config = wish, config
-            elif self._fault_of_change(name) and old.config.weights != in_use.weights:
+            elif (
+                self._fault_of_change(name) and old.config.cache_namespace != in_use.cache_namespace
+            ):
                 # An earlier change is under way, whose tokenizer the catalog no longer has.
                 wishes[name] = Wish(in_use, self._code, old.demand)
             if wishes[name] is not old and old is not wish:
                 old.close()
 
     def _fault_of_change(self, name: str) -> str:
-        return self._catalog.fault_of_next(name) or self._next[name][1].fault
+        return self._registry.fault_of_next(name) or self._next[name][1].fault
 
     def _learn(self, now: float) -> None:
         backend = self._backend
@@ -232,12 +240,12 @@ class Supervisor:
             live = backend.ledger.machines.keys() - proven
             wish.forget_failures(live=live, trying=trying, now=now)
 
-    def _carry_out(self, plan: placement.Plan) -> list[Assignment]:
+    def _carry_out(self, plan: placement.PlacementPlan) -> list[Assignment]:
         """Return the workers to start."""
         backend = self._backend
         for seat in backend.seats:
             own = seat.assignment
-            for share, grant in zip(own.shares, plan.grants.get(own.id, ()), strict=False):
+            for share, grant in zip(own.shares, plan.memory_limits.get(own.id, ()), strict=False):
                 share.grant, share.held = grant, max(share.held, grant)
             if reason := plan.stops.get(own.id):
                 own.leaving = True
@@ -264,10 +272,10 @@ class Supervisor:
             self._current_at[old] = now
             is_over = all(seat.assignment.leaving for seat in old.seats)
             if name not in self._next and (new is old or new.serving or is_over):
-                self._catalog.switch(name)
+                self._registry.switch(name)
                 backend.current[name], new.config = new, wish.config
 
-    def _judge(self, plan: placement.Plan, now: float) -> None:
+    def _judge(self, plan: placement.PlacementPlan, now: float) -> None:
         backend, outlooks = self._backend, {}
         away = set(backend.roster.absent)
         for name, wish in backend.wishes.items():
@@ -292,7 +300,7 @@ class Supervisor:
         """A worker that leaves takes no new stream. Its own move if they can, or else end there."""
         backend = self._backend
         wish = backend.wishes.get(pool.config.name)
-        is_next = wish is not None and wish.config.weights == pool.config.weights
+        is_next = wish is not None and wish.config.cache_namespace == pool.config.cache_namespace
         is_current = is_next or pool in backend.current.values()
         is_wanted = pool.open_sequences or now < self._current_at.get(pool, 0) + OLD_TOKENIZER_S
         for seat in [seat for seat in pool.seats if seat.assignment.leaving]:

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from deployments.controller import placement
-from deployments.controller.autoscaler import Demand
+from deployments.controller.autoscaler import Autoscaler
 from deployments.worker.model_distribution import measure_division, measure_footprint, use_of_extra
 from servicer.config import ModelConfig
-from servicer.models.footprint import Division, Footprint
+from servicer.models.footprint import Footprint, LayerFootprint
 from servicer.protocol.errors import UnavailableError
 from servicer.protocol.status import Machine, WorkerStatus
 
@@ -31,13 +31,13 @@ class Failure:
 
 
 class Wish:
-    def __init__(self, config: ModelConfig, code: str, demand: Demand) -> None:
+    def __init__(self, config: ModelConfig, code: str, demand: Autoscaler) -> None:
         """`code` stands for all that shapes a worker apart from its model's config."""
         self.config = config
         self.version = version_of(config, code)
         self.demand = demand
         self.footprint: Footprint | None = None
-        self.division: Division | None = None
+        self.division: LayerFootprint | None = None
         self.extra: placement.ExtraUse | None = None
         # Why the size is not known.
         self.fault = ""
@@ -59,7 +59,7 @@ class Wish:
     def is_measuring(self) -> bool:
         return not (self.is_sized or self.fault)
 
-    def note_nodes(self, nodes: Iterable[placement.Node]) -> None:
+    def note_nodes(self, nodes: Iterable[placement.NodeCapacity]) -> None:
         """Its layers are read once two Macs are too small, so before the large ones can go."""
         if self._may_be_split or self.config.shards == 1 or not self.footprint:
             return
@@ -88,9 +88,9 @@ class Wish:
             if node in live and (node in trying or now < failure.retry_at + FORGET_AFTER_S)
         }
 
-    def as_model(self) -> placement.Model:
+    def as_model(self) -> placement.ModelNeeds:
         config, demand, now = self.config, self.demand, time.monotonic()
-        return placement.Model(
+        return placement.ModelNeeds(
             config.name,
             self.version,
             self.footprint if self.is_sized else None,

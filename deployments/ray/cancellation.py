@@ -7,7 +7,7 @@ from servicer.serving.request import Request
 REMEMBERED = 10_000
 
 
-class Tickets:
+class CancellationRegistry:
     """A ticket names one call, and its abandonment may arrive before the call does."""
 
     def __init__(self) -> None:

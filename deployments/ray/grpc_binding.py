@@ -27,11 +27,11 @@ def add_rpc_methods(ingress: type) -> None:
 def _method(rpc: Rpc) -> Any:
     async def unary(self: Any, request: Any, grpc_context: Any) -> Any:
         with _status_on(grpc_context):
-            return await self.grpc_front.unary(rpc, request, grpc_context)
+            return await self.grpc_entrypoint.unary(rpc, request, grpc_context)
 
     async def stream(self: Any, request: Any, grpc_context: Any) -> AsyncGenerator[Any, None]:
         with _status_on(grpc_context):
-            responses = self.grpc_front.stream(rpc, request, grpc_context)
+            responses = self.grpc_entrypoint.stream(rpc, request, grpc_context)
             async with contextlib.aclosing(responses):
                 async for response in responses:
                     yield response

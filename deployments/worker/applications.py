@@ -9,7 +9,7 @@ from ray import serve
 from deployments.ledger import Assignment
 from deployments.ray_internals import PinningRouter
 from deployments.replica_settings import LOGGING, REPLICA_ENVIRONMENT, UNLIMITED
-from deployments.worker.kv_transfer import DonorAddress
+from deployments.worker.kv_transfer import KVPeerAddress
 from deployments.worker.replica import LEASE_S
 
 
@@ -32,7 +32,7 @@ def start(worker_class: type, assignment: Assignment, fleet: str) -> None:
         ray_actor_options={
             "num_cpus": 0,
             # For the cluster's other applications to see.
-            "memory": assignment.shares[0].reserved,
+            "memory": assignment.shares[0].memory_request,
             "label_selector": {"ray.io/node-id": assignment.shares[0].node},
             "runtime_env": {"env_vars": REPLICA_ENVIRONMENT},
         },
@@ -54,8 +54,8 @@ def handle_of(assignment: Assignment) -> Any:
     return serve.get_deployment_handle(name, assignment.id, _check_exists=False)
 
 
-def address_of(assignment: Assignment, machine: str) -> DonorAddress:
-    return DonorAddress(machine, assignment.id, _deployment_name(assignment))
+def address_of(assignment: Assignment, machine: str) -> KVPeerAddress:
+    return KVPeerAddress(machine, assignment.id, _deployment_name(assignment))
 
 
 def faults() -> dict[str, str]:

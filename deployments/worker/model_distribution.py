@@ -22,10 +22,10 @@ from servicer.models import (
     tasks,
     weight_files,
 )
-from servicer.models.copies import Offer
-from servicer.models.footprint import Division, Footprint
+from servicer.models.copies import LocalModelFiles
+from servicer.models.footprint import Footprint, LayerFootprint
 from servicer.models.hub import Progress
-from servicer.models.layers import Part
+from servicer.models.layers import ModelPartition
 from servicer.models.manifest import Manifest
 from servicer.protocol.errors import UnavailableError
 
@@ -35,7 +35,7 @@ DIGEST_TIMEOUT_S = 900
 WAIT_FOR_DOWNLOADER_S = 5
 
 _weight_bytes = ray.remote(footprint.local_weight_bytes)
-_offer = ray.remote(copies.local_offer)
+_offer = ray.remote(copies.local_model_files)
 _read = ray.remote(copies.read_chunk)
 _layer_sizes = ray.remote(footprint.local_layer_sizes)
 _headers = ray.remote(weight_files.read_headers)
@@ -46,7 +46,7 @@ class Origin:
     """The one version of a model that a group runs, and the nodes that have all of it."""
 
     manifest: Manifest
-    holders: list[tuple[Node, Offer]]
+    holders: list[tuple[Node, LocalModelFiles]]
 
 
 def use_of_extra(config: ModelConfig) -> ExtraUse | None:
@@ -54,7 +54,7 @@ def use_of_extra(config: ModelConfig) -> ExtraUse | None:
     with contextlib.suppress(UnavailableError):
         if tasks.task_of(folder := source.fetch(config, weights=False), config) != "generate":
             return "needed"
-        return "wanted" if image_processor.could_see(folder) else "unused"
+        return "wanted" if image_processor.supports_vision(folder) else "unused"
     return None
 
 
@@ -65,7 +65,7 @@ async def measure_footprint(config: ModelConfig) -> Footprint:
     return footprint.footprint_of(config, sum([await _weigh(part) for part in config.parts]))
 
 
-async def measure_division(config: ModelConfig) -> Division | None:
+async def measure_division(config: ModelConfig) -> LayerFootprint | None:
     """None when no disk and not the Hub tells the size of its layers."""
     weights = await asyncio.to_thread(footprint.known_layer_sizes, config)
     if weights is None:
@@ -73,12 +73,14 @@ async def measure_division(config: ModelConfig) -> Division | None:
         if not answers:
             return None
         weights = answers[0][1]
-    return footprint.division_of(config, weights, await _weigh(config.draft) if config.draft else 0)
+    return footprint.layer_footprint_of(
+        config, weights, await _weigh(config.draft) if config.draft else 0
+    )
 
 
 async def find_origin(config: ModelConfig) -> Origin:
     """An original comes before a copy, and the Hub last."""
-    own = await asyncio.to_thread(copies.local_offer, config)
+    own = await asyncio.to_thread(copies.local_model_files, config)
     offers = [] if own and not own.is_copy else await _offers(config)
     if own:
         here = [node for node in await asyncio.to_thread(live_nodes) if node.id == this_node_id()]
@@ -97,7 +99,9 @@ async def find_origin(config: ModelConfig) -> Origin:
     return Origin(found, [pair for pair in offers if pair[1].version == offer.version])
 
 
-async def obtain_part(config: ModelConfig, part: Part, origin: Origin, report: Progress) -> Path:
+async def obtain_part(
+    config: ModelConfig, part: ModelPartition, origin: Origin, report: Progress
+) -> Path:
     """A folder with the files of those layers. It fetches no others."""
     names, commit = part.files, part.manifest.commit
     if folder := await asyncio.to_thread(manifest.find_files, config, part.manifest, names):
@@ -128,7 +132,7 @@ async def obtain_model(config: ModelConfig, report: Progress) -> Path:
             # Asked while the right is held, so that a download which has just ended is seen.
             offers = await _offers(config)
             originals = [(node, offer) for node, offer in offers if not offer.is_copy]
-            own = await asyncio.to_thread(copies.local_offer, config)
+            own = await asyncio.to_thread(copies.local_model_files, config)
             versions = {offer.version for _, offer in originals}
             if own and (own.version in versions or not versions):
                 return Path(own.folder)
@@ -144,7 +148,7 @@ async def obtain_model(config: ModelConfig, report: Progress) -> Path:
 async def obtain_other_original(failure: str, config: ModelConfig, report: Progress) -> Path:
     """For a node whose files did not load. A mere copy could be of an older model."""
     if originals := [pair for pair in await _offers(config) if not pair[1].is_copy]:
-        own = await asyncio.to_thread(copies.local_offer, config)
+        own = await asyncio.to_thread(copies.local_model_files, config)
         if own and (others := [pair for pair in originals if pair[1].version != own.version]):
             return await _copy_from_any(config, others, report)
     raise UnavailableError(failure)
@@ -168,7 +172,7 @@ async def _other_nodes() -> list[Node]:
     return [node for node in await asyncio.to_thread(live_nodes) if node.id != this_node_id()]
 
 
-async def _offers(config: ModelConfig) -> list[tuple[Node, Offer]]:
+async def _offers(config: ModelConfig) -> list[tuple[Node, LocalModelFiles]]:
     """Originals first. Only a node that has just answered gets the time to read its files."""
     nodes = [node for node, _ in await _holders(config)]
     offers = await _ask(nodes, _offer, config, DIGEST_TIMEOUT_S)
@@ -177,7 +181,7 @@ async def _offers(config: ModelConfig) -> list[tuple[Node, Offer]]:
 
 async def _copy_from_any(
     config: ModelConfig,
-    offers: list[tuple[Node, Offer]],
+    offers: list[tuple[Node, LocalModelFiles]],
     report: Progress,
     only: list[str] | None = None,
 ) -> Path:

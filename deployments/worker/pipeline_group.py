@@ -14,16 +14,16 @@ import ray
 from deployments.ledger import Share
 from deployments.worker import pipeline_rank as shard
 from deployments.worker.model_distribution import find_origin, obtain_model, obtain_part
-from deployments.worker.pipeline_rank import Pulse
+from deployments.worker.pipeline_rank import RankReport
 from servicer.config import ModelConfig
 from servicer.models.hub import Progress
-from servicer.models.layers import Part
+from servicer.models.layers import ModelPartition
 from servicer.protocol.errors import UnavailableError
-from servicer.protocol.pipeline import BrokenRingError
-from servicer.protocol.status import ShardStatus, WorkerStatus
+from servicer.protocol.pipeline import PipelineBrokenError
+from servicer.protocol.status import RankStatus, WorkerStatus
 
 if TYPE_CHECKING:
-    from servicer.engine.async_engine import Engine
+    from servicer.engine.async_engine import AsyncEngine
 
 # A frozen node raises no error, so silence is the only sign of it. A shard that is starting may
 # be slow to answer, and no stream waits for it.
@@ -33,28 +33,28 @@ PULSE_EVERY_S = 0.5
 
 
 @dataclass(frozen=True, slots=True)
-class Loss:
+class RankFailure:
     shard: int
     cause: str
     is_load_failure: bool = False
 
 
-class ShardGroup:
+class PipelineGroup:
     """It is the Ring of the first shard. The others are its actors, and Ray ends them with it."""
 
     def __init__(self, config: ModelConfig, shares: Sequence[Share], shard_class: type) -> None:
-        self.loss: Loss | None = None
+        self.loss: RankFailure | None = None
         self._config, self._shares, self._shard_class = config, shares, shard_class
         self._layers = [range(*share.layers or (0,)) for share in shares]
         self._actors: list[Any] = []
-        self._pulses = [Pulse()] * len(shares)
+        self._pulses = [RankReport()] * len(shares)
         self._sent = itertools.count()
         # Each is a call that has ended, or the cause for which the group has.
         self._returned: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._ending = ""
         self._is_loaded = False
 
-    async def run(self, engine: "Engine") -> None:
+    async def run(self, engine: "AsyncEngine") -> None:
         """Start the engine and the shards. This returns once a shard is lost, and all are ended."""
         self._actors = await asyncio.to_thread(lambda: [*map(self._new_actor, self._shares[1:])])
         try:
@@ -78,7 +78,7 @@ class ShardGroup:
 
         peaks = [peak_bytes(), *(pulse.peak_bytes for pulse in self._pulses[1:])]
         sizes = zip(self._layers, itertools.chain(held, itertools.repeat(0)), peaks, strict=False)
-        shards = tuple(ShardStatus(status.machine, tuple(own), *rest) for own, *rest in sizes)
+        shards = tuple(RankStatus(status.machine, tuple(own), *rest) for own, *rest in sizes)
         every = (status.progress, *(pulse.progress for pulse in self._pulses))
         if status.state != "failed" and (fetching := [p for p in every if p is not None]):
             status = replace(status, state="downloading", progress=min(fetching))
@@ -101,23 +101,26 @@ class ShardGroup:
             # If a shard has died, the watch is about to say which.
             with contextlib.suppress(queue.Empty):
                 self._returned.get(timeout=LOST_AFTER_S * (not self._ending))
-        raise BrokenRingError(self._ending or f"a message between its Macs was lost: {error}")
+        raise PipelineBrokenError(self._ending or f"a message between its Macs was lost: {error}")
 
     def _new_actor(self, share: Share) -> Any:
         options: dict[str, Any] = {
             "num_cpus": 0,
             # For the cluster's other applications to see.
-            "memory": share.reserved,
+            "memory": share.memory_request,
             "label_selector": {"ray.io/node-id": share.node},
             "max_concurrency": shard.THREADS,
         }
         return ray.remote(self._shard_class).options(**options).remote()
 
-    async def _load(self, engine: "Engine", tasks: asyncio.TaskGroup) -> None:
-        from servicer.engine.core import Group
+    async def _load(self, engine: "AsyncEngine", tasks: asyncio.TaskGroup) -> None:
+        from servicer.engine.core import PipelineSetup
 
         config, origin = self._config, await find_origin(self._config)
-        parts = [Part(origin.manifest, layers, self._layers[-1].stop) for layers in self._layers]
+        parts = [
+            ModelPartition(origin.manifest, layers, self._layers[-1].stop)
+            for layers in self._layers
+        ]
         for number, actor in enumerate(self._actors, 1):
             following = next(iter(self._actors[number:]), None)
             running = actor.run.remote(config, parts[number], origin, following)
@@ -128,16 +131,18 @@ class ShardGroup:
                 return await obtain_model(wanted, report)
             return await obtain_part(config, parts[0], origin, report)
 
-        await engine.start(obtain, Group(parts[0], self))
+        await engine.start(obtain, PipelineSetup(parts[0], self))
         self._is_loaded = True
 
     async def _await_end(self, number: int, running: Any) -> None:
         try:
-            raise _LostError(Loss(number, await running, is_load_failure=True))
+            raise _LostError(RankFailure(number, await running, is_load_failure=True))
         except ray.exceptions.RayTaskError as error:
-            raise _LostError(Loss(number, f"its engine died: {str(error.cause)[:300]}")) from None
+            raise _LostError(
+                RankFailure(number, f"its engine died: {str(error.cause)[:300]}")
+            ) from None
         except ray.exceptions.RayError:
-            raise _LostError(Loss(number, "its process ended")) from None
+            raise _LostError(RankFailure(number, "its process ended")) from None
 
     async def _watch(self, number: int) -> None:
         """Seconds are counted and not read from a clock, as it may be this Mac that has slept."""
@@ -149,9 +154,9 @@ class ShardGroup:
                     if (await asyncio.wait([asking], timeout=1))[0]:
                         break
                     if waited_s >= (LOST_AFTER_S if self._is_loaded else LOST_WHILE_LOADING_S):
-                        raise _LostError(Loss(number, "it fell silent"))
+                        raise _LostError(RankFailure(number, "it fell silent"))
             if asking.exception():
-                raise _LostError(Loss(number, "its process ended"))
+                raise _LostError(RankFailure(number, "its process ended"))
             self._pulses[number] = asking.result()
             await asyncio.sleep(PULSE_EVERY_S)
 

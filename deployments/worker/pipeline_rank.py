@@ -15,7 +15,7 @@ import ray
 from deployments.worker.model_distribution import Origin, obtain_part
 from servicer.config import ModelConfig
 from servicer.logs import configure_logging
-from servicer.models.layers import Part
+from servicer.models.layers import ModelPartition
 from servicer.protocol.errors import UnavailableError
 
 # It ends when the first shard has not asked after it for this long, as when that Mac sleeps.
@@ -25,13 +25,13 @@ THREADS = 4
 
 
 @dataclass(frozen=True, slots=True)
-class Pulse:
+class RankReport:
     # From 0 to 1 while it fetches its files.
     progress: float | None = None
     peak_bytes: int = 0
 
 
-class Shard:
+class PipelineRank:
     """The Ring of its follower. Its threads may take calls out of order, so each has a number."""
 
     def __init__(self) -> None:
@@ -46,17 +46,17 @@ class Shard:
         self._unasked_s = 0
         threading.Thread(target=self._end_when_forgotten, daemon=True).start()
 
-    def run(self, config: ModelConfig, part: Part, origin: Origin, following: Any) -> str:
+    def run(self, config: ModelConfig, part: ModelPartition, origin: Origin, following: Any) -> str:
         """It returns only the cause for which its layers do not load. The last has no successor."""
         # Importing MLX takes seconds, which the ingress is spared.
-        from servicer.engine.distributed.worker import Follower
+        from servicer.engine.distributed.worker import PipelineWorker
         from servicer.engine.model_runner.device import peak_bytes
 
         self._following, self._peak_bytes = following, peak_bytes
         try:
             folder = asyncio.run(obtain_part(config, part, origin, self._note_download))
             self._progress = None
-            follower = Follower(self, folder, config, part)
+            follower = PipelineWorker(self, folder, config, part)
         except UnavailableError as error:
             return error.message
         except Exception as error:
@@ -75,9 +75,9 @@ class Shard:
         """For the first shard, which is a Serve replica and so takes no plain calls."""
         return self._returning.get()
 
-    def pulse(self) -> Pulse:
+    def pulse(self) -> RankReport:
         self._unasked_s = 0
-        return Pulse(self._progress, self._peak_bytes())
+        return RankReport(self._progress, self._peak_bytes())
 
     def send(self, message: object) -> None:
         if self._following:

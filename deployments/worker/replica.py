@@ -16,21 +16,21 @@ from ray import serve
 
 from deployments.background import repeat
 from deployments.ledger import Share
-from deployments.worker.kv_transfer import DonorAddress, Handles, RemoteSupplier, in_messages
+from deployments.worker.kv_transfer import Handles, KVPeerAddress, RemoteKVConnector, in_messages
 from deployments.worker.model_distribution import obtain_model, obtain_other_original
-from deployments.worker.pipeline_group import Loss, ShardGroup
-from deployments.worker.pipeline_rank import Shard
+from deployments.worker.pipeline_group import PipelineGroup, RankFailure
+from deployments.worker.pipeline_rank import PipelineRank
 from servicer.config import ModelConfig
 from servicer.logs import configure_logging
 from servicer.models.hub import Progress
-from servicer.protocol.backend import TokenRequest, Update
-from servicer.protocol.errors import FleetError, ReleasedError, UnavailableError
-from servicer.protocol.kv_transfer import Donor, Opening, Piece
+from servicer.protocol.backend import EngineOutput, GenerateRequest
+from servicer.protocol.errors import FleetError, MigrationError, UnavailableError
+from servicer.protocol.kv_transfer import KVChunk, KVPeer, Prefix
 from servicer.protocol.prefix_keys import CachedPrefixes
 from servicer.protocol.status import WorkerStatus
 
 if TYPE_CHECKING:
-    from servicer.engine.async_engine import Engine
+    from servicer.engine.async_engine import AsyncEngine
 
 # A stream is dropped when its ingress has not polled for this long. Polls also end when a worker
 # is to stop, so this is how long its streams may go on before they move.
@@ -44,21 +44,21 @@ GIVE_UP_AFTER_S = 900.0
 class Poll:
     ingress: str
     # For each shard. None from an ingress that has been replaced.
-    grants: tuple[int, ...] | None
+    memory_limits: tuple[int, ...] | None
     # The ids of the prompts whose other choices may still come.
     prompts: frozenset[str]
     cache_version: int
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class WorkerReport:
     status: WorkerStatus
     # For each shard: the bytes that it may be using, and the fewest with which it can serve.
     held: tuple[int, ...]
     least: tuple[int, ...]
     load_failure: str
     # Set once a shard after the first has failed.
-    loss: Loss | None
+    loss: RankFailure | None
     # None if the ingress has this version.
     cached: CachedPrefixes | None
 
@@ -76,15 +76,15 @@ class Worker:
         self._group = self._make_group(config, shares) if len(shares) > 1 else None
         self._polled: dict[str, float] = {"": time.monotonic()}
         # By id: the first choice of each prompt that has several, and when it was last wanted.
-        self._prompts: dict[str, tuple[TokenRequest, float]] = {}
-        self._donors = Handles()
+        self._prompts: dict[str, tuple[GenerateRequest, float]] = {}
+        self._kv_peers = Handles()
         self._granted = asyncio.Event()
         self._load_failure = ""
         self._tasks = [asyncio.create_task(self._load()), repeat(self._leave_if_orphaned, 2)]
 
     async def generate(
-        self, request: TokenRequest, ingress: str, donor: DonorAddress | None = None
-    ) -> AsyncGenerator[Update | FleetError, None]:
+        self, request: GenerateRequest, ingress: str, kv_peer: KVPeerAddress | None = None
+    ) -> AsyncGenerator[EngineOutput | FleetError, None]:
         """An error is yielded, because Serve would wrap a raised one in a traceback."""
         self._polled[ingress] = time.monotonic()
 
@@ -93,30 +93,30 @@ class Worker:
 
         try:
             request = self._with_prompt(request)
-            stream = self._engine.generate(request, await self._donor_at(donor), must_leave)
+            stream = self._engine.generate(request, await self._kv_peer_at(kv_peer), must_leave)
             async with contextlib.aclosing(stream) as updates:
                 async for update in updates:
                     yield update
         except FleetError as error:
             yield error
 
-    async def reach(self, fingerprint: str, opening: Opening) -> AsyncGenerator[int, None]:
+    async def reach(self, fingerprint: str, prefix: Prefix) -> AsyncGenerator[int, None]:
         """For another worker, as `lend` is."""
-        if (stock := self._engine.stock) and stock.fingerprint == fingerprint:
-            yield await stock.reach(opening)
+        if (kv_store := self._engine.kv_store) and kv_store.fingerprint == fingerprint:
+            yield await kv_store.reach(prefix)
 
     async def lend(
-        self, fingerprint: str, opening: Opening, place: int
-    ) -> AsyncGenerator[Piece, None]:
-        if (stock := self._engine.stock) and stock.fingerprint == fingerprint:
-            piece = await stock.read(opening, place)
-            for message in in_messages(piece) if piece else ():
+        self, fingerprint: str, prefix: Prefix, place: int
+    ) -> AsyncGenerator[KVChunk, None]:
+        if (kv_store := self._engine.kv_store) and kv_store.fingerprint == fingerprint:
+            kv_chunk = await kv_store.read(prefix, place)
+            for message in in_messages(kv_chunk) if kv_chunk else ():
                 yield message
 
-    async def report(self, poll: Poll) -> Report:
+    async def report(self, poll: Poll) -> WorkerReport:
         now = self._polled[poll.ingress] = time.monotonic()
-        if poll.grants is not None:
-            self._engine.grant(*poll.grants)
+        if poll.memory_limits is not None:
+            self._engine.set_memory_limits(*poll.memory_limits)
             self._granted.set()
         self._prompts = {
             name: (first, now if name in poll.prompts else wanted)
@@ -131,7 +131,7 @@ class Worker:
         if group := self._group:
             status = group.describe(status, engine.held)
         loss = group.loss if group else None
-        return Report(status, engine.held, engine.least, self._load_failure, loss, news)
+        return WorkerReport(status, engine.held, engine.least, self._load_failure, loss, news)
 
     async def flush_cache(self) -> int:
         return await asyncio.shield(self._engine.flush_cache())  # the ingress may give up waiting
@@ -148,29 +148,29 @@ class Worker:
         if self._group:
             self._group.close("The worker has stopped.")
 
-    def _make_engine(self, config: ModelConfig, worker_id: str) -> "Engine":
+    def _make_engine(self, config: ModelConfig, worker_id: str) -> "AsyncEngine":
         # Importing MLX takes seconds, which the ingress is spared.
-        from servicer.engine.async_engine import Engine
+        from servicer.engine.async_engine import AsyncEngine
 
-        return Engine(config, worker_id=worker_id)
+        return AsyncEngine(config, worker_id=worker_id)
 
-    def _make_group(self, config: ModelConfig, shares: Sequence[Share]) -> ShardGroup:
-        return ShardGroup(config, shares, Shard)
+    def _make_group(self, config: ModelConfig, shares: Sequence[Share]) -> PipelineGroup:
+        return PipelineGroup(config, shares, PipelineRank)
 
-    async def _donor_at(self, address: DonorAddress | None) -> Donor | None:
-        if not (address and (stock := self._engine.stock)):
+    async def _kv_peer_at(self, address: KVPeerAddress | None) -> KVPeer | None:
+        if not (address and (kv_store := self._engine.kv_store)):
             return None
-        supplier = RemoteSupplier(await self._donors.of(address), stock.fingerprint)
-        return Donor(address.machine, supplier)
+        connector = RemoteKVConnector(await self._kv_peers.of(address), kv_store.fingerprint)
+        return KVPeer(address.machine, connector)
 
-    def _with_prompt(self, request: TokenRequest) -> TokenRequest:
+    def _with_prompt(self, request: GenerateRequest) -> GenerateRequest:
         """Only the first choice of a prompt brings it along."""
         if request.prompt:
             if request.prompt_id:
                 self._prompts[request.prompt_id] = request, time.monotonic()
             return request
         if request.prompt_id not in self._prompts:
-            raise ReleasedError("The worker no longer has the prompt.")
+            raise MigrationError("The worker no longer has the prompt.")
         first, _ = self._prompts[request.prompt_id]
         return dataclasses.replace(
             request, prompt=first.prompt, grammar=first.grammar, images=first.images

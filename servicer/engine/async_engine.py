@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from servicer.config import ModelConfig
-from servicer.engine.core import Group, Loop
-from servicer.engine.core_thread import EngineThread, call_soon
-from servicer.engine.kv_transfer.loader import Fetcher
-from servicer.engine.kv_transfer.store import Stock
+from servicer.engine.core import EngineCore, PipelineSetup
+from servicer.engine.core_thread import EngineCoreThread, call_soon
+from servicer.engine.kv_transfer.loader import KVLoader
+from servicer.engine.kv_transfer.store import TieredKVStore
 from servicer.engine.model_runner import device
 from servicer.engine.model_runner.grammar import compile_grammar
-from servicer.engine.output_collector import BEAT_INTERVAL_S, Mailbox
-from servicer.engine.pooling_core import EncoderLoop
+from servicer.engine.output_collector import HEARTBEAT_INTERVAL_S, OutputCollector
+from servicer.engine.pooling_core import PoolingEngineCore
 from servicer.engine.scheduler.sequence import Sequence
 from servicer.machine import this_machine
 from servicer.models.copies import content_version
@@ -28,12 +28,12 @@ from servicer.models.manifest import has_files
 from servicer.models.source import download
 from servicer.models.tokenizer import load_tokenizer
 from servicer.processing.served_model import ServedModel, open_model
-from servicer.protocol.backend import TokenRequest, Update
+from servicer.protocol.backend import EngineOutput, GenerateRequest
 from servicer.protocol.errors import FleetError, PreconditionError, UnavailableError
-from servicer.protocol.images import marked
-from servicer.protocol.kv_transfer import Donor, Opening
+from servicer.protocol.images import with_image_hashes
+from servicer.protocol.kv_transfer import KVPeer, Prefix
 from servicer.protocol.prefix_keys import CachedPrefixes, Tokens, prefix_keys
-from servicer.protocol.status import Load, WorkerState, WorkerStatus
+from servicer.protocol.status import EngineLoad, WorkerState, WorkerStatus
 
 Obtain = Callable[[ModelConfig, Progress], Awaitable[Path]]
 # A prompt's tokens, its prefix keys, and its compiled grammar if it has one.
@@ -42,27 +42,27 @@ Prepared = tuple[Tokens, list[int], Any]
 INLINE_TOKENS = 8192
 
 
-class Engine:
+class AsyncEngine:
     def __init__(self, config: ModelConfig, *, worker_id: str) -> None:
         self._config = config
         self._worker_id = worker_id
-        self._grants: tuple[int, ...] = (device.working_set_bytes(),)
-        self._grants_at_start: tuple[int, ...] = ()
+        self._memory_limits: tuple[int, ...] = (device.working_set_bytes(),)
+        self._memory_limits_at_start: tuple[int, ...] = ()
         self._machine = this_machine()
         self._state: WorkerState = "loading"
         self._detail = ""
         self._progress: float | None = None
         self._model: ServedModel | None = None
-        self._thread: EngineThread | None = None
+        self._thread: EngineCoreThread | None = None
         # None until the model is loaded, and for one whose states cannot leave the engine.
-        self.stock: Stock | None = None
-        self._fetcher: Fetcher | None = None
-        self._post: deque[tuple[Mailbox, Update | FleetError]] = deque()
+        self.kv_store: TieredKVStore | None = None
+        self._fetcher: KVLoader | None = None
+        self._post: deque[tuple[OutputCollector, EngineOutput | FleetError]] = deque()
         self._delivery_due = False
         # By prompt_id, for as long as a choice of that prompt runs.
         self._prepared = weakref.WeakValueDictionary[str, asyncio.Future[Prepared]]()
 
-    async def start(self, obtain: Obtain = download, group: Group | None = None) -> None:
+    async def start(self, obtain: Obtain = download, group: PipelineSetup | None = None) -> None:
         """Fetch, load and warm up the model. After a failure this may be called again."""
         config, thread = self._config, None
         try:
@@ -70,20 +70,22 @@ class Engine:
             self._state, self._detail, self._progress = "loading", "", None
             model = await asyncio.to_thread(_open, config, folders)
             files = await asyncio.to_thread(_version, config, folders[0], group)
-            grants = self._grants_at_start = self._grants
+            memory_limits = self._memory_limits_at_start = self._memory_limits
             node = self._machine.name
-            thread = EngineThread(
+            thread = EngineCoreThread(
                 lambda: (
-                    EncoderLoop(model, folders[0], node=node, grant=grants[0])
+                    PoolingEngineCore(model, folders[0], node=node, grant=memory_limits[0])
                     if model.encoder
-                    else Loop(model, folders, node=node, grants=grants, group=group)
+                    else EngineCore(
+                        model, folders, node=node, memory_limits=memory_limits, group=group
+                    )
                 )
             )
             await asyncio.wrap_future(thread.loaded)
             if not files or files != await asyncio.to_thread(_version, config, folders[0], group):
                 raise UnavailableError(f"The files of {config.model} changed while it was loading.")
-            if thread.traits.portable:
-                await self._open_stock(thread, _fingerprint(config, files))
+            if thread.capabilities.portable:
+                await self._open_kv_store(thread, _fingerprint(config, files))
         except Exception as error:
             if thread:
                 await asyncio.to_thread(thread.stop)
@@ -91,32 +93,34 @@ class Engine:
             raise UnavailableError(self._detail) from error
         self._model, self._thread, self._state = model, thread, "serving"
         self._detail = " ".join(filter(None, (thread.note, self._detail)))
-        if self._grants != grants:
-            thread.call(lambda loop: loop.grant(self._grants))
+        if self._memory_limits != memory_limits:
+            thread.call(lambda loop: loop.set_memory_limits(self._memory_limits))
 
-    async def _open_stock(self, thread: EngineThread, fingerprint: str) -> None:
-        stock = self.stock = await asyncio.to_thread(Stock, self._config, fingerprint, thread)
-        self._fetcher, self._detail = Fetcher(stock, thread), stock.note
-        stock.start_writing()
+    async def _open_kv_store(self, thread: EngineCoreThread, fingerprint: str) -> None:
+        kv_store = self.kv_store = await asyncio.to_thread(
+            TieredKVStore, self._config, fingerprint, thread
+        )
+        self._fetcher, self._detail = KVLoader(kv_store, thread), kv_store.note
+        kv_store.start_writing()
 
-    def grant(self, *sizes: int) -> None:
+    def set_memory_limits(self, *sizes: int) -> None:
         """Set the memory that each shard may use. At first it is all that the device recommends."""
-        changed, self._grants = sizes != self._grants, sizes
+        changed, self._memory_limits = sizes != self._memory_limits, sizes
         if changed and self._thread:
-            self._thread.call(lambda loop: loop.grant(sizes))
+            self._thread.call(lambda loop: loop.set_memory_limits(sizes))
 
     @property
     def held(self) -> tuple[int, ...]:
-        earlier = self._thread.held if self._thread else self._grants_at_start
-        return tuple(map(max, self._grants, earlier or self._grants))
+        earlier = self._thread.held if self._thread else self._memory_limits_at_start
+        return tuple(map(max, self._memory_limits, earlier or self._memory_limits))
 
     @property
     def least(self) -> tuple[int, ...]:
         return self._thread.least if self._thread else ()
 
     async def stop(self) -> None:
-        if self.stock:
-            await self.stock.finish_writing()
+        if self.kv_store:
+            await self.kv_store.finish_writing()
         if self._thread:
             await asyncio.to_thread(self._thread.stop)
 
@@ -131,11 +135,11 @@ class Engine:
         return self._thread.fault if self._thread else None
 
     def status(self) -> WorkerStatus:
-        fault, load = self.fault, self._thread.load if self._thread else Load()
-        if self.stock and (fetcher := self._fetcher):
+        fault, load = self.fault, self._thread.load if self._thread else EngineLoad()
+        if self.kv_store and (fetcher := self._fetcher):
             load = dataclasses.replace(
                 load,
-                disk_cache_bytes=self.stock.disk.cache.nbytes if self.stock.disk else 0,
+                disk_cache_bytes=self.kv_store.disk.cache.nbytes if self.kv_store.disk else 0,
                 tokens_from_disk=fetcher.tokens_from_disk,
                 tokens_from_workers=fetcher.tokens_from_workers,
             )
@@ -147,16 +151,16 @@ class Engine:
             detail=fault or self._detail,
             progress=self._progress,
             load=load,
-            granted_bytes=sum(self.held),
+            memory_limit_bytes=sum(self.held),
             takes_images=bool(self._thread and self._thread.takes_images),
         )
 
     async def generate(
         self,
-        request: TokenRequest,
-        donor: Donor | None = None,
+        request: GenerateRequest,
+        kv_peer: KVPeer | None = None,
         must_leave: Callable[[], bool] = bool,
-    ) -> AsyncGenerator[Update, None]:
+    ) -> AsyncGenerator[EngineOutput, None]:
         """`donor` may have its opening. Once it `must_leave`, it ends with a ReleasedError."""
         thread = self._serving_thread()
         if request.images and not thread.takes_images:
@@ -166,30 +170,30 @@ class Engine:
             preparing = asyncio.ensure_future(self._prepare(request))
             if request.prompt_id:
                 self._prepared[request.prompt_id] = preparing
-        while not (await asyncio.wait([preparing], timeout=BEAT_INTERVAL_S))[0]:
-            yield Update()
+        while not (await asyncio.wait([preparing], timeout=HEARTBEAT_INTERVAL_S))[0]:
+            yield EngineOutput()
         prompt, keys, grammar = preparing.result()
-        mailbox = Mailbox()
-        send = functools.partial(self._send, asyncio.get_running_loop(), mailbox)
+        collector = OutputCollector()
+        send = functools.partial(self._send, asyncio.get_running_loop(), collector)
         sequence = Sequence(request, prompt, keys, send)
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, sequence, "over", True)
-            has_supplier = donor or (self.stock and self.stock.disk)
-            if self._fetcher and has_supplier and request.prompt_logprobs is None:
+            has_connector = kv_peer or (self.kv_store and self.kv_store.disk)
+            if self._fetcher and has_connector and request.prompt_logprobs is None:
                 tokens, salt = sequence.to_prefill, request.cache_salt
-                opening = Opening(
-                    tokens, prefix_keys(tokens, self._config.weights, salt, keys), salt
+                prefix = Prefix(
+                    tokens, prefix_keys(tokens, self._config.cache_namespace, salt, keys), salt
                 )
                 finding = asyncio.create_task(
-                    self._fetcher.find(opening, sequence.reply_start, donor)
+                    self._fetcher.find(prefix, sequence.reply_start, kv_peer)
                 )
                 stack.callback(finding.cancel)
-                while not (await asyncio.wait([finding], timeout=BEAT_INTERVAL_S))[0]:
-                    yield Update()
+                while not (await asyncio.wait([finding], timeout=HEARTBEAT_INTERVAL_S))[0]:
+                    yield EngineOutput()
                 stack.enter_context(self._fetcher.supplying(sequence, finding.result()))
             thread.call(lambda loop: loop.add(sequence, grammar))
             while True:
-                update = await mailbox.take()
+                update = await collector.take()
                 yield update
                 if update.finish:
                     return
@@ -201,17 +205,17 @@ class Engine:
         if self._thread is None:
             return 0
         flushing = asyncio.wrap_future(self._thread.call(lambda loop: loop.scheduler.flush_cache()))
-        while not (await asyncio.wait([flushing], timeout=BEAT_INTERVAL_S))[0]:
+        while not (await asyncio.wait([flushing], timeout=HEARTBEAT_INTERVAL_S))[0]:
             self._serving_thread()
-        return flushing.result() + (await self.stock.flush() if self.stock else 0)
+        return flushing.result() + (await self.kv_store.flush() if self.kv_store else 0)
 
     @property
     def cached(self) -> CachedPrefixes:
-        if self.stock:
-            return self.stock.listed
+        if self.kv_store:
+            return self.kv_store.listed
         return self._thread.cached if self._thread else CachedPrefixes()
 
-    def _serving_thread(self) -> EngineThread:
+    def _serving_thread(self) -> EngineCoreThread:
         if self._thread is None or self._thread.fault:
             status = self.status()
             cause = status.detail or f"it is still {status.state}"
@@ -221,11 +225,11 @@ class Engine:
     def _note_download(self, progress: float) -> None:
         self._state, self._progress = "downloading", progress
 
-    async def _prepare(self, request: TokenRequest) -> Prepared:
+    async def _prepare(self, request: GenerateRequest) -> Prepared:
         def prepare() -> Prepared:
-            prompt = marked(request.prompt, request.images)
+            prompt = with_image_hashes(request.prompt, request.images)
             grammar = request.grammar and compile_grammar(self._grammar_tokenizer, request.grammar)
-            keys = prefix_keys(prompt, self._config.weights, request.cache_salt)
+            keys = prefix_keys(prompt, self._config.cache_namespace, request.cache_salt)
             return prompt, keys, grammar or None
 
         is_quick = not request.grammar and len(request.prompt) < INLINE_TOKENS
@@ -238,10 +242,13 @@ class Engine:
         return self._model.tokenizer.grammar_tokenizer(facts.vocab_size, facts.eos_token_ids)
 
     def _send(
-        self, events: asyncio.AbstractEventLoop, mailbox: Mailbox, item: Update | FleetError
+        self,
+        events: asyncio.AbstractEventLoop,
+        collector: OutputCollector,
+        item: EngineOutput | FleetError,
     ) -> None:
         """Runs on the MLX thread. The rows of one step share one wake-up of the event loop."""
-        self._post.append((mailbox, item))
+        self._post.append((collector, item))
         if not self._delivery_due:
             self._delivery_due = True
             call_soon(events, self._deliver)
@@ -249,8 +256,8 @@ class Engine:
     def _deliver(self) -> None:
         self._delivery_due = False
         while self._post:
-            mailbox, item = self._post.popleft()
-            mailbox.put(item)
+            collector, item = self._post.popleft()
+            collector.put(item)
 
 
 def _open(config: ModelConfig, folders: list[Path]) -> ServedModel:
@@ -265,7 +272,7 @@ def _open(config: ModelConfig, folders: list[Path]) -> ServedModel:
     return model
 
 
-def _version(config: ModelConfig, folder: Path, group: Group | None) -> str:
+def _version(config: ModelConfig, folder: Path, group: PipelineSetup | None) -> str:
     """A shard has only some of the files. Empty if those are not the manifest's."""
     if group is None:
         return content_version(folder, config)

@@ -9,30 +9,30 @@ from typing import Any
 
 import numpy as np
 
-from servicer.engine.distributed.executor import Lead
+from servicer.engine.distributed.executor import PipelineExecutor
 from servicer.engine.distributed.messages import Grants
 from servicer.engine.distributed.profiling import try_stage
 from servicer.engine.model_runner import device
 from servicer.engine.model_runner.draft_model import DraftModel
 from servicer.engine.model_runner.loading import load_weights
-from servicer.engine.model_runner.runner import Executor
+from servicer.engine.model_runner.runner import ModelRunner
 from servicer.engine.model_runner.self_test import NOT_QUANTISED, try_model
 from servicer.engine.scheduler import rank_profile
-from servicer.engine.scheduler.capabilities import GROWTH_TOKENS, Traits
-from servicer.engine.scheduler.output import Step
-from servicer.engine.scheduler.scheduler import Limits, Scheduler
+from servicer.engine.scheduler.capabilities import GROWTH_TOKENS, ModelCapabilities
+from servicer.engine.scheduler.output import SchedulerOutput
+from servicer.engine.scheduler.scheduler import Scheduler, SchedulerLimits
 from servicer.engine.scheduler.sequence import Sequence
 from servicer.engine.scheduler.speculation import Speculator
 from servicer.engine.scheduler.speed import WINDOW_STEPS, PrefillPace
-from servicer.models.footprint import divide_grant, grant_for
-from servicer.models.layers import Part
+from servicer.models.footprint import divide_memory_limit, memory_limit_for
+from servicer.models.layers import ModelPartition
 from servicer.processing.served_model import ServedModel
-from servicer.protocol.backend import TokenRequest
+from servicer.protocol.backend import GenerateRequest
 from servicer.protocol.errors import FleetError, UnavailableError
-from servicer.protocol.kv_transfer import Opening, Piece
-from servicer.protocol.pipeline import Ring
+from servicer.protocol.kv_transfer import KVChunk, Prefix
+from servicer.protocol.pipeline import PipelineChannel
 from servicer.protocol.prefix_keys import CachedPrefixes
-from servicer.protocol.sampling import Sampling
+from servicer.protocol.sampling import SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -47,43 +47,50 @@ NOT_PORTABLE = "This architecture's cache cannot be written to disk or sent to a
 
 
 @dataclass(frozen=True, slots=True)
-class Group:
+class PipelineSetup:
     """For an engine that is the first shard of a split model."""
 
-    part: Part
-    ring: Ring
+    part: ModelPartition
+    ring: PipelineChannel
 
 
-class Loop:
+class EngineCore:
     def __init__(
         self,
         model: ServedModel,
         folders: list[Path],
         *,
         node: str,
-        grants: tuple[int, ...],
-        group: Group | None = None,
+        memory_limits: tuple[int, ...],
+        group: PipelineSetup | None = None,
     ) -> None:
         """Load the model, try it, and warm it up. A grant is all the memory for one shard."""
         self._served, self._group = model, group
-        self.held = self._grants = grants
-        self._export_s, self.takes_images, self._blindness = 0.0, False, model.blindness
+        self.held = self._memory_limits = memory_limits
+        self._export_s, self.takes_images, self._vision_unsupported_reason = (
+            0.0,
+            False,
+            model.vision_unsupported_reason,
+        )
         self._grammars: dict[int, Any] = {}
         self._listed, self._listed_at = CachedPrefixes(), 0.0
         config = model.config
-        self.executor, self.traits, surveys = self._load(folders)
-        if config.draft_model and not self.traits.verifies:
+        self.executor, self.capabilities, surveys = self._load(folders)
+        if config.draft_model and not self.capabilities.verifies:
             raise UnavailableError(f"{NO_SPECULATION} Remove draft_model.")
-        if config.disk_cache_size and not self.traits.portable:
+        if config.disk_cache_size and not self.capabilities.portable:
             raise UnavailableError(f"{NOT_PORTABLE} Remove disk_cache_size.")
-        if config.kv_cache_bits and not self.traits.cost.span_bytes:
+        if config.kv_cache_bits and not self.capabilities.cost.span_bytes:
             raise UnavailableError(NOT_QUANTISED)
         # Of each shard: its weights, and the most that it holds of the caches.
         self._shards = [
-            (own.weight_bytes, rank_profile.cache_share(own.traits.cost, self.traits.cost))
+            (
+                own.weight_bytes,
+                rank_profile.cache_share(own.capabilities.cost, self.capabilities.cost),
+            )
             for own in surveys
         ]
-        limits, shortest = self._limits(), self.traits.cost.row_bytes(4 + GROWTH_TOKENS)
+        limits, shortest = self._limits(), self.capabilities.cost.row_bytes(4 + GROWTH_TOKENS)
         if limits.budget_bytes < shortest:
             raise UnavailableError(
                 f"The KV cache budget of {model.name} is {limits.budget_bytes:,} bytes, and the "
@@ -91,13 +98,19 @@ class Loop:
                 "smaller model."
             )
         self.least = tuple(
-            grant_for(math.ceil(shortest * share), weights) for weights, share in self._shards
+            memory_limit_for(math.ceil(shortest * share), weights)
+            for weights, share in self._shards
         )
         pace = PrefillPace(rank_profile.prefill_tokens_per_s(surveys))
-        speculates = config.speculation and self.traits.verifies
+        speculates = config.speculation and self.capabilities.verifies
         speculator = Speculator(has_draft_model=bool(config.draft_model)) if speculates else None
         self.scheduler = Scheduler(
-            self.traits, limits, pace, node=node, weights=config.weights, speculator=speculator
+            self.capabilities,
+            limits,
+            pace,
+            node=node,
+            weights=config.cache_namespace,
+            speculator=speculator,
         )
         self._warm_up(model.name)
 
@@ -105,10 +118,11 @@ class Loop:
     def note(self) -> str:
         """What this model lacks here."""
         notes = (
-            FALLBACK_NOTES[self.traits.decoding],
-            NO_SPECULATION * (self._served.config.speculation and not self.traits.verifies),
-            NOT_PORTABLE * (not self.traits.portable),
-            self._blindness and f"It takes no images: {self._blindness}.",
+            FALLBACK_NOTES[self.capabilities.decoding],
+            NO_SPECULATION * (self._served.config.speculation and not self.capabilities.verifies),
+            NOT_PORTABLE * (not self.capabilities.portable),
+            self._vision_unsupported_reason
+            and f"It takes no images: {self._vision_unsupported_reason}.",
         )
         return " ".join(filter(None, notes))
 
@@ -117,12 +131,12 @@ class Loop:
             self._grammars[sequence.id] = grammar
         self.scheduler.add(sequence)
 
-    def grant(self, sizes: tuple[int, ...]) -> None:
+    def set_memory_limits(self, sizes: tuple[int, ...]) -> None:
         """`held` follows once the running sequences allow it."""
-        self._grants = tuple(map(max, sizes, self.least))
-        self.held = tuple(map(max, self.held, self._grants))
+        self._memory_limits = tuple(map(max, sizes, self.least))
+        self.held = tuple(map(max, self.held, self._memory_limits))
         self._tell_followers()
-        device.limit_pool(divide_grant(self._grants[0], self._shards[0][0])[1])
+        device.limit_pool(divide_memory_limit(self._memory_limits[0], self._shards[0][0])[1])
         self.scheduler.resize(self._limits())
 
     def step(self) -> bool:
@@ -135,8 +149,8 @@ class Loop:
         for ended in self._grammars.keys() - {s.id for s in self.scheduler.sequences}:
             del self._grammars[ended]
         if not self.scheduler.is_resizing:
-            self.held = self._grants
-        return bool(self.scheduler.running) or step != Step(eager=step.eager)
+            self.held = self._memory_limits
+        return bool(self.scheduler.running) or step != SchedulerOutput(eager=step.eager)
 
     def list_prefixes(self) -> CachedPrefixes:
         """While there is work the list may lag, as making it walks the whole index."""
@@ -146,11 +160,9 @@ class Loop:
             self._listed, self._listed_at = CachedPrefixes(index.version, index.keys()), now
         return self._listed
 
-    def export(self, opening: Opening, start: int, end: int) -> Piece | None:
+    def export(self, prefix: Prefix, start: int, end: int) -> KVChunk | None:
         """A piece of the state of all these tokens, if that is in memory."""
-        if (source := self.scheduler.find(opening.tokens, opening.cache_salt)).length < len(
-            opening
-        ):
+        if (source := self.scheduler.find(prefix.tokens, prefix.cache_salt)).length < len(prefix):
             return None
         started = time.monotonic()
         try:
@@ -165,44 +177,55 @@ class Loop:
 
     def _load(
         self, folders: list[Path]
-    ) -> tuple[Executor | Lead, Traits, list[rank_profile.Survey]]:
-        config, group, grant = self._served.config, self._group, self._grants[0]
+    ) -> tuple[ModelRunner | PipelineExecutor, ModelCapabilities, list[rank_profile.RankProfile]]:
+        config, group, grant = self._served.config, self._group, self._memory_limits[0]
         self._tell_followers()
-        optics = self._served.optics
-        if optics and group:
-            optics, self._blindness = None, "a split model never does"
-        weights = load_weights(folders, config, grant, group.part if group else None, optics)
-        self.takes_images = bool(weights.sight)
-        self._blindness = self._blindness or weights.blindness
-        device.limit_pool(divide_grant(grant, weights.nbytes)[1])
+        vision_processor = self._served.vision_processor
+        if vision_processor and group:
+            vision_processor, self._vision_unsupported_reason = None, "a split model never does"
+        weights = load_weights(
+            folders, config, grant, group.part if group else None, vision_processor
+        )
+        self.takes_images = bool(weights.multimodal)
+        self._vision_unsupported_reason = (
+            self._vision_unsupported_reason or weights.vision_unsupported_reason
+        )
+        device.limit_pool(divide_memory_limit(grant, weights.nbytes)[1])
         model, grammars = weights.model, self._grammars
         found = try_stage(model, config) if group else try_model(model, config.kv_cache_bits)
         draft_model = None if weights.draft_model is None else DraftModel(weights.draft_model)
         own = found.survey(weights.nbytes, draft_model.row_bytes if draft_model else 0)
         if group:
-            lead = Lead(group.ring, model, found, own, grammars, draft_model)
-            return lead, lead.traits, lead.surveys
-        executor = Executor(
-            found.model, found.layout, own.traits, grammars, draft_model, sight=weights.sight
+            lead = PipelineExecutor(group.ring, model, found, own, grammars, draft_model)
+            return lead, lead.capabilities, lead.surveys
+        executor = ModelRunner(
+            found.model,
+            found.layout,
+            own.capabilities,
+            grammars,
+            draft_model,
+            multimodal=weights.multimodal,
         )
-        return executor, own.traits, [own]
+        return executor, own.capabilities, [own]
 
     def _tell_followers(self) -> None:
         if self._group:
-            self._group.ring.send(Grants(self._grants[1:]))
+            self._group.ring.send(Grants(self._memory_limits[1:]))
 
-    def _limits(self) -> Limits:
+    def _limits(self) -> SchedulerLimits:
         """The shard that would be full first sets the budget."""
-        config, shards = self._served.config, zip(self._grants, self._shards, strict=True)
+        config, shards = self._served.config, zip(self._memory_limits, self._shards, strict=True)
         budget = min(
-            int(divide_grant(grant, weights)[0] / share)
+            int(divide_memory_limit(grant, weights)[0] / share)
             for grant, (weights, share) in shards
             if share
         )
         budget = min(budget, config.kv_cache_budget or budget)
         cached = budget if config.prefix_cache_size is None else config.prefix_cache_size
         context = self._served.facts.context_length
-        return Limits(budget, cached, config.max_batch_size, context, config.prefill_chunk_s)
+        return SchedulerLimits(
+            budget, cached, config.max_batch_size, context, config.prefill_chunk_s
+        )
 
     def _warm_up(self, model: str) -> None:
         """Decode a few tokens, to learn the speed, and to find a model that cannot."""
@@ -211,8 +234,8 @@ class Loop:
             if isinstance(item, FleetError):
                 raise item
 
-        sampling = Sampling(temperature=0.7, top_p=0.9)
-        request = TokenRequest("warm-up", model, (0, 0), WINDOW_STEPS + 2, sampling)
+        sampling = SamplingParams(temperature=0.7, top_p=0.9)
+        request = GenerateRequest("warm-up", model, (0, 0), WINDOW_STEPS + 2, sampling)
         self.add(Sequence(request, np.zeros(2, np.int32), [], check))
         while self.scheduler.has_work:
             self.step()

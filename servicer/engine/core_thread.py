@@ -12,14 +12,14 @@ from typing import Any, Protocol, TypeVar
 
 import mlx.core as mx
 
-from servicer.engine.scheduler.capabilities import KvCost, Traits
-from servicer.engine.scheduler.pooling import Batcher
+from servicer.engine.scheduler.capabilities import KvCost, ModelCapabilities
+from servicer.engine.scheduler.pooling import PoolingScheduler
 from servicer.engine.scheduler.scheduler import Scheduler
 from servicer.engine.scheduler.sequence import Sequence
 from servicer.protocol.errors import FleetError, UnavailableError
-from servicer.protocol.pipeline import BrokenRingError
+from servicer.protocol.pipeline import PipelineBrokenError
 from servicer.protocol.prefix_keys import CachedPrefixes
-from servicer.protocol.status import Load
+from servicer.protocol.status import EngineLoad
 
 logger = logging.getLogger(__name__)
 
@@ -32,10 +32,10 @@ RELEASE_BUFFERS_AFTER_S = 5.0
 LOOK_AGAIN_S = 0.05
 
 
-class AnyLoop(Protocol):
+class AnyEngineCore(Protocol):
     """What a Loop and an EncoderLoop both have."""
 
-    traits: Traits
+    capabilities: ModelCapabilities
     takes_images: bool
     # Bytes, for each shard.
     held: tuple[int, ...]
@@ -45,30 +45,30 @@ class AnyLoop(Protocol):
     def note(self) -> str: ...
 
     @property
-    def scheduler(self) -> Scheduler | Batcher: ...
+    def scheduler(self) -> Scheduler | PoolingScheduler: ...
 
     def add(self, sequence: Sequence, grammar: Any = None) -> None: ...
 
-    def grant(self, sizes: tuple[int, ...]) -> None: ...
+    def set_memory_limits(self, sizes: tuple[int, ...]) -> None: ...
 
     def step(self) -> bool: ...
 
     def list_prefixes(self) -> CachedPrefixes: ...
 
 
-class EngineThread:
+class EngineCoreThread:
     """Makes the loop and then steps it. Other threads reach it through `call`."""
 
-    def __init__(self, make_loop: Callable[[], AnyLoop]) -> None:
+    def __init__(self, make_loop: Callable[[], AnyEngineCore]) -> None:
         self.loaded: Future[None] = Future()
-        self.load = Load()
-        self.note, self.traits, self.takes_images = "", Traits(KvCost(0)), False
+        self.load = EngineLoad()
+        self.note, self.capabilities, self.takes_images = "", ModelCapabilities(KvCost(0)), False
         self.held: tuple[int, ...] = ()
         self.least: tuple[int, ...] = ()
         self.cached = CachedPrefixes()
         self._ending: str | None = None
         self._step_started: float | None = None
-        self._inbox: queue.SimpleQueue[Callable[[AnyLoop], None]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Callable[[AnyEngineCore], None]] = queue.SimpleQueue()
         self._thread = threading.Thread(
             target=self._run, args=(make_loop,), name=THREAD_NAME, daemon=True
         )
@@ -82,11 +82,11 @@ class EngineThread:
             return f"the engine has been stuck in one step for over {STUCK_AFTER_S:g} s"
         return self._ending
 
-    def call(self, function: Callable[[AnyLoop], Result]) -> Future[Result]:
+    def call(self, function: Callable[[AnyEngineCore], Result]) -> Future[Result]:
         """Run `function` between two steps. The future never resolves if the engine has ended."""
         future: Future[Result] = Future()
 
-        def run(loop: AnyLoop) -> None:
+        def run(loop: AnyEngineCore) -> None:
             wanted = future.set_running_or_notify_cancel()
             result = function(loop)
             self.load = loop.scheduler.load()
@@ -102,11 +102,15 @@ class EngineThread:
         self._inbox.put(lambda loop: None)
         self._thread.join(timeout=10)
 
-    def _run(self, make_loop: Callable[[], AnyLoop]) -> None:
+    def _run(self, make_loop: Callable[[], AnyEngineCore]) -> None:
         self.loaded.set_running_or_notify_cancel()
         try:
             loop = make_loop()
-            self.note, self.traits, self.takes_images = loop.note, loop.traits, loop.takes_images
+            self.note, self.capabilities, self.takes_images = (
+                loop.note,
+                loop.capabilities,
+                loop.takes_images,
+            )
             self.held, self.least = loop.held, loop.least
             self.load = loop.scheduler.load()
         except Exception as error:
@@ -120,7 +124,7 @@ class EngineThread:
             mx.clear_cache()
             mx.clear_streams()
 
-    def _serve(self, loop: AnyLoop) -> None:
+    def _serve(self, loop: AnyEngineCore) -> None:
         try:
             while self._ending is None:
                 if not loop.scheduler.has_work:
@@ -135,7 +139,7 @@ class EngineThread:
                 if loop.scheduler.has_work and not has_worked:
                     with contextlib.suppress(queue.Empty):
                         self._inbox.get(timeout=LOOK_AGAIN_S)(loop)
-        except BrokenRingError as error:
+        except PipelineBrokenError as error:
             self._ending, self._step_started = error.message, None
         except Exception as error:
             logger.exception("The engine died")
@@ -143,7 +147,7 @@ class EngineThread:
         for sequence in loop.scheduler.sequences:
             sequence.send(UnavailableError(f"The request was cut short: {self._ending}."))
 
-    def _wait_for_work(self) -> Callable[[AnyLoop], None]:
+    def _wait_for_work(self) -> Callable[[AnyEngineCore], None]:
         try:
             return self._inbox.get(timeout=RELEASE_BUFFERS_AFTER_S)
         except queue.Empty:

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncGenerator
 
 from servicer.config import ConfigError, FleetConfig
-from servicer.engine.async_engine import Engine
+from servicer.engine.async_engine import AsyncEngine
 from servicer.models.footprint import footprint
-from servicer.protocol.backend import TokenRequest, Update
+from servicer.protocol.backend import EngineOutput, GenerateRequest
 from servicer.protocol.errors import UnavailableError
 from servicer.protocol.status import FleetStatus, Health
 
@@ -19,12 +19,14 @@ class LocalBackend:
                 f"{split.name} has `shards: {split.shards}`, and the standalone server is one Mac. "
                 "Use `mlx-fleet up`, or remove the key."
             )
-        self._engines = {m.name: Engine(m, worker_id=f"local-{n}") for n, m in enumerate(models)}
+        self._engines = {
+            m.name: AsyncEngine(m, worker_id=f"local-{n}") for n, m in enumerate(models)
+        }
         if models[1:]:
             # A model of no known size cannot be loaded either.
-            needs = [size.comfortable if (size := footprint(model)) else 1 for model in models]
+            needs = [size.recommended if (size := footprint(model)) else 1 for model in models]
             for engine, need in zip(self._engines.values(), needs, strict=True):
-                engine.grant(sum(engine.held) * need // sum(needs))
+                engine.set_memory_limits(sum(engine.held) * need // sum(needs))
 
     async def start(self) -> None:
         for engine in self._engines.values():
@@ -40,7 +42,7 @@ class LocalBackend:
                     raise UnavailableError(f"The server cannot go on: {engine.fault}.")
             await asyncio.sleep(1)
 
-    def generate(self, request: TokenRequest) -> AsyncGenerator[Update, None]:
+    def generate(self, request: GenerateRequest) -> AsyncGenerator[EngineOutput, None]:
         return self._engines[request.model].generate(request)
 
     def health(self, model: str) -> Health:

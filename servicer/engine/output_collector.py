@@ -2,23 +2,29 @@
 
 import asyncio
 
-from servicer.protocol.backend import Admission, FinishReason, TokenLogprob, Update, Vectors
+from servicer.protocol.backend import (
+    EngineOutput,
+    FinishReason,
+    LogprobEntry,
+    SequenceStart,
+    Vectors,
+)
 from servicer.protocol.errors import FleetError
 
 # A message through Ray costs as much CPU as several tokens, so tokens after the first wait.
 FLUSH_INTERVAL_S = 0.06
-BEAT_INTERVAL_S = 1.0
+HEARTBEAT_INTERVAL_S = 1.0
 
 
-class Mailbox:
+class OutputCollector:
     """Belongs to one event loop."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._tokens: list[int] = []
-        self._logprobs: list[TokenLogprob] = []
-        self._prompt_logprobs: tuple[TokenLogprob, ...] | None = None
-        self._admission: Admission | None = None
+        self._logprobs: list[LogprobEntry] = []
+        self._prompt_logprobs: tuple[LogprobEntry, ...] | None = None
+        self._admission: SequenceStart | None = None
         self._finish: FinishReason | None = None
         self._vectors: Vectors | None = None
         self._error: FleetError | None = None
@@ -27,7 +33,7 @@ class Mailbox:
         self._reader: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
-    def put(self, item: Update | FleetError) -> None:
+    def put(self, item: EngineOutput | FleetError) -> None:
         due_before = self._due()
         if isinstance(item, FleetError):
             self._error = self._error or item
@@ -44,12 +50,12 @@ class Mailbox:
         if self._reader and (due := self._due()) != due_before and due is not None:
             self._wake_at(due)
 
-    async def take(self) -> Update:
+    async def take(self) -> EngineOutput:
         """The next update, or a beat after a second without one."""
         now, due = self._loop.time(), self._due()
         if due is None or due > now:
             self._reader = self._loop.create_future()
-            self._wake_at(now + BEAT_INTERVAL_S if due is None else due)
+            self._wake_at(now + HEARTBEAT_INTERVAL_S if due is None else due)
             try:
                 await self._reader
             finally:
@@ -58,7 +64,7 @@ class Mailbox:
                     self._timer.cancel()
         if self._error and not (self._tokens or self._finish):
             raise self._error
-        update = Update(
+        update = EngineOutput(
             tuple(self._tokens),
             tuple(self._logprobs),
             self._prompt_logprobs,

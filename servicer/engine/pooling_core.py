@@ -5,9 +5,9 @@ import time
 from pathlib import Path
 
 from servicer.engine.model_runner import device
-from servicer.engine.model_runner.pooling import Encoder
-from servicer.engine.scheduler.capabilities import KvCost, Traits
-from servicer.engine.scheduler.pooling import LEAST_PASS_TOKENS, Batcher
+from servicer.engine.model_runner.pooling import PoolingRunner
+from servicer.engine.scheduler.capabilities import KvCost, ModelCapabilities
+from servicer.engine.scheduler.pooling import LEAST_PASS_TOKENS, PoolingScheduler
 from servicer.engine.scheduler.sequence import Sequence, for_client
 from servicer.models.footprint import PROCESS_BYTES, require_room
 from servicer.processing.served_model import ServedModel
@@ -20,27 +20,29 @@ MOST_PASS_TOKENS = 8192
 ACTIVATION_BYTES = 64
 
 
-class EncoderLoop:
+class PoolingEngineCore:
     note, takes_images = "", False
-    traits = Traits(KvCost(0), portable=False)
+    capabilities = ModelCapabilities(KvCost(0), portable=False)
 
     def __init__(self, model: ServedModel, folder: Path, *, node: str, grant: int) -> None:
         config, facts = model.config, model.encoder
         assert facts
-        self._node, self._encoder = node, Encoder(folder, config, facts)
+        self._node, self._encoder = node, PoolingRunner(folder, config, facts)
         self._token_bytes = ACTIVATION_BYTES * facts.width
         self.least: tuple[int, ...] = (self._encoder.nbytes + PROCESS_BYTES,)
         require_room(config.model, self._encoder.nbytes, grant)
         device.wire_memory(config.name, config.wired_memory, self._encoder.nbytes)
         self._encoder.read_weights()
         speed = self._encoder.warm_up(min(LEAST_PASS_TOKENS, facts.max_tokens))
-        self.scheduler = Batcher(tokens_per_s=speed, pass_s=config.prefill_chunk_s, node=node)
-        self.grant((grant,))
+        self.scheduler = PoolingScheduler(
+            tokens_per_s=speed, pass_s=config.prefill_chunk_s, node=node
+        )
+        self.set_memory_limits((grant,))
 
     def add(self, sequence: Sequence, grammar: None = None) -> None:
         self.scheduler.add(sequence)
 
-    def grant(self, sizes: tuple[int, ...]) -> None:
+    def set_memory_limits(self, sizes: tuple[int, ...]) -> None:
         self.held = tuple(map(max, sizes, self.least))
         room = self.held[0] - self.least[0]
         self.scheduler.most_tokens = min(MOST_PASS_TOKENS, room // 2 // self._token_bytes)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 from servicer.config import describe, unknown_key
 from servicer.entrypoints import pooling
 from servicer.processing.ignored import describe_ignored
-from servicer.processing.output_parsers.parts import Reasoning, Text, ToolCall
+from servicer.processing.output_parsers.parts import ParsedToolCall, Reasoning, Text
 from servicer.processing.prompts import Prompt, chat_prompt, text_prompt
 from servicer.processing.served_model import ServedModel
 from servicer.processing.structured_output.constraints import Regex, Schema, sole
@@ -84,7 +84,7 @@ async def stream(
         request.start(Call(model, [prompt], options))
         ignored = describe_ignored(prompt.ignored)
         async for delta in request:
-            if not delta.is_beat:
+            if not delta.is_heartbeat:
                 yield {**_reply(request, delta), "ignored": ignored}
 
 
@@ -144,7 +144,7 @@ def _opened(
     with service.open("python", request_id if isinstance(request_id, str) else None) as request:
         if on_open:
             on_open(request)
-        service.catalog.require_model(fields)
+        service.registry.require_model(fields)
         yield request
 
 
@@ -192,7 +192,7 @@ def _reply(request: Request, delta: Delta) -> Reply:
         "tool_calls": [
             {"id": part.id, "name": part.name, "arguments": part.arguments}
             for part in parts
-            if isinstance(part, ToolCall)
+            if isinstance(part, ParsedToolCall)
         ],
         "token_ids": list(delta.tokens),
         "logprobs": [

@@ -13,7 +13,7 @@ from servicer.entrypoints.anthropic import messages
 from servicer.entrypoints.http.body import read_json
 from servicer.entrypoints.http.encoding import ignored_header, json_response
 from servicer.entrypoints.http.errors import MethodNotAllowedError, error_response
-from servicer.entrypoints.http.handler import Arrival, Endpoint
+from servicer.entrypoints.http.handler import ApiHandler, IncomingRequest
 from servicer.entrypoints.http.middleware import AccessGuard, Cors, RequestIds
 from servicer.entrypoints.openai import chat, completions, embeddings
 from servicer.entrypoints.openai.responses import create as responses
@@ -33,25 +33,25 @@ def build_http_app(service: Service, *, request_id_header: bool = True) -> FastA
     )
     store = ResponseStore()
     for path, endpoint in {
-        "/v1/completions": Endpoint(service, "completions", completions.prepare),
-        "/v1/chat/completions": Endpoint(service, "chat", chat.prepare),
-        "/v1/responses": Endpoint(
+        "/v1/completions": ApiHandler(service, "completions", completions.prepare),
+        "/v1/chat/completions": ApiHandler(service, "chat", chat.prepare),
+        "/v1/responses": ApiHandler(
             service, "responses", functools.partial(responses.prepare, store)
         ),
-        "/v1/responses/compact": Endpoint(
+        "/v1/responses/compact": ApiHandler(
             service, "responses", functools.partial(responses.prepare_compaction, store)
         ),
-        "/v1/messages": Endpoint(service, "messages", messages.prepare),
-        "/v1/embeddings": Endpoint(service, "embeddings", answer=embeddings.embeddings),
+        "/v1/messages": ApiHandler(service, "messages", messages.prepare),
+        "/v1/embeddings": ApiHandler(service, "embeddings", answer=embeddings.embeddings),
         **dict.fromkeys(
-            ("/v1/rerank", "/v2/rerank"), Endpoint(service, "rerank", answer=embeddings.rerank)
+            ("/v1/rerank", "/v2/rerank"), ApiHandler(service, "rerank", answer=embeddings.rerank)
         ),
     }.items():
         app.router.add_route(path, endpoint, methods=["POST"])  # type: ignore[arg-type]
 
-    async def read_arrival(request: Request) -> Arrival:
-        service.catalog.require_model(body := await read_json(request, service.body_bytes))
-        return Arrival(body, request.state.request_id, request.state.caller)
+    async def read_arrival(request: Request) -> IncomingRequest:
+        service.registry.require_model(body := await read_json(request, service.body_bytes))
+        return IncomingRequest(body, request.state.request_id, request.state.caller)
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:

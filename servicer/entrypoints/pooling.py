@@ -18,7 +18,7 @@ from servicer.serving.service import Service
 
 
 @dataclass(frozen=True, slots=True)
-class Ranked:
+class ScoredDocument:
     index: int
     score: float
 
@@ -57,7 +57,7 @@ async def rerank(
     *,
     top_n: int | None = None,
     truncate: Truncate = None,
-) -> tuple[list[Ranked], list[Ignored]]:
+) -> tuple[list[ScoredDocument], list[Ignored]]:
     """The documents, best first, and what was cut unasked."""
     model = await service.model(name, "rerank")
     if top_n is not None and top_n < 1:
@@ -66,7 +66,7 @@ async def rerank(
     logits = (await _encode(request, model, batches))[:, 0].astype(float)
     scores = np.exp(-np.logaddexp(0, -logits))
     best = np.argsort(-logits, kind="stable")[:top_n]
-    return [Ranked(int(index), float(scores[index])) for index in best], batches.ignored
+    return [ScoredDocument(int(index), float(scores[index])) for index in best], batches.ignored
 
 
 def summary(request: Request, ignored: list[Ignored]) -> dict[str, Any]:

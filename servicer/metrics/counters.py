@@ -15,7 +15,7 @@ WAIT_BOUNDS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 1
 TOKEN_GAP_BOUNDS_S = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2, 5)
 DURATION_BOUNDS_S = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640, 1280)
 
-MAX_TALLIES = 256
+MAX_COUNTER_TABLE = 256
 FORGET_AFTER_S = 900
 NO_NODE = "none"
 OTHER_NODES = "other"
@@ -36,7 +36,7 @@ class Histogram:
         self.total += value * times
 
 
-class Tally:
+class Counters:
     def __init__(self) -> None:
         self.requests: dict[str, int] = dict.fromkeys(get_args(Outcome), 0)
         self.prompt_tokens = 0
@@ -51,28 +51,28 @@ class Tally:
         self.duration = Histogram(DURATION_BOUNDS_S)
 
 
-class CallerTally:
+class CallerCounters:
     def __init__(self) -> None:
         self.requests: dict[str, int] = dict.fromkeys(get_args(Outcome), 0)
         self.prompt_tokens = 0
         self.completion_tokens = 0
 
 
-class Tallies:
+class CounterTable:
     """At most MAX_TALLIES named nodes, however many come and go. The rest share one tally."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.by_place: dict[Place, Tally] = {}
+        self.by_place: dict[Place, Counters] = {}
         self._absent_since: dict[Place, float] = {}
         self._clock = clock
 
-    def at(self, model: str, node: str) -> Tally:
-        if tally := self.by_place.get((model, node)):
-            return tally
-        if len(self.by_place) >= MAX_TALLIES and node not in (NO_NODE, OTHER_NODES):
+    def at(self, model: str, node: str) -> Counters:
+        if counters := self.by_place.get((model, node)):
+            return counters
+        if len(self.by_place) >= MAX_COUNTER_TABLE and node not in (NO_NODE, OTHER_NODES):
             return self.at(model, OTHER_NODES)
-        tally = self.by_place[model, node] = Tally()
-        return tally
+        counters = self.by_place[model, node] = Counters()
+        return counters
 
     def follow(self, present: Collection[Place]) -> None:
         """Forget nodes that left long ago, and start new ones at zero so that rates see them."""

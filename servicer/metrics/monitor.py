@@ -9,7 +9,7 @@ from typing import get_args
 from servicer.auth import OPERATOR, Identity
 from servicer.config import FleetConfig
 from servicer.logs import STATISTICS_LOGGER
-from servicer.metrics.counters import NO_NODE, CallerTally, Tallies
+from servicer.metrics.counters import NO_NODE, CallerCounters, CounterTable
 from servicer.metrics.history import History
 from servicer.metrics.records import Record, is_failed, is_slow, merged_record, request_record
 from servicer.metrics.store import TraceStore
@@ -33,11 +33,11 @@ class Monitor:
     """The Observer of every request. Use it on the service's event loop only."""
 
     def __init__(self, config: FleetConfig) -> None:
-        self._tallies = Tallies()
+        self._counter_table = CounterTable()
         self._filtered = {name: deque[Trace](maxlen=KEPT_FOR_A_FILTER) for name in FILTERS}
         self.traces = TraceStore(0)
         # By the key's name. The empty name has all other callers.
-        self.callers = defaultdict[str, CallerTally](CallerTally)
+        self.callers = defaultdict[str, CallerCounters](CallerCounters)
         self.history = History()
         self.generated_tokens = 0
         self.outcomes: dict[str, int] = dict.fromkeys(get_args(Outcome), 0)
@@ -52,15 +52,17 @@ class Monitor:
         self.traces.open(trace)
 
     def generating(self, trace: Trace, choice: ChoiceTrace, tokens: int, now: float) -> None:
-        tally = self._tallies.at(trace.model, choice.nodes[-1] if choice.nodes else NO_NODE)
+        counters = self._counter_table.at(
+            trace.model, choice.nodes[-1] if choice.nodes else NO_NODE
+        )
         step = self.history.current()
         self.generated_tokens += tokens
-        tally.generated_tokens += tokens
+        counters.generated_tokens += tokens
         step.tokens += tokens
         if choice.last_token_at is not None:
-            tally.token_gap.observe((now - choice.last_token_at) / tokens, tokens)
+            counters.token_gap.observe((now - choice.last_token_at) / tokens, tokens)
         elif not any(other.first_token_at for other in trace.choices):
-            tally.first_token.observe(now - trace.received_at)
+            counters.first_token.observe(now - trace.received_at)
             step.first_tokens += 1
             step.first_token_total_s += now - trace.received_at
 
@@ -103,17 +105,17 @@ class Monitor:
             "request_id",
         )
 
-    def tallies(self, workers: Iterable[WorkerStatus]) -> Tallies:
+    def counter_table(self, workers: Iterable[WorkerStatus]) -> CounterTable:
         """The totals, with one for each of the workers that exist now."""
         present = {(worker.model, worker.machine.name) for worker in workers}
-        self._tallies.follow(present | {(model, NO_NODE) for model in self._models})
-        return self._tallies
+        self._counter_table.follow(present | {(model, NO_NODE) for model in self._models})
+        return self._counter_table
 
     def _count_request(self, trace: Trace) -> None:
         assert trace.outcome is not None and trace.sent_at is not None
         node = next((choice.nodes[-1] for choice in trace.choices if choice.nodes), NO_NODE)
-        tally = self._tallies.at(trace.model, node)
-        tally.requests[trace.outcome] += 1
+        counters = self._counter_table.at(trace.model, node)
+        counters.requests[trace.outcome] += 1
         self.outcomes[trace.outcome] += 1
         caller = self.callers[trace.caller or ""]
         caller.requests[trace.outcome] += 1
@@ -122,22 +124,22 @@ class Monitor:
             caller.prompt_tokens += usage.prompt_tokens
             caller.completion_tokens += usage.completion_tokens
         if trace.outcome == "finished":
-            tally.duration.observe(trace.sent_at - trace.received_at)
+            counters.duration.observe(trace.sent_at - trace.received_at)
 
     def _count_choices(self, trace: Trace) -> None:
         prompts: dict[int, list[ChoiceTrace]] = {}
         for choice in trace.choices:
             for node in choice.lost:
-                self._tallies.at(trace.model, node or NO_NODE).failovers += 1
+                self._counter_table.at(trace.model, node or NO_NODE).failovers += 1
             if choice.queued_s is not None:
-                last = self._tallies.at(trace.model, choice.nodes[-1])
+                last = self._counter_table.at(trace.model, choice.nodes[-1])
                 last.drafted_tokens += choice.drafted_tokens
                 last.accepted_tokens += choice.accepted_tokens
-                self._tallies.at(trace.model, choice.nodes[0]).queued.observe(choice.queued_s)
+                self._counter_table.at(trace.model, choice.nodes[0]).queued.observe(choice.queued_s)
                 prompts.setdefault(choice.prompt_index, []).append(choice)
         for group in prompts.values():
             # As in the usage, a prompt counts once, for the choice that computed most of it.
             choice = min(group, key=lambda choice: choice.cached_tokens)
-            tally = self._tallies.at(trace.model, choice.nodes[0])
-            tally.prompt_tokens += choice.prompt_tokens
-            tally.cached_tokens += choice.cached_tokens
+            counters = self._counter_table.at(trace.model, choice.nodes[0])
+            counters.prompt_tokens += choice.prompt_tokens
+            counters.cached_tokens += choice.cached_tokens

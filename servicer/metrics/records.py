@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from servicer.metrics.trace import ChoiceTrace, Trace, Usage
+from servicer.metrics.trace import ChoiceTrace, TokenUsage, Trace
 
 Record = dict[str, Any]
 
@@ -47,11 +47,11 @@ def is_slow(trace: Trace) -> bool:
 
 
 def _choice_record(trace: Trace, choice: ChoiceTrace) -> Record:
-    usage = Usage(choice.prompt_tokens, choice.completion_tokens, choice.cached_tokens)
+    usage = TokenUsage(choice.prompt_tokens, choice.completion_tokens, choice.cached_tokens)
     return {"index": choice.index, **_measure(trace, [choice], usage)}
 
 
-def _measure(trace: Trace, choices: Sequence[ChoiceTrace], usage: Usage) -> Record:
+def _measure(trace: Trace, choices: Sequence[ChoiceTrace], usage: TokenUsage) -> Record:
     choices = sorted(choices, key=lambda choice: choice.index)
     first_token_at = min((c.first_token_at for c in choices if c.first_token_at), default=None)
     ends = [c.finished_at for c in choices if c.finished_at is not None]
@@ -63,7 +63,7 @@ def _measure(trace: Trace, choices: Sequence[ChoiceTrace], usage: Usage) -> Reco
         "request_id": trace.request_id,
         "model": trace.model,
         "engine": ENGINE,
-        "front": trace.front,
+        "front": trace.entrypoint,
         "request_received_timestamp_s": trace.received_at,
         "first_token_generated_timestamp_s": first_token_at,
         "request_finished_timestamp_s": max(ends) if ended else None,

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-Front = Literal[
+Entrypoint = Literal[
     "grpc", "completions", "chat", "responses", "messages", "embeddings", "rerank", "python"
 ]
 
@@ -37,7 +37,7 @@ class ChoiceTrace:
 
 
 @dataclass(frozen=True, slots=True)
-class Usage:
+class TokenUsage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
@@ -48,7 +48,7 @@ class Usage:
 @dataclass(slots=True)
 class Trace:
     request_id: str
-    front: Front
+    entrypoint: Entrypoint
     # Empty when the request was refused before it named a served model.
     model: str = ""
     choices: list[ChoiceTrace] = field(default_factory=list)
@@ -66,12 +66,12 @@ class Trace:
         """The wall-clock time, unaffected by changes of the clock since the request arrived."""
         return self.received_at + time.monotonic() - self._received_monotonic
 
-    def usage(self) -> Usage:
+    def usage(self) -> TokenUsage:
         """Totals in which a prompt counts once, as cached only if no choice had to compute it."""
         prompts: dict[int, list[ChoiceTrace]] = {}
         for choice in self.choices:
             prompts.setdefault(choice.prompt_index, []).append(choice)
-        return Usage(
+        return TokenUsage(
             prompt_tokens=sum(group[0].prompt_tokens for group in prompts.values()),
             completion_tokens=sum(choice.completion_tokens for choice in self.choices),
             cached_tokens=sum(min(c.cached_tokens for c in group) for group in prompts.values()),

@@ -29,7 +29,7 @@ Read = Callable[[str, int], Awaitable[bytes]]
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class LocalModelFiles:
     """A model's files on some machine."""
 
     folder: str
@@ -57,7 +57,7 @@ def newest_copy(config: ModelConfig) -> Path | None:
     return max(whole, key=lambda path: path.stat().st_mtime, default=None)
 
 
-def local_offer(config: ModelConfig) -> Offer | None:
+def local_model_files(config: ModelConfig) -> LocalModelFiles | None:
     """This reads every file that it has not seen before."""
     folder = local_folder(config)
     return _offer(folder, config) if folder else None
@@ -75,7 +75,11 @@ def read_chunk(folder: str, name: str, offset: int) -> bytes:
 
 
 async def copy_model(
-    config: ModelConfig, offer: Offer, read: Read, report: Progress, only: list[str] | None = None
+    config: ModelConfig,
+    offer: LocalModelFiles,
+    read: Read,
+    report: Progress,
+    only: list[str] | None = None,
 ) -> Path:
     """Go on from where an earlier try stopped, check each file, and then drop older copies."""
     shelf = shelf_of(config)
@@ -110,7 +114,7 @@ def partial_folder(config: ModelConfig, version: str) -> Path:
 
 
 async def _copy(
-    config: ModelConfig, offer: Offer, read: Read, report: Progress, names: list[str]
+    config: ModelConfig, offer: LocalModelFiles, read: Read, report: Progress, names: list[str]
 ) -> Path:
     own = await asyncio.to_thread(newest_copy, config)
     if own and (await asyncio.to_thread(_offer, own, config)).version == offer.version:
@@ -144,11 +148,11 @@ async def _copy(
     return partial.rename(partial.with_suffix("")) if sizes == offer.sizes else partial
 
 
-def _offer(folder: Path, config: ModelConfig) -> Offer:
+def _offer(folder: Path, config: ModelConfig) -> LocalModelFiles:
     files = {str(path.relative_to(folder)): path for path in model_files(folder, config)}
     sizes = {name: path.stat().st_size for name, path in files.items()}
     digests = {name: digest(path) for name, path in files.items()}
-    return Offer(str(folder), sizes, digests, folder.parent == shelf_of(config))
+    return LocalModelFiles(str(folder), sizes, digests, folder.parent == shelf_of(config))
 
 
 def digest(path: Path) -> str:

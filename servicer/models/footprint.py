@@ -30,7 +30,7 @@ COMFORT_SHARE = 0.2
 class Footprint:
     # With less than this the engine could not serve. The other is a rough estimate.
     least: int
-    comfortable: int
+    recommended: int
     # Whether more memory would be of use to it.
     takes_spare: bool = True
 
@@ -38,11 +38,11 @@ class Footprint:
         """The estimate gives way where it alone would keep the model from being served."""
         if self.least > largest_node:
             return self.least
-        return min(self.comfortable, largest_node)
+        return min(self.recommended, largest_node)
 
 
 @dataclass(frozen=True, slots=True)
-class Division:
+class LayerFootprint:
     """What a model needs when it is split. Each Mac has a process, and its layers' caches."""
 
     weights: LayerSizes
@@ -66,13 +66,13 @@ class Division:
         return self.part(0, self.layer_count).least + (macs - 1) * PROCESS_BYTES
 
 
-def divide_grant(grant: int, weight_bytes: int) -> tuple[int, int]:
+def divide_memory_limit(grant: int, weight_bytes: int) -> tuple[int, int]:
     """The bounds on the KV caches, and on MLX's pool of freed buffers."""
     rest = max(0, grant - weight_bytes - PROCESS_BYTES)
     return int(rest * KV_SHARE), min(int(rest * POOL_SHARE), MAX_POOL_BYTES)
 
 
-def grant_for(kv_bytes: int, weight_bytes: int) -> int:
+def memory_limit_for(kv_bytes: int, weight_bytes: int) -> int:
     """The least grant that leaves so much for the KV caches."""
     return weight_bytes + PROCESS_BYTES + math.ceil((kv_bytes + 1) / KV_SHARE)
 
@@ -103,28 +103,32 @@ def footprint_of(config: ModelConfig, weight_bytes: int) -> Footprint:
     if _is_encoder(config):
         least = weight_bytes + PROCESS_BYTES + PASS_BYTES
         return Footprint(least, least + int(weight_bytes * COMFORT_SHARE), takes_spare=False)
-    least = grant_for(config.kv_cache_budget or LEAST_KV_BYTES, weight_bytes)
-    comfortable = least + int(weight_bytes * COMFORT_SHARE) + _tower_bytes(config)
-    return Footprint(least, comfortable, not config.kv_cache_budget)
+    least = memory_limit_for(config.kv_cache_budget or LEAST_KV_BYTES, weight_bytes)
+    recommended = least + int(weight_bytes * COMFORT_SHARE) + _tower_bytes(config)
+    return Footprint(least, recommended, not config.kv_cache_budget)
 
 
-def division(config: ModelConfig) -> Division | None:
+def layer_footprint(config: ModelConfig) -> LayerFootprint | None:
     """None when neither this disk nor the Hub says."""
     if (weights := known_layer_sizes(config)) is None:
         return None
-    return division_of(config, weights, known_weight_bytes(config.draft) if config.draft else 0)
+    return layer_footprint_of(
+        config, weights, known_weight_bytes(config.draft) if config.draft else 0
+    )
 
 
-def division_of(config: ModelConfig, weights: LayerSizes, draft_bytes: int) -> Division:
+def layer_footprint_of(
+    config: ModelConfig, weights: LayerSizes, draft_bytes: int
+) -> LayerFootprint:
     """An encoder counts as having no layers, so that it is never split."""
     if _is_encoder(config):
         weights = LayerSizes((), sum(weights.each) + weights.rest)
     weights = LayerSizes(weights.each, weights.rest + draft_bytes)
-    caches = grant_for(config.kv_cache_budget or LEAST_KV_BYTES, 0) - PROCESS_BYTES
+    caches = memory_limit_for(config.kv_cache_budget or LEAST_KV_BYTES, 0) - PROCESS_BYTES
     if config.memory is None:
-        return Division(weights, caches, COMFORT_SHARE)
+        return LayerFootprint(weights, caches, COMFORT_SHARE)
     beside = config.memory - sum(weights.each) - weights.rest - PROCESS_BYTES
-    return Division(weights, max(caches, beside), 0)
+    return LayerFootprint(weights, max(caches, beside), 0)
 
 
 def known_layer_sizes(config: ModelConfig) -> LayerSizes | None:
@@ -155,7 +159,7 @@ def local_weight_bytes(config: ModelConfig) -> int:
 def _tower_bytes(config: ModelConfig) -> int:
     """A model serves text without it, so it never keeps one from being placed."""
     folder = copies.local_folder(config)
-    if not (folder and extra.has_extra() and image_processor.could_see(folder)):
+    if not (folder and extra.has_extra() and image_processor.supports_vision(folder)):
         return 0
     return weight_files.loaded_bytes(
         folder, weight_files.is_of_tower, float_bytes=_float_bytes(config)

@@ -29,7 +29,7 @@ class LayerSizes:
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class ModelPartition:
     """The layers of a model that one Mac runs. The first part also has all that is in no layer."""
 
     manifest: Manifest

@@ -18,7 +18,7 @@ from servicer.models.weight_files import WEIGHTS
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class StoredModel:
     model: str
     # A folder is the user's own, and the Hub's cache is shared with other programs.
     kind: Literal["folder", "Hub cache", "copy", "partial copy"]
@@ -26,26 +26,30 @@ class Stored:
     path: str
 
 
-def stored_models(configs: Sequence[ModelConfig]) -> list[Stored]:
+def stored_models(configs: Sequence[ModelConfig]) -> list[StoredModel]:
     """Of folders, only those that `configs` name are known."""
     folders = dict.fromkeys(config.model for config in configs if is_folder(config.model))
-    found = [Stored(f, "folder", _size(Path(f).glob("*")), f) for f in folders if Path(f).is_dir()]
+    found = [
+        StoredModel(f, "folder", _size(Path(f).glob("*")), f) for f in folders if Path(f).is_dir()
+    ]
     with contextlib.suppress(CacheNotFound):
         for repository in huggingface_hub.scan_cache_dir().repos:
             path = repository.repo_path
             if repository.repo_type == "model" and any(path.glob(f"snapshots/*/{WEIGHTS}")):
                 size = repository.size_on_disk
-                found.append(Stored(repository.repo_id, "Hub cache", size, str(path)))
+                found.append(StoredModel(repository.repo_id, "Hub cache", size, str(path)))
     known = {copies.shelf_of(config): config.model for config in configs}
     for shelf in copies.shelves().glob("*/"):
         if versions := list(shelf.iterdir()):
             is_whole = any(version.suffix != copies.PARTIAL for version in versions)
             name, size = known.get(shelf) or _label(shelf), _size(shelf.rglob("*"))
-            found.append(Stored(name, "copy" if is_whole else "partial copy", size, str(shelf)))
+            found.append(
+                StoredModel(name, "copy" if is_whole else "partial copy", size, str(shelf))
+            )
     return sorted(found, key=lambda stored: (stored.model, stored.kind))
 
 
-def remove(stored: Stored) -> None:
+def remove(stored: StoredModel) -> None:
     if stored.kind == "folder":
         raise ValueError("a user's own folder is never deleted")
     if stored.kind == "Hub cache":

@@ -10,7 +10,7 @@ from servicer.processing.ignored import Ignored
 from servicer.processing.prompts import Prompt
 from servicer.processing.served_model import ServedModel
 from servicer.protocol import limits
-from servicer.protocol.backend import Inputs
+from servicer.protocol.backend import PoolingInputs
 from servicer.protocol.errors import ContextLengthError, InvalidRequestError
 
 # A batch holds a row on one worker, and is done again if that is lost.
@@ -134,5 +134,7 @@ def _batches(
 
 
 def _prompt(batch: list[Encoded]) -> Prompt:
-    inputs = Inputs(tuple(len(own.tokens) for own in batch), tuple(own.first for own in batch))
+    inputs = PoolingInputs(
+        tuple(len(own.tokens) for own in batch), tuple(own.first for own in batch)
+    )
     return Prompt([token for own in batch for token in own.tokens], inputs=inputs)

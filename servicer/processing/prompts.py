@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from servicer.models.tokenizer import SLICE_CHARACTERS
 from servicer.processing.chat.boundaries import find_boundaries
 from servicer.processing.chat.chat_format import Thinking, place_after
-from servicer.processing.chat.content import Picture
+from servicer.processing.chat.content import ImagePart
 from servicer.processing.chat.messages import read_messages
 from servicer.processing.chat.template import Chat, with_notes
 from servicer.processing.chat.tools import Toolset, read_tools
@@ -18,8 +18,8 @@ from servicer.processing.ignored import Ignored
 from servicer.processing.infill import infill_tokens
 from servicer.processing.multimodal.images import ReadImage, read_images, spread_out
 from servicer.processing.output_parsers.markup import Markup, Place, Spacing
-from servicer.processing.output_parsers.parser import MarkupTranscriber
-from servicer.processing.output_parsers.parts import Transcriber
+from servicer.processing.output_parsers.parser import MarkupOutputParser
+from servicer.processing.output_parsers.parts import OutputParser
 from servicer.processing.served_model import ServedModel
 from servicer.processing.structured_output.compile_check import check_grammar
 from servicer.processing.structured_output.constraints import Constraint, Regex
@@ -29,9 +29,9 @@ from servicer.processing.structured_output.enforcing import (
 )
 from servicer.processing.structured_output.grammar import ReplyRules, reply_grammar, text_grammar
 from servicer.protocol import limits
-from servicer.protocol.backend import Inputs
+from servicer.protocol.backend import PoolingInputs
 from servicer.protocol.errors import ContextLengthError, InvalidRequestError
-from servicer.protocol.images import Image
+from servicer.protocol.images import ImageInput
 
 # A text of more characters than this for each token of context is counted before it is encoded.
 LIKELY_CHARACTERS_PER_TOKEN = 4
@@ -49,12 +49,12 @@ class Prompt:
     boundaries: Sequence[int] = ()
     grammar: str | None = None
     # Makes a reader for each choice, given min_tokens. Without one, the choices are bare tokens.
-    transcriber: Callable[[int], Transcriber] | None = None
+    output_parser: Callable[[int], OutputParser] | None = None
     # These end the output, beside the model's own.
     stop_token_ids: frozenset[int] = frozenset()
     ignored: Sequence[Ignored] = ()
-    images: Sequence[Image] = ()
-    inputs: Inputs | None = None
+    images: Sequence[ImageInput] = ()
+    inputs: PoolingInputs | None = None
 
 
 async def text_prompt(
@@ -81,8 +81,8 @@ async def text_prompt(
         grammar = text_grammar(model, enforced) if enforced else None
         if model.optional_tokenizer is None and not stops:
             return Prompt(tokens)
-        transcriber = functools.partial(MarkupTranscriber, model.tokenizer, Markup(), stops)
-        return Prompt(tokens, (), grammar, transcriber, ends, ignored)
+        output_parser = functools.partial(MarkupOutputParser, model.tokenizer, Markup(), stops)
+        return Prompt(tokens, (), grammar, output_parser, ends, ignored)
 
     prepared = await asyncio.to_thread(prepare)
     if enforced and prepared.grammar:
@@ -112,7 +112,7 @@ async def chat_prompt(
 
     def prepare(given: Chat, images: Mapping[int, ReadImage]) -> tuple[Prompt, Markup, ReplyRules]:
         toolset = read_tools(tools, tool_choice, ignored, parallel=parallel_tool_calls)
-        prompter = model.chat.prompter
+        renderer = model.chat.renderer
         asked = replace(
             given,
             tools=toolset.definitions,
@@ -120,19 +120,19 @@ async def chat_prompt(
             add_generation_prompt=add_generation_prompt and not continue_final_message,
             continue_final_message=continue_final_message,
         )
-        chat, rendered = prompter.prompt(asked)
+        chat, rendered = renderer.prompt(asked)
         _refuse_if_far_too_long(model, rendered)
-        tokens = prompter.template.encode(rendered)
+        tokens = renderer.template.encode(rendered)
         markup = replace(_markup(model, asked, toolset, rendered), stream_calls=stream_calls)
         if thinking.budget is not None:
             markup = _with_budget(model, markup, thinking.budget)
         thinks_anyway = markup.begins_in == "thought" or model.chat.format.channels
         if thinking.on is False and thinks_anyway:
             ignored.append(Ignored("thinking off", "this model always thinks"))
-        boundaries = find_boundaries(prompter.template, chat, rendered, tokens)
-        placed: list[Image] = []
+        boundaries = find_boundaries(renderer.template, chat, rendered, tokens)
+        placed: list[ImageInput] = []
         if images:
-            shown = [images[number] for number in prompter.template.order_of_images(chat)]
+            shown = [images[number] for number in renderer.template.order_of_images(chat)]
             tokens, boundaries, placed = spread_out(model, tokens, boundaries, shown)
         return (
             Prompt(tokens, boundaries, images=placed),
@@ -153,8 +153,8 @@ async def chat_prompt(
             constrained=True,
             formal_answer=constraint is not None,
         )
-    transcriber = functools.partial(MarkupTranscriber, model.tokenizer, markup, stops)
-    return replace(prompt, grammar=grammar, transcriber=transcriber, ignored=ignored)
+    output_parser = functools.partial(MarkupOutputParser, model.tokenizer, markup, stops)
+    return replace(prompt, grammar=grammar, output_parser=output_parser, ignored=ignored)
 
 
 async def count_chat_tokens(
@@ -172,7 +172,7 @@ async def count_chat_tokens(
     ignored: list[Ignored] = []
 
     def count(given: Chat, images: Mapping[int, ReadImage]) -> int:
-        prompter = model.chat.prompter
+        renderer = model.chat.renderer
         asked = replace(
             given,
             tools=read_tools(tools, tool_choice, ignored).definitions,
@@ -180,13 +180,13 @@ async def count_chat_tokens(
             add_generation_prompt=not continue_final_message,
             continue_final_message=continue_final_message,
         )
-        _, rendered = prompter.prompt(asked)
+        _, rendered = renderer.prompt(asked)
         of_images = sum(length - 1 for image in images.values() for length in image.spelling.runs)
         if _is_long(model, rendered):
             estimate = model.tokenizer.estimate_length(rendered)
             if estimate >= ESTIMATE_MARGIN * model.facts.context_length:
                 return estimate + of_images
-        return len(prompter.template.encode(rendered)) + of_images
+        return len(renderer.template.encode(rendered)) + of_images
 
     return await _with_chat(
         model, messages, count, ignored, cache_salt, has_tools=bool(tools)
@@ -204,7 +204,7 @@ async def _with_chat(
 ) -> T:
     """Read the messages and `use` them, in a thread. Only images take a return to the loop."""
 
-    def read() -> tuple[list[Json], list[Picture], T | None]:
+    def read() -> tuple[list[Json], list[ImagePart], T | None]:
         messages, pictures = read_messages(given, ignored, model, has_tools=has_tools)
         return messages, pictures, None if pictures else use(Chat(messages), {})
 
@@ -214,7 +214,7 @@ async def _with_chat(
     found = await read_images(model, pictures, ignored, cache_salt)
 
     def use_with_images() -> T:
-        assert model.optics
+        assert model.vision_processor
         notes = {number: note for number, note in found.items() if isinstance(note, str)}
         images = {n: image for n, image in found.items() if isinstance(image, ReadImage)}
         texts = [images[n].spelling.text if n in images else "" for n in range(len(found))]
@@ -222,7 +222,8 @@ async def _with_chat(
             {**message, "content": with_notes(message["content"], notes)} for message in messages
         ]
         return use(
-            Chat(noted, images=texts, image_placeholder=model.optics.family.placeholder), images
+            Chat(noted, images=texts, image_placeholder=model.vision_processor.family.placeholder),
+            images,
         )
 
     return await asyncio.to_thread(use_with_images)
@@ -268,7 +269,7 @@ def _markup(model: ServedModel, asked: Chat, tools: Toolset, rendered: str) -> M
         begins_in = "thought" if begun.startswith(opener) and closer not in begun else "text"
     calls = (call for message in asked.messages for call in message.get("tool_calls", ()))
     # Such a thought is shown again only beside a call, so its white space matters only there.
-    is_loose = model.chat.prompter.habits.reasoning == "text" and not tools.allowed
+    is_loose = model.chat.renderer.habits.reasoning == "text" and not tools.allowed
     return Markup(
         format,
         begins_in,
@@ -276,7 +277,7 @@ def _markup(model: ServedModel, asked: Chat, tools: Toolset, rendered: str) -> M
         tools,
         model.chat.syntaxes if tools.allowed else (),
         used_ids=frozenset(call["id"] for call in calls),
-        on_late_id=model.chat.prompter.note_late_id,
+        on_late_id=model.chat.renderer.note_late_id,
         drop_first_space=model.tokenizer.is_sentencepiece and not asked.continue_final_message,
     )
 
@@ -288,7 +289,7 @@ def _reply_rules(model: ServedModel, chat: Chat, markup: Markup, rendered: str) 
     is_off = chat.variables.get("enable_thinking") is False and not format.channels
     return ReplyRules(
         format,
-        model.chat.prompter.habits.syntax,
+        model.chat.renderer.habits.syntax,
         markup.tools,
         "open"
         if markup.begins_in == "thought"

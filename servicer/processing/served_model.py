@@ -9,7 +9,11 @@ from servicer import libraries
 from servicer.config import ModelConfig
 from servicer.models.encoder_tokenizer import EncoderTokenizer
 from servicer.models.facts import ModelFacts, read_facts
-from servicer.models.image_processor import NoSightError, Optics, open_optics
+from servicer.models.image_processor import (
+    ImageProcessor,
+    VisionUnsupportedError,
+    open_image_processor,
+)
 from servicer.models.source import fetch
 from servicer.models.tasks import EncoderFacts, Task, read_encoder
 from servicer.models.tokenizer import Tokenizer, load_tokenizer
@@ -29,8 +33,8 @@ class ServedModel:
     encoder: EncoderFacts | None = None
     encoder_tokenizer: EncoderTokenizer | None = None
     # None for a model that takes no images. If its checkpoint could, `blindness` says why not.
-    optics: Optics | None = None
-    blindness: str = ""
+    vision_processor: ImageProcessor | None = None
+    vision_unsupported_reason: str = ""
     image_hosts: Sequence[str] = ()
 
     @property
@@ -73,13 +77,15 @@ def _read_model(folder: Path, config: ModelConfig) -> ServedModel:
     chat, eos = None, set[int | None](tokenizer.eos_token_ids if tokenizer else ())
     if tokenizer and tokenizer.wrapper.has_chat_template:
         chat = find_chat_format(tokenizer)
-        chat.prompter.template.check_variables(config.chat_template_kwargs)
+        chat.renderer.template.check_variables(config.chat_template_kwargs)
         eos.update(map(tokenizer.token_id, chat.format.stop_tokens))
     facts = read_facts(folder, tokenizer_eos=eos, max_context_length=config.max_context_length)
     try:
-        return ServedModel(config, facts, tokenizer, chat, optics=open_optics(folder))
-    except NoSightError as cause:
-        return ServedModel(config, facts, tokenizer, chat, blindness=str(cause))
+        return ServedModel(
+            config, facts, tokenizer, chat, vision_processor=open_image_processor(folder)
+        )
+    except VisionUnsupportedError as cause:
+        return ServedModel(config, facts, tokenizer, chat, vision_unsupported_reason=str(cause))
 
 
 @contextlib.contextmanager

@@ -7,8 +7,8 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from servicer.protocol.images import Image
-from servicer.protocol.sampling import Sampling
+from servicer.protocol.images import ImageInput
+from servicer.protocol.sampling import SamplingParams
 from servicer.protocol.status import FleetStatus, Health
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -16,7 +16,7 @@ Vectors = NDArray[np.float32]
 
 
 @dataclass(frozen=True, slots=True)
-class Inputs:
+class PoolingInputs:
     """For an encoder: a prompt that is several inputs, end to end."""
 
     lengths: tuple[int, ...]
@@ -25,7 +25,7 @@ class Inputs:
 
 
 @dataclass(frozen=True, slots=True)
-class TokenRequest:
+class GenerateRequest:
     """One validated sequence to generate, or a batch of inputs to encode."""
 
     # The same for all choices of a request.
@@ -33,7 +33,7 @@ class TokenRequest:
     model: str
     prompt: tuple[int, ...]
     max_tokens: int
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     # Every token that ends the sequence: the model's EOS ids are here unless they are ignored.
     stop_token_ids: frozenset[int] = frozenset()
     # None of those is picked before the output has this many tokens.
@@ -48,20 +48,20 @@ class TokenRequest:
     # Output that the client already has, whoever wrote it. It counts toward max_tokens.
     resumed: tuple[int, ...] = ()
     # Who asks, for fair queueing.
-    caller: str = ""
+    tenant: str = ""
     # Requests reuse each other's cached prefixes only if this is equal.
     cache_salt: str = ""
     # Set where several choices share the prompt and grammar, so that those are handled once.
     prompt_id: str = ""
     # Which weights the tokens are for, as a name can pass to others while a request runs.
-    weights: str = ""
+    revision_digest: str = ""
     # In the order of the prompt.
-    images: tuple[Image, ...] = ()
-    inputs: Inputs | None = None
+    images: tuple[ImageInput, ...] = ()
+    inputs: PoolingInputs | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class TokenLogprob:
+class LogprobEntry:
     """A token's log-probability before penalties, bias and temperature, with its rivals."""
 
     token: int
@@ -70,7 +70,7 @@ class TokenLogprob:
 
 
 @dataclass(frozen=True, slots=True)
-class Admission:
+class SequenceStart:
     """Where and how a sequence began to run. A moved sequence has one for each worker."""
 
     node: str
@@ -79,17 +79,17 @@ class Admission:
 
 
 @dataclass(frozen=True, slots=True)
-class Update:
+class EngineOutput:
     """Progress of one sequence. An empty update is a beat: the sequence is alive but waiting.
 
     When `finish` is "stop", the last token is the stop token, or else it has vectors.
     """
 
     tokens: tuple[int, ...] = ()
-    logprobs: tuple[TokenLogprob, ...] = ()
+    logprobs: tuple[LogprobEntry, ...] = ()
     # For each prompt token but the first. Sent once, no later than the first token.
-    prompt_logprobs: tuple[TokenLogprob, ...] | None = None
-    admission: Admission | None = None
+    prompt_logprobs: tuple[LogprobEntry, ...] | None = None
+    admission: SequenceStart | None = None
     # How many times the sequence lost its worker since the previous update.
     failovers: int = 0
     finish: FinishReason | None = None
@@ -103,7 +103,7 @@ class Update:
 class Backend(Protocol):
     """Turns token requests into tokens."""
 
-    def generate(self, request: TokenRequest) -> AsyncGenerator[Update, None]:
+    def generate(self, request: GenerateRequest) -> AsyncGenerator[EngineOutput, None]:
         """Stream updates until one has a finish reason. Closing the stream aborts the request."""
         ...
 

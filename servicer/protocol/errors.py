@@ -45,7 +45,7 @@ class UnavailableError(FleetError):
     """Nothing can serve the model now."""
 
 
-class ReleasedError(UnavailableError):
+class MigrationError(UnavailableError):
     """A worker let go of a healthy stream, which can go on elsewhere."""
 
 

@@ -10,7 +10,7 @@ from servicer.protocol.prefix_keys import Tokens
 
 
 @dataclass(frozen=True, slots=True)
-class Image:
+class ImageInput:
     # A PNG or a JPEG, upright and in RGB, and its hash.
     data: bytes
     digest: bytes
@@ -36,7 +36,7 @@ class Image:
         return np.concatenate([np.arange(*run, dtype=np.int32) for run in self.runs])
 
 
-def marked(prompt: Sequence[int], images: Sequence[Image]) -> Tokens:
+def with_image_hashes(prompt: Sequence[int], images: Sequence[ImageInput]) -> Tokens:
     """The prompt as every cache knows it: an image's tokens are negative, and spell its content."""
     tokens = np.array(prompt, np.int32)
     for image in images:
@@ -46,12 +46,12 @@ def marked(prompt: Sequence[int], images: Sequence[Image]) -> Tokens:
     return tokens
 
 
-def position_shift(images: Sequence[Image], place: int) -> int:
+def position_shift(images: Sequence[ImageInput], place: int) -> int:
     """From the place of a token of text to its position. A grid counts as its longer side."""
     return sum(max(i.grid) - (i.end - i.start) for i in images if i.grid and i.end <= place)
 
 
-def positions(images: Sequence[Image], start: int, end: int) -> Tokens:
+def positions(images: Sequence[ImageInput], start: int, end: int) -> Tokens:
     """The time, the row and the column of each of those tokens. For text they are all the same."""
     found = np.tile(np.arange(end, dtype=np.int32), (3, 1))
     for image in images:

@@ -10,7 +10,7 @@ from servicer.protocol.prefix_keys import BLOCK_TOKENS, Tokens
 
 
 @dataclass(frozen=True, slots=True)
-class Opening:
+class Prefix:
     """The first tokens of a sequence, with the prefix keys of their whole blocks."""
 
     tokens: Tokens
@@ -20,12 +20,12 @@ class Opening:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def cut(self, length: int) -> "Opening":
-        return Opening(self.tokens[:length], self.keys[: length // BLOCK_TOKENS], self.cache_salt)
+    def cut(self, length: int) -> "Prefix":
+        return Prefix(self.tokens[:length], self.keys[: length // BLOCK_TOKENS], self.cache_salt)
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class KVChunk:
     """The span of the tokens from `start` to `end`, and perhaps the checkpoint at `end`.
 
     The span may hold further tokens, which are not to be used.
@@ -33,7 +33,7 @@ class Piece:
 
     start: int
     end: int
-    has_checkpoint: bool
+    has_snapshot: bool
     # Only the executor reads these two: JSON that says what the buffers are, and their bytes.
     description: str
     buffers: list[NDArray[np.uint8]]
@@ -43,21 +43,21 @@ class Piece:
         return sum(buffer.nbytes for buffer in self.buffers)
 
 
-class Supplier(Protocol):
+class KVConnector(Protocol):
     """Has states of one fingerprint. Either method may fail, or find that a state has gone."""
 
-    async def reach(self, opening: Opening) -> int:
+    async def reach(self, prefix: Prefix) -> int:
         """How many of these tokens it can restore."""
         ...
 
-    async def read(self, opening: Opening, place: int) -> Piece | None:
+    async def read(self, prefix: Prefix, place: int) -> KVChunk | None:
         """The piece with the token at `place`, of an opening that it can restore whole."""
         ...
 
 
 @dataclass(frozen=True, slots=True)
-class Donor:
+class KVPeer:
     """Another worker, by the name of its Mac."""
 
     name: str
-    supplier: Supplier
+    connector: KVConnector

@@ -5,11 +5,11 @@ from typing import Any, Protocol
 from servicer.protocol.errors import UnavailableError
 
 
-class BrokenRingError(UnavailableError):
+class PipelineBrokenError(UnavailableError):
     """A shard is lost, and its group cannot go on."""
 
 
-class Ring(Protocol):
+class PipelineChannel(Protocol):
     """One shard's place in it. Messages arrive whole, once and in order."""
 
     def send(self, message: object) -> None:

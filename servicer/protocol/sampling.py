@@ -22,7 +22,7 @@ class SamplingFields(BaseModel):
 
 
 @dataclass(frozen=True, slots=True)
-class Sampling:
+class SamplingParams:
     """How to pick a token, with every default filled in."""
 
     temperature: float = 1.0

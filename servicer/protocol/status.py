@@ -26,13 +26,13 @@ class Machine:
     versions: str = ""
 
 
-def place_name(machines: Iterable[Machine]) -> str:
+def joined_names(machines: Iterable[Machine]) -> str:
     """Where a worker runs, for a message."""
     return "+".join(machine.name for machine in machines)
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class EngineLoad:
     """An engine's work and speed. A speed is 0 until it has been measured."""
 
     running: int = 0
@@ -57,11 +57,11 @@ class Load:
 
 
 @dataclass(frozen=True, slots=True)
-class ShardStatus:
+class RankStatus:
     machine: Machine
     # The number of each layer that it runs, from 0.
     layers: tuple[int, ...]
-    granted_bytes: int = 0
+    memory_limit_bytes: int = 0
     # The most that MLX has held in its process.
     peak_bytes: int = 0
 
@@ -75,11 +75,11 @@ class WorkerStatus:
     detail: str = ""
     # From 0 to 1 while downloading.
     progress: float | None = None
-    load: Load = Load()
+    load: EngineLoad = EngineLoad()
     # The memory that it may use.
-    granted_bytes: int = 0
+    memory_limit_bytes: int = 0
     # Empty unless it is split. `machine` is then that of the first.
-    shards: tuple[ShardStatus, ...] = ()
+    shards: tuple[RankStatus, ...] = ()
     takes_images: bool = False
 
     @property

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from servicer.metrics.trace import ChoiceTrace
-from servicer.processing.output_parsers.parts import Part, Transcriber
-from servicer.protocol.backend import FinishReason, TokenLogprob, Update, Vectors
+from servicer.processing.output_parsers.parts import OutputParser, Part
+from servicer.protocol.backend import EngineOutput, FinishReason, LogprobEntry, Vectors
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,14 +23,14 @@ class Delta:
 
     index: int
     tokens: tuple[int, ...] = ()
-    logprobs: tuple[TokenLogprob, ...] = ()
-    prompt_logprobs: tuple[TokenLogprob, ...] | None = None
+    logprobs: tuple[LogprobEntry, ...] = ()
+    prompt_logprobs: tuple[LogprobEntry, ...] | None = None
     parts: tuple[Part, ...] = ()
     finish: Finish | None = None
     vectors: Vectors | None = None
 
     @property
-    def is_beat(self) -> bool:
+    def is_heartbeat(self) -> bool:
         return not (self.tokens or self.parts or self.finish or self.prompt_logprobs is not None)
 
     @property
@@ -41,16 +41,16 @@ class Delta:
 
 class Choice:
     def __init__(
-        self, trace: ChoiceTrace, transcriber: Transcriber | None, max_tokens: int
+        self, trace: ChoiceTrace, output_parser: OutputParser | None, max_tokens: int
     ) -> None:
         self.trace = trace
         self.tokens: list[int] = []
         # The last delta ends with tokens that the model did not write, and must go on from.
         self.is_diverted = False
-        self._transcriber = transcriber
+        self._output_parser = output_parser
         self._max_tokens = max_tokens
 
-    def read(self, update: Update) -> Delta:
+    def read(self, update: EngineOutput) -> Delta:
         self._note_placement(update)
         if update.vectors is not None:
             return Delta(self.trace.index, finish=Finish("stop"), vectors=update.vectors)
@@ -61,31 +61,31 @@ class Choice:
         if update.finish:
             finish = Finish(update.finish, tokens[-1] if update.finish == "stop" else None)
         parts: list[Part] = []
-        if transcriber := self._transcriber:
+        if output_parser := self._output_parser:
             spoken = tokens[:-1] if update.finish == "stop" else tokens
             for count, token in enumerate(spoken, start=1):
-                parts += transcriber.feed(token)
-                if transcriber.stopped:
+                parts += output_parser.feed(token)
+                if output_parser.stopped:
                     tokens, logprobs, finish = tokens[:count], logprobs[:count], Finish("stop")
                     break
-                forced = transcriber.interruption()
+                forced = output_parser.interruption()
                 if forced and len(self.tokens) + count + len(forced) < self._max_tokens:
-                    parts += (part for token in forced for part in transcriber.feed(token))
+                    parts += (part for token in forced for part in output_parser.feed(token))
                     tokens, finish, self.is_diverted = tokens[:count] + forced, None, True
-                    certain = (TokenLogprob(token, 0.0) for token in forced if logprobs)
+                    certain = (LogprobEntry(token, 0.0) for token in forced if logprobs)
                     logprobs = (*logprobs[:count], *certain)
                     break
             if finish:
-                parts += transcriber.finish(cut_off=finish.reason != "stop")
-                if transcriber.stop_string is not None:
-                    finish = Finish("stop", stop_string=transcriber.stop_string)
-            self.trace.reasoning_tokens = transcriber.reasoning_tokens
+                parts += output_parser.finish(cut_off=finish.reason != "stop")
+                if output_parser.stop_string is not None:
+                    finish = Finish("stop", stop_string=output_parser.stop_string)
+            self.trace.reasoning_tokens = output_parser.reasoning_tokens
         self.tokens += tokens
         return Delta(
             self.trace.index, tokens, logprobs, update.prompt_logprobs, tuple(parts), finish
         )
 
-    def _note_placement(self, update: Update) -> None:
+    def _note_placement(self, update: EngineOutput) -> None:
         trace = self.trace
         trace.lost += [trace.nodes[-1] if trace.nodes else None] * update.failovers
         if admission := update.admission:

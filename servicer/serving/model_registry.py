@@ -14,7 +14,7 @@ from servicer.protocol.status import Health
 RETRY_AFTER_S = 10
 
 
-class _Opening:
+class _Entry:
     """Opens a model in the background, and again when it is asked for some time after a failure."""
 
     def __init__(self, config: ModelConfig) -> None:
@@ -36,10 +36,10 @@ class _Opening:
             self.fault, self._failed_at = str(error) or type(error).__name__, time.monotonic()
 
 
-class Catalog:
+class ModelRegistry:
     def __init__(self, configs: Sequence[ModelConfig]) -> None:
-        self._openings: dict[str, _Opening] = {}
-        self._next: dict[str, _Opening] = {}
+        self._openings: dict[str, _Entry] = {}
+        self._next: dict[str, _Entry] = {}
         self.update(configs)
 
     @property
@@ -52,9 +52,9 @@ class Catalog:
         for config in configs:
             now, waiting = self._openings.get(config.name), self._next.get(config.name)
             new = next((o for o in (now, waiting) if o and o.config == config), None)
-            openings[config.name] = now or _Opening(config)
+            openings[config.name] = now or _Entry(config)
             if now and new is not now:
-                following[config.name] = new or _Opening(config)
+                following[config.name] = new or _Entry(config)
         self._openings, self._next = openings, following
         aliases = [(alias, config.name) for config in configs for alias in config.aliases]
         # An exact alias comes first, and then the pattern that spells out the most.

@@ -13,7 +13,7 @@ from typing import Any, Self
 from servicer.auth import Identity
 from servicer.metrics.trace import ChoiceTrace, Observer, Trace
 from servicer.protocol import limits
-from servicer.protocol.backend import Backend, TokenRequest
+from servicer.protocol.backend import Backend, GenerateRequest
 from servicer.protocol.errors import AbortedError, FleetError, InternalError, UnavailableError
 from servicer.serving.admission import QueueEntry
 from servicer.serving.call import Call
@@ -77,19 +77,19 @@ class Request:
         begun = [choice for choice in self.trace.choices if choice.queued_s is not None]
         running = sum(c.finish_reason is None and c.index not in self._paused for c in begun)
         waiting = self.open_choices - running
-        return QueueEntry(self.id, self.caller.queue, waiting, running, has_begun=bool(begun))
+        return QueueEntry(self.id, self.caller.tenant, waiting, running, has_begun=bool(begun))
 
     def start(self, call: Call) -> None:
         """Validate the call and begin to generate."""
         self.trace.model = call.model.name
         requests = token_requests(call, self.caller)
-        self._admit(call, QueueEntry(self.id, self.caller.queue, waiting=len(requests)))
+        self._admit(call, QueueEntry(self.id, self.caller.tenant, waiting=len(requests)))
         for index, request in enumerate(requests):
             trace = ChoiceTrace(index, index // call.n, len(request.prompt))
             self.trace.choices.append(trace)
-            make_transcriber = call.prompts[trace.prompt_index].transcriber
-            transcriber = make_transcriber(request.min_tokens) if make_transcriber else None
-            choice = Choice(trace, transcriber, request.max_tokens)
+            make_output_parser = call.prompts[trace.prompt_index].output_parser
+            output_parser = make_output_parser(request.min_tokens) if make_output_parser else None
+            choice = Choice(trace, output_parser, request.max_tokens)
             self._pumps.append(asyncio.create_task(self._pump(request, choice)))
         if self._aborted:
             self.abort()
@@ -164,7 +164,7 @@ class Request:
         self._on_close()
         self._observer.closed(trace)
 
-    async def _pump(self, request: TokenRequest, choice: Choice) -> None:
+    async def _pump(self, request: GenerateRequest, choice: Choice) -> None:
         try:
             while not await self._follow(request, choice):
                 self._drained.clear()
@@ -181,7 +181,7 @@ class Request:
             logger.exception("Request %r failed", self.id)
             self.fail(InternalError(cause_of(error), public=cause_of(error)))
 
-    async def _follow(self, request: TokenRequest, choice: Choice) -> bool:
+    async def _follow(self, request: GenerateRequest, choice: Choice) -> bool:
         """Read until the choice finishes (True) or is diverted, or the reader falls far behind."""
         trace = choice.trace
         async with contextlib.aclosing(self._backend.generate(request)) as updates:
@@ -195,7 +195,7 @@ class Request:
                     trace.completion_tokens += len(delta.tokens)
                     trace.first_token_at = trace.first_token_at or now
                     trace.last_token_at = now
-                if not (delta.is_beat and self._unread):
+                if not (delta.is_heartbeat and self._unread):
                     self._publish(delta)
                 if delta.finish:
                     trace.finish_reason, trace.finished_at = delta.finish.reason, now

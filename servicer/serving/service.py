@@ -8,7 +8,7 @@ from typing import Any
 from servicer.auth import OPERATOR, AccessRule, Identity
 from servicer.config import FleetConfig
 from servicer.metrics.monitor import Monitor
-from servicer.metrics.trace import Front, Trace
+from servicer.metrics.trace import Entrypoint, Trace
 from servicer.models.tasks import Task
 from servicer.processing.served_model import ServedModel
 from servicer.protocol import limits
@@ -23,9 +23,9 @@ from servicer.protocol.errors import (
 from servicer.protocol.status import Health, WorkerStatus
 from servicer.serving.admission import QueueEntry, requests_to_refuse
 from servicer.serving.call import Call, new_request_id
-from servicer.serving.model_registry import Catalog
+from servicer.serving.model_registry import ModelRegistry
 from servicer.serving.request import Request
-from servicer.serving.vision_support import blindness_of
+from servicer.serving.vision_support import why_no_worker_takes_images
 
 ABILITIES = {
     "generate": "generate text (/v1/chat/completions)",
@@ -41,7 +41,7 @@ class Service:
         self.config = config
         self.backend = backend
         self.access = AccessRule(config)
-        self.catalog = Catalog(config.models)
+        self.registry = ModelRegistry(config.models)
         self.monitor = Monitor(config)
         self.draining = False
         self._started = time.monotonic()
@@ -61,7 +61,7 @@ class Service:
         return len(self._requests)
 
     def open(
-        self, front: Front, request_id: str | None = None, caller: Identity = OPERATOR
+        self, entrypoint: Entrypoint, request_id: str | None = None, caller: Identity = OPERATOR
     ) -> Request:
         """Register a request as soon as it arrives, before anything is parsed."""
         request_id = request_id or new_request_id()
@@ -77,7 +77,7 @@ class Service:
             del self._requests[request_id]
 
         request = self._requests[request_id] = Request(
-            Trace(request_id, front, caller=caller.name),
+            Trace(request_id, entrypoint, caller=caller.name),
             caller=caller,
             backend=self.backend,
             observer=self.monitor,
@@ -88,10 +88,10 @@ class Service:
 
     async def model(self, name: str | None, task: Task = "generate") -> ServedModel:
         """No name means the first model that has the task."""
-        model = await (self.catalog.get(name) if name else self._first_for(task))
+        model = await (self.registry.get(name) if name else self._first_for(task))
         if model.task != task:
             able = [
-                n for n in self.catalog.names if (m := self.catalog.opened(n)) and m.task == task
+                n for n in self.registry.names if (m := self.registry.opened(n)) and m.task == task
             ]
             advice = f"Use {', '.join(able)}." if able else "No served model can."
             raise PreconditionError(
@@ -99,23 +99,31 @@ class Service:
                 f"This one can {ABILITIES[model.task]}.",
                 "model",
             )
-        if model.optics is None:
+        if model.vision_processor is None:
             return model
-        if cause := blindness_of(w for w in self.backend.status().workers if w.model == model.name):
-            return replace(model, optics=None, blindness=f"no worker does. {cause.rstrip('.')}")
+        if cause := why_no_worker_takes_images(
+            w for w in self.backend.status().workers if w.model == model.name
+        ):
+            return replace(
+                model,
+                vision_processor=None,
+                vision_unsupported_reason=f"no worker does. {cause.rstrip('.')}",
+            )
         return replace(model, image_hosts=self.config.image_hosts)
 
     def abilities(self, name: str, workers: Iterable[WorkerStatus]) -> dict[str, Any]:
         """What is None is unknown, until the model's files have been read."""
-        if (model := self.catalog.opened(name)) is None:
+        if (model := self.registry.opened(name)) is None:
             return {"task": None, "input_modalities": None}
-        sees = model.optics is not None and not blindness_of(w for w in workers if w.model == name)
+        sees = model.vision_processor is not None and not why_no_worker_takes_images(
+            w for w in workers if w.model == name
+        )
         return {"task": model.task, "input_modalities": ["text", *["image"] * sees]}
 
     @property
     def body_bytes(self) -> int:
         """The limit on a request's size."""
-        sees = any(m and m.optics for m in map(self.catalog.opened, self.catalog.names))
+        sees = any(m and m.vision_processor for m in map(self.registry.opened, self.registry.names))
         return limits.BODY_WITH_IMAGES_BYTES if sees else limits.BODY_BYTES
 
     def abort(self, request_id: str, caller: Identity = OPERATOR) -> bool:
@@ -129,12 +137,12 @@ class Service:
     def model_health(self, name: str) -> Health:
         if self.draining:
             return Health(False, "the server is stopping")
-        files = self.catalog.health(name)
+        files = self.registry.health(name)
         return self.backend.health(name) if files.serving else files
 
     def health(self) -> Health:
         """Serving while some model is. The reason names each model that is not."""
-        models = {name: self.model_health(name) for name in self.catalog.names}
+        models = {name: self.model_health(name) for name in self.registry.names}
         faults = [f"{name}: {h.reason}" for name, h in models.items() if not h.serving]
         return Health(
             serving=len(faults) < len(models),
@@ -144,19 +152,19 @@ class Service:
 
     async def flush_cache(self, model: str | None = None) -> int:
         """Empty the prefix caches of one model or of all, and return the bytes freed."""
-        names = [self.catalog.resolve(model)] if model else self.catalog.names
+        names = [self.registry.resolve(model)] if model else self.registry.names
         return sum([await self.backend.flush_cache(name) for name in names])
 
     async def _first_for(self, task: Task) -> ServedModel:
         """One that does not open may be the default for text, which no other is to stand in for."""
-        for name in self.catalog.names:
+        for name in self.registry.names:
             try:
-                if (model := await self.catalog.get(name)).task == task:
+                if (model := await self.registry.get(name)).task == task:
                     return model
             except UnavailableError:
                 if task == "generate":
                     raise
-        return await self.catalog.get(None)
+        return await self.registry.get(None)
 
     def _admit(self, call: Call, arrival: QueueEntry) -> None:
         if self.draining:

@@ -12,20 +12,25 @@ from servicer.auth import Identity
 from servicer.config import SamplingDefaults, describe
 from servicer.processing.served_model import ServedModel
 from servicer.protocol import limits
-from servicer.protocol.backend import TokenRequest
+from servicer.protocol.backend import GenerateRequest
 from servicer.protocol.errors import ContextLengthError, InvalidRequestError
-from servicer.protocol.sampling import Sampling
+from servicer.protocol.sampling import SamplingParams
 from servicer.serving.call import Call, Options, new_request_id
 
 MAX_LOGIT_BIAS = 100
 
 
-def token_requests(call: Call, caller: Identity) -> list[TokenRequest]:
+def token_requests(call: Call, caller: Identity) -> list[GenerateRequest]:
     """One request for each choice, in the order of their indexes."""
     model, options = call.model, call.options
     if model.encoder:
-        batch = TokenRequest(
-            new_request_id(), model.name, (), 0, caller=caller.queue, weights=model.config.weights
+        batch = GenerateRequest(
+            new_request_id(),
+            model.name,
+            (),
+            0,
+            tenant=caller.tenant,
+            revision_digest=model.config.cache_namespace,
         )
         return [
             dataclasses.replace(batch, prompt=tuple(p.tokens), inputs=p.inputs)
@@ -59,7 +64,7 @@ def token_requests(call: Call, caller: Identity) -> list[TokenRequest]:
         _require_in_vocabulary(tokens, model, "prompt")
         prompt_id = new_request_id() if call.n > 1 else ""
         requests += [
-            TokenRequest(
+            GenerateRequest(
                 request_id=request_id,
                 model=model.name,
                 prompt=tokens,
@@ -73,10 +78,10 @@ def token_requests(call: Call, caller: Identity) -> list[TokenRequest]:
                 prompt_logprobs=options.prompt_logprobs,
                 grammar=prompt.grammar,
                 boundaries=tuple(prompt.boundaries),
-                caller=caller.queue,
+                tenant=caller.tenant,
                 cache_salt=cache_salt,
                 prompt_id=prompt_id,
-                weights=model.config.weights,
+                revision_digest=model.config.cache_namespace,
                 images=tuple(prompt.images),
             )
             for choice in range(call.n)
@@ -84,7 +89,7 @@ def token_requests(call: Call, caller: Identity) -> list[TokenRequest]:
     return requests
 
 
-def resolve_sampling(options: Options, model: ServedModel) -> Sampling:
+def resolve_sampling(options: Options, model: ServedModel) -> SamplingParams:
     """Take each field from the request, the configuration, the model or OpenAI, in that order."""
     try:
         asked = SamplingDefaults.model_validate(options.sampling)
@@ -104,7 +109,7 @@ def resolve_sampling(options: Options, model: ServedModel) -> Sampling:
         )
     # Every request has a seed, so that it can be resumed on any worker.
     seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
-    return Sampling(**values, logit_bias=dict(bias), seed=seed)
+    return SamplingParams(**values, logit_bias=dict(bias), seed=seed)
 
 
 def _choice_seed(seed: int, choice: int) -> int:

@@ -14,21 +14,21 @@ from deployments.ingress.seat import Seat
 from deployments.ledger import Assignment, Share
 from deployments.worker import replica
 from servicer.config import ModelConfig
-from servicer.protocol.backend import Admission, Update
+from servicer.protocol.backend import EngineOutput, SequenceStart
 from servicer.protocol.errors import UnavailableError
 from servicer.protocol.prefix_keys import CachedPrefixes, prefix_keys
-from servicer.protocol.status import Load, Machine, WorkerStatus
+from servicer.protocol.status import EngineLoad, Machine, WorkerStatus
 from tests.support.engines import collect, token_request
 from tests.support.waiting import until
 
 CONFIG = ModelConfig(model="auto", name="tiny", max_batch_size=4)
-LOAD = Load(0, 0, 0, 500, 40, max_sequence_tokens=300_000, kv_capacity_tokens=10**6)
+LOAD = EngineLoad(0, 0, 0, 500, 40, max_sequence_tokens=300_000, kv_capacity_tokens=10**6)
 
 
 class HeldEngine:
     """Each sequence gives a token once prompts are read, and ends when it is let go."""
 
-    cached, fault, held, least, stock = CachedPrefixes(), None, (), (), None
+    cached, fault, held, least, kv_store = CachedPrefixes(), None, (), (), None
 
     def __init__(self):
         self.state, self.load, self.rows, self.started = "serving", LOAD, [], []
@@ -38,7 +38,7 @@ class HeldEngine:
     def status(self):
         return WorkerStatus("id", "tiny", Machine("mac", "", 0), self.state, load=self.load)
 
-    def grant(self, size):
+    def set_memory_limits(self, size):
         pass
 
     async def start(self, obtain):
@@ -47,16 +47,16 @@ class HeldEngine:
     async def stop(self):
         pass
 
-    async def generate(self, request, donor, must_leave):
+    async def generate(self, request, kv_peer, must_leave):
         self.started.append(request)
         self.rows.append(end := asyncio.Event())
         try:
             await self.reading.wait()
-            yield Update((1,), admission=Admission("mac", 0, 0))
+            yield EngineOutput((1,), admission=SequenceStart("mac", 0, 0))
             await end.wait()
             if self.state != "serving":
                 raise UnavailableError("it died")
-            yield Update((2,), finish="length")
+            yield EngineOutput((2,), finish="length")
         finally:
             self.rows.remove(end)
 
@@ -77,14 +77,14 @@ class Response:
 
 class Cluster:
     def __init__(self):
-        self.workers, self.sent, self.donors, self.tasks = {}, [], [], []
+        self.workers, self.sent, self.kv_peers, self.tasks = {}, [], [], []
         self.pool = Pool(CONFIG, link.Poller(), lambda message: None)
         self.backend = failover.Failover(self.pool, wait_s=lambda: 60)
 
     def call(self, method, *arguments, replica):
         if method == "generate":
             self.sent.append(arguments[0])
-            self.donors.append((replica, arguments[2] and arguments[2].machine))
+            self.kv_peers.append((replica, arguments[2] and arguments[2].machine))
         return Response(getattr(self.workers[replica], method)(*arguments))
 
     async def add_worker(self):
@@ -94,7 +94,7 @@ class Cluster:
         await worker.__init__(CONFIG, "fleet")
         self.workers[name := str(len(self.workers))] = worker
         handle = SimpleNamespace(name=name, report="report", options=lambda **options: "generate")
-        shares = [Share(node=name, reserved=1, grant=1, held=1)]
+        shares = [Share(node=name, memory_request=1, grant=1, held=1)]
         assignment = Assignment(id=name, config=CONFIG, version="", shares=shares, takes_spare=True)
         self.pool.seats.append(Seat(assignment, [Machine(name, "", 0)], handle))
         self.pool.refresh()
@@ -142,7 +142,7 @@ async def test_after_128_choices_another_request_gets_the_next_free_row(fleet, c
     engine = await fleet.add_worker()
     fleet.ask([1], "many", n=128)
     await until(lambda: len(engine.rows) == 4)
-    fleet.ask([2], "small", caller=caller)
+    fleet.ask([2], "small", tenant=caller)
     await until(lambda: len(fleet.pool.backlog.waiting) == 125)
     engine.rows[0].set()
     await until(lambda: len(engine.started) == 5)
@@ -218,7 +218,9 @@ async def test_only_one_sequence_waits_for_memory_inside_a_worker_and_small_ones
 @pytest.mark.parametrize("holder", [0, 1])
 async def test_a_prompt_goes_to_the_busier_worker_that_reports_its_prefix(fleet, holder):
     engines, prompt = [await fleet.add_worker(), await fleet.add_worker()], tuple(range(3000))
-    engines[holder].cached = CachedPrefixes(1, frozenset(prefix_keys(prompt, CONFIG.weights, "")))
+    engines[holder].cached = CachedPrefixes(
+        1, frozenset(prefix_keys(prompt, CONFIG.cache_namespace, ""))
+    )
     await until(lambda: fleet.pool.serving[holder]._cached.version)
     for number in range(3):
         fleet.ask(prompt[: 1000 * (number + 1)], str(number))
@@ -227,16 +229,18 @@ async def test_a_prompt_goes_to_the_busier_worker_that_reports_its_prefix(fleet,
 
 
 @pytest.mark.parametrize(
-    ("cached", "salt", "donor"), [(1000, "ann", "0"), (200, "ann", None), (1000, "bob", None)]
+    ("cached", "salt", "kv_peer"), [(1000, "ann", "0"), (200, "ann", None), (1000, "bob", None)]
 )
 async def test_a_worker_is_told_of_another_that_has_much_more_of_the_prompt(
-    fleet, cached, salt, donor
+    fleet, cached, salt, kv_peer
 ):
     first, prompt = await fleet.add_worker(), [5] * 1000
-    first.cached = CachedPrefixes(1, frozenset(prefix_keys(prompt[:cached], CONFIG.weights, salt)))
+    first.cached = CachedPrefixes(
+        1, frozenset(prefix_keys(prompt[:cached], CONFIG.cache_namespace, salt))
+    )
     first.load = dataclasses.replace(LOAD, max_sequence_tokens=1000)
     await until(lambda: fleet.pool.serving[0].room == 1000)
     await finish(
         await fleet.add_worker(), fleet.ask(prompt, "too long for the first", cache_salt="ann")
     )
-    assert fleet.donors == [("1", donor)]
+    assert fleet.kv_peers == [("1", kv_peer)]

@@ -11,9 +11,9 @@ from deployments.ingress.failover import Failover
 from deployments.ingress.link import WorkerLostError
 from deployments.ingress.pool import Pool
 from servicer.config import ModelConfig
-from servicer.protocol.backend import Update
+from servicer.protocol.backend import EngineOutput
 from servicer.protocol.errors import InternalError, PreconditionError, UnavailableError
-from servicer.protocol.images import Image
+from servicer.protocol.images import ImageInput
 from servicer.protocol.status import Health
 from tests.support.engines import collect, token_request
 from tests.support.waiting import until
@@ -24,7 +24,7 @@ class FakePool:
     """Its workers count from 0, and each dies after the next number of tokens in `lives`."""
 
     def __init__(self, workers, lives):
-        self.config = SimpleNamespace(name="tiny", weights="")
+        self.config = SimpleNamespace(name="tiny", cache_namespace="")
         self.backlog = self
         self.changed = asyncio.Event()
         self.serving = [self] * workers
@@ -49,7 +49,9 @@ class FakePool:
             if count == life:
                 self.serving.pop()
                 raise WorkerLostError("its process ended")
-            yield Update((token,), finish="length" if token == request.max_tokens - 1 else None)
+            yield EngineOutput(
+                (token,), finish="length" if token == request.max_tokens - 1 else None
+            )
 
 
 async def test_a_stream_that_makes_progress_outlives_many_workers():
@@ -94,7 +96,7 @@ def test_a_long_sequence_waits_for_a_worker_that_is_large_enough():
 async def test_images_go_to_a_worker_that_takes_them_and_wait_only_if_one_has():
     pool, request = (
         Pool(ModelConfig(model="auto"), None, str),
-        token_request([1, 2], images=[Image(b"", b"", ((0, 1),))]),
+        token_request([1, 2], images=[ImageInput(b"", b"", ((0, 1),))]),
     )
     status = replace(WORKER, detail="It takes no images.")
     blind, seeing = (

@@ -76,7 +76,7 @@ def assert_as_one_node(fleet, tokens):
 
 
 def processes_of(fleet, names):
-    titles = ["worker-split", *["Shard"] * len(names[1:])]
+    titles = ["worker-split", *["PipelineRank"] * len(names[1:])]
     return [fleet.process(name, title) for name, title in zip(names, titles, strict=True)]
 
 

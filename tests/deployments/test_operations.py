@@ -83,8 +83,8 @@ def test_models_are_added_changed_and_removed_while_another_goes_on_undisturbed(
         )
         preflight = {"origin": "http://friend.example", "access-control-request-method": "GET"}
         assert httpx.options(fleet.url, headers=preflight, trust_env=False).status_code == 200
-        grants = [fleet.workers(name)["left"]["granted_bytes"] for name in ("tiny", "extra")]
-        assert sum(grants) <= 20 << 30
+        memory_limits = [fleet.workers(name)["left"]["granted_bytes"] for name in ("tiny", "extra")]
+        assert sum(memory_limits) <= 20 << 30
 
         other = {**extra, "model": str(write_tiny_model(tmp_path, num_hidden_layers=1))}
         with under_load(fleet, "extra") as versions:
@@ -225,7 +225,7 @@ def test_a_split_model_answers_as_a_whole_one_through_the_death_of_a_shard(fleet
 
     stream = Stream("grpc", "split", tuple(range(3, 300)), {**GREEDY, "max_tokens": 400})
     (second,) = places.keys() - {first}
-    shard = fleet.process(second, "Shard")
+    shard = fleet.process(second, "PipelineRank")
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(stream.run, fleet)
         wait_until(lambda: stream.output)

@@ -7,26 +7,32 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from deployments.controller.placement import Model, Node, Share, Worker, place
+from deployments.controller.placement import (
+    Allocation,
+    ModelNeeds,
+    NodeCapacity,
+    PlacedReplica,
+    place,
+)
 from deployments.controller.placement.needs import GIB
-from servicer.models.footprint import PROCESS_BYTES, Division, Footprint
+from servicer.models.footprint import PROCESS_BYTES, Footprint, LayerFootprint
 from servicer.models.layers import LayerSizes
 
 LAYERS = 40
 
 
 def node(name, gib, **fields):
-    return Node(name, name, gib * GIB, **fields)
+    return NodeCapacity(name, name, gib * GIB, **fields)
 
 
 def model(name, gib, low=1, version="1", **fields):
-    return Model(name, version, Footprint(gib * GIB, gib * GIB), low, **fields)
+    return ModelNeeds(name, version, Footprint(gib * GIB, gib * GIB), low, **fields)
 
 
 def large(name, gib, *arguments, rest=0, **fields):
     """It can be split. Beside its process, `gib` is all layers but for the `rest`."""
     each = (gib * GIB - rest - PROCESS_BYTES) // LAYERS
-    division = Division(LayerSizes((each,) * LAYERS, rest), 0, 0)
+    division = LayerFootprint(LayerSizes((each,) * LAYERS, rest), 0, 0)
     return model(name, gib, *arguments, division=division, **fields)
 
 
@@ -68,15 +74,15 @@ class Paper:
         self.stopped += [worker for worker in self.workers if worker.id in plan.stops]
         following = [replace(worker, id=next(self._ids)) for worker in plan.starts]
         for worker in self.workers:
-            grants = plan.grants.get(worker.id, held(worker))
+            memory_limits = plan.memory_limits.get(worker.id, held(worker))
             if worker.id in plan.stops:
                 following.append(replace(worker, state="leaving"))
             elif not progresses():
-                following.append(holding(worker, map(max, held(worker), grants)))
+                following.append(holding(worker, map(max, held(worker), memory_limits)))
             elif worker.state == "starting" and self.broken(worker):
                 self._fail(worker)
             elif worker.state != "leaving":
-                following.append(replace(holding(worker, grants), state="serving"))
+                following.append(replace(holding(worker, memory_limits), state="serving"))
         changed, self.workers = set(following) != set(self.workers), following
         for name in {model.name for model in self.models}:
             self.fewest[name] = min(self.fewest.get(name, 99), len(self.where(name)))
@@ -99,13 +105,13 @@ class Paper:
 
     def _check(self, plan):
         models = {model.name: model for model in self.models}
-        granted = [holding(w, plan.grants.get(w.id, held(w))) for w in self.workers]
+        granted = [holding(w, plan.memory_limits.get(w.id, held(w))) for w in self.workers]
         for node in self.nodes:
             pairs = zip(self.workers, granted, strict=True)
             most = [max(before.on(node).held, after.on(node).held) for before, after in pairs]
             new = [worker for worker in plan.starts if node.id in worker.nodes]
             assert sum(most) + sum(worker.on(node).held for worker in new) <= node.memory
-            assert all(w.on(node).held >= w.on(node).reserved for w in granted + new)
+            assert all(w.on(node).held >= w.on(node).memory_request for w in granted + new)
             assert all(models[worker.model].may_run_on(node) for worker in new)
         for worker in filter(lambda worker: worker.is_split, plan.starts):
             layers = [layer for share in worker.shares for layer in range(*share.layers)]
@@ -156,7 +162,7 @@ def test_no_history_overcommits_a_node_or_evicts_wrongly_and_then_nothing_change
         for _ in range(rounds):
             paper.round(lambda: chance.random() < 0.6)
     workers = paper.settle().workers
-    assert paper.plan.grants == {worker.id: held(worker) for worker in workers}
+    assert paper.plan.memory_limits == {worker.id: held(worker) for worker in workers}
     assert not paper.settle().started + paper.stopped
     for own in paper.models:
         assert (
@@ -243,7 +249,7 @@ def test_a_drained_node_gives_up_a_last_worker_only_once_another_serves():
 
 
 def test_a_silent_worker_gets_a_stand_in():
-    silent = Worker("w", "a", "1", (Share("x", GIB, GIB),), state="silent")
+    silent = PlacedReplica("w", "a", "1", (Allocation("x", GIB, GIB),), state="silent")
     plan = place([model("a", 1, high=1)], [node("x", 8), node("y", 8)], [silent])
     assert ([worker.nodes for worker in plan.starts], plan.stops) == ([{"y"}], {})
 
@@ -287,7 +293,7 @@ def test_a_new_try_of_a_failed_model_takes_only_its_reservation_from_the_others(
     paper = Paper([model("good", 2)], [node("mac", 16)]).settle()
     paper.models.append(model("bad", 2, failed_on=frozenset(["mac"])))
     paper.round()
-    assert list(paper.plan.grants.values()) == [(14 * GIB,)]
+    assert list(paper.plan.memory_limits.values()) == [(14 * GIB,)]
 
 
 def layer_counts(worker):

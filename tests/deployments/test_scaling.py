@@ -1,7 +1,7 @@
 import asyncio
 
 from deployments.background import repeat
-from deployments.controller.autoscaler import Demand
+from deployments.controller.autoscaler import Autoscaler
 from servicer.config import ModelConfig
 from tests.support.waiting import until
 
@@ -9,7 +9,7 @@ CONFIG = ModelConfig(model="auto", scale_up_delay_s=5, scale_down_delay_s=60)
 
 
 def test_the_first_worker_is_wanted_at_once_and_other_changes_after_their_delays():
-    demand = Demand()
+    demand = Autoscaler()
 
     def at(now, workers):
         demand.update(CONFIG, workers, now)
@@ -23,7 +23,7 @@ def test_the_first_worker_is_wanted_at_once_and_other_changes_after_their_delays
 
 
 def test_a_request_between_two_looks_counts():
-    demand = Demand()
+    demand = Autoscaler()
     demand.count(1, now=1)
     demand.count(-1, now=1.1)
     demand.update(CONFIG, 0, now=1.2)

@@ -5,17 +5,19 @@ from dataclasses import replace
 
 import pytest
 
-from deployments.controller.autoscaler import Demand
-from deployments.controller.placement import Node, place
+from deployments.controller.autoscaler import Autoscaler
+from deployments.controller.placement import NodeCapacity, place
 from deployments.controller.placement.needs import GIB
 from deployments.ingress import wish as wish_module
 from servicer.config import ModelConfig
-from servicer.models.footprint import Division
+from servicer.models.footprint import LayerFootprint
 from servicer.models.layers import LayerSizes
 from tests.support.waiting import until
 
-DIVISION = Division(LayerSizes((GIB,) * 20, 0), 0, 0)
-LARGE, SMALL, OTHER = (Node(id, id, gib * GIB) for id, gib in [("a", 64), ("b", 16), ("c", 16)])
+DIVISION = LayerFootprint(LayerSizes((GIB,) * 20, 0), 0, 0)
+LARGE, SMALL, OTHER = (
+    NodeCapacity(id, id, gib * GIB) for id, gib in [("a", 64), ("b", 16), ("c", 16)]
+)
 
 
 class Layers:
@@ -41,7 +43,7 @@ def layers(monkeypatch):
 def measured(tiny_model, layers):
     async def make(**keys):
         config = ModelConfig(model=str(tiny_model()), memory="21GiB", **keys)
-        wish = wish_module.Wish(config, "code", Demand())
+        wish = wish_module.Wish(config, "code", Autoscaler())
         await until(lambda: not wish.is_measuring)
         return wish
 

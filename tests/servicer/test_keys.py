@@ -70,7 +70,7 @@ def test_a_named_key_sees_and_aborts_only_its_own_requests_and_is_counted_by_nam
         api.script("a")
         for key in ("key-1", "key-2", "key-3"):
             api.http.post("/v1/completions", json={"prompt": [1]}, headers={"x-api-key": key})
-        first, second, third = (request.caller for request in api.backend.requests)
+        first, second, third = (request.tenant for request in api.backend.requests)
         assert first == second != third
 
         api.script("a", asyncio.Event())

@@ -13,14 +13,14 @@ from mlx_lm.generate import generate_step
 from mlx_lm.utils import load_model
 
 from servicer.config import ModelConfig
-from servicer.engine.async_engine import Engine
+from servicer.engine.async_engine import AsyncEngine
 from servicer.engine.scheduler import speculation as drafting
-from servicer.protocol.backend import TokenRequest
-from servicer.protocol.sampling import Sampling
+from servicer.protocol.backend import GenerateRequest
+from servicer.protocol.sampling import SamplingParams
 from tests.support.tiny_models import VOCAB_SIZE
 from tests.support.waiting import until
 
-GREEDY = Sampling(temperature=0)
+GREEDY = SamplingParams(temperature=0)
 KINDS = ["plain", "sliding", "recurrent"]
 
 
@@ -30,7 +30,7 @@ def random_prompt(length, seed):
 
 
 def token_request(prompt, max_tokens=12, sampling=GREEDY, **fields):
-    return TokenRequest("id", "tiny", tuple(prompt), max_tokens, sampling, **fields)
+    return GenerateRequest("id", "tiny", tuple(prompt), max_tokens, sampling, **fields)
 
 
 @functools.cache
@@ -48,7 +48,7 @@ def reference(folder, prompt, count):
 async def running_engine(folder, *, speculation=False, **settings):
     """It does not speculate unless asked, since what it would draft depends on its speed."""
     config = ModelConfig(model=str(folder), name="tiny", speculation=speculation, **settings)
-    engine = Engine(config, worker_id="test")
+    engine = AsyncEngine(config, worker_id="test")
     await engine.start()
     try:
         yield engine

@@ -13,13 +13,13 @@ from mlx import nn
 from mlx.utils import tree_flatten
 
 from servicer.config import ModelConfig
-from servicer.engine.async_engine import Engine
-from servicer.engine.core import Group
-from servicer.engine.distributed.worker import Follower
+from servicer.engine.async_engine import AsyncEngine
+from servicer.engine.core import PipelineSetup
+from servicer.engine.distributed.worker import PipelineWorker
 from servicer.models import copies, weight_files
-from servicer.models.layers import Part
+from servicer.models.layers import ModelPartition
 from servicer.models.manifest import Manifest
-from servicer.protocol.pipeline import BrokenRingError
+from servicer.protocol.pipeline import PipelineBrokenError
 from tests.support.tiny_models import make_model, write_tokenizer
 
 LAYERS = 7
@@ -56,10 +56,12 @@ def write_split_model(folder, name, **overrides):
 
 def parts_of(folder, cuts):
     """`cuts` has the end of each shard's layers."""
-    offer = copies.local_offer(ModelConfig(model=str(folder)))
+    offer = copies.local_model_files(ModelConfig(model=str(folder)))
     headers = weight_files.read_headers(Path(folder))
     manifest = Manifest(sizes=offer.sizes, digests=offer.digests, headers=headers)
-    return [Part(manifest, range(*ends), cuts[-1]) for ends in itertools.pairwise((0, *cuts))]
+    return [
+        ModelPartition(manifest, range(*ends), cuts[-1]) for ends in itertools.pairwise((0, *cuts))
+    ]
 
 
 class QueueRing:
@@ -79,7 +81,7 @@ class QueueRing:
 
 
 @contextlib.asynccontextmanager
-async def running_group(folder, cuts, *, speculation=False, grants=None, **settings):
+async def running_group(folder, cuts, *, speculation=False, memory_limits=None, **settings):
     """The engine has the `rings` of its shards. Their threads are named "shard 1" and so on."""
     config = ModelConfig(model=str(folder), name="tiny", speculation=speculation, **settings)
     parts, boxes = parts_of(folder, cuts), [queue.SimpleQueue() for _ in cuts]
@@ -87,11 +89,11 @@ async def running_group(folder, cuts, *, speculation=False, grants=None, **setti
 
     def break_ring(cause):
         for box in boxes:
-            box.put(BrokenRingError(cause))
+            box.put(PipelineBrokenError(cause))
 
     def follow(number):
         try:
-            Follower(rings[number], Path(folder), config, parts[number]).serve()
+            PipelineWorker(rings[number], Path(folder), config, parts[number]).serve()
         except Exception as error:
             break_ring(str(error))
         finally:
@@ -101,11 +103,11 @@ async def running_group(folder, cuts, *, speculation=False, grants=None, **setti
     threads = [threading.Thread(target=follow, args=(n,), name=f"shard {n}") for n in numbers]
     for thread in threads:
         thread.start()
-    engine = Engine(config, worker_id="test")
+    engine = AsyncEngine(config, worker_id="test")
     engine.rings = rings
-    engine.grant(*grants or [8 << 30] * len(cuts))
+    engine.set_memory_limits(*memory_limits or [8 << 30] * len(cuts))
     try:
-        await engine.start(group=Group(parts[0], rings[0]))
+        await engine.start(group=PipelineSetup(parts[0], rings[0]))
         yield engine
     finally:
         await engine.stop()

@@ -8,7 +8,7 @@ import httpx
 import openai
 
 from servicer.config import parse_config
-from servicer.protocol.backend import Update
+from servicer.protocol.backend import EngineOutput
 from tests.support.scripted import ScriptedBackend
 from tests.support.standalone import running_standalone
 from tests.support.text_models import text_model
@@ -24,7 +24,7 @@ class Api:
         self.openai = openai.OpenAI(base_url=f"{server.url}/v1", **strict)
         self.anthropic = anthropic.Anthropic(base_url=server.url, **strict)
         self.http = httpx.Client(base_url=server.url, timeout=60, trust_env=False)
-        self.tokenizer = server.run(self.service.catalog.get(None)).optional_tokenizer
+        self.tokenizer = server.run(self.service.registry.get(None)).optional_tokenizer
 
     def script(self, *items, chunk=3):
         """Play the items and then EOS. Text goes out a few tokens at a time."""
@@ -39,7 +39,7 @@ class Api:
                 script += [tokens[i : i + chunk] for i in range(0, len(tokens), chunk)]
             else:
                 script.append(item)
-        return [*script, [EOS], Update(finish="length")]
+        return [*script, [EOS], EngineOutput(finish="length")]
 
     @property
     def last_prompt(self):

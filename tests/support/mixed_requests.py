@@ -4,17 +4,17 @@ import dataclasses
 
 import llguidance
 
-from servicer.protocol.sampling import Sampling
+from servicer.protocol.sampling import SamplingParams
 from tests.support.engines import GREEDY, random_prompt, token_request
 from tests.support.tiny_models import EOS
 
 FEW = {7: 12.0, 8: 11.0, 9: 10.0}
 SAMPLINGS = [
     GREEDY,
-    Sampling(0, logit_bias=FEW),
-    Sampling(0.3, logit_bias=FEW),
-    Sampling(0.9, 0.95, 50, 0.01, 1.2, 0.3, 0.2, FEW),
-    Sampling(1),
+    SamplingParams(0, logit_bias=FEW),
+    SamplingParams(0.3, logit_bias=FEW),
+    SamplingParams(0.9, 0.95, 50, 0.01, 1.2, 0.3, 0.2, FEW),
+    SamplingParams(1),
 ]
 SCHEMA = {"type": "array", "items": {"enum": ["a", "bb"]}, "minItems": 6, "maxItems": 6}
 GRAMMAR = llguidance.LLMatcher.grammar_from_json_schema(SCHEMA, {"whitespace_flexible": False})

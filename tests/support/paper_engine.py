@@ -5,18 +5,18 @@ import zlib
 import numpy as np
 
 from servicer.engine.scheduler import output as steps
-from servicer.engine.scheduler.capabilities import GROWTH_TOKENS, KvCost, Traits
-from servicer.engine.scheduler.scheduler import Limits, Scheduler
-from servicer.engine.scheduler.sequence import Sequence, Supply
+from servicer.engine.scheduler.capabilities import GROWTH_TOKENS, KvCost, ModelCapabilities
+from servicer.engine.scheduler.scheduler import Scheduler, SchedulerLimits
+from servicer.engine.scheduler.sequence import PendingKVLoad, Sequence
 from servicer.engine.scheduler.speed import PrefillPace
-from servicer.protocol.backend import TokenRequest
+from servicer.protocol.backend import GenerateRequest
 from servicer.protocol.errors import FleetError
-from servicer.protocol.kv_transfer import Piece
+from servicer.protocol.kv_transfer import KVChunk
 from servicer.protocol.prefix_keys import prefix_keys
 
 # A token costs a byte, so that budgets read as tokens.
-PLAIN = Traits(KvCost(1))
-RECURRENT = Traits(KvCost(1, recurrent_bytes=500), rewindable=False, packs=False)
+PLAIN = ModelCapabilities(KvCost(1))
+RECURRENT = ModelCapabilities(KvCost(1, recurrent_bytes=500), rewindable=False, packs=False)
 SALT = "paper"
 
 
@@ -43,9 +43,9 @@ class PaperExecutor:
     # The draft model is wrong at one place in so many.
     model_errs_every = 10
 
-    def __init__(self, traits):
-        self.traits = traits
-        self.rows, self.capacities, self.spans, self.checkpoints = {}, {}, {}, {}
+    def __init__(self, capabilities):
+        self.capabilities = capabilities
+        self.rows, self.capacities, self.spans, self.snapshots = {}, {}, {}, {}
         self.inputs, self.blocks, self.pending = {}, {}, {}
         self.unsettled = {}
         self.prefilled = self.seconds = 0
@@ -53,16 +53,16 @@ class PaperExecutor:
 
     @property
     def nbytes(self):
-        cost = self.traits.cost
+        cost = self.capabilities.cost
         rows = ((self.blocks.get(s, -s), capacity) for s, capacity in self.capacities.items())
         return (
-            self.traits.rows_bytes(rows)
+            self.capabilities.rows_bytes(rows)
             + cost.span_bytes * sum(map(len, self.spans.values()))
-            + sum(cost.checkpoint_bytes(len(state)) for state in self.checkpoints.values())
+            + sum(cost.snapshot_bytes(len(state)) for state in self.snapshots.values())
         )
 
     def run(self, step):
-        result = steps.Result(prefill_s=0.0, decode_s=self.pass_s)
+        result = steps.ModelRunnerOutput(prefill_s=0.0, decode_s=self.pass_s)
         for move in step.moves:
             self._move(move)
         for restore in step.restores:
@@ -74,7 +74,7 @@ class PaperExecutor:
             assert len(self.rows[prefill.sequence]) <= self.capacities[prefill.sequence]
             self.prefilled += len(prefill.tokens)
             result.prefill_s += len(prefill.tokens) / 200
-        for kept in step.checkpoints:
+        for kept in step.snapshots:
             self._move(kept)
         for join in step.joins:
             self.inputs[join.sequence] = (join.output or join.request.prompt)[-1]
@@ -101,7 +101,7 @@ class PaperExecutor:
                 if guess != self.inputs[sequence]:
                     break
             if drafts:
-                result.verdicts[sequence] = steps.Verdict(len(guesses), accepted)
+                result.verdicts[sequence] = steps.DraftVerification(len(guesses), accepted)
             result.tokens += [pending.pop(0) for _ in range(len(pending) - (not step.eager))]
         self.seconds += result.decode_s * bool(self.pending)
         return result
@@ -117,9 +117,11 @@ class PaperExecutor:
         return guesses
 
     def _restore(self, restore):
-        piece, held = restore.piece, self.unsettled.get(restore.sequence, [])
+        kv_chunk, held = restore.kv_chunk, self.unsettled.get(restore.sequence, [])
         assert len(self.rows[restore.sequence]) + len(held) == restore.start
-        held = held + piece.buffers[restore.start - piece.start : piece.end - piece.start]
+        held = (
+            held + kv_chunk.buffers[restore.start - kv_chunk.start : kv_chunk.end - kv_chunk.start]
+        )
         self.rows[restore.sequence] += held * restore.settles
         self.unsettled[restore.sequence] = [] if restore.settles else held
 
@@ -131,10 +133,10 @@ class PaperExecutor:
             case steps.SplitSpan(state, length, head):
                 whole = self.spans[state]
                 self.spans[head], self.spans[state] = whole[:length], whole[length:]
-            case steps.KeepCheckpoint(state, sequence):
-                self.checkpoints[state] = list(self.rows[sequence])
+            case steps.KeepSnapshot(state, sequence):
+                self.snapshots[state] = list(self.rows[sequence])
             case steps.Forget(state):
-                del (self.spans if state in self.spans else self.checkpoints)[state]
+                del (self.spans if state in self.spans else self.snapshots)[state]
             case steps.Release(sequence):
                 del self.rows[sequence], self.capacities[sequence]
                 for table in (self.inputs, self.blocks, self.pending, self.unsettled):
@@ -143,8 +145,8 @@ class PaperExecutor:
                 stored = [token for state in source.spans for token in self.spans[state]]
                 tokens = (self.rows[source.parent] if source.parent else stored)[: source.length]
                 assert len(tokens) == source.length
-                if not self.traits.rewindable:
-                    assert self.checkpoints.get(source.checkpoint, []) == tokens
+                if not self.capabilities.rewindable:
+                    assert self.snapshots.get(source.snapshot, []) == tokens
                 self.rows[sequence], self.capacities[sequence] = tokens, capacity
 
 
@@ -172,18 +174,18 @@ class Answer:
 class PaperEngine:
     """A chunk has 100 tokens. Each step is checked against the budget."""
 
-    def __init__(self, traits=PLAIN, *, budget=10**6, cache=None, rows=32, speculator=None):
-        self.limits = Limits(budget, budget if cache is None else cache, rows, 10**6, 0.5)
+    def __init__(self, capabilities=PLAIN, *, budget=10**6, cache=None, rows=32, speculator=None):
+        self.limits = SchedulerLimits(budget, budget if cache is None else cache, rows, 10**6, 0.5)
         options = {"node": "paper", "weights": SALT, "speculator": speculator}
-        self.scheduler = Scheduler(traits, self.limits, PrefillPace(200), **options)
-        self.executor = PaperExecutor(traits)
+        self.scheduler = Scheduler(capabilities, self.limits, PrefillPace(200), **options)
+        self.executor = PaperExecutor(capabilities)
         self.steps = []
         self._added, self._deliveries = 0, []
 
     def add(self, prompt, max_tokens=4, *, request_id=None, **fields):
         self._added += 1
         name = request_id or str(self._added)
-        request = TokenRequest(name, "paper", tuple(prompt), max_tokens, **fields)
+        request = GenerateRequest(name, "paper", tuple(prompt), max_tokens, **fields)
         answer = Answer()
         tokens, keys = np.array(prompt, np.int32), prefix_keys(prompt, SALT, request.cache_salt)
         answer.sequence = Sequence(request, tokens, keys, answer, arrived=self._added)
@@ -198,16 +200,18 @@ class PaperEngine:
             for start in range(place // 64 * 64, length if fails_at is None else fails_at, 64):
                 yield
                 end = min(start + 64, length)
-                has_checkpoint = end == length and not self.executor.traits.rewindable
-                supply.arrived.append(Piece(start, end, has_checkpoint, "", tokens[start:end]))
+                has_snapshot = end == length and not self.executor.capabilities.rewindable
+                supply.arrived.append(KVChunk(start, end, has_snapshot, "", tokens[start:end]))
             supply.has_ended = True
 
-        supply = Supply(length, lambda place: self._deliveries.append(deliver(place)))
+        supply = PendingKVLoad(length, lambda place: self._deliveries.append(deliver(place)))
         answer.sequence.supply = supply
         return answer
 
     def step(self):
-        self._deliveries = [pieces for pieces in self._deliveries if next(pieces, 0) is None]
+        self._deliveries = [
+            kv_chunks for kv_chunks in self._deliveries if next(kv_chunks, 0) is None
+        ]
         self.steps.append(step := self.scheduler.schedule())
         self.scheduler.update(self.executor.run(step))
         assert self.executor.nbytes <= self.limits.budget_bytes

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from servicer.protocol.backend import Admission, TokenLogprob, Update
+from servicer.protocol.backend import EngineOutput, LogprobEntry, SequenceStart
 from servicer.protocol.status import FleetStatus, Health, Machine, WorkerStatus
 
 
@@ -24,7 +24,7 @@ class ScriptedBackend:
     async def generate(self, request):
         self.requests.append(request)
         self.generating += 1
-        admission = Admission("node-1", cached_tokens=0, queued_s=0.0)
+        admission = SequenceStart("node-1", cached_tokens=0, queued_s=0.0)
         position = 0
         try:
             for item in self.script(request) if callable(self.script) else self.script:
@@ -34,7 +34,7 @@ class ScriptedBackend:
                 if isinstance(item, asyncio.Event):
                     await item.wait()
                     continue
-                if isinstance(item, Update):
+                if isinstance(item, EngineOutput):
                     yield item
                     continue
                 tokens, finish = [], None
@@ -49,7 +49,7 @@ class ScriptedBackend:
                     if finish:
                         break
                 logprobs = () if request.logprobs is None else _logprobs(tokens, request.logprobs)
-                yield Update(tuple(tokens), logprobs, admission=admission, finish=finish)
+                yield EngineOutput(tuple(tokens), logprobs, admission=admission, finish=finish)
                 admission = None
                 if finish:
                     return
@@ -68,6 +68,6 @@ class ScriptedBackend:
 
 def _logprobs(tokens, count):
     return tuple(
-        TokenLogprob(token, -0.5, tuple((token + rank, -0.5 - rank) for rank in range(count)))
+        LogprobEntry(token, -0.5, tuple((token + rank, -0.5 - rank) for rank in range(count)))
         for token in tokens
     )

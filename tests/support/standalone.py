@@ -34,8 +34,8 @@ def running_standalone(config, backend=None):
             if backend is None:
                 stack.push_async_callback(service.backend.stop)
                 await service.backend.start()
-            for name in service.catalog.names:
-                await service.catalog.get(name)
+            for name in service.registry.names:
+                await service.registry.get(name)
             ports = {"host": "127.0.0.1", "http_port": 0, "grpc_port": 0}
             addresses = await stack.enter_async_context(listening(service, **ports))
             loop = asyncio.get_running_loop()

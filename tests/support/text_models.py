@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from servicer.config import ModelConfig
-from servicer.processing.output_parsers.parts import Arguments, CallStart, ToolCall, joined
+from servicer.processing.output_parsers.parts import Arguments, CallStart, ParsedToolCall, joined
 from servicer.processing.served_model import open_model
 from tests.support.families import FAMILIES, markers_in
 from tests.support.tiny_models import EOS, VOCAB_SIZE, write_tokenizer
@@ -40,17 +40,17 @@ def model_folder(context=CONTEXT):
 
 def transcribe(prompt, tokens, *, cut_off=False):
     """What the tokens say, with each tool call as its name and arguments, and the stop string."""
-    transcriber = prompt.transcriber()
+    output_parser = prompt.output_parser()
     parts = []
     for token in tokens:
-        if not transcriber.stopped:
-            parts += transcriber.feed(token)
-    parts += transcriber.finish(cut_off=cut_off and not transcriber.stopped)
+        if not output_parser.stopped:
+            parts += output_parser.feed(token)
+    parts += output_parser.finish(cut_off=cut_off and not output_parser.stopped)
     return [
-        (part.name, json.loads(part.arguments)) if isinstance(part, ToolCall) else part
+        (part.name, json.loads(part.arguments)) if isinstance(part, ParsedToolCall) else part
         for part in joined(parts)
         if not isinstance(part, CallStart | Arguments)
-    ], transcriber.stop_string
+    ], output_parser.stop_string
 
 
 def family_model(name, markers="special", context=CONTEXT):

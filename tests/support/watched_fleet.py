@@ -6,7 +6,7 @@ import dataclasses
 from tokenizers import Tokenizer
 
 from servicer.config import parse_config
-from servicer.protocol.status import FleetEvent, Load, Machine, ShardStatus, WorkerStatus
+from servicer.protocol.status import EngineLoad, FleetEvent, Machine, RankStatus, WorkerStatus
 from tests.support.scripted import ScriptedBackend
 from tests.support.standalone import running_standalone
 from tests.support.tiny_models import EOS
@@ -19,11 +19,13 @@ WORKER = WorkerStatus(
     "tiny",
     Machine("studio", "Test Chip", 64 * GIB),
     "serving",
-    load=Load(running=3, waiting=2, decode_tokens_per_s=47, kv_bytes=GIB, kv_budget_bytes=4 * GIB),
+    load=EngineLoad(
+        running=3, waiting=2, decode_tokens_per_s=47, kv_bytes=GIB, kv_budget_bytes=4 * GIB
+    ),
 )
 SHARDS = (
-    ShardStatus(WORKER.machine, tuple(range(20)), peak_bytes=9),
-    ShardStatus(Machine("mini", "Other Chip", 16 * GIB), tuple(range(20, 25)), peak_bytes=4),
+    RankStatus(WORKER.machine, tuple(range(20)), peak_bytes=9),
+    RankStatus(Machine("mini", "Other Chip", 16 * GIB), tuple(range(20, 25)), peak_bytes=4),
 )
 
 

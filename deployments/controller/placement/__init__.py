@@ -7,14 +7,24 @@ A worker whose model is split has both on each of its nodes, and starts and stop
 
 from deployments.controller.placement.planner import place
 from deployments.controller.placement.terms import (
+    Allocation,
     ExtraUse,
-    Model,
-    Node,
-    Plan,
-    Share,
+    ModelNeeds,
+    NodeCapacity,
+    PlacedReplica,
+    PlacementPlan,
     Stage,
-    Worker,
     is_named,
 )
 
-__all__ = ["ExtraUse", "Model", "Node", "Plan", "Share", "Stage", "Worker", "is_named", "place"]
+__all__ = [
+    "Allocation",
+    "ExtraUse",
+    "ModelNeeds",
+    "NodeCapacity",
+    "PlacedReplica",
+    "PlacementPlan",
+    "Stage",
+    "is_named",
+    "place",
+]

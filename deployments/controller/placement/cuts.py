@@ -3,7 +3,7 @@
 import bisect
 import functools
 
-from servicer.models.footprint import Division
+from servicer.models.footprint import LayerFootprint
 
 Layers = tuple[int, int]
 # The search for the most even division tells this many degrees of fullness apart.
@@ -11,7 +11,7 @@ FINENESS = 1 << 16
 
 
 @functools.lru_cache(maxsize=1024)
-def cut(division: Division, rooms: tuple[int, ...], count: int | None) -> tuple[Layers, ...]:
+def cut(division: LayerFootprint, rooms: tuple[int, ...], count: int | None) -> tuple[Layers, ...]:
     """The start and end of the layers for the first of these rooms, which are largest first.
 
     Without a count it takes the fewest that hold the model. It is empty if they do not.
@@ -22,17 +22,19 @@ def cut(division: Division, rooms: tuple[int, ...], count: int | None) -> tuple[
     return ()
 
 
-def missing_bytes(division: Division, rooms: tuple[int, ...], count: int | None) -> int | None:
+def missing_bytes(
+    division: LayerFootprint, rooms: tuple[int, ...], count: int | None
+) -> int | None:
     """At the least, since a layer is never split. None if there are too few Macs or layers."""
     counts = _counts(division, len(rooms), count)
     return min((division.least(macs) - sum(rooms[:macs]) for macs in counts), default=None)
 
 
-def _counts(division: Division, macs: int, count: int | None) -> list[int]:
+def _counts(division: LayerFootprint, macs: int, count: int | None) -> list[int]:
     return [n for n in range(2, min(macs, division.layer_count) + 1) if count in (None, n)]
 
 
-def _divide(division: Division, rooms: tuple[int, ...]) -> tuple[Layers, ...]:
+def _divide(division: LayerFootprint, rooms: tuple[int, ...]) -> tuple[Layers, ...]:
     """Each Mac fills the same share of its room, so that their caches run out together."""
 
     def fill(degree: int) -> tuple[Layers, ...]:
@@ -53,5 +55,5 @@ def _divide(division: Division, rooms: tuple[int, ...]) -> tuple[Layers, ...]:
     return layers if fits else ()
 
 
-def _least(division: Division, start: int, end: int) -> int:
+def _least(division: LayerFootprint, start: int, end: int) -> int:
     return division.part(start, end).least

@@ -4,21 +4,23 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from deployments.controller.placement.needs import Needs, gib
+from deployments.controller.placement.needs import ReplicaBounds, gib
 from deployments.controller.placement.terms import (
-    Model,
-    Node,
-    Obstacle,
-    Plan,
-    Share,
+    Allocation,
+    ModelNeeds,
+    NodeCapacity,
+    PlacedReplica,
+    PlacementPlan,
     Stage,
-    Worker,
+    UnschedulableReason,
     nodes_of,
 )
 from servicer import extra
 
 
-def place(models: Sequence[Model], nodes: Sequence[Node], workers: Sequence[Worker]) -> Plan:
+def place(
+    models: Sequence[ModelNeeds], nodes: Sequence[NodeCapacity], workers: Sequence[PlacedReplica]
+) -> PlacementPlan:
     """Only a worker that is leaving may have a share on a node that is not among these."""
     return _Planner(models, nodes, workers).plan()
 
@@ -27,22 +29,25 @@ def place(models: Sequence[Model], nodes: Sequence[Node], workers: Sequence[Work
 class _Option:
     """A place for a new worker, and the idle ones that must go for it."""
 
-    shares: tuple[Share, ...]
-    victims: list[Worker]
+    shares: tuple[Allocation, ...]
+    victims: list[PlacedReplica]
 
 
 class _Planner:
     def __init__(
-        self, models: Sequence[Model], nodes: Sequence[Node], workers: Sequence[Worker]
+        self,
+        models: Sequence[ModelNeeds],
+        nodes: Sequence[NodeCapacity],
+        workers: Sequence[PlacedReplica],
     ) -> None:
-        self._needs = {model.name: Needs(model, nodes, workers) for model in models}
+        self._needs = {model.name: ReplicaBounds(model, nodes, workers) for model in models}
         self._nodes = {node.id: node for node in nodes}
         self._workers = workers
         # New workers join these as they are planned.
         self._staying = [worker for worker in workers if worker.state != "leaving"]
-        self._plan = Plan()
+        self._plan = PlacementPlan()
 
-    def plan(self) -> Plan:
+    def plan(self) -> PlacementPlan:
         for worker in [w for w in self._staying if w.model not in self._needs]:
             self._stop(worker, "its model is no longer in the config")
         sized = [needs for needs in self._needs.values() if needs.model.footprint]
@@ -61,19 +66,19 @@ class _Planner:
         self._grant()
         return self._plan
 
-    def _current(self, needs: Needs, *states: Stage) -> list[Worker]:
+    def _current(self, needs: ReplicaBounds, *states: Stage) -> list[PlacedReplica]:
         return [w for w in self._staying if needs.is_current(w) and w.state in states]
 
-    def _outdated(self, needs: Needs) -> list[Worker]:
+    def _outdated(self, needs: ReplicaBounds) -> list[PlacedReplica]:
         """Those of an old version or on the wrong node, in the order in which they should go."""
         own = [w for w in self._staying if w.model == needs.model.name and not needs.is_current(w)]
         return sorted(own, key=lambda w: (w.nodes <= needs.allowed.keys(), w.streams, w.id))
 
-    def _stop(self, worker: Worker, reason: str) -> None:
+    def _stop(self, worker: PlacedReplica, reason: str) -> None:
         self._staying.remove(worker)
         self._plan.stops[worker.id] = reason
 
-    def _stop_outdated(self, worker: Worker, needs: Needs) -> None:
+    def _stop_outdated(self, worker: PlacedReplica, needs: ReplicaBounds) -> None:
         reason = "its config has changed"
         if any(self._nodes[node].drained for node in worker.nodes):
             reason = "its Mac is drained"
@@ -81,7 +86,7 @@ class _Planner:
             reason = "one Mac can now hold its model"
         self._stop(worker, reason)
 
-    def _trim(self, needs: Needs) -> None:
+    def _trim(self, needs: ReplicaBounds) -> None:
         alive = self._current(needs, "starting", "serving")
         alive.sort(key=lambda w: (w.state != "serving", -w.streams, w.id))
         for worker in alive[needs.most :]:
@@ -99,11 +104,11 @@ class _Planner:
         for worker in outdated[: max(0, len(outdated) - stand_ins)]:
             self._stop_outdated(worker, needs)
 
-    def _missing(self, needs: Needs) -> range:
+    def _missing(self, needs: ReplicaBounds) -> range:
         present = self._current(needs, "starting", "serving") + self._outdated(needs)
         return range(len(present), needs.target)
 
-    def _insist(self, needs: Needs) -> bool:
+    def _insist(self, needs: ReplicaBounds) -> bool:
         model = needs.model
         # A model that keeps failing must not keep pushing others out for its next try.
         is_awaited = model.busy_since is not None and not self._current(needs, "serving")
@@ -113,7 +118,7 @@ class _Planner:
             self._plan.obstacles[model.name] = self._explain(needs)
         return False
 
-    def _replace_one(self, needs: Needs) -> None:
+    def _replace_one(self, needs: ReplicaBounds) -> None:
         """One at a time, and the new one first if there is room for both."""
         outdated = self._outdated(needs)
         if not outdated or self._current(needs, "starting"):
@@ -139,37 +144,41 @@ class _Planner:
         if not any(self._take_over(worker, needs) for worker in outdated) and self._open_to(needs):
             self._plan.obstacles[first.model] = self._explain(needs)
 
-    def _take_over(self, worker: Worker, needs: Needs) -> bool:
+    def _take_over(self, worker: PlacedReplica, needs: ReplicaBounds) -> bool:
         """Stop it for a successor that needs its memory."""
         if option := self._find(needs, evicting=True, after=worker):
             self._stop_outdated(worker, needs)
             self._settle(needs, option)
         return bool(option)
 
-    def _open_to(self, needs: Needs) -> list[Node]:
+    def _open_to(self, needs: ReplicaBounds) -> list[NodeCapacity]:
         closed = nodes_of(filter(needs.is_current, self._staying)) | needs.model.barred
         nodes = [node for node in needs.allowed.values() if node.id not in closed]
         if needs.is_split:
             return nodes if needs.split_over({node.id: node.memory for node in nodes}) else []
-        return [node for node in nodes if node.memory >= needs.reserved]
+        return [node for node in nodes if node.memory >= needs.memory_request]
 
-    def _free(self, node: Node, after: Worker | None = None) -> int:
-        return node.memory - sum(w.on(node).reserved for w in self._staying if w is not after)
+    def _free(self, node: NodeCapacity, after: PlacedReplica | None = None) -> int:
+        return node.memory - sum(w.on(node).memory_request for w in self._staying if w is not after)
 
-    def _add(self, needs: Needs, *, evicting: bool) -> bool:
+    def _add(self, needs: ReplicaBounds, *, evicting: bool) -> bool:
         if option := self._find(needs, evicting=evicting):
             self._settle(needs, option)
         return bool(option)
 
-    def _find(self, needs: Needs, *, evicting: bool, after: Worker | None = None) -> _Option | None:
+    def _find(
+        self, needs: ReplicaBounds, *, evicting: bool, after: PlacedReplica | None = None
+    ) -> _Option | None:
         """`after` is a worker whose memory counts as free."""
         find = self._find_split if needs.is_split else self._find_whole
         return find(needs, evicting, after)
 
-    def _find_whole(self, needs: Needs, evicting: bool, after: Worker | None) -> _Option | None:
+    def _find_whole(
+        self, needs: ReplicaBounds, evicting: bool, after: PlacedReplica | None
+    ) -> _Option | None:
         replaced = nodes_of(self._outdated(needs)) | needs.model.vacated
 
-        def cost(option: tuple[Node, list[Worker]]) -> tuple[object, ...]:
+        def cost(option: tuple[NodeCapacity, list[PlacedReplica]]) -> tuple[object, ...]:
             node, victims = option
             leaving = (w.on(node).held for w in self._workers if w not in self._staying)
             return (
@@ -177,7 +186,7 @@ class _Planner:
                 needs.model.extra == "wanted" and not node.has_extra,
                 bool(victims),
                 max((self._needs[w.model].model.used_at for w in victims), default=0),
-                self._free(node) - sum(leaving) < needs.reserved,
+                self._free(node) - sum(leaving) < needs.memory_request,
                 node.id not in replaced,
                 -self._free(node),
             )
@@ -185,42 +194,46 @@ class _Planner:
         options = []
         for node in self._open_to(needs):
             idle = self._idle(node, needs) if evicting else []
-            victims = _victims(node, idle, needs.reserved - self._free(node, after))
+            victims = _victims(node, idle, needs.memory_request - self._free(node, after))
             if victims is not None and (after is None or node.id in after.nodes):
                 options.append((node, victims))
         if not options:
             return None
         node, victims = min(options, key=cost)
-        return _Option((Share(node.id, needs.reserved),), victims)
+        return _Option((Allocation(node.id, needs.memory_request),), victims)
 
-    def _find_split(self, needs: Needs, evicting: bool, after: Worker | None) -> _Option | None:
+    def _find_split(
+        self, needs: ReplicaBounds, evicting: bool, after: PlacedReplica | None
+    ) -> _Option | None:
         nodes, doubted = self._open_to(needs), needs.model.failed_on | needs.model.shunned
-        idle: dict[Node, list[Worker]] = {}
+        idle: dict[NodeCapacity, list[PlacedReplica]] = {}
         for node in sorted(nodes, key=lambda node: -node.memory):
             idle[node] = self._idle(node, needs, [w for found in idle.values() for w in found])
         trusted = [node for node in nodes if node.id not in doubted]
         for choice, evicts in itertools.product((trusted, nodes), sorted({False, evicting})):
-            gains = {n: sum(w.on(n).reserved for w in idle[n]) * evicts for n in choice}
+            gains = {n: sum(w.on(n).memory_request for w in idle[n]) * evicts for n in choice}
             if shares := needs.split_over({n.id: self._free(n, after) + gains[n] for n in choice}):
                 victims = []
                 for share in shares:
                     node = self._nodes[share.node]
-                    lacking = share.reserved - self._free(node, after)
+                    lacking = share.memory_request - self._free(node, after)
                     victims += _victims(node, idle[node], lacking) or []
                 return _Option(shares, list(dict.fromkeys(victims)))
         return None
 
-    def _settle(self, needs: Needs, option: _Option) -> None:
+    def _settle(self, needs: ReplicaBounds, option: _Option) -> None:
         model = needs.model
         assert model.footprint
         for victim in option.victims:
             self._stop(victim, f"it is idle, and {model.name} needs the room")
         takes_spare = model.footprint.takes_spare
         self._staying.append(
-            Worker("", model.name, model.version, option.shares, takes_spare, "starting")
+            PlacedReplica("", model.name, model.version, option.shares, takes_spare, "starting")
         )
 
-    def _idle(self, node: Node, needs: Needs, going: Sequence[Worker] = ()) -> list[Worker]:
+    def _idle(
+        self, node: NodeCapacity, needs: ReplicaBounds, going: Sequence[PlacedReplica] = ()
+    ) -> list[PlacedReplica]:
         """Those that could go from the node beside these, least recently used first."""
         idle = [
             worker
@@ -231,45 +244,51 @@ class _Planner:
         ]
         return sorted(idle, key=lambda worker: (self._needs[worker.model].model.used_at, worker.id))
 
-    def _is_kept(self, worker: Worker, going: Sequence[Worker] = ()) -> bool:
+    def _is_kept(self, worker: PlacedReplica, going: Sequence[PlacedReplica] = ()) -> bool:
         """Whether its model would fall below its minimum without its workers on these nodes."""
         needs = self._needs[worker.model]
         serving = self._current(needs, "serving")
         others = [w for w in serving if not w.nodes & worker.nodes and w not in going]
         return needs.model.low == "all" or len(others) < needs.model.low
 
-    def _explain(self, needs: Needs) -> Obstacle:
+    def _explain(self, needs: ReplicaBounds) -> UnschedulableReason:
         if not needs.allowed and (
             plain := list(filter(needs.model.is_let_on, self._nodes.values()))
         ):
             names = [node.name for node in plain]
-            return Obstacle(f"it needs the extra. On {' or '.join(names)}, {extra.ADVICE}", True)
+            return UnschedulableReason(
+                f"it needs the extra. On {' or '.join(names)}, {extra.ADVICE}", True
+            )
         if not needs.allowed:
             names = [n.name + " (drained)" * n.drained for n in self._nodes.values()]
             pins = f", and its `nodes` are {', '.join(needs.model.pins)}" * bool(needs.model.pins)
-            return Obstacle(f"no Mac may run it: the fleet has {', '.join(names)}{pins}", True)
+            return UnschedulableReason(
+                f"no Mac may run it: the fleet has {', '.join(names)}{pins}", True
+            )
         if not needs.places:
-            return Obstacle(needs.shortfall(), True)
+            return UnschedulableReason(needs.shortfall(), True)
         holders, rooms = [], {}
         for node in self._open_to(needs):
             residents = [worker for worker in self._staying if node.id in worker.nodes]
-            kept = sum(worker.on(node).reserved for worker in residents if self._is_kept(worker))
+            kept = sum(
+                worker.on(node).memory_request for worker in residents if self._is_kept(worker)
+            )
             rooms[node.id] = node.memory - kept
             listed = " and ".join(self._describe(worker, node) for worker in residents)
             holders.append(f"{node.name} ({gib(node.memory)}) holds {listed or 'nothing'}")
         if needs.is_split:
             nowhere, lasting = "no group of Macs", not needs.split_over(rooms)
         else:
-            nowhere, lasting = "no Mac", max(rooms.values(), default=0) < needs.reserved
-        size = f"it needs {gib(needs.reserved)} of memory"
-        return Obstacle(f"{size}, and {nowhere} has room: {'; '.join(holders)}", lasting)
+            nowhere, lasting = "no Mac", max(rooms.values(), default=0) < needs.memory_request
+        size = f"it needs {gib(needs.memory_request)} of memory"
+        return UnschedulableReason(f"{size}, and {nowhere} has room: {'; '.join(holders)}", lasting)
 
-    def _describe(self, worker: Worker, node: Node) -> str:
+    def _describe(self, worker: PlacedReplica, node: NodeCapacity) -> str:
         is_idle = self._needs[worker.model].model.busy_since is None
         why = "kept by min_replicas" if self._is_kept(worker) else "idle" if is_idle else "busy"
-        return f"{worker.model} ({gib(worker.on(node).reserved)}, {why})"
+        return f"{worker.model} ({gib(worker.on(node).memory_request)}, {why})"
 
-    def _is_retry(self, worker: Worker) -> bool:
+    def _is_retry(self, worker: PlacedReplica) -> bool:
         failed_on = self._needs[worker.model].model.failed_on
         return worker.state == "starting" and bool(worker.nodes & failed_on)
 
@@ -278,47 +297,49 @@ class _Planner:
         for worker in self._staying:
             shares = tuple(replace(s, held=by_node[s.node][worker]) for s in worker.shares)
             if worker.id:
-                self._plan.grants[worker.id] = tuple(share.held for share in shares)
-            elif all(share.held >= share.reserved for share in shares):
+                self._plan.memory_limits[worker.id] = tuple(share.held for share in shares)
+            elif all(share.held >= share.memory_request for share in shares):
                 self._plan.starts.append(replace(worker, shares=shares))
             else:
                 self._plan.pending.append(worker)
 
-    def _grants_on(self, node: Node) -> dict[Worker, int]:
+    def _grants_on(self, node: NodeCapacity) -> dict[PlacedReplica, int]:
         """New workers come first. No grant grows into bytes that another still holds."""
         residents = [worker for worker in self._staying if node.id in worker.nodes]
         spare = max(0, self._free(node))
         takers = [worker for worker in residents if worker.takes_spare]
         # Each new try of a model that has failed here would otherwise shrink the others' caches.
         takers = [worker for worker in takers if not self._is_retry(worker)] or takers
-        weight = sum(worker.on(node).reserved for worker in takers)
+        weight = sum(worker.on(node).memory_request for worker in takers)
         left = max(0, node.memory - sum(worker.on(node).held for worker in self._workers))
-        grants = {}
+        memory_limits = {}
         for worker in sorted(residents, key=lambda worker: bool(worker.id)):
             own = worker.on(node)
-            bonus = spare * own.reserved // weight if worker in takers and weight else 0
-            grants[worker] = min(own.reserved + bonus, own.held + left)
-            left -= max(0, grants[worker] - own.held)
-        return grants
+            bonus = spare * own.memory_request // weight if worker in takers and weight else 0
+            memory_limits[worker] = min(own.memory_request + bonus, own.held + left)
+            left -= max(0, memory_limits[worker] - own.held)
+        return memory_limits
 
 
-def _victims(node: Node, idle: list[Worker], lacking: int) -> list[Worker] | None:
+def _victims(
+    node: NodeCapacity, idle: list[PlacedReplica], lacking: int
+) -> list[PlacedReplica] | None:
     """The first of these idle workers that must go to free so much of the node."""
-    spare, victims = sum(worker.on(node).reserved for worker in idle) - lacking, list(idle)
+    spare, victims = sum(worker.on(node).memory_request for worker in idle) - lacking, list(idle)
     if spare < 0:
         return None
     for worker in reversed(idle):
-        if (size := worker.on(node).reserved) <= spare:
+        if (size := worker.on(node).memory_request) <= spare:
             victims.remove(worker)
             spare -= size
     return victims
 
 
-def _urgency(needs: Needs, number: int) -> tuple[object, ...]:
+def _urgency(needs: ReplicaBounds, number: int) -> tuple[object, ...]:
     """Minimums, with the hardest to place first; then who has waited longest; then more load.
 
     A model that has only made room for its own next version does not lose that room.
     """
     if number < needs.least:
-        return 0, not needs.model.vacated, number, needs.places, -needs.reserved
+        return 0, not needs.model.vacated, number, needs.places, -needs.memory_request
     return 1, number, needs.model.busy_since or 0

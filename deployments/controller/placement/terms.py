@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from deployments.controller.placement.cuts import Layers
-from servicer.models.footprint import Division, Footprint
+from servicer.models.footprint import Footprint, LayerFootprint
 
 Bound = int | Literal["all"]
 # A vision model only wants the extra, since it serves text without.
@@ -14,7 +14,7 @@ Stage = Literal["starting", "serving", "silent", "leaving"]
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class NodeCapacity:
     id: str
     name: str
     memory: int
@@ -23,7 +23,7 @@ class Node:
 
 
 @dataclass(frozen=True, slots=True)
-class Model:
+class ModelNeeds:
     name: str
     # A worker of another version is replaced.
     version: str
@@ -44,36 +44,36 @@ class Model:
     # The nodes of its earlier version that this one has yet to take over.
     vacated: frozenset[str] = frozenset()
     # Without a division it is never split.
-    division: Division | None = None
+    division: LayerFootprint | None = None
     shards: int | Literal["auto"] = "auto"
     # The nodes that a group has lately lost. A new one does without them if it can.
     shunned: frozenset[str] = frozenset()
     extra: ExtraUse = "unused"
 
-    def may_run_on(self, node: Node) -> bool:
+    def may_run_on(self, node: NodeCapacity) -> bool:
         return self.is_let_on(node) and (node.has_extra or self.extra != "needed")
 
-    def is_let_on(self, node: Node) -> bool:
+    def is_let_on(self, node: NodeCapacity) -> bool:
         return not node.drained and (not self.pins or any(is_named(node, p) for p in self.pins))
 
 
 @dataclass(frozen=True, slots=True)
-class Share:
+class Allocation:
     """What a worker has on one node."""
 
     node: str
-    reserved: int
+    memory_request: int
     held: int = 0
     # None for the whole model.
     layers: Layers | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Worker:
+class PlacedReplica:
     id: str
     model: str
     version: str
-    shares: tuple[Share, ...]
+    shares: tuple[Allocation, ...]
     takes_spare: bool = True
     state: Stage = "serving"
     streams: int = 0
@@ -86,35 +86,37 @@ class Worker:
     def is_split(self) -> bool:
         return len(self.shares) > 1
 
-    def on(self, node: Node) -> Share:
+    def on(self, node: NodeCapacity) -> Allocation:
         """An empty share where it has none."""
-        return next((share for share in self.shares if share.node == node.id), Share(node.id, 0))
+        return next(
+            (share for share in self.shares if share.node == node.id), Allocation(node.id, 0)
+        )
 
 
 @dataclass(frozen=True, slots=True)
-class Obstacle:
+class UnschedulableReason:
     reason: str
     # Whether it would stand even if every model were idle.
     lasting: bool
 
 
 @dataclass(slots=True)
-class Plan:
+class PlacementPlan:
     # These have no id yet, and hold their first grant.
-    starts: list[Worker] = field(default_factory=list)
+    starts: list[PlacedReplica] = field(default_factory=list)
     # These start once the memory that is theirs has been given back.
-    pending: list[Worker] = field(default_factory=list)
+    pending: list[PlacedReplica] = field(default_factory=list)
     # The reason, by worker.
     stops: dict[str, str] = field(default_factory=dict)
     # For each worker that stays, in the order of its shares.
-    grants: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    memory_limits: dict[str, tuple[int, ...]] = field(default_factory=dict)
     # By model: what keeps it from a worker that it needs.
-    obstacles: dict[str, Obstacle] = field(default_factory=dict)
+    obstacles: dict[str, UnschedulableReason] = field(default_factory=dict)
 
 
-def is_named(node: Node, name: str) -> bool:
+def is_named(node: NodeCapacity, name: str) -> bool:
     return node.name.casefold() == name.casefold().removesuffix(".local")
 
 
-def nodes_of(workers: Iterable[Worker]) -> set[str]:
+def nodes_of(workers: Iterable[PlacedReplica]) -> set[str]:
     return {node for worker in workers for node in worker.nodes}

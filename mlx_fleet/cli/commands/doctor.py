@@ -16,7 +16,7 @@ from mlx_fleet.cli.doctor.machine_checks import check_machine
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node import token_file
 from mlx_fleet.cli.node.head import Member, TokenError, ask_head, check_versions
-from mlx_fleet.cli.node.network import Endpoint, UnreachableError, find_route, parse_endpoint
+from mlx_fleet.cli.node.network import HostPort, UnreachableError, find_route, parse_endpoint
 from mlx_fleet.cli.node.ray_node import offered_memory
 from mlx_fleet.cli.terminal.journal import plain
 from servicer.config import ConfigError
@@ -47,7 +47,7 @@ def doctor(
 
 
 def _examine(
-    config: Path | None, model: str | None, memory: int, head: Endpoint | None
+    config: Path | None, model: str | None, memory: int, head: HostPort | None
 ) -> Iterator[Finding]:
     address, offers = head_address(), []
     if head:
@@ -70,7 +70,7 @@ def _examine(
         yield from check_config(settings, offers, as_head=head is None)
 
 
-def _check_cluster(head: Endpoint) -> Generator[Finding, None, tuple[Member, ...]]:
+def _check_cluster(head: HostPort) -> Generator[Finding, None, tuple[Member, ...]]:
     try:
         cluster = ask_head(head, token_file.known_token())
         check_versions(cluster)

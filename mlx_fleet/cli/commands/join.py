@@ -13,7 +13,7 @@ from mlx_fleet.cli.node import macos, token_file
 from mlx_fleet.cli.node.head import Cluster, TokenError, ask_head, check_versions
 from mlx_fleet.cli.node.launch import Launch
 from mlx_fleet.cli.node.network import (
-    Endpoint,
+    HostPort,
     Route,
     UnreachableError,
     check_own_address,
@@ -77,7 +77,7 @@ def join(
         run.journal.say("Stopped.")
 
 
-def gain_entry(head: Endpoint) -> str:
+def gain_entry(head: HostPort) -> str:
     """Check that the head is reachable and alike, and return a token that it accepts."""
     peer = find_route(head).peer
     token = token_file.known_token()
@@ -103,7 +103,7 @@ def _read_token() -> str:
     return token_file.checked(getpass.getpass("Paste the head's token (~/.ray/auth_token there): "))
 
 
-def _wait_for_head(run: Run, head: Endpoint, token: str) -> Route | None:
+def _wait_for_head(run: Run, head: HostPort, token: str) -> Route | None:
     """The route is found anew each time, since a Mac may wake with another address."""
     said = ""
     while not run.stopping:
@@ -120,7 +120,7 @@ def _wait_for_head(run: Run, head: Endpoint, token: str) -> Route | None:
     return None
 
 
-def _wait_for_entry(run: Run, node: RunningNode, head: Endpoint, token: str) -> Cluster | None:
+def _wait_for_entry(run: Run, node: RunningNode, head: HostPort, token: str) -> Cluster | None:
     deadline = time.monotonic() + START_TIMEOUT_S
     while node.process.is_running() and not run.stopping and time.monotonic() < deadline:
         if (cluster := _look(head, token)) and cluster.has(node.launch):
@@ -131,7 +131,7 @@ def _wait_for_entry(run: Run, node: RunningNode, head: Endpoint, token: str) -> 
     return None
 
 
-def _stay(run: Run, node: RunningNode, joined: Cluster, head: Endpoint, token: str) -> None:
+def _stay(run: Run, node: RunningNode, joined: Cluster, head: HostPort, token: str) -> None:
     """Return when told to stop, or when this node is no longer one of the cluster."""
     # The wall clock counts sleep, which a Mac's monotonic clock does not.
     joined_at = time.time()
@@ -155,7 +155,7 @@ def _stay(run: Run, node: RunningNode, joined: Cluster, head: Endpoint, token: s
         run.pause(POLL_S)
 
 
-def _look(head: Endpoint, token: str) -> Cluster | None:
+def _look(head: HostPort, token: str) -> Cluster | None:
     try:
         return ask_head(head, token)
     except UnreachableError:

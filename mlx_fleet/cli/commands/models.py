@@ -14,7 +14,7 @@ from servicer.config import FleetConfig, ModelConfig, parse_config
 from servicer.protocol.errors import UnavailableError
 
 if TYPE_CHECKING:
-    from deployments.controller.placement import Node
+    from deployments.controller.placement import NodeCapacity
 
 app = typer.Typer(help="List, fetch and delete the models on the Macs.", no_args_is_help=True)
 
@@ -40,7 +40,7 @@ def list_models() -> None:
             ]
             say(f"  {model['name']}: {model['reason'] or ', '.join(places) or 'starts when asked'}")
 
-        def describe(node: "Node") -> str:
+        def describe(node: "NodeCapacity") -> str:
             found = disks.list_on(node.id, _parts(overview.config.models))
             lines = [f"\n  {size(s.size):>9}  {s.kind:<12}  {s.model}" for s in found]
             return f"On the disk of {node.name}{''.join(lines) or ': nothing'}"
@@ -56,7 +56,7 @@ def pull(model: Model, nodes: Nodes = None) -> None:
 
         config = _config_of(model, fleet.overview().config)
 
-        def fetch(node: "Node") -> str:
+        def fetch(node: "NodeCapacity") -> str:
             shown = None
             for progress in (p for part in config.parts for p in disks.pull_on(node.id, part)):
                 if shown != (shown := int(progress * 10) * 10):
@@ -76,7 +76,7 @@ def delete(model: Model, nodes: Nodes = None) -> None:
         overview, head, seen = fleet.overview(), head_node_id(), []
         wanted = _config_of(model, overview.config).model
 
-        def free(node: "Node") -> str:
+        def free(node: "NodeCapacity") -> str:
             found = [
                 s
                 for s in disks.list_on(node.id, _parts(overview.config.models))
@@ -109,7 +109,7 @@ def _parts(configs: list[ModelConfig]) -> list[ModelConfig]:
     return [part for config in configs for part in config.parts]
 
 
-def _on_each(nodes: list["Node"], job: Callable[["Node"], str]) -> None:
+def _on_each(nodes: list["NodeCapacity"], job: Callable[["NodeCapacity"], str]) -> None:
     """One Mac's failure holds up no other."""
     faults = []
     threads = ThreadPoolExecutor(16)

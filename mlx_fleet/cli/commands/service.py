@@ -20,7 +20,7 @@ from mlx_fleet.cli.commands.up import (
 from mlx_fleet.cli.config.config_file import Overrides, load_settings
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node import launchd, macos, token_file
-from mlx_fleet.cli.node.network import Endpoint, check_free_ports, check_own_address, parse_endpoint
+from mlx_fleet.cli.node.network import HostPort, check_free_ports, check_own_address, parse_endpoint
 from mlx_fleet.cli.node.ray_node import offered_memory
 from servicer.keys import KEYS_VARIABLE, configured_keys
 
@@ -72,7 +72,7 @@ def install(
     launchd.install_job(content)
     typer.echo(f"Installed {launchd.PLIST}. Logs are in {macos.log_folder()}.")
     if command is Role.UP:
-        typer.echo(join_instructions(Endpoint(given["node_ip"], given["ray_port"])))
+        typer.echo(join_instructions(HostPort(given["node_ip"], given["ray_port"])))
 
 
 @app.command()

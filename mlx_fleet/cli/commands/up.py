@@ -21,7 +21,7 @@ from mlx_fleet.cli.node.head import ask_head
 from mlx_fleet.cli.node.launch import Launch
 from mlx_fleet.cli.node.network import (
     LOOPBACK,
-    Endpoint,
+    HostPort,
     UnreachableError,
     check_free_ports,
     check_own_address,
@@ -66,7 +66,7 @@ def up(
     configured_keys(settings.fleet)
     check_model_folders(settings)
     memory = offered_memory(memory)
-    head = Endpoint(node_ip or head_address(), ray_port)
+    head = HostPort(node_ip or head_address(), ray_port)
     check_own_address(head.host)
     check_free_ports(listening_endpoints(settings, ray_port))
     environment, keys = node_environment(token_file.token_path()), []
@@ -121,7 +121,7 @@ class Application:
             on_line=self._read,
         )
 
-    def deploy(self, head: Endpoint, serve_config: dict[str, Any]) -> None:
+    def deploy(self, head: HostPort, serve_config: dict[str, Any]) -> None:
         self.driver.send(json.dumps({"address": str(head), "config": serve_config}))
 
     def check(self, *, starting: bool) -> None:
@@ -143,7 +143,7 @@ class Application:
 
 
 def watch(
-    run: Run, application: Application, settings: Settings, keys: list[str], head: Endpoint
+    run: Run, application: Application, settings: Settings, keys: list[str], head: HostPort
 ) -> None:
     """Until some model has served, the failure of all of them ends the command."""
     announced, reason = False, ""
@@ -174,11 +174,11 @@ def head_address() -> str:
     return LOOPBACK if alone else next(iter(local_addresses()), LOOPBACK)
 
 
-def listening_endpoints(settings: Settings, ray_port: int) -> dict[str, Endpoint]:
+def listening_endpoints(settings: Settings, ray_port: int) -> dict[str, HostPort]:
     return {
-        "--http-port": Endpoint(settings.host, settings.http_port),
-        "--grpc-port": Endpoint("0.0.0.0", settings.grpc_port),
-        "--ray-port": Endpoint("0.0.0.0", ray_port),
+        "--http-port": HostPort(settings.host, settings.http_port),
+        "--grpc-port": HostPort("0.0.0.0", settings.grpc_port),
+        "--ray-port": HostPort("0.0.0.0", ray_port),
     }
 
 
@@ -189,7 +189,7 @@ def check_model_folders(settings: Settings) -> None:
         raise CommandError(f"The model folder {folders[0]} does not exist.")
 
 
-def join_instructions(head: Endpoint) -> str:
+def join_instructions(head: HostPort) -> str:
     target = head.host if head.port == options.DEFAULT_RAY_PORT and ":" not in head.host else head
     lines = [
         "To add a Mac, run this there, and paste the token from "
@@ -203,7 +203,7 @@ def join_instructions(head: Endpoint) -> str:
     return "\n".join(lines)
 
 
-def _wait_for_head(run: Run, node: RunningNode, head: Endpoint, token: str) -> bool:
+def _wait_for_head(run: Run, node: RunningNode, head: HostPort, token: str) -> bool:
     deadline = time.monotonic() + START_TIMEOUT_S
     while not run.stopping:
         if not node.process.is_running() or time.monotonic() > deadline:
@@ -226,13 +226,13 @@ def _wait_for_requests(run: Run, settings: Settings, keys: list[str]) -> None:
                 return
 
 
-def _endpoints(settings: Settings, head: Endpoint) -> str:
+def _endpoints(settings: Settings, head: HostPort) -> str:
     url = progress.base_url(settings, outside_address=head.host)
     grpc_host = LOOPBACK if settings.host in (LOOPBACK, "localhost") else head.host
     return (
         "Ready.\n"
         f"  OpenAI API     {url}/v1\n"
         f"  Anthropic API  {url}\n"
-        f"  gRPC           {Endpoint(grpc_host, settings.grpc_port)}\n"
+        f"  gRPC           {HostPort(grpc_host, settings.grpc_port)}\n"
         f"  Status page    {url}/"
     )

@@ -92,21 +92,25 @@ def _models(models: list[ModelConfig], *, as_head: bool) -> Iterator[Finding]:
             yield Finding("warn", "Format", f"{config.name}: {chat.warning}", remedy)
         else:
             yield Finding("ok", "Format", f"{config.name} has the {chat.format.name} format.")
-        if model.blindness:
-            yield Finding("warn", "Model", f"{config.name} takes no images: {model.blindness}.")
+        if model.vision_unsupported_reason:
+            yield Finding(
+                "warn",
+                "Model",
+                f"{config.name} takes no images: {model.vision_unsupported_reason}.",
+            )
         checked = "loads" if has_weights else "knows the architecture of"
         yield Finding("ok", "Model", f"mlx-lm {checked} {config.name}.")
 
 
 def _encoder(model: "ServedModel", *, has_weights: bool) -> Finding:
-    from servicer.engine.model_runner.pooling import Encoder
+    from servicer.engine.model_runner.pooling import PoolingRunner
 
     assert model.encoder
     if not extra.has_extra():
         message = f"{model.name} needs the extra, so this Mac would not run it."
         return Finding("warn", "Model", message, f"On a Mac that is to run it, {extra.ADVICE}.")
     if has_weights:
-        Encoder(model.facts.folder, model.config, model.encoder)
+        PoolingRunner(model.facts.folder, model.config, model.encoder)
     message = f"{model.name} can {model.task}, up to {model.encoder.max_tokens} tokens an input."
     return Finding("ok", "Model", message)
 

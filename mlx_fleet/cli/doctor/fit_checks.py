@@ -14,14 +14,16 @@ REMEDY = "Use a smaller or more quantised model, or join a Mac with more memory.
 
 
 def check_fit(configs: list[ModelConfig], offers: list[tuple[str, int]]) -> Iterator[Finding]:
-    from servicer.models.footprint import division, footprint
+    from servicer.models.footprint import footprint, layer_footprint
     from servicer.models.source import is_folder
 
-    nodes = [placement.Node(str(n), name, memory) for n, (name, memory) in enumerate(offers)]
-    fitting: list[placement.Model] = []
+    nodes = [
+        placement.NodeCapacity(str(n), name, memory) for n, (name, memory) in enumerate(offers)
+    ]
+    fitting: list[placement.ModelNeeds] = []
     for config in configs:
         size, low, high = footprint(config), config.min_replicas, config.max_replicas
-        model = placement.Model(config.name, "", size, low, high, tuple(config.nodes))
+        model = placement.ModelNeeds(config.name, "", size, low, high, tuple(config.nodes))
         largest = max(filter(model.may_run_on, nodes), key=lambda node: node.memory, default=None)
         if size is None:
             if not is_folder(config.model):
@@ -36,19 +38,19 @@ def check_fit(configs: list[ModelConfig], offers: list[tuple[str, int]]) -> Iter
             )
             yield Finding("warn", "Memory", message, "Check `nodes`, with --head if it has joined.")
         elif config.shards != 1 and (config.shards != "auto" or size.least > largest.memory):
-            model = replace(model, division=division(config), shards=config.shards)
+            model = replace(model, division=layer_footprint(config), shards=config.shards)
             findings = list(_check_split(config, model, nodes))
             fitting += [model] * all(finding.level == "ok" for finding in findings)
             yield from findings
         else:
-            needed = size.comfortable if size.comfortable <= largest.memory else size.least
+            needed = size.recommended if size.recommended <= largest.memory else size.least
             room = f"{gib(largest.memory)} for models on {largest.name}"
             sizes = f"{config.name} needs {gib(needed)} of the {room}."
             if needed > largest.memory:
                 yield Finding("fail", "Memory", sizes, REMEDY)
                 continue
             fitting.append(replace(model, shards=1))
-            if size.comfortable > largest.memory:
+            if size.recommended > largest.memory:
                 yield Finding("warn", "Memory", f"{sizes} Little is left for long prompts.", REMEDY)
             else:
                 yield Finding("ok", "Memory", sizes)
@@ -60,7 +62,7 @@ def check_fit(configs: list[ModelConfig], offers: list[tuple[str, int]]) -> Iter
 
 
 def _check_split(
-    config: ModelConfig, model: placement.Model, nodes: list[placement.Node]
+    config: ModelConfig, model: placement.ModelNeeds, nodes: list[placement.NodeCapacity]
 ) -> Iterator[Finding]:
     from servicer.engine.model_runner.loading import check_splits
 
@@ -76,7 +78,7 @@ def _check_split(
     by_id, (worker,) = {node.id: node for node in nodes}, plan.starts
     parts = [
         f"{layer_range(range(*share.layers))} on {by_id[share.node].name} "
-        f"({gib(share.reserved)} of {gib(by_id[share.node].memory)})"
+        f"({gib(share.memory_request)} of {gib(by_id[share.node].memory)})"
         for share in worker.shares
         if share.layers
     ]

@@ -16,7 +16,7 @@ from mlx_fleet.cli.node.ray_node import CLUSTER_VARIABLE, DEFAULTS
 from mlx_fleet.cli.terminal.journal import plain
 
 if TYPE_CHECKING:
-    from deployments.controller.placement import Node
+    from deployments.controller.placement import NodeCapacity
     from deployments.ingress.supervisor import Overview
 
 ANSWER_TIMEOUT_S = 60
@@ -42,7 +42,7 @@ class Connection:
         overview: Overview = self.call("overview")
         return overview
 
-    def nodes(self, names: list[str] | None) -> list["Node"]:
+    def nodes(self, names: list[str] | None) -> list["NodeCapacity"]:
         """The named ones, or all."""
         from deployments.controller.placement import is_named
 

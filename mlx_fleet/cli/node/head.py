@@ -9,7 +9,7 @@ from typing import Any
 
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node import tls
-from mlx_fleet.cli.node.network import Endpoint, UnreachableError
+from mlx_fleet.cli.node.network import HostPort, UnreachableError
 from mlx_fleet.cli.node.ray_node import LAUNCH_LABEL, VERSION_LABEL, fleet_version
 
 ANSWER_TIMEOUT_S = 5
@@ -24,7 +24,7 @@ class TokenError(CommandError):
 
 @dataclass(frozen=True, slots=True)
 class Member:
-    endpoint: Endpoint
+    endpoint: HostPort
     is_head: bool
     name: str
     memory: int
@@ -43,15 +43,15 @@ class Cluster:
     def head(self) -> Member:
         return next(member for member in self.members if member.is_head)
 
-    def control_store(self, reached_at: Endpoint) -> Endpoint:
+    def control_store(self, reached_at: HostPort) -> HostPort:
         """The address to give Ray: the head's own, which its certificate is sure to name."""
-        return Endpoint(self.head.endpoint.host, reached_at.port)
+        return HostPort(self.head.endpoint.host, reached_at.port)
 
     def has(self, launch: str) -> bool:
         return any(member.launch == launch for member in self.members)
 
 
-def ask_head(head: Endpoint, token: str) -> Cluster:
+def ask_head(head: HostPort, token: str) -> Cluster:
     """The token is sent only over TLS, and only to a head that has proved that it knows it."""
     import grpc
     from ray.core.generated import gcs_pb2, gcs_service_pb2, gcs_service_pb2_grpc
@@ -90,7 +90,7 @@ def ask_head(head: Endpoint, token: str) -> Cluster:
         ) from None
     members = tuple(
         Member(
-            Endpoint(node.node_manager_address, node.node_manager_port),
+            HostPort(node.node_manager_address, node.node_manager_port),
             node.is_head_node,
             node.node_name if LAUNCH_LABEL in node.labels else node.node_manager_hostname,
             int(node.resources_total.get("memory", 0)),
@@ -105,7 +105,7 @@ def ask_head(head: Endpoint, token: str) -> Cluster:
     return Cluster(facts["ray_version"], facts["python_version"], members)
 
 
-def answers_in_clear(head: Endpoint) -> bool:
+def answers_in_clear(head: HostPort) -> bool:
     """Whether a Ray head without TLS listens there. The question carries no token."""
     import grpc
 

@@ -23,7 +23,7 @@ class UnreachableError(CommandError):
 
 
 @dataclass(frozen=True, slots=True)
-class Endpoint:
+class HostPort:
     host: str
     port: int
 
@@ -34,23 +34,23 @@ class Endpoint:
 @dataclass(frozen=True, slots=True)
 class Route:
     local_address: str
-    peer: Endpoint
+    peer: HostPort
 
 
-def parse_endpoint(text: str, default_port: int) -> Endpoint:
+def parse_endpoint(text: str, default_port: int) -> HostPort:
     if "://" in text:
         raise CommandError(f"{text!r} is a URL. Give the HOST:PORT that `mlx-fleet up` printed.")
     try:
         parts = urlsplit(f"//{text.strip()}")
         if parts.hostname and parts.port != 0 and not parts.username and parts.path in ("", "/"):
             parts.hostname.encode("idna")
-            return Endpoint(parts.hostname, parts.port or default_port)
+            return HostPort(parts.hostname, parts.port or default_port)
     except ValueError:
         pass
     raise CommandError(f"{text!r} is not an address. Write HOST or HOST:PORT.")
 
 
-def find_route(peer: Endpoint) -> Route:
+def find_route(peer: HostPort) -> Route:
     """Connect to `peer`, and so learn which of this machine's addresses it can answer."""
     try:
         found = socket.getaddrinfo(peer.host, peer.port, type=socket.SOCK_STREAM)
@@ -63,7 +63,7 @@ def find_route(peer: Endpoint) -> Route:
             with socket.socket(family, kind) as probe:
                 probe.settimeout(CONNECT_TIMEOUT_S)
                 probe.connect(address)
-                return Route(probe.getsockname()[0], Endpoint(str(address[0]), peer.port))
+                return Route(probe.getsockname()[0], HostPort(str(address[0]), peer.port))
         except OSError as error:
             faults.append(error)
     raise UnreachableError(f"{peer} cannot be reached. {_remedy(faults[0])}")
@@ -110,7 +110,7 @@ def check_own_address(address: str) -> None:
         raise CommandError(f"{address} is not an address of this machine: try {choices}.") from None
 
 
-def check_free_ports(endpoints: Mapping[str, Endpoint]) -> None:
+def check_free_ports(endpoints: Mapping[str, HostPort]) -> None:
     """`endpoints` is keyed by the option that changes each port."""
     options: dict[int, str] = {}
     for option, endpoint in endpoints.items():

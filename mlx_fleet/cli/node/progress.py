@@ -6,7 +6,7 @@ from typing import Any
 import httpx
 
 from mlx_fleet.cli.config.config_file import Settings
-from mlx_fleet.cli.node.network import LOOPBACK, Endpoint
+from mlx_fleet.cli.node.network import LOOPBACK, HostPort
 from mlx_fleet.cli.terminal.display import place_of
 from servicer.protocol.status import Health
 
@@ -28,7 +28,7 @@ def base_url(settings: Settings, *, outside_address: str | None = None) -> str:
     host = settings.host
     if host in _EVERY_ADDRESS:
         host = outside_address or _EVERY_ADDRESS[host]
-    return f"{'https' if settings.uses_tls else 'http'}://{Endpoint(host, settings.http_port)}"
+    return f"{'https' if settings.uses_tls else 'http'}://{HostPort(host, settings.http_port)}"
 
 
 def connect(settings: Settings, keys: list[str]) -> httpx.Client:

@@ -13,7 +13,7 @@ from pathlib import Path
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node import macos, tls
 from mlx_fleet.cli.node.child import Child
-from mlx_fleet.cli.node.network import Endpoint
+from mlx_fleet.cli.node.network import HostPort
 from mlx_fleet.cli.node.run import Run
 from servicer.machine import machine_name
 
@@ -108,7 +108,7 @@ def offered_memory(asked: int | None) -> int:
 def running_node(
     run: Run,
     *,
-    head: Endpoint,
+    head: HostPort,
     is_head: bool,
     address: str,
     memory: int,
@@ -154,7 +154,7 @@ def running_node(
             _forget_cluster(temp / "ray_current_cluster", head)
 
 
-def _forget_cluster(note: Path, head: Endpoint) -> None:
+def _forget_cluster(note: Path, head: HostPort) -> None:
     """Ray leaves this note behind, and a later `serve run` would wait for the dead cluster."""
     with contextlib.suppress(OSError):
         if note.read_text().strip() == str(head):

@@ -22,15 +22,22 @@ from servicer.engine.distributed.messages import (
 from servicer.engine.model_runner import device, serialising
 from servicer.engine.model_runner.caches import Cache
 from servicer.engine.model_runner.draft_model import DraftModel
-from servicer.engine.model_runner.pipeline_stage import Stage
-from servicer.engine.model_runner.runner import Executor
-from servicer.engine.model_runner.self_test import Findings, can_pad
-from servicer.engine.scheduler.output import Prefill, Release, Result, Source, Start, Step
-from servicer.engine.scheduler.rank_profile import Survey, common_traits
-from servicer.protocol.backend import TokenRequest
-from servicer.protocol.kv_transfer import Piece
-from servicer.protocol.pipeline import Ring
-from servicer.protocol.sampling import Sampling
+from servicer.engine.model_runner.pipeline_stage import PipelineStage
+from servicer.engine.model_runner.runner import ModelRunner
+from servicer.engine.model_runner.self_test import SelfTestResult, can_pad
+from servicer.engine.scheduler.output import (
+    ModelRunnerOutput,
+    Prefill,
+    Release,
+    SchedulerOutput,
+    Source,
+    Start,
+)
+from servicer.engine.scheduler.rank_profile import RankProfile, common_capabilities
+from servicer.protocol.backend import GenerateRequest
+from servicer.protocol.kv_transfer import KVChunk
+from servicer.protocol.pipeline import PipelineChannel
+from servicer.protocol.sampling import SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -41,18 +48,18 @@ Value = TypeVar("Value")
 LEAST_PART_TOKENS = 128
 PARTS_PER_SHARD = 2
 # A follower's row needs neither the prompt nor a way to sample.
-_BLANK = TokenRequest("", "", (0,), 0, Sampling(temperature=0))
+_BLANK = GenerateRequest("", "", (0,), 0, SamplingParams(temperature=0))
 
 
-class Lead:
+class PipelineExecutor:
     """It stands in for an executor, and has every shard carry out each step."""
 
     def __init__(
         self,
-        ring: Ring,
-        stage: Stage,
-        found: Findings,
-        own: Survey,
+        ring: PipelineChannel,
+        stage: PipelineStage,
+        found: SelfTestResult,
+        own: RankProfile,
         grammars: Mapping[int, Any],
         draft_model: DraftModel | None,
     ) -> None:
@@ -62,20 +69,23 @@ class Lead:
         # The passes that are still on their way round, and whether to wait for the next.
         self._on_the_way, self._wants_logits = 0, True
         self._failure: Failure | None = None
-        self.surveys: list[Survey] = [own, *self._ask("survey")]
-        is_mixed = {survey.traits.decoding for survey in self.surveys} == {"unpadded", "padded"}
+        self.surveys: list[RankProfile] = [own, *self._ask("survey")]
+        is_mixed = {survey.capabilities.decoding for survey in self.surveys} == {
+            "unpadded",
+            "padded",
+        }
         pads = not is_mixed or (all(self._ask("can_pad")) and can_pad(found.model))
-        self.traits = common_traits(self.surveys, pads=pads)
+        self.capabilities = common_capabilities(self.surveys, pads=pads)
         undoes_in_place = all(survey.undoes_in_place for survey in self.surveys)
-        self._ask("agree", self.traits, undoes_in_place)
-        self._found = found.agreed(self.traits, undoes_in_place=undoes_in_place)
+        self._ask("agree", self.capabilities, undoes_in_place)
+        self._found = found.agreed(self.capabilities, undoes_in_place=undoes_in_place)
         self._own, stage.run = self._new_executor(), self._pass
 
     @property
     def nbytes(self) -> int:
         return self._own.nbytes + sum(self._ask("cache_bytes"))
 
-    def run(self, step: Step) -> Result:
+    def run(self, step: SchedulerOutput) -> ModelRunnerOutput:
         """After a failure, no shard can tell how far the others came. So all is dropped."""
         earlier = self._own.sequences
         try:
@@ -88,16 +98,18 @@ class Lead:
         self._reset(earlier)
         released = {move.sequence for move in step.moves if isinstance(move, Release)}
         started = {move.sequence for move in step.moves if isinstance(move, Start)}
-        return Result(failed=dict.fromkeys(earlier - released | started, cause), drop_cache=True)
+        return ModelRunnerOutput(
+            failed=dict.fromkeys(earlier - released | started, cause), drop_cache=True
+        )
 
-    def export(self, source: Source, start: int, end: int) -> Piece:
+    def export(self, source: Source, start: int, end: int) -> KVChunk:
         """The piece is that of the whole model, whatever the cuts."""
         own = self._own.export(source, start, end)
         return serialising.join_layers([own, *self._ask("export", source, start, end)])
 
-    def _read_and_decode(self, step: Step) -> Result:
+    def _read_and_decode(self, step: SchedulerOutput) -> ModelRunnerOutput:
         """Unless a row waits for it, a chunk is left on its way while the next is begun."""
-        started, total = time.monotonic(), Result()
+        started, total = time.monotonic(), ModelRunnerOutput()
         is_awaited = bool(step.joins) or self._own.is_decoding
         parts = self._in_parts(step.prefills) if is_awaited else [step.prefills]
         prefilled = {prefill.sequence for prefill in step.prefills}
@@ -105,15 +117,15 @@ class Lead:
         reading = replace(step, joins=(), drafts=(), eager=False, only_collects=True)
         for part in parts:
             is_last = part is parts[-1]
-            due = tuple(c for c in reading.checkpoints if is_last or c.sequence not in prefilled)
-            result = self._run_everywhere(replace(reading, prefills=part, checkpoints=due))
+            due = tuple(c for c in reading.snapshots if is_last or c.sequence not in prefilled)
+            result = self._run_everywhere(replace(reading, prefills=part, snapshots=due))
             total.prompt_logprobs |= result.prompt_logprobs
             reading = replace(reading, moves=(), restores=())
         self._wants_logits = True
         if is_awaited:
             self._wait_until(0)
             prefill_s = time.monotonic() - started
-            rest = replace(step, moves=(), restores=(), prefills=(), checkpoints=())
+            rest = replace(step, moves=(), restores=(), prefills=(), snapshots=())
             result = self._run_everywhere(rest)
             return replace(result, prompt_logprobs=total.prompt_logprobs, prefill_s=prefill_s)
         return replace(total, prefill_s=time.monotonic() - started)
@@ -126,13 +138,13 @@ class Lead:
         ends = itertools.pairwise(length * number // count for number in range(count + 1))
         return [(replace(first, tokens=first.tokens[start:end]),) for start, end in ends]
 
-    def _run_everywhere(self, step: Step) -> Result:
+    def _run_everywhere(self, step: SchedulerOutput) -> ModelRunnerOutput:
         forms = [survey.cache_form for survey in self.surveys]
-        pieces = [serialising.split_layers(restore.piece, forms) for restore in step.restores]
+        kv_chunks = [serialising.split_layers(restore.kv_chunk, forms) for restore in step.restores]
 
-        def with_pieces(step: Step, shard: int) -> Step:
-            pairs = zip(step.restores, pieces, strict=True)
-            return replace(step, restores=tuple(replace(r, piece=p[shard]) for r, p in pairs))
+        def with_kv_chunks(step: SchedulerOutput, shard: int) -> SchedulerOutput:
+            pairs = zip(step.restores, kv_chunks, strict=True)
+            return replace(step, restores=tuple(replace(r, kv_chunk=p[shard]) for r, p in pairs))
 
         blank = replace(
             step,
@@ -141,16 +153,21 @@ class Lead:
             ),
             joins=tuple(replace(join, request=_BLANK, output=()) for join in step.joins),
         )
-        self._send(Orders(tuple(with_pieces(blank, shard) for shard in range(1, len(forms)))))
-        result = self._own.run(with_pieces(step, 0))
+        self._send(Orders(tuple(with_kv_chunks(blank, shard) for shard in range(1, len(forms)))))
+        result = self._own.run(with_kv_chunks(step, 0))
         if step.restores:  # or pieces would pile up before a slow link
             self._ask("cache_bytes")
         return result
 
-    def _new_executor(self) -> Executor:
+    def _new_executor(self) -> ModelRunner:
         found = self._found
-        return Executor(
-            found.model, found.layout, found.traits, self._grammars, self._draft_model, self._choose
+        return ModelRunner(
+            found.model,
+            found.layout,
+            found.capabilities,
+            self._grammars,
+            self._draft_model,
+            self._choose,
         )
 
     def _reset(self, sequences: set[int]) -> None:

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from servicer.engine.scheduler.output import Step
+from servicer.engine.scheduler.output import SchedulerOutput
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +21,7 @@ class Grants:
 class Orders:
     """Each shard takes the first. The steps differ only in their pieces."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[SchedulerOutput, ...]
 
 
 @dataclass(frozen=True, slots=True)

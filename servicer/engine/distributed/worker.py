@@ -22,15 +22,15 @@ from servicer.engine.distributed.profiling import try_stage
 from servicer.engine.model_runner import caches, device
 from servicer.engine.model_runner.caches import Cache
 from servicer.engine.model_runner.loading import load_weights
-from servicer.engine.model_runner.runner import Executor
+from servicer.engine.model_runner.runner import ModelRunner
 from servicer.engine.model_runner.self_test import can_pad
-from servicer.engine.scheduler.capabilities import Traits
+from servicer.engine.scheduler.capabilities import ModelCapabilities
 from servicer.engine.scheduler.output import Source
-from servicer.engine.scheduler.rank_profile import Survey
-from servicer.models.footprint import divide_grant
-from servicer.models.layers import Part
-from servicer.protocol.kv_transfer import Piece
-from servicer.protocol.pipeline import Ring
+from servicer.engine.scheduler.rank_profile import RankProfile
+from servicer.models.footprint import divide_memory_limit
+from servicer.models.layers import ModelPartition
+from servicer.protocol.kv_transfer import KVChunk
+from servicer.protocol.pipeline import PipelineChannel
 
 logger = logging.getLogger(__name__)
 
@@ -41,17 +41,19 @@ class _CutShort(Exception):
     """An earlier shard has given the step up, with this message."""
 
 
-class Follower:
+class PipelineWorker:
     """Its public methods, but for `serve`, are the questions that it answers."""
 
-    def __init__(self, ring: Ring, folder: Path, config: ModelConfig, part: Part) -> None:
+    def __init__(
+        self, ring: PipelineChannel, folder: Path, config: ModelConfig, part: ModelPartition
+    ) -> None:
         """This waits for the first shard, and then loads while the others do."""
         self._ring = ring
         self._is_last = part.layers.stop == part.count
         grant = self._take_grant(ring.receive())
         alone = config.model_copy(update={"draft_model": None})
         weights = load_weights([folder], alone, grant, part)
-        device.limit_pool(divide_grant(grant, weights.nbytes)[1])
+        device.limit_pool(divide_memory_limit(grant, weights.nbytes)[1])
         self._stage, self._weight_bytes = weights.model, weights.nbytes
         self._found = try_stage(self._stage, config)
         self._executor = self._new_executor()
@@ -72,17 +74,17 @@ class Follower:
                 logger.warning("A step failed on this shard", exc_info=error)
                 message = Failure(f"{type(error).__name__}: {error}")
 
-    def survey(self) -> Survey:
+    def survey(self) -> RankProfile:
         return self._found.survey(self._weight_bytes)
 
     def can_pad(self) -> bool:
         return can_pad(self._found.model)
 
-    def agree(self, traits: Traits, undoes_in_place: bool) -> None:
-        self._found = self._found.agreed(traits, undoes_in_place=undoes_in_place)
+    def agree(self, capabilities: ModelCapabilities, undoes_in_place: bool) -> None:
+        self._found = self._found.agreed(capabilities, undoes_in_place=undoes_in_place)
         self._executor, self._stage.run = self._new_executor(), self._pass
 
-    def export(self, source: Source, start: int, end: int) -> Piece:
+    def export(self, source: Source, start: int, end: int) -> KVChunk:
         return self._executor.export(source, start, end)
 
     def cache_bytes(self) -> int:
@@ -91,7 +93,9 @@ class Follower:
     def _handle(self, message: Any) -> None:
         match message:
             case Grants():
-                device.limit_pool(divide_grant(self._take_grant(message), self._weight_bytes)[1])
+                device.limit_pool(
+                    divide_memory_limit(self._take_grant(message), self._weight_bytes)[1]
+                )
             case Reset() | Failure():
                 self._executor, self._is_in_step = self._new_executor(), isinstance(message, Reset)
                 self._ring.send(message)
@@ -102,13 +106,13 @@ class Follower:
                 answer = getattr(self, method)(*arguments)
                 self._ring.send(replace(message, answers=(*answers, answer)))
 
-    def _new_executor(self) -> Executor:
+    def _new_executor(self) -> ModelRunner:
         found = self._found
-        return Executor(found.model, found.layout, found.traits, {}, choose=self._choose)
+        return ModelRunner(found.model, found.layout, found.capabilities, {}, choose=self._choose)
 
-    def _take_grant(self, grants: Grants) -> int:
-        self._send_on(Grants(grants.sizes[1:]))
-        return grants.sizes[0]
+    def _take_grant(self, memory_limits: Grants) -> int:
+        self._send_on(Grants(memory_limits.sizes[1:]))
+        return memory_limits.sizes[0]
 
     def _send_on(self, message: object) -> None:
         if not self._is_last:

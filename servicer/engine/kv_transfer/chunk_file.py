@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
-from servicer.protocol.kv_transfer import Piece
+from servicer.protocol.kv_transfer import KVChunk
 
 LONGEST_HEADER_BYTES = 1 << 20
 DIGEST_BYTES = hashlib.sha256().digest_size
@@ -38,9 +38,9 @@ class Header(BaseModel):
     sizes: list[int]
 
     @classmethod
-    def of(cls, piece: Piece, label: Label) -> "Header":
-        sizes = [buffer.nbytes for buffer in piece.buffers]
-        start, end, description = piece.start, piece.end, piece.description
+    def of(cls, kv_chunk: KVChunk, label: Label) -> "Header":
+        sizes = [buffer.nbytes for buffer in kv_chunk.buffers]
+        start, end, description = kv_chunk.start, kv_chunk.end, kv_chunk.description
         return cls(
             format=1, label=label, start=start, end=end, description=description, sizes=sizes
         )
@@ -54,13 +54,13 @@ class Header(BaseModel):
         return len(self.line) + sum(self.sizes) + DIGEST_BYTES
 
 
-def write(folder: Path, header: Header, piece: Piece) -> Path:
+def write(folder: Path, header: Header, kv_chunk: KVChunk) -> Path:
     """Only its owner can read it. There is no fsync, as the checksum finds what a crash left."""
     descriptor, name = tempfile.mkstemp(".partial", "", folder)
     try:
         with os.fdopen(descriptor, "wb") as file:
             digest = hashlib.sha256()
-            for part in [memoryview(header.line), *(buffer.data for buffer in piece.buffers)]:
+            for part in [memoryview(header.line), *(buffer.data for buffer in kv_chunk.buffers)]:
                 digest.update(part)
                 file.write(part)
             file.write(digest.digest())
@@ -75,7 +75,7 @@ def read_header(path: Path) -> Header:
         return Header.model_validate_json(file.readline(LONGEST_HEADER_BYTES))
 
 
-def read(path: Path, header: Header) -> Piece:
+def read(path: Path, header: Header) -> KVChunk:
     """Raises ValueError unless the file is whole, and has that header."""
     content = np.fromfile(path, np.uint8)
     body, digest, line = content[:-DIGEST_BYTES], content[-DIGEST_BYTES:], header.line
@@ -85,5 +85,5 @@ def read(path: Path, header: Header) -> Piece:
     ):
         raise ValueError(f"the file {path} is damaged")
     buffers = np.split(body, list(itertools.accumulate([len(line), *header.sizes])))[1:-1]
-    has_checkpoint = header.label.exact is not None
-    return Piece(header.start, header.end, has_checkpoint, header.description, buffers)
+    has_snapshot = header.label.exact is not None
+    return KVChunk(header.start, header.end, has_snapshot, header.description, buffers)

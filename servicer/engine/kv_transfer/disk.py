@@ -19,7 +19,7 @@ from pathlib import Path
 from servicer.engine.kv_transfer import chunk_file
 from servicer.engine.kv_transfer.chunk_file import Header, Label
 from servicer.models.copies import cache_folder, short_hash
-from servicer.protocol.kv_transfer import Opening, Piece
+from servicer.protocol.kv_transfer import KVChunk, Prefix
 from servicer.protocol.prefix_keys import BLOCK_TOKENS, CachedPrefixes
 
 LEAST_FREE_BYTES = 1 << 30
@@ -44,9 +44,9 @@ def empty(folder: Path) -> int:
     return freed
 
 
-def checkpoint_start(opening: Opening) -> int:
+def snapshot_start(prefix: Prefix) -> int:
     """The file with an opening's checkpoint also has the tokens from here on."""
-    return max(0, len(opening) - 1) // BLOCK_TOKENS * BLOCK_TOKENS
+    return max(0, len(prefix) - 1) // BLOCK_TOKENS * BLOCK_TOKENS
 
 
 @dataclass(eq=False)
@@ -68,75 +68,77 @@ class DiskCache:
         self._files: dict[str, _File] = {}
         # By prefix key: the file with that block, and those with a checkpoint just after it.
         self._blocks: dict[int, _File] = {}
-        self._checkpoints: dict[int, list[_File]] = {}
+        self._snapshots: dict[int, list[_File]] = {}
         self._make_folder()
         with self._catalog():
             self._make_room(0, time.time_ns())
 
-    def reach(self, opening: Opening) -> int:
+    def reach(self, prefix: Prefix) -> int:
         """It counts as a use, so that what is about to be read is not the next to go."""
         with self._catalog():
-            ends = (file.header.end for file in self._checkpoints_on(opening) if file.header)
-            length = self._covered(opening) if self._rewindable else max(ends, default=0)
-            self._touch_all(opening.cut(length), time.time_ns())
+            ends = (file.header.end for file in self._snapshots_on(prefix) if file.header)
+            length = self._covered(prefix) if self._rewindable else max(ends, default=0)
+            self._touch_all(prefix.cut(length), time.time_ns())
             return length
 
-    def read(self, opening: Opening, place: int) -> Piece | None:
+    def read(self, prefix: Prefix, place: int) -> KVChunk | None:
         """A damaged file is deleted, so that it is written again."""
-        limit = len(opening) if self._rewindable else checkpoint_start(opening)
+        limit = len(prefix) if self._rewindable else snapshot_start(prefix)
         with self._lock:
             if place < limit:
-                file = self._blocks.get(opening.keys[place // BLOCK_TOKENS])
+                file = self._blocks.get(prefix.keys[place // BLOCK_TOKENS])
             else:
-                file = self._checkpoint_at(opening)
+                file = self._snapshot_at(prefix)
         if file is None or file.header is None:
             return None
         try:
-            piece = chunk_file.read(self._folder / file.name, file.header)
+            kv_chunk = chunk_file.read(self._folder / file.name, file.header)
         except (OSError, ValueError):
             with self._catalog():
                 self._delete(file)
             raise
-        if piece.has_checkpoint:
-            return piece
-        own = zip(file.header.label.keys, opening.keys[piece.start // BLOCK_TOKENS :], strict=False)
-        end = piece.start + BLOCK_TOKENS * sum(first == second for first, second in own)
-        return dataclasses.replace(piece, end=min(end, limit))
+        if kv_chunk.has_snapshot:
+            return kv_chunk
+        own = zip(
+            file.header.label.keys, prefix.keys[kv_chunk.start // BLOCK_TOKENS :], strict=False
+        )
+        end = kv_chunk.start + BLOCK_TOKENS * sum(first == second for first, second in own)
+        return dataclasses.replace(kv_chunk, end=min(end, limit))
 
-    def use(self, opening: Opening, now_ns: int, piece_tokens: int) -> list[tuple[int, int]]:
+    def use(self, prefix: Prefix, now_ns: int, kv_chunk_tokens: int) -> list[tuple[int, int]]:
         """Mark what it has of the opening as used, and list the start and end of what it lacks."""
-        limit = len(opening) if self._rewindable else checkpoint_start(opening)
+        limit = len(prefix) if self._rewindable else snapshot_start(prefix)
         lacking: list[tuple[int, int]] = []
         with self._catalog():
-            keys = opening.keys[: limit // BLOCK_TOKENS]
+            keys = prefix.keys[: limit // BLOCK_TOKENS]
             for start in (
                 n * BLOCK_TOKENS for n, key in enumerate(keys) if key not in self._blocks
             ):
                 first, end = lacking[-1] if lacking else (0, -1)
-                goes_on = end == start and end - first < piece_tokens
+                goes_on = end == start and end - first < kv_chunk_tokens
                 lacking[len(lacking) - goes_on :] = [
                     (first if goes_on else start, start + BLOCK_TOKENS)
                 ]
-            if not self._rewindable and limit and not self._checkpoint_at(opening):
-                lacking.append((limit, len(opening)))
-            self._touch_all(opening, now_ns)
+            if not self._rewindable and limit and not self._snapshot_at(prefix):
+                lacking.append((limit, len(prefix)))
+            self._touch_all(prefix, now_ns)
         return lacking
 
-    def write(self, opening: Opening, piece: Piece, now_ns: int) -> bool:
+    def write(self, prefix: Prefix, kv_chunk: KVChunk, now_ns: int) -> bool:
         """Say whether there was room, without taking it from the opening's earlier pieces."""
         label = Label(fingerprint=self._fingerprint)
-        if piece.has_checkpoint:
-            label.anchor, label.exact = _anchor(opening), _exact_key(opening, len(opening))
+        if kv_chunk.has_snapshot:
+            label.anchor, label.exact = _anchor(prefix), _exact_key(prefix, len(prefix))
         else:
-            label.keys = opening.keys[piece.start // BLOCK_TOKENS : piece.end // BLOCK_TOKENS]
-        header = Header.of(piece, label)
+            label.keys = prefix.keys[kv_chunk.start // BLOCK_TOKENS : kv_chunk.end // BLOCK_TOKENS]
+        header = Header.of(kv_chunk, label)
         self._make_folder()
         with self._lock:
-            if not self._make_room(header.file_bytes, now_ns - len(opening)):
+            if not self._make_room(header.file_bytes, now_ns - len(prefix)):
                 return False
         if shutil.disk_usage(self._folder).free < LEAST_FREE_BYTES + header.file_bytes:
             raise OSError(errno.ENOSPC, "The disk is nearly full")
-        path = chunk_file.write(self._folder, header, piece)
+        path = chunk_file.write(self._folder, header, kv_chunk)
         with self._lock:
             if path.name not in self._files:
                 self._add(_File(path.name, header.file_bytes, 0, header))
@@ -163,7 +165,7 @@ class DiskCache:
                     self._meet(self._folder / name)
             yield
             if self._has_changed:
-                keys = frozenset(self._blocks if self._rewindable else self._checkpoints)
+                keys = frozenset(self._blocks if self._rewindable else self._snapshots)
                 self.listed, self._has_changed = (
                     CachedPrefixes(self.listed.version + 1, keys),
                     False,
@@ -186,7 +188,7 @@ class DiskCache:
         if label := file.header and file.header.label:
             self._blocks |= dict.fromkeys(label.keys, file)
             if label.anchor is not None:
-                self._checkpoints.setdefault(label.anchor, []).append(file)
+                self._snapshots.setdefault(label.anchor, []).append(file)
 
     def _forget(self, file: _File) -> None:
         if self._files.pop(file.name, None) is None:
@@ -197,20 +199,20 @@ class DiskCache:
                 if self._blocks.get(key) is file:
                     del self._blocks[key]
             if label.anchor is not None:
-                near = self._checkpoints.pop(label.anchor)
+                near = self._snapshots.pop(label.anchor)
                 left = [other for other in near if other.name != file.name]
-                self._checkpoints |= {label.anchor: left} if left else {}
+                self._snapshots |= {label.anchor: left} if left else {}
 
     def _delete(self, file: _File) -> None:
         with contextlib.suppress(OSError):
             (self._folder / file.name).unlink()
         self._forget(file)
 
-    def _touch_all(self, opening: Opening, now_ns: int) -> None:
-        files = {self._blocks.get(key) for key in opening.keys}
-        if not self._rewindable and len(opening) > BLOCK_TOKENS:
+    def _touch_all(self, prefix: Prefix, now_ns: int) -> None:
+        files = {self._blocks.get(key) for key in prefix.keys}
+        if not self._rewindable and len(prefix) > BLOCK_TOKENS:
             # The first is likely at the end of a system prompt. The others are old turns.
-            files |= {self._checkpoint_at(opening), next(self._checkpoints_on(opening), None)}
+            files |= {self._snapshot_at(prefix), next(self._snapshots_on(prefix), None)}
         for file in filter(None, files):
             self._touch(file, now_ns)
 
@@ -230,35 +232,35 @@ class DiskCache:
             self._delete(file)
         return excess <= 0
 
-    def _covered(self, opening: Opening) -> int:
-        lacking = (n for n, key in enumerate(opening.keys) if key not in self._blocks)
-        return BLOCK_TOKENS * next(lacking, len(opening.keys))
+    def _covered(self, prefix: Prefix) -> int:
+        lacking = (n for n, key in enumerate(prefix.keys) if key not in self._blocks)
+        return BLOCK_TOKENS * next(lacking, len(prefix.keys))
 
-    def _checkpoints_on(self, opening: Opening) -> Iterator[_File]:
+    def _snapshots_on(self, prefix: Prefix) -> Iterator[_File]:
         """Those that can be restored, shortest first, but for their order within a block."""
-        for key in opening.keys[: self._covered(opening) // BLOCK_TOKENS]:
-            for file in self._checkpoints.get(key, ()):
+        for key in prefix.keys[: self._covered(prefix) // BLOCK_TOKENS]:
+            for file in self._snapshots.get(key, ()):
                 header = file.header
-                is_within = header and header.start < header.end <= len(opening)
-                if header and is_within and header.label.exact == _exact_key(opening, header.end):
+                is_within = header and header.start < header.end <= len(prefix)
+                if header and is_within and header.label.exact == _exact_key(prefix, header.end):
                     yield file
 
-    def _checkpoint_at(self, opening: Opening) -> _File | None:
-        if not checkpoint_start(opening):
+    def _snapshot_at(self, prefix: Prefix) -> _File | None:
+        if not snapshot_start(prefix):
             return None  # a file is found by the block before it, and so short a prefix has none
-        exact = _exact_key(opening, len(opening))
-        near = self._checkpoints.get(_anchor(opening), ())
+        exact = _exact_key(prefix, len(prefix))
+        near = self._snapshots.get(_anchor(prefix), ())
         return next(
             (file for file in near if file.header and file.header.label.exact == exact), None
         )
 
 
-def _anchor(opening: Opening) -> int:
-    return opening.keys[checkpoint_start(opening) // BLOCK_TOKENS - 1]
+def _anchor(prefix: Prefix) -> int:
+    return prefix.keys[snapshot_start(prefix) // BLOCK_TOKENS - 1]
 
 
-def _exact_key(opening: Opening, length: int) -> int:
+def _exact_key(prefix: Prefix, length: int) -> int:
     blocks = (length - 1) // BLOCK_TOKENS
-    tail = opening.tokens[blocks * BLOCK_TOKENS : length].astype("<i4").tobytes()
-    before = opening.keys[blocks - 1].to_bytes(8) if blocks else b""
+    tail = prefix.tokens[blocks * BLOCK_TOKENS : length].astype("<i4").tobytes()
+    before = prefix.keys[blocks - 1].to_bytes(8) if blocks else b""
     return int.from_bytes(hashlib.blake2b(before + tail, digest_size=8).digest())

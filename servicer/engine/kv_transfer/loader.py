@@ -10,11 +10,11 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 
-from servicer.engine.core_thread import EngineThread, call_soon
-from servicer.engine.kv_transfer.store import Stock
-from servicer.engine.scheduler.sequence import Sequence, Supply
+from servicer.engine.core_thread import EngineCoreThread, call_soon
+from servicer.engine.kv_transfer.store import TieredKVStore
+from servicer.engine.scheduler.sequence import PendingKVLoad, Sequence
 from servicer.engine.scheduler.speed import prefill_seconds
-from servicer.protocol.kv_transfer import Donor, Opening, Piece
+from servicer.protocol.kv_transfer import KVChunk, KVPeer, Prefix
 
 logger = logging.getLogger(__name__)
 
@@ -26,16 +26,16 @@ MEASURED_BYTES = 4 << 20
 # A link that was too slow is tried again after this long.
 REMEMBER_S = 120.0
 # From each source, one piece is read while another is taken. More would only share the link.
-PIECES_AT_ONCE = 2
+KV_CHUNKS_AT_ONCE = 2
 
 
 @dataclass(frozen=True, slots=True)
 class Leg:
     """A stretch of a restore, which ends at a whole state."""
 
-    opening: Opening
+    prefix: Prefix
     # None for the disk.
-    donor: Donor | None
+    kv_peer: KVPeer | None
 
 
 class LinkSpeeds:
@@ -53,27 +53,29 @@ class LinkSpeeds:
         self._measured[name] = (rate + earlier) / 2 if rate and earlier < math.inf else rate, now
 
 
-class Fetcher:
-    def __init__(self, stock: Stock, thread: EngineThread) -> None:
+class KVLoader:
+    def __init__(self, kv_store: TieredKVStore, thread: EngineCoreThread) -> None:
         self.tokens_from_disk = self.tokens_from_workers = 0
-        self._stock, self._thread, self._cost = stock, thread, stock.traits.cost
+        self._kv_store, self._thread, self._cost = kv_store, thread, kv_store.capabilities.cost
         self._speeds = LinkSpeeds()
-        self._turns = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(PIECES_AT_ONCE))
+        self._turns = defaultdict[str, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(KV_CHUNKS_AT_ONCE)
+        )
 
-    async def find(self, opening: Opening, reply_start: int, donor: Donor | None) -> list[Leg]:
+    async def find(self, prefix: Prefix, reply_start: int, kv_peer: KVPeer | None) -> list[Leg]:
         """First what the disk has, and then what more the donor has."""
         legs: list[Leg] = []
-        asks = [(opening, None), *[(opening, donor)] * bool(donor)]
+        asks = [(prefix, None), *[(prefix, kv_peer)] * bool(kv_peer)]
         # A moved stream's next turn may write the reply in another way, and needs this checkpoint.
-        if donor and not self._stock.traits.rewindable and reply_start < len(opening):
-            asks.insert(-1, (opening.cut(reply_start), donor))
+        if kv_peer and not self._kv_store.capabilities.rewindable and reply_start < len(prefix):
+            asks.insert(-1, (prefix.cut(reply_start), kv_peer))
         for wanted, source in asks:
-            known = len(legs[-1].opening) if legs else 0
-            supplier = source.supplier if source else self._stock.disk
-            if supplier and known < len(wanted) and self._pays(Leg(wanted, source), known, known):
+            known = len(legs[-1].prefix) if legs else 0
+            connector = source.connector if source else self._kv_store.disk
+            if connector and known < len(wanted) and self._pays(Leg(wanted, source), known, known):
                 async with self._trying(source, ANSWER_S):
-                    length = await supplier.reach(wanted)
-                    legs += [Leg(opening.cut(length), source)] * (length > known)
+                    length = await connector.reach(wanted)
+                    legs += [Leg(prefix.cut(length), source)] * (length > known)
         return legs
 
     @contextlib.contextmanager
@@ -85,49 +87,53 @@ class Fetcher:
         async def deliver() -> None:
             place = settled = await ordered.get()
             for leg in legs:
-                while place < len(leg.opening) and sequence.supply is supply:
-                    if (piece := await self._bring(leg, place, settled, supply)) is None:
+                while place < len(leg.prefix) and sequence.supply is supply:
+                    if (kv_chunk := await self._bring(leg, place, settled, supply)) is None:
                         break
-                    place = piece.end
-                    settles = self._stock.traits.rewindable or piece.has_checkpoint
+                    place = kv_chunk.end
+                    settles = self._kv_store.capabilities.rewindable or kv_chunk.has_snapshot
                     settled = place if settles else settled
             self._thread.call(lambda loop: setattr(supply, "has_ended", True))
 
-        sequence.supply = supply = Supply(len(legs[-1].opening) if legs else 0, order)
+        sequence.supply = supply = PendingKVLoad(len(legs[-1].prefix) if legs else 0, order)
         delivering = asyncio.create_task(deliver())
         try:
             yield
         finally:
             delivering.cancel()
 
-    async def _bring(self, leg: Leg, place: int, settled: int, supply: Supply) -> Piece | None:
+    async def _bring(
+        self, leg: Leg, place: int, settled: int, supply: PendingKVLoad
+    ) -> KVChunk | None:
         """The turn is held until the engine has the piece, which bounds the pieces in memory."""
-        turn = self._turns[leg.donor.name if leg.donor else ""]
+        turn = self._turns[leg.kv_peer.name if leg.kv_peer else ""]
         with contextlib.ExitStack() as held:
             await turn.acquire()
             held.callback(turn.release)
-            if (piece := await self._read(leg, place, settled)) is None:
+            if (kv_chunk := await self._read(leg, place, settled)) is None:
                 return None
-            taking = asyncio.wrap_future(self._thread.call(lambda _: supply.arrived.append(piece)))
+            taking = asyncio.wrap_future(
+                self._thread.call(lambda _: supply.arrived.append(kv_chunk))
+            )
             taking.add_done_callback(lambda _: turn.release())
             held.pop_all()
-        self.tokens_from_workers += (piece.end - place) * bool(leg.donor)
-        self.tokens_from_disk += (piece.end - place) * (not leg.donor)
-        return piece
+        self.tokens_from_workers += (kv_chunk.end - place) * bool(leg.kv_peer)
+        self.tokens_from_disk += (kv_chunk.end - place) * (not leg.kv_peer)
+        return kv_chunk
 
-    async def _read(self, leg: Leg, place: int, settled: int) -> Piece | None:
-        donor, end = leg.donor, len(leg.opening)
-        supplier = donor.supplier if donor else self._stock.disk
-        if not (supplier and self._pays(leg, place, settled)):
+    async def _read(self, leg: Leg, place: int, settled: int) -> KVChunk | None:
+        kv_peer, end = leg.kv_peer, len(leg.prefix)
+        connector = kv_peer.connector if kv_peer else self._kv_store.disk
+        if not (connector and self._pays(leg, place, settled)):
             return None
-        largest = self._cost.state_bytes(place, min(place + self._stock.piece_tokens, end))
+        largest = self._cost.state_bytes(place, min(place + self._kv_store.kv_chunk_tokens, end))
         patience_s = min(largest / STALLED_BYTES_PER_S, self._computing_s(settled, end))
         started = time.monotonic()
-        async with self._trying(donor, ANSWER_S + patience_s):
-            piece = await supplier.read(leg.opening, place)
-            if donor and piece and piece.nbytes >= MEASURED_BYTES:
-                self._speeds.record(donor.name, piece.nbytes / (time.monotonic() - started))
-            return piece if piece and piece.start <= place < piece.end else None
+        async with self._trying(kv_peer, ANSWER_S + patience_s):
+            kv_chunk = await connector.read(leg.prefix, place)
+            if kv_peer and kv_chunk and kv_chunk.nbytes >= MEASURED_BYTES:
+                self._speeds.record(kv_peer.name, kv_chunk.nbytes / (time.monotonic() - started))
+            return kv_chunk if kv_chunk and kv_chunk.start <= place < kv_chunk.end else None
         return None
 
     def _computing_s(self, start: int, end: int) -> float:
@@ -135,18 +141,18 @@ class Fetcher:
 
     def _pays(self, leg: Leg, place: int, settled: int) -> bool:
         """Fetching would go on from `place`, and computing from the last whole state."""
-        end = len(leg.opening)
-        rate = self._speeds.bytes_per_s(leg.donor.name) if leg.donor else math.inf
+        end = len(leg.prefix)
+        rate = self._speeds.bytes_per_s(leg.kv_peer.name) if leg.kv_peer else math.inf
         return self._cost.state_bytes(place, end) < self._computing_s(settled, end) * rate
 
     @contextlib.asynccontextmanager
-    async def _trying(self, donor: Donor | None, seconds: float) -> AsyncIterator[None]:
+    async def _trying(self, kv_peer: KVPeer | None, seconds: float) -> AsyncIterator[None]:
         try:
             async with asyncio.timeout(seconds):
                 yield
         except Exception as error:
             cause = "it stalled" if isinstance(error, TimeoutError) else str(error)[-200:]
-            source = donor.name if donor else "the disk"
+            source = kv_peer.name if kv_peer else "the disk"
             logger.warning("A prompt is computed again, as %s did not give it: %s", source, cause)
-            if donor:
-                self._speeds.record(donor.name, 0)
+            if kv_peer:
+                self._speeds.record(kv_peer.name, 0)

@@ -80,7 +80,7 @@ class Layout:
         """The cache's own buffers, spare capacity included."""
         return [array for leaf in self._cut(cache) for array in (leaf.keys, leaf.values)]
 
-    def checkpoint(self, cache: Cache) -> Checkpoint:
+    def snapshot(self, cache: Cache) -> Checkpoint:
         """It shares buffers with the cache until either one is written."""
         copies = copy.deepcopy(self._others(cache))
         for leaf in copies:
@@ -114,7 +114,7 @@ class Layout:
         return cache
 
     def restore(
-        self, spans: list[Span], checkpoint: Checkpoint | None, length: int, capacity: int
+        self, spans: list[Span], snapshot: Checkpoint | None, length: int, capacity: int
     ) -> Cache:
         """A new cache of the first `length` tokens, with room for `capacity` in all."""
         buffers = []
@@ -126,7 +126,7 @@ class Layout:
             spare = mx.zeros((rows, heads, capacity - length, width), dtype)
             buffers.append(mx.concatenate([*parts, spare], axis=2))
         cache = make_prompt_cache(self._model)
-        arrays, others = iter(buffers), iter(copy.deepcopy(checkpoint or []))
+        arrays, others = iter(buffers), iter(copy.deepcopy(snapshot or []))
         restored = []
         for leaf, is_cut in zip(leaves(cache), self.is_cut, strict=True):
             if is_cut:

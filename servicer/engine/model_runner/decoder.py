@@ -10,7 +10,7 @@ from servicer.engine.model_runner import caches, device, unpadded
 from servicer.engine.model_runner.caches import Cache
 from servicer.engine.model_runner.multimodal import positions
 from servicer.engine.model_runner.row import Row
-from servicer.engine.scheduler.capabilities import Traits
+from servicer.engine.scheduler.capabilities import ModelCapabilities
 
 # Parts of a cache that no logit depends on stay lazy, and each step adds a buffer to them.
 EVALUATE_STATE_EVERY = 64
@@ -78,11 +78,11 @@ class _Passes:
 
 
 class BatchDecoder:
-    def __init__(self, model: Any, traits: Traits) -> None:
+    def __init__(self, model: Any, capabilities: ModelCapabilities) -> None:
         self.rows: dict[int, Row] = {}
         self._uids: dict[int, int] = {}
-        self._passes = _Passes(model, self.rows, regroups=traits.regroups)
-        self._as_batch = unpadded.as_batch if traits.decoding == "unpadded" else list
+        self._passes = _Passes(model, self.rows, regroups=capabilities.regroups)
+        self._as_batch = unpadded.as_batch if capabilities.decoding == "unpadded" else list
         with device.wired_limit_kept():
             # The scheduler bounds the batch and ends the rows.
             self._generator = BatchGenerator(

@@ -11,7 +11,7 @@ import mlx.core as mx
 import psutil
 from mlx.utils import tree_map_with_path
 
-from servicer.protocol.pipeline import BrokenRingError
+from servicer.protocol.pipeline import PipelineBrokenError
 
 # The wired limit is one for the process, which may run several models.
 _wired: dict[str, int] = {}
@@ -89,4 +89,4 @@ def is_refused_allocation(error: Exception) -> bool:
 def is_fatal(error: Exception) -> bool:
     """After a Metal fault the GPU may ignore this process, so only a new process will do."""
     is_metals = "[metal" in str(error).lower() and not is_refused_allocation(error)
-    return is_metals or isinstance(error, BrokenRingError)
+    return is_metals or isinstance(error, PipelineBrokenError)

@@ -22,7 +22,7 @@ class NoChainError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Output:
+class LayerOutput:
     """What a layer returns: a hidden state, and perhaps more that no other layer reads."""
 
     # Of one token.
@@ -36,8 +36,8 @@ class Output:
 
 
 @dataclass(frozen=True, slots=True)
-class Wiring:
-    outputs: list[Output]
+class LayerGraph:
+    outputs: list[LayerOutput]
     # For each entry of the model's cache, the layer that it is for.
     owners: list[int]
 
@@ -47,13 +47,13 @@ def arrays_of(module: Any) -> list[mx.array]:
     return [array for _, array in flat]
 
 
-def trace(model: Any) -> Wiring:
+def trace(model: Any) -> LayerGraph:
     """Each layer's output is replaced by a mark, so the graph shows which marks the rest reads."""
     layers, cache = list(model.layers), make_prompt_cache(model)
     within = {id(array) for layer in layers for array in arrays_of(layer)}
     outside = [array for array in arrays_of(model) if id(array) not in within]
     named = {f"weight{number}": array for number, array in enumerate(outside)}
-    outputs: list[Output] = []
+    outputs: list[LayerOutput] = []
     given: list[set[int]] = []
 
     def note(number: int, run: Callable[[], Any], arguments: tuple[Any, ...]) -> Any:
@@ -68,7 +68,7 @@ def trace(model: Any) -> Wiring:
             raise NoChainError(f"layer {number} reads from {source}")
         extras = output[1:] if isinstance(output, tuple) else None
         outputs.append(
-            Output(hidden.shape[2:], hidden.dtype, None if extras is None else len(extras))
+            LayerOutput(hidden.shape[2:], hidden.dtype, None if extras is None else len(extras))
         )
         given.append(set(map(id, caches.leaves(arguments))))
         mark = named[f"layer{number}"] = mx.zeros_like(hidden)
@@ -86,7 +86,7 @@ def trace(model: Any) -> Wiring:
         if len(users) != 1:
             raise NoChainError("it has a cache that does not belong to one layer")
         owners += users
-    return Wiring(outputs, owners)
+    return LayerGraph(outputs, owners)
 
 
 def _read_by(array: mx.array, named: dict[str, mx.array]) -> tuple[bool, set[int]]:

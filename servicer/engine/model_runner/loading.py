@@ -14,33 +14,33 @@ from servicer import libraries
 from servicer.config import ModelConfig
 from servicer.engine.model_runner import device
 from servicer.engine.model_runner.layer_graph import NoChainError
-from servicer.engine.model_runner.multimodal.runner import Sight, open_sight
-from servicer.engine.model_runner.pipeline_stage import Stage
+from servicer.engine.model_runner.multimodal.runner import MultiModalRunner, open_multimodal
+from servicer.engine.model_runner.pipeline_stage import PipelineStage
 from servicer.engine.model_runner.self_test import PROMPTS
 from servicer.models import architecture, copies, manifest, source, weight_files
 from servicer.models.footprint import known_layer_sizes, require_room
-from servicer.models.image_processor import NoSightError, Optics
-from servicer.models.layers import Part
+from servicer.models.image_processor import ImageProcessor, VisionUnsupportedError
+from servicer.models.layers import ModelPartition
 from servicer.protocol.errors import UnavailableError
 
 
 @dataclass(frozen=True)
-class Weights:
+class LoadedModel:
     model: Any
     draft_model: Any | None
     nbytes: int
     # None for a model that takes no images. If its checkpoint could, `blindness` says why not.
-    sight: Sight | None = None
-    blindness: str = ""
+    multimodal: MultiModalRunner | None = None
+    vision_unsupported_reason: str = ""
 
 
 def load_weights(
     folders: list[Path],
     config: ModelConfig,
     grant: int,
-    part: Part | None = None,
-    optics: Optics | None = None,
-) -> Weights:
+    part: ModelPartition | None = None,
+    vision_processor: ImageProcessor | None = None,
+) -> LoadedModel:
     """There is a folder for the model, and one for its draft model if it has one."""
     if part:
         with part.as_whole_folder(folders[0]) as whole:
@@ -52,21 +52,27 @@ def load_weights(
     nbytes = tree_reduce(lambda total, array: total + array.nbytes, parameters, 0)
     which = f"layers {part.layers[0]} to {part.layers[-1]} of " if part else ""
     require_room(which + config.model, nbytes, grant)
-    sight, blindness = None, ""
+    multimodal, vision_unsupported_reason = None, ""
     try:
-        sight = open_sight(optics, models[0], config, nbytes, grant) if optics else None
-    except NoSightError as cause:
-        blindness = str(cause)
-    if sight:
-        parameters.append(sight.tower.parameters)
-        nbytes += sight.tower.nbytes
+        multimodal = (
+            open_multimodal(vision_processor, models[0], config, nbytes, grant)
+            if vision_processor
+            else None
+        )
+    except VisionUnsupportedError as cause:
+        vision_unsupported_reason = str(cause)
+    if multimodal:
+        parameters.append(multimodal.tower.parameters)
+        nbytes += multimodal.tower.nbytes
     device.wire_memory(config.name, config.wired_memory, nbytes)
     device.limit_pool(0)
     # One at a time, so that a conversion never holds two copies of many.
     tree_map(mx.eval, parameters)
     if part:
         check_stage(models[0], folders[0], config)
-    return Weights(models[0], next(iter(models[1:]), None), nbytes, sight, blindness)
+    return LoadedModel(
+        models[0], next(iter(models[1:]), None), nbytes, multimodal, vision_unsupported_reason
+    )
 
 
 def check_splits(config: ModelConfig) -> None:
@@ -77,19 +83,19 @@ def check_splits(config: ModelConfig) -> None:
     if folder := copies.local_folder(config):
         build_stage(folder, config, range(count), count)
         return
-    with Part(manifest.from_hub(config), range(1, 1), count).as_whole_folder(
+    with ModelPartition(manifest.from_hub(config), range(1, 1), count).as_whole_folder(
         source.fetch(config, weights=False)
     ) as outline:
         build_stage(outline, config, range(count), count)
 
 
-def build_stage(folder: Path, config: ModelConfig, layers: range, count: int) -> Stage:
+def build_stage(folder: Path, config: ModelConfig, layers: range, count: int) -> PipelineStage:
     model = build_model(folder, config)
     with _refusing_to_split(folder, config):
-        return Stage(model, layers, count)
+        return PipelineStage(model, layers, count)
 
 
-def check_stage(stage: Stage, folder: Path, config: ModelConfig) -> None:
+def check_stage(stage: PipelineStage, folder: Path, config: ModelConfig) -> None:
     with _refusing_to_split(folder, config):
         stage.check(mx.array(PROMPTS[:1]))
 

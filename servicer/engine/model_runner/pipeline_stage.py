@@ -25,7 +25,7 @@ class _HandedOn(Exception):
     """Leaves the model's code once this shard's layers have run."""
 
 
-class Stage:
+class PipelineStage:
     """To the executor it is a model, whose cache has only the layers that are here."""
 
     def __init__(self, model: Any, layers: range, count: int) -> None:

@@ -14,14 +14,14 @@ from servicer import extra, libraries
 from servicer.config import ModelConfig
 from servicer.engine.model_runner import device, hooks
 from servicer.engine.model_runner.mpnet import MPNet, MPNetConfig
-from servicer.engine.scheduler.pooling import Input
+from servicer.engine.scheduler.pooling import PoolingInput
 from servicer.models.tasks import EncoderFacts
 from servicer.protocol.backend import Vectors
 from servicer.protocol.errors import UnavailableError
 from servicer.protocol.prefix_keys import Tokens
 
 
-class Encoder:
+class PoolingRunner:
     def __init__(self, folder: Path, config: ModelConfig, facts: EncoderFacts) -> None:
         """No tensor is read yet."""
         with libraries.first_use:
@@ -34,7 +34,7 @@ class Encoder:
     def read_weights(self) -> None:
         tree_map(mx.eval, self._model.parameters())
 
-    def run(self, inputs: list[Input]) -> Vectors:
+    def run(self, inputs: list[PoolingInput]) -> Vectors:
         """A logit or a vector for each. A vector is normalised only once it has been shortened."""
         return self._pass([own.tokens for own in inputs], [own.first for own in inputs])
 

@@ -13,42 +13,42 @@ from servicer.engine.model_runner import caches, device, sampling, serialising, 
 from servicer.engine.model_runner.caches import Cache, Checkpoint, Layout, Span
 from servicer.engine.model_runner.decoder import BatchDecoder, Decoder, SingleDecoder
 from servicer.engine.model_runner.draft_model import DraftModel
-from servicer.engine.model_runner.multimodal.runner import Sight
+from servicer.engine.model_runner.multimodal.runner import MultiModalRunner
 from servicer.engine.model_runner.row import Row
-from servicer.engine.scheduler.capabilities import Traits
+from servicer.engine.scheduler.capabilities import ModelCapabilities
 from servicer.engine.scheduler.output import (
     Decoded,
     Draft,
+    DraftVerification,
     Forget,
     Join,
-    KeepCheckpoint,
+    KeepSnapshot,
     KeepSpan,
+    ModelRunnerOutput,
     Move,
     Prefill,
     Release,
     Restore,
-    Result,
+    SchedulerOutput,
     Source,
     SplitSpan,
     Start,
-    Step,
-    Verdict,
 )
-from servicer.protocol.kv_transfer import Piece
+from servicer.protocol.kv_transfer import KVChunk
 
 logger = logging.getLogger(__name__)
 
 
-class Executor:
+class ModelRunner:
     def __init__(
         self,
         model: Any,
         layout: Layout,
-        traits: Traits,
+        capabilities: ModelCapabilities,
         grammars: Mapping[int, Any],
         draft_model: DraftModel | None = None,
         choose: verifying.Choose | None = None,
-        sight: Sight | None = None,
+        multimodal: MultiModalRunner | None = None,
     ) -> None:
         """`grammars` has the compiled grammar of each sequence that needs one.
 
@@ -57,20 +57,20 @@ class Executor:
         self._is_shard, self._choose = choose is not None, choose or operator.call
         self._model = model
         self._layout = layout
-        self._traits = traits
+        self._capabilities = capabilities
         self._grammars = grammars
-        self._draft_model, self._sight = draft_model, sight
+        self._draft_model, self._multimodal = draft_model, multimodal
         self._prefilling: dict[int, Cache] = {}
         # The sequences that have no token in their cache.
         self._blank: set[int] = set()
         self._blocks: dict[int, Decoder] = {}
         self._spans: dict[int, Span] = {}
-        self._checkpoints: dict[int, Checkpoint] = {}
+        self._snapshots: dict[int, Checkpoint] = {}
 
     @property
     def nbytes(self) -> int:
         """What the caches really take."""
-        lists = [*self._prefilling.values(), *self._checkpoints.values()]
+        lists = [*self._prefilling.values(), *self._snapshots.values()]
         spans = sum(array.nbytes for span in self._spans.values() for array in span)
         return (
             sum(map(caches.size_bytes, lists))
@@ -87,23 +87,25 @@ class Executor:
     def is_decoding(self) -> bool:
         return bool(self._blocks)
 
-    def run(self, step: Step) -> Result:
-        result = Result()
+    def run(self, step: SchedulerOutput) -> ModelRunnerOutput:
+        result = ModelRunnerOutput()
         if step.moves:
             self._move(step.moves, result)
         for restore in step.restores:
             if restore.sequence not in result.failed:
                 with self._guarded([restore.sequence], result):
-                    self._restore(restore, step.checkpoints)
+                    self._restore(restore, step.snapshots)
         started = time.monotonic()
         if (look := step.look) and look.sequence not in result.failed:
-            assert self._sight
+            assert self._multimodal
             with self._guarded([look.sequence], result):
-                result.has_seen = self._sight.look(look)
+                result.has_seen = self._multimodal.look(look)
         prefills = [prefill for prefill in step.prefills if prefill.sequence not in result.failed]
-        for group in [prefills] if prefills and self._traits.packs else ([p] for p in prefills):
+        for group in (
+            [prefills] if prefills and self._capabilities.packs else ([p] for p in prefills)
+        ):
             with self._guarded([prefill.sequence for prefill in group], result):
-                self._prefill(group, step.checkpoints, result)
+                self._prefill(group, step.snapshots, result)
         prefilled = time.monotonic()
         self._decode(
             [join for join in step.joins if join.sequence not in result.failed], step, result
@@ -111,12 +113,12 @@ class Executor:
         result.prefill_s, result.decode_s = prefilled - started, time.monotonic() - prefilled
         return result
 
-    def export(self, source: Source, start: int, end: int) -> Piece:
+    def export(self, source: Source, start: int, end: int) -> KVChunk:
         """It has the source's checkpoint if it reaches that."""
         spans = self._spans_of(source, self._cache_of)
-        state = source.checkpoint if end == source.length else None
-        checkpoint = None if state is None else self._checkpoints[state]
-        return serialising.to_piece(caches.stretch(spans, start, end), checkpoint, start, end)
+        state = source.snapshot if end == source.length else None
+        snapshot = None if state is None else self._snapshots[state]
+        return serialising.to_kv_chunk(caches.stretch(spans, start, end), snapshot, start, end)
 
     def _cache_of(self, sequence: int) -> Cache:
         block = next((b for b in self._blocks.values() if sequence in b.rows), None)
@@ -128,7 +130,7 @@ class Executor:
         return [self._layout.span(cache_of(source.parent))]
 
     @contextlib.contextmanager
-    def _guarded(self, sequences: Iterable[int], result: Result) -> Iterator[None]:
+    def _guarded(self, sequences: Iterable[int], result: ModelRunnerOutput) -> Iterator[None]:
         """A failure costs these sequences their state, and nobody else."""
         affected = list(sequences)
         try:
@@ -142,7 +144,7 @@ class Executor:
             result.drop_cache |= device.is_refused_allocation(error)
             self._release(affected)
 
-    def _move(self, moves: tuple[Move, ...], result: Result) -> None:
+    def _move(self, moves: tuple[Move, ...], result: ModelRunnerOutput) -> None:
         """Copies stay lazy until the drops are done, so that each frees its source as it goes."""
         starts = [move.sequence for move in moves if isinstance(move, Start)]
         released = [move.sequence for move in moves if isinstance(move, Release)]
@@ -152,7 +154,7 @@ class Executor:
             # Layer by layer, or MLX would make every copy before it frees a source.
             for layer in zip(*(self._spans[s] for s in kept if s in self._spans), strict=True):
                 mx.eval(layer)
-            caches.evaluate([leaf for state in kept for leaf in self._checkpoints.get(state, ())])
+            caches.evaluate([leaf for state in kept for leaf in self._snapshots.get(state, ())])
         if result.failed:
             result.drop_cache = True
             self._release(released)
@@ -184,16 +186,16 @@ class Executor:
                     self._spans[head] = caches.cut(self._spans[state], 0, length)
                     self._spans[state] = caches.cut(self._spans[state], length, None)
                     kept += [head, state]
-                case KeepCheckpoint(state, sequence):
-                    self._checkpoints[state] = self._layout.checkpoint(cache_of(sequence))
+                case KeepSnapshot(state, sequence):
+                    self._snapshots[state] = self._layout.snapshot(cache_of(sequence))
                     kept.append(state)
                 case Forget(state):
                     self._spans.pop(state, None)
-                    self._checkpoints.pop(state, None)
+                    self._snapshots.pop(state, None)
                 case Start(sequence, source, capacity):
                     spans = self._spans_of(source, cache_of)
-                    checkpoint = self._checkpoints[source.checkpoint] if source.checkpoint else None
-                    restored = self._layout.restore(spans, checkpoint, source.length, capacity)
+                    snapshot = self._snapshots[source.snapshot] if source.snapshot else None
+                    restored = self._layout.restore(spans, snapshot, source.length, capacity)
                     live[sequence] = started[sequence] = restored
         # Together, because rows that leave a padded block make it copy the rest.
         self._release(released)
@@ -207,8 +209,8 @@ class Executor:
         self._blank.difference_update(sequences)
         if self._draft_model:
             self._draft_model.release(sequences)
-        if self._sight:
-            self._sight.release(sequences)
+        if self._multimodal:
+            self._multimodal.release(sequences)
         for sequence in sequences:
             self._prefilling.pop(sequence, None)
         for number, block in list(self._blocks.items()):
@@ -217,21 +219,21 @@ class Executor:
             elif leaving := [sequence for sequence in sequences if sequence in block.rows]:
                 block.remove(leaving)
 
-    def _restore(self, restore: Restore, checkpoints: tuple[KeepCheckpoint, ...]) -> None:
+    def _restore(self, restore: Restore, snapshots: tuple[KeepSnapshot, ...]) -> None:
         cache = self._prefilling[restore.sequence]
-        serialising.from_piece(self._layout, cache, restore)
+        serialising.from_kv_chunk(self._layout, cache, restore)
         caches.evaluate(cache)
         if restore.settles:
-            self._advanced({restore.sequence}, checkpoints)
+            self._advanced({restore.sequence}, snapshots)
 
     def _prefill(
-        self, group: list[Prefill], checkpoints: tuple[KeepCheckpoint, ...], result: Result
+        self, group: list[Prefill], snapshots: tuple[KeepSnapshot, ...], result: ModelRunnerOutput
     ) -> None:
         rows = [self._prefilling[prefill.sequence] for prefill in group]
         if group[1:]:
             unpadded.run_packed(self._model, rows, [prefill.tokens for prefill in group])
-        elif self._sight and group[0].images:
-            self._sight.prefill(self._model, rows[0], group[0])
+        elif self._multimodal and group[0].images:
+            self._multimodal.prefill(self._model, rows[0], group[0])
         else:
             # The logits stay lazy, and cost nothing unless they are read.
             (prefill,) = group
@@ -244,25 +246,27 @@ class Executor:
         for cache in rows:
             caches.trim_windows(cache)
         caches.evaluate([layer for layers in zip(*rows, strict=True) for layer in layers])
-        self._advanced({prefill.sequence for prefill in group}, checkpoints)
+        self._advanced({prefill.sequence for prefill in group}, snapshots)
 
-    def _advanced(self, members: set[int], checkpoints: tuple[KeepCheckpoint, ...]) -> None:
+    def _advanced(self, members: set[int], snapshots: tuple[KeepSnapshot, ...]) -> None:
         self._blank -= members
-        for kept in checkpoints:
+        for kept in snapshots:
             if kept.sequence in members:
-                state = self._layout.checkpoint(self._prefilling[kept.sequence])
+                state = self._layout.snapshot(self._prefilling[kept.sequence])
                 caches.evaluate(state)
-                self._checkpoints[kept.state] = state
+                self._snapshots[kept.state] = state
 
-    def _decode(self, joins: list[Join], step: Step, result: Result) -> None:
+    def _decode(self, joins: list[Join], step: SchedulerOutput, result: ModelRunnerOutput) -> None:
         joining: dict[int, list[Join]] = {}
         for join in joins:
             # Batches stand zeros in for a state that is missing, which not every model means.
-            alone = self._traits.decoding == "single" or join.sequence in self._blank
-            if alone and not (self._traits.rewindable and self._traits.decoding == "unpadded"):
+            alone = self._capabilities.decoding == "single" or join.sequence in self._blank
+            if alone and not (
+                self._capabilities.rewindable and self._capabilities.decoding == "unpadded"
+            ):
                 self._blocks[number := -join.sequence] = SingleDecoder(self._model)
             elif (number := join.block) not in self._blocks:
-                self._blocks[number] = BatchDecoder(self._model, self._traits)
+                self._blocks[number] = BatchDecoder(self._model, self._capabilities)
             joining.setdefault(number, []).append(join)
         # A failure removes empty blocks, so those that are still to be joined are held here.
         blocks, self._blocks = self._blocks, {}
@@ -281,12 +285,12 @@ class Executor:
     def _row_for(self, join: Join) -> tuple[Row, Cache]:
         return Row(join, self._grammars.get(join.sequence)), self._prefilling.pop(join.sequence)
 
-    def _verify(self, block: Decoder, drafts: list[Draft], result: Result) -> None:
+    def _verify(self, block: Decoder, drafts: list[Draft], result: ModelRunnerOutput) -> None:
         """Rows leave their block for this pass. Those without a draft come along if they can."""
         guesses = self._choose(
             lambda: {d.sequence: self._guess(block.rows[d.sequence], d, result) for d in drafts}
         )
-        leaving = list(block.rows if self._traits.packs else guesses)
+        leaving = list(block.rows if self._capabilities.packs else guesses)
         attempts = [
             verifying.Attempt(block.rows[number], block.cache_of(number), guesses.get(number, ()))
             for number in leaving
@@ -295,13 +299,17 @@ class Executor:
         if block.rows:
             block.step()
         tokens = _collect(block, eager=True)
-        for group in [attempts] if self._traits.packs else ([attempt] for attempt in attempts):
+        for group in (
+            [attempts] if self._capabilities.packs else ([attempt] for attempt in attempts)
+        ):
             verifying.verify(self._model, self._layout, group, self._choose)
         block.join([(attempt.row, attempt.cache) for attempt in attempts], is_return=True)
         result.tokens += tokens + [token for attempt in attempts for token in attempt.decoded]
-        result.verdicts |= {t.row.sequence: Verdict(len(t.draft), t.accepted) for t in attempts}
+        result.verdicts |= {
+            t.row.sequence: DraftVerification(len(t.draft), t.accepted) for t in attempts
+        }
 
-    def _guess(self, row: Row, draft: Draft, result: Result) -> tuple[int, ...]:
+    def _guess(self, row: Row, draft: Draft, result: ModelRunnerOutput) -> tuple[int, ...]:
         if not (self._draft_model and draft.from_model):
             return draft.tokens
         started = time.monotonic()

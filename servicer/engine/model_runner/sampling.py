@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
-from servicer.protocol.backend import TokenLogprob
-from servicer.protocol.sampling import Sampling
+from servicer.protocol.backend import LogprobEntry
+from servicer.protocol.sampling import SamplingParams
 
 # Dividing by less than this overflows, and the answer is the likeliest token anyway.
 GREEDY_BELOW = 1e-5
 
 
-def sample(logits: mx.array, sampling: Sampling, position: int) -> mx.array:
+def sample(logits: mx.array, sampling: SamplingParams, position: int) -> mx.array:
     """The random key depends only on the seed and position, so any worker draws the same."""
     if sampling.temperature < GREEDY_BELOW:
         return mx.argmax(logits, axis=-1)
@@ -26,7 +26,7 @@ def sample(logits: mx.array, sampling: Sampling, position: int) -> mx.array:
     return mx.argmax(truncate(logits, sampling) + noise, axis=-1)
 
 
-def truncate(logits: mx.array, sampling: Sampling) -> mx.array:
+def truncate(logits: mx.array, sampling: SamplingParams) -> mx.array:
     """Apply temperature, then min_p, top_k and top_p, to logits of shape (1, vocabulary)."""
     scaled = logits / sampling.temperature
     if sampling.min_p > 0:
@@ -50,7 +50,9 @@ def _keep_from(logits: mx.array, floor: mx.array) -> mx.array:
 class Penalties:
     """logit_bias, then the repetition penalty on prompt and output, then the two on output."""
 
-    def __init__(self, sampling: Sampling, prompt: Sequence[int], output: Sequence[int]) -> None:
+    def __init__(
+        self, sampling: SamplingParams, prompt: Sequence[int], output: Sequence[int]
+    ) -> None:
         self._sampling = sampling
         additive = sampling.frequency_penalty or sampling.presence_penalty
         self._reads_counts = bool(additive) or sampling.repetition_penalty != 1
@@ -58,7 +60,7 @@ class Penalties:
         self._tables: tuple[mx.array, mx.array, mx.array] | None = None
 
     @staticmethod
-    def needed(sampling: Sampling) -> bool:
+    def needed(sampling: SamplingParams) -> bool:
         additive = sampling.frequency_penalty or sampling.presence_penalty or sampling.logit_bias
         return bool(additive) or sampling.repetition_penalty != 1
 
@@ -88,7 +90,7 @@ class Penalties:
         return mx.array(bias), mx.array(prompt) > 0, mx.array(output.astype(np.float32))
 
 
-def read_logprobs(logits: mx.array, tokens: Sequence[int], count: int) -> list[TokenLogprob]:
+def read_logprobs(logits: mx.array, tokens: Sequence[int], count: int) -> list[LogprobEntry]:
     """For each row of `logits`, the log-probability of its token and of the `count` likeliest."""
     logits = logits.astype(mx.float32)
     logprobs = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
@@ -100,4 +102,4 @@ def read_logprobs(logits: mx.array, tokens: Sequence[int], count: int) -> list[T
         values = np.array(mx.take_along_axis(logprobs, ids, axis=-1)).tolist()
         rows = zip(np.array(ids).tolist(), values, strict=True)
         tops = [tuple(sorted(zip(*row, strict=True), key=lambda p: (-p[1], p[0]))) for row in rows]
-    return list(map(TokenLogprob, tokens, chosen.tolist(), tops))
+    return list(map(LogprobEntry, tokens, chosen.tolist(), tops))

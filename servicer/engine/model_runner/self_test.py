@@ -15,9 +15,14 @@ from mlx_lm.models.cache import ArraysCache, RotatingKVCache, make_prompt_cache
 from servicer.engine.model_runner import caches, device, serialising, unpadded, verifying
 from servicer.engine.model_runner.caches import Cache, Layout
 from servicer.engine.model_runner.quantising import QuantisingModel
-from servicer.engine.scheduler.capabilities import GROWTH_TOKENS, Decoding, KvCost, Traits
+from servicer.engine.scheduler.capabilities import (
+    GROWTH_TOKENS,
+    Decoding,
+    KvCost,
+    ModelCapabilities,
+)
 from servicer.engine.scheduler.output import Restore
-from servicer.engine.scheduler.rank_profile import Survey
+from servicer.engine.scheduler.rank_profile import RankProfile
 from servicer.protocol.errors import UnavailableError
 
 logger = logging.getLogger(__name__)
@@ -36,50 +41,52 @@ NOT_QUANTISED = (
 
 
 @dataclass(frozen=True)
-class Findings:
+class SelfTestResult:
     # The one to run, which may stand in for the one that was given.
     model: Any
-    traits: Traits
+    capabilities: ModelCapabilities
     layout: Layout
     prefill_tokens_per_s: float
 
-    def survey(self, weight_bytes: int, draft_bytes: int = 0) -> Survey:
-        layout, cost = self.layout, replace(self.traits.cost, draft_bytes=draft_bytes)
+    def survey(self, weight_bytes: int, draft_bytes: int = 0) -> RankProfile:
+        layout, cost = self.layout, replace(self.capabilities.cost, draft_bytes=draft_bytes)
         form = 2 * layout.is_cut.count(True), layout.is_cut.count(False)
-        traits = replace(self.traits, cost=cost)
-        return Survey(weight_bytes, traits, self.prefill_tokens_per_s, layout.undoes_in_place, form)
+        capabilities = replace(self.capabilities, cost=cost)
+        return RankProfile(
+            weight_bytes, capabilities, self.prefill_tokens_per_s, layout.undoes_in_place, form
+        )
 
-    def agreed(self, traits: Traits, *, undoes_in_place: bool) -> "Findings":
+    def agreed(self, capabilities: ModelCapabilities, *, undoes_in_place: bool) -> "SelfTestResult":
         """The shards of a model must all take the same paths."""
         layout = copy.copy(self.layout)
         layout.undoes_in_place = undoes_in_place
-        return replace(self, traits=traits, layout=layout)
+        return replace(self, capabilities=capabilities, layout=layout)
 
 
-def try_model(model: Any, kv_cache_bits: int | None = None) -> Findings:
-    plain = _Trial(model)
-    traits = plain.traits()
+def try_model(model: Any, kv_cache_bits: int | None = None) -> SelfTestResult:
+    plain = SelfTest(model)
+    capabilities = plain.capabilities()
     if kv_cache_bits is None:
-        return Findings(model, traits, plain.layout, plain.tokens_per_s)
+        return SelfTestResult(model, capabilities, plain.layout, plain.tokens_per_s)
     # Quantising hides small faults, so the paths are chosen without it, and confirmed at 8 bits.
     try:
-        probe = _Trial(QuantisingModel(model, 8, plain.layout.is_cut), plain)
-        works = probe.has(traits) and probe.cost().span_bytes < traits.cost.span_bytes
+        probe = SelfTest(QuantisingModel(model, 8, plain.layout.is_cut), plain)
+        works = probe.has(capabilities) and probe.cost().span_bytes < capabilities.cost.span_bytes
     except Exception as failure:
         if device.is_fatal(failure):
             raise
         works = False
     if not works:
         raise UnavailableError(NOT_QUANTISED)
-    final = _Trial(QuantisingModel(model, kv_cache_bits, plain.layout.is_cut), plain)
-    return Findings(
-        final.model, replace(traits, cost=final.cost()), final.layout, final.tokens_per_s
+    final = SelfTest(QuantisingModel(model, kv_cache_bits, plain.layout.is_cut), plain)
+    return SelfTestResult(
+        final.model, replace(capabilities, cost=final.cost()), final.layout, final.tokens_per_s
     )
 
 
 def can_pad(model: Any) -> bool:
-    trial = _Trial(model)
-    return trial.has(Traits(trial.cost(), decoding="padded", packs=False))
+    trial = SelfTest(model)
+    return trial.has(ModelCapabilities(trial.cost(), decoding="padded", packs=False))
 
 
 def measure_cost(model: Any) -> KvCost:
@@ -87,10 +94,10 @@ def measure_cost(model: Any) -> KvCost:
     return _cost(model, cache, Layout(model, cache, len(PROMPTS[0])))
 
 
-class _Trial:
+class SelfTest:
     """Each path is a method that gives the cache of some rows, from which two steps are decoded."""
 
-    def __init__(self, model: Any, reference: "_Trial | None" = None) -> None:
+    def __init__(self, model: Any, reference: "SelfTest | None" = None) -> None:
         self.model = model
         # The first pass compiles kernels and touches the weights, so the second is the one timed.
         short = _prefilled(model, make_prompt_cache(model), PROMPTS[0])
@@ -112,7 +119,7 @@ class _Trial:
     def cost(self) -> KvCost:
         return _cost(self.model, self._caches[1], self.layout)
 
-    def traits(self) -> Traits:
+    def capabilities(self) -> ModelCapabilities:
         long = self._caches[1]
         if not self._agrees(self._restored, 1):
             self.layout = Layout(self.model, long, len(PROMPTS[1]), cuts=False)
@@ -122,7 +129,7 @@ class _Trial:
         elif self._agrees(self._padded, 0, 1):
             decoding = "padded"
         is_unpadded, cost = decoding == "unpadded", self.cost()
-        return Traits(
+        return ModelCapabilities(
             cost,
             rewindable=all(self.layout.is_cut),
             decoding=decoding,
@@ -133,12 +140,12 @@ class _Trial:
             portable=self._agrees(self._carried, 1),
         )
 
-    def has(self, traits: Traits) -> bool:
-        batch = {"unpadded": self._row_by_row, "padded": self._padded}.get(traits.decoding)
+    def has(self, capabilities: ModelCapabilities) -> bool:
+        batch = {"unpadded": self._row_by_row, "padded": self._padded}.get(capabilities.decoding)
         return (
             self._agrees(self._restored, 1)
             and (batch is None or self._agrees(batch, 0, 1))
-            and (not traits.packs or self._agrees(self._packed, 1))
+            and (not capabilities.packs or self._agrees(self._packed, 1))
         )
 
     def _agrees(self, path: Callable[[], Cache], *rows: int) -> bool:
@@ -159,7 +166,7 @@ class _Trial:
 
     def _restored(self, row: int = 1) -> Cache:
         layout, cache, length = self.layout, self._caches[row], len(PROMPTS[row])
-        return layout.restore([layout.span(cache)], layout.checkpoint(cache), length, length + 2)
+        return layout.restore([layout.span(cache)], layout.snapshot(cache), length, length + 2)
 
     def _blank(self) -> Cache:
         return self.layout.restore([], None, 0, len(PROMPTS[1]) + 2)
@@ -182,15 +189,17 @@ class _Trial:
     def _verified(self) -> Cache:
         layout, tokens = self.layout, (PROMPTS[0][-1], *CONTINUATIONS[0])
         cache = _prefilled(self.model, make_prompt_cache(self.model), PROMPTS[0][:-1])
-        earlier = None if layout.undoes_in_place else layout.checkpoint(cache)
+        earlier = None if layout.undoes_in_place else layout.snapshot(cache)
         self._check(self.model(mx.array([tokens]), cache=cache)[:, 1:], 0)
         return verifying.keep_first(self.model, layout, cache, tokens, 1, earlier)
 
     def _carried(self) -> Cache:
         layout, long, length = self.layout, self._caches[1], len(PROMPTS[1])
         span = caches.cut(layout.span(long), 0, length)
-        piece = serialising.to_piece(span, layout.checkpoint(long), 0, length)
-        serialising.from_piece(layout, cache := self._blank(), Restore(0, piece, 0, settles=True))
+        kv_chunk = serialising.to_kv_chunk(span, layout.snapshot(long), 0, length)
+        serialising.from_kv_chunk(
+            layout, cache := self._blank(), Restore(0, kv_chunk, 0, settles=True)
+        )
         return cache
 
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from servicer.engine.model_runner.caches import Cache, Checkpoint, Layout, Span
 from servicer.engine.scheduler.output import Restore
-from servicer.protocol.kv_transfer import Piece
+from servicer.protocol.kv_transfer import KVChunk
 
 
-def to_piece(span: Span, checkpoint: Checkpoint | None, start: int, end: int) -> Piece:
+def to_kv_chunk(span: Span, snapshot: Checkpoint | None, start: int, end: int) -> KVChunk:
     """The buffers are views, so whoever writes or sends them does the copying."""
     flat: list[mx.array] = []
 
@@ -23,14 +23,14 @@ def to_piece(span: Span, checkpoint: Checkpoint | None, start: int, end: int) ->
         flat.append(mx.contiguous(array.flatten()).view(mx.uint8))
         return {"dtype": str(array.dtype).rpartition(".")[2], "shape": array.shape}
 
-    description = json.dumps([span, [leaf.state for leaf in checkpoint or ()]], default=describe)
+    description = json.dumps([span, [leaf.state for leaf in snapshot or ()]], default=describe)
     mx.eval(flat)
-    return Piece(start, end, checkpoint is not None, description, [np.asarray(a) for a in flat])
+    return KVChunk(start, end, snapshot is not None, description, [np.asarray(a) for a in flat])
 
 
-def from_piece(layout: Layout, cache: Cache, restore: Restore) -> None:
-    piece = restore.piece
-    buffers = iter(piece.buffers)
+def from_kv_chunk(layout: Layout, cache: Cache, restore: Restore) -> None:
+    kv_chunk = restore.kv_chunk
+    buffers = iter(kv_chunk.buffers)
 
     def build(form: dict[str, Any]) -> Any:
         if form.keys() != {"dtype", "shape"}:
@@ -38,44 +38,44 @@ def from_piece(layout: Layout, cache: Cache, restore: Restore) -> None:
         dtype = mx.bool_ if form["dtype"] == "bool" else getattr(mx, form["dtype"])
         return mx.array(next(buffers)).view(dtype).reshape(form["shape"])
 
-    span, states = json.loads(piece.description, object_hook=build)
-    wanted = slice(restore.start - piece.start, piece.end - piece.start)
+    span, states = json.loads(kv_chunk.description, object_hook=build)
+    wanted = slice(restore.start - kv_chunk.start, kv_chunk.end - kv_chunk.start)
     layout.write(cache, [array[..., wanted, :] for array in span], restore.start)
     if restore.settles:
-        layout.settle(cache, piece.end, states)
+        layout.settle(cache, kv_chunk.end, states)
 
 
-def join_layers(pieces: list[Piece]) -> Piece:
+def join_layers(kv_chunks: list[KVChunk]) -> KVChunk:
     """The pieces of a model's shards, as the piece that the whole model would give."""
     span: list[Any] = []
     states: list[Any] = []
     span_buffers, state_buffers = [], []
-    for piece in pieces:
-        own_span, own_states = json.loads(piece.description)
+    for kv_chunk in kv_chunks:
+        own_span, own_states = json.loads(kv_chunk.description)
         span, states = span + own_span, states + own_states
-        span_buffers += piece.buffers[: len(own_span)]
-        state_buffers += piece.buffers[len(own_span) :]
+        span_buffers += kv_chunk.buffers[: len(own_span)]
+        state_buffers += kv_chunk.buffers[len(own_span) :]
     description = json.dumps([span, states])
-    return replace(pieces[0], description=description, buffers=span_buffers + state_buffers)
+    return replace(kv_chunks[0], description=description, buffers=span_buffers + state_buffers)
 
 
-def split_layers(piece: Piece, forms: list[tuple[int, int]]) -> list[Piece]:
+def split_layers(kv_chunk: KVChunk, forms: list[tuple[int, int]]) -> list[KVChunk]:
     """`forms` has each shard's number of arrays in a span, and of leaves in a checkpoint."""
-    span, states = json.loads(piece.description)
-    streams = span, piece.buffers[: len(span)], states, piece.buffers[len(span) :]
+    span, states = json.loads(kv_chunk.description)
+    streams = span, kv_chunk.buffers[: len(span)], states, kv_chunk.buffers[len(span) :]
     arrays, span_buffers, leaves, state_buffers = map(iter, streams)
-    pieces = []
-    for in_span, in_checkpoint in forms:
+    kv_chunks = []
+    for in_span, in_snapshot in forms:
         own = [
             list(itertools.islice(arrays, in_span)),
-            list(itertools.islice(leaves, in_checkpoint)),
+            list(itertools.islice(leaves, in_snapshot)),
         ]
         buffers = [
             *itertools.islice(span_buffers, in_span),
             *itertools.islice(state_buffers, _count_arrays(own[1])),
         ]
-        pieces.append(replace(piece, description=json.dumps(own), buffers=buffers))
-    return pieces
+        kv_chunks.append(replace(kv_chunk, description=json.dumps(own), buffers=buffers))
+    return kv_chunks
 
 
 def _count_arrays(form: Any) -> int:

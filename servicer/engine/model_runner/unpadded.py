@@ -36,7 +36,7 @@ class ByRow:
 
 
 @dataclass(slots=True)
-class Part:
+class RowSlice:
     """One row's own cache, or a padded one with each row's distance from the longest."""
 
     cache: Any
@@ -58,7 +58,7 @@ class Part:
 class RowCaches:
     """One attention layer's caches, with the methods that BatchGenerator needs of a batch."""
 
-    def __init__(self, parts: list[Part], counts: list[int] | None = None) -> None:
+    def __init__(self, parts: list[RowSlice], counts: list[int] | None = None) -> None:
         """With `counts`, each row's number of tokens, the pass is packed."""
         self._parts = parts
         self._counts = counts
@@ -85,10 +85,10 @@ class RowCaches:
         return tuple(replace(form, parts=list(parts)) for parts in zip(*pairs, strict=True))
 
     def regroup(self) -> None:
-        groups: list[list[Part]] = []
+        groups: list[list[RowSlice]] = []
         for part in self._parts:
             if part.padding and part.cache.size() > 2 * SHORT_TOKENS:
-                groups += ([Part(row)] for row in part.rows())
+                groups += ([RowSlice(row)] for row in part.rows())
             elif groups and _are_alike([*groups[-1], part]):
                 groups[-1].append(part)
             else:
@@ -136,7 +136,7 @@ class RowCaches:
         return ByRow(parts, lines, packed=bool(self._counts))
 
 
-def _are_alike(parts: list[Part]) -> bool:
+def _are_alike(parts: list[RowSlice]) -> bool:
     if isinstance(parts[0].cache, RotatingKVCache):
         return False
     lengths = [length for part in parts for length in part.lengths]
@@ -144,11 +144,11 @@ def _are_alike(parts: list[Part]) -> bool:
     return shortest > 0 and longest <= min(SHORT_TOKENS, shortest + SHARED_SPREAD_TOKENS)
 
 
-def _shared(parts: list[Part]) -> Part:
+def _shared(parts: list[RowSlice]) -> RowSlice:
     rows = [row for part in parts for row in part.rows()]
     cache = KVCache.merge(rows)
     cache.step = SHARED_GROWTH_TOKENS
-    return Part(cache, [cache.size() - row.offset for row in rows])
+    return RowSlice(cache, [cache.size() - row.offset for row in rows])
 
 
 def regroup(batch: Cache) -> Cache:
@@ -161,7 +161,9 @@ def regroup(batch: Cache) -> Cache:
 
 def as_batch(cache: Cache) -> Cache:
     """A row's cache in a form that merges with others without a copy. Recurrent states stack."""
-    own = (RowCaches([Part(c)]) if type(c) in ATTENTION_CACHES else c for c in caches.leaves(cache))
+    own = (
+        RowCaches([RowSlice(c)]) if type(c) in ATTENTION_CACHES else c for c in caches.leaves(cache)
+    )
     return caches.with_leaves(cache, own)
 
 
@@ -174,7 +176,7 @@ def run_packed(model: Any, rows: list[Cache], inputs: list[tuple[int, ...]]) -> 
     counts = [len(tokens) for tokens in inputs]
     layers = zip(*map(caches.leaves, rows), strict=True)
     packed = caches.with_leaves(
-        rows[0], (RowCaches([*map(Part, layer)], counts) for layer in layers)
+        rows[0], (RowCaches([*map(RowSlice, layer)], counts) for layer in layers)
     )
     return model(mx.array(list(itertools.chain(*inputs)))[:, None], cache=packed)[:, 0]
 

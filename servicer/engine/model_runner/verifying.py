@@ -41,7 +41,7 @@ class Attempt:
 def verify(model: Any, layout: Layout, attempts: list[Attempt], choose: Choose) -> None:
     """Several attempts need a model that packs."""
     inputs = [(attempt.row.output[-1], *attempt.draft) for attempt in attempts]
-    earlier = None if layout.undoes_in_place else layout.checkpoint(attempts[0].cache)
+    earlier = None if layout.undoes_in_place else layout.snapshot(attempts[0].cache)
     lines = [a.row.shift for a in attempts for _ in range(1 + len(a.draft) * bool(attempts[1:]))]
     with positions.shifted(lines):
         if attempts[1:]:

@@ -28,14 +28,14 @@ class KvCost:
     def bytes_per_token(self) -> int:
         return self.span_bytes + self.growing_bytes
 
-    def checkpoint_bytes(self, length: int) -> int:
+    def snapshot_bytes(self, length: int) -> int:
         length += GROWTH_TOKENS
         windows = sum(min(length, size) * each for size, each in self.windows)
         return self.growing_bytes * length + windows + self.recurrent_bytes
 
     def state_bytes(self, start: int, end: int) -> int:
         """The span of those tokens, and the checkpoint at their end."""
-        return self.span_bytes * (end - start) + self.checkpoint_bytes(end)
+        return self.span_bytes * (end - start) + self.snapshot_bytes(end)
 
     def row_bytes(self, capacity: int) -> int:
         return self.state_bytes(0, capacity) + self.draft_bytes
@@ -47,7 +47,7 @@ class KvCost:
 
 
 @dataclass(frozen=True, slots=True)
-class Traits:
+class ModelCapabilities:
     """What the executor found when it tried the model."""
 
     cost: KvCost

@@ -8,7 +8,7 @@ from servicer.protocol.prefix_keys import Tokens
 LONGEST_MATCH = 24
 
 
-class Lookup:
+class NgramProposer:
     """Each token is one character of a string, which Python searches quickly."""
 
     def __init__(self, tokens: Tokens) -> None:

@@ -6,9 +6,9 @@ the layers that can be cut anywhere. A checkpoint is the state of all other laye
 
 from dataclasses import dataclass, field
 
-from servicer.protocol.backend import TokenLogprob, TokenRequest
-from servicer.protocol.images import Image
-from servicer.protocol.kv_transfer import Piece
+from servicer.protocol.backend import GenerateRequest, LogprobEntry
+from servicer.protocol.images import ImageInput
+from servicer.protocol.kv_transfer import KVChunk
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ class SplitSpan:
 
 
 @dataclass(frozen=True, slots=True)
-class KeepCheckpoint:
+class KeepSnapshot:
     state: int
     sequence: int
 
@@ -51,7 +51,7 @@ class Source:
     length: int = 0
     spans: tuple[int, ...] = ()
     parent: int | None = None
-    checkpoint: int | None = None
+    snapshot: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +62,7 @@ class Start:
     capacity: int
 
 
-Move = KeepSpan | SplitSpan | KeepCheckpoint | Forget | Release | Start
+Move = KeepSpan | SplitSpan | KeepSnapshot | Forget | Release | Start
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,18 +70,18 @@ class Restore:
     """A started sequence takes the piece's tokens from `start` on, without computing them."""
 
     sequence: int
-    piece: Piece
+    kv_chunk: KVChunk
     start: int
     # Otherwise its cache only holds them until the piece with the checkpoint comes.
     settles: bool
 
 
 @dataclass(frozen=True, slots=True)
-class Look:
+class ScheduledEncoderInput:
     """The tower works on an image for about this long. It forgets the sequence's earlier one."""
 
     sequence: int
-    image: Image
+    image: ImageInput
     seconds: float
 
 
@@ -94,7 +94,7 @@ class Prefill:
     alternatives: int = 0
     # Where the chunk begins, and all the prompt's images. Their tokens are negative.
     start: int = 0
-    images: tuple[Image, ...] = ()
+    images: tuple[ImageInput, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +104,7 @@ class Join:
     sequence: int
     # The rows of a block share each pass of the model.
     block: int
-    request: TokenRequest
+    request: GenerateRequest
     output: tuple[int, ...]
 
 
@@ -118,7 +118,7 @@ class Draft:
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class SchedulerOutput:
     """Carried out in the order of its fields.
 
     Every sequence that has joined decodes a token, and one more for each draft token that is right.
@@ -127,7 +127,7 @@ class Step:
     moves: tuple[Move, ...] = ()
     restores: tuple[Restore, ...] = ()
     prefills: tuple[Prefill, ...] = ()
-    checkpoints: tuple[KeepCheckpoint, ...] = ()
+    snapshots: tuple[KeepSnapshot, ...] = ()
     joins: tuple[Join, ...] = ()
     # Only in an eager step without joins, when every earlier token has come back.
     drafts: tuple[Draft, ...] = ()
@@ -136,29 +136,29 @@ class Step:
     # No row gets a pass. The tokens in the background come, so that the next step can draft.
     only_collects: bool = False
     # In place of the prefills.
-    look: Look | None = None
+    look: ScheduledEncoderInput | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Decoded:
     sequence: int
     token: int
-    logprobs: tuple[TokenLogprob, ...] = ()
+    logprobs: tuple[LogprobEntry, ...] = ()
     # If set, picking the token failed, and the token means nothing.
     error: Exception | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class DraftVerification:
     drafted: int = 0
     accepted: int = 0
 
 
 @dataclass(slots=True)
-class Result:
+class ModelRunnerOutput:
     tokens: list[Decoded] = field(default_factory=list)
-    verdicts: dict[int, Verdict] = field(default_factory=dict)
-    prompt_logprobs: dict[int, list[TokenLogprob]] = field(default_factory=dict)
+    verdicts: dict[int, DraftVerification] = field(default_factory=dict)
+    prompt_logprobs: dict[int, list[LogprobEntry]] = field(default_factory=dict)
     # The sequences whose state is lost. The executor has released them.
     failed: dict[int, Exception] = field(default_factory=dict)
     # The stored states are lost, or their memory is needed.

@@ -8,10 +8,10 @@ import numpy as np
 
 from servicer.engine.scheduler.sequence import Sequence
 from servicer.engine.scheduler.speed import PrefillPace
-from servicer.protocol.backend import Admission, Update, Vectors
-from servicer.protocol.errors import FleetError, ReleasedError
+from servicer.protocol.backend import EngineOutput, SequenceStart, Vectors
+from servicer.protocol.errors import FleetError, MigrationError
 from servicer.protocol.prefix_keys import Tokens
-from servicer.protocol.status import Load
+from servicer.protocol.status import EngineLoad
 
 LEAST_PASS_TOKENS = 64
 # Padding may take this share of a full pass.
@@ -21,7 +21,7 @@ ANY_TOKENS = 1 << 40
 
 
 @dataclass(eq=False, slots=True)
-class Input:
+class PoolingInput:
     sequence: Sequence
     index: int
     tokens: Tokens
@@ -36,12 +36,14 @@ class _Batch:
         inputs = sequence.request.inputs
         assert inputs
         parts = np.split(sequence.prompt, list(itertools.accumulate(inputs.lengths))[:-1])
-        given = (Input(sequence, n, parts[n], first) for n, first in enumerate(inputs.firsts))
+        given = (
+            PoolingInput(sequence, n, parts[n], first) for n, first in enumerate(inputs.firsts)
+        )
         self.left = sorted(given, key=lambda own: -len(own.tokens))
         self.vectors: dict[int, Vectors] = {}
 
 
-class Batcher:
+class PoolingScheduler:
     """Callers take turns, and so do the requests of one caller. A request's batches go in order."""
 
     def __init__(self, *, tokens_per_s: float, pass_s: float, node: str) -> None:
@@ -65,11 +67,11 @@ class Batcher:
         for party in _parties(sequence):
             self._turns.setdefault(party, self._turn - 0.5)
 
-    def schedule(self) -> list[Input]:
+    def schedule(self) -> list[PoolingInput]:
         """The longest comes first."""
         for sequence in self.sequences:
             if sequence.leaving and not sequence.over:
-                self._end(sequence, ReleasedError("The worker has let go of the inputs."))
+                self._end(sequence, MigrationError("The worker has let go of the inputs."))
             elif sequence.over:
                 del self._batches[sequence]
         self._turns = {p: self._turns[p] for s in self._batches for p in _parties(s)}
@@ -81,11 +83,11 @@ class Batcher:
         inputs = self._fill(order)
         for sequence in {own.sequence for own in inputs if not own.sequence.admitted}:
             sequence.admitted = True
-            admission = Admission(self._node, 0, time.monotonic() - sequence.arrived)
-            sequence.send(Update(admission=admission))
+            admission = SequenceStart(self._node, 0, time.monotonic() - sequence.arrived)
+            sequence.send(EngineOutput(admission=admission))
         return inputs
 
-    def update(self, inputs: list[Input], vectors: Vectors, seconds: float) -> None:
+    def update(self, inputs: list[PoolingInput], vectors: Vectors, seconds: float) -> None:
         padded = len(inputs) * len(inputs[0].tokens)
         self._pace.record(padded, 0, seconds, planned_tokens=self._budget)
         for own, vector in zip(inputs, vectors, strict=True):
@@ -95,9 +97,9 @@ class Batcher:
             batch.left = [own for own in batch.left if own.index not in batch.vectors]
             if not batch.left:
                 done = np.stack([batch.vectors[index] for index in sorted(batch.vectors)])
-                self._end(sequence, Update(vectors=done, finish="stop"))
+                self._end(sequence, EngineOutput(vectors=done, finish="stop"))
 
-    def fail(self, inputs: list[Input], error: FleetError) -> None:
+    def fail(self, inputs: list[PoolingInput], error: FleetError) -> None:
         for own in inputs:
             own.is_suspect = True
         if not inputs[1:]:
@@ -106,10 +108,10 @@ class Batcher:
     def flush_cache(self) -> int:
         return 0
 
-    def load(self) -> Load:
+    def load(self) -> EngineLoad:
         batches = {s: batch for s, batch in self._batches.items() if not s.over}
         running = sum(sequence.admitted for sequence in batches)
-        return Load(
+        return EngineLoad(
             running=running,
             waiting=len(batches) - running,
             pending_prefill_tokens=sum(len(own.tokens) for b in batches.values() for own in b.left),
@@ -123,11 +125,11 @@ class Batcher:
         in_time = int(self._pace.tokens_per_s * self._pass_s)
         return max(LEAST_PASS_TOKENS, min(self.most_tokens, in_time))
 
-    def _fill(self, order: list[Sequence]) -> list[Input]:
+    def _fill(self, order: list[Sequence]) -> list[PoolingInput]:
         lead = self._batches[order[0]].left[0]
         if lead.is_suspect:
             return [lead]
-        budget, inputs, longest, tokens = self._budget, list[Input](), 0, 0
+        budget, inputs, longest, tokens = self._budget, list[PoolingInput](), 0, 0
         trusted = (own for s in order for own in self._batches[s].left if not own.is_suspect)
         for own in sorted(trusted, key=lambda own: abs(len(own.tokens) - len(lead.tokens))):
             longest, tokens = max(longest, len(own.tokens)), tokens + len(own.tokens)
@@ -137,7 +139,7 @@ class Batcher:
             inputs.append(own)
         return sorted(inputs, key=lambda own: -len(own.tokens))
 
-    def _end(self, sequence: Sequence, last: Update | FleetError) -> None:
+    def _end(self, sequence: Sequence, last: EngineOutput | FleetError) -> None:
         sequence.over = True
         del self._batches[sequence]
         sequence.send(last)
@@ -145,4 +147,4 @@ class Batcher:
 
 def _parties(sequence: Sequence) -> list[tuple[str, str]]:
     request = sequence.request
-    return [(request.caller, ""), (request.caller, request.request_id)]
+    return [(request.tenant, ""), (request.tenant, request.request_id)]

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from servicer.engine.scheduler.capabilities import Traits
+from servicer.engine.scheduler.capabilities import ModelCapabilities
 from servicer.engine.scheduler.output import Forget, KeepSpan, Move, Source, SplitSpan
 from servicer.engine.scheduler.sequence import Sequence, common_prefix
-from servicer.protocol.kv_transfer import Opening
+from servicer.protocol.kv_transfer import Prefix
 from servicer.protocol.prefix_keys import BLOCK_TOKENS, Tokens, prefix_keys
 
 # Splitting a span copies it.
@@ -19,16 +19,16 @@ MAX_NODES = 1024
 
 
 @dataclass(eq=False)
-class Node:
-    parent: "Node | None"
+class RadixNode:
+    parent: "RadixNode | None"
     start: int
     tokens: Tokens
     # Of the blocks that end in this node.
     keys: list[int]
     span: int
     # The state at its end, for a model that needs one.
-    checkpoint: int | None = None
-    children: dict[int, "Node"] = field(default_factory=dict)
+    snapshot: int | None = None
+    children: dict[int, "RadixNode"] = field(default_factory=dict)
     used: int = 0
     # The furthest start of a reply among the sequences that came through here.
     reply_start: int = 0
@@ -46,27 +46,29 @@ class Node:
         return self.start + len(self.tokens)
 
     @property
-    def has_spare_checkpoint(self) -> bool:
-        return self.checkpoint is not None and self.overtaken and not self.branch_point
+    def has_spare_snapshot(self) -> bool:
+        return self.snapshot is not None and self.overtaken and not self.branch_point
 
 
-class PrefixIndex:
+class RadixCache:
     """A radix tree for each cache salt, with one eviction order over all of them.
 
     It holds no state itself: each change is passed to `move`, for the executor.
     """
 
-    def __init__(self, traits: Traits, weights: str, move: Callable[[Move], None]) -> None:
+    def __init__(
+        self, capabilities: ModelCapabilities, weights: str, move: Callable[[Move], None]
+    ) -> None:
         self.nbytes = 0
         # Changes whenever the content does.
         self.version = 0
         # Hears of each opening at which a conversation is likely to go on.
-        self.on_stored: Callable[[Opening], None] = lambda opening: None
-        self._traits = traits
+        self.on_stored: Callable[[Prefix], None] = lambda prefix: None
+        self._capabilities = capabilities
         self._weights = weights
         self._move = move
-        self._roots: dict[str, Node] = {}
-        self._nodes: dict[Node, None] = {}
+        self._roots: dict[str, RadixNode] = {}
+        self._nodes: dict[RadixNode, None] = {}
         self._states = itertools.count(1)
         self._clock = itertools.count(1)
 
@@ -76,12 +78,12 @@ class PrefixIndex:
     def find(self, tokens: Tokens, cache_salt: str) -> Source:
         """The longest opening of `tokens` that can be restored."""
         spans: list[int] = []
-        length, count, checkpoint = 0, 0, None
+        length, count, snapshot = 0, 0, None
         for node, reached in self._walk(tokens, cache_salt):
             spans.append(node.span)
-            if self._traits.rewindable or (node.checkpoint is not None and reached == node.end):
-                length, count, checkpoint = reached, len(spans), node.checkpoint
-        return Source(length, tuple(spans[:count]), checkpoint=checkpoint)
+            if self._capabilities.rewindable or (node.snapshot is not None and reached == node.end):
+                length, count, snapshot = reached, len(spans), node.snapshot
+        return Source(length, tuple(spans[:count]), snapshot=snapshot)
 
     def touch(self, tokens: Tokens, cache_salt: str) -> int:
         """Count as a use, and say how far the tree agrees with `tokens`, restorable or not."""
@@ -92,11 +94,11 @@ class PrefixIndex:
 
     def keys(self) -> frozenset[int]:
         """The prefix key of each opening that can be restored."""
-        if self._traits.rewindable:
+        if self._capabilities.rewindable:
             return frozenset(key for node in self._nodes for key in node.keys)
         found: set[int] = set()
         for node in self._nodes:
-            holder = node if node.checkpoint is not None else None
+            holder = node if node.snapshot is not None else None
             while holder and not holder.keys:
                 holder = holder.parent
             found.update(holder.keys[-1:] if holder else ())
@@ -108,9 +110,9 @@ class PrefixIndex:
             return
         tokens, cache_salt = sequence.tokens()[:length], sequence.request.cache_salt
         keys = prefix_keys(tokens, self._weights, cache_salt, sequence.keys)
-        cuts = sorted({*sequence.checkpoints, length})
+        cuts = sorted({*sequence.snapshots, length})
         reply_start, now = sequence.reply_start, next(self._clock)
-        root = Node(None, 0, np.zeros(0, np.int32), [], span=0, cache_salt=cache_salt)
+        root = RadixNode(None, 0, np.zeros(0, np.int32), [], span=0, cache_salt=cache_salt)
         node = self._roots.setdefault(cache_salt, root)
         while node.end < length:
             start = node.end
@@ -119,11 +121,11 @@ class PrefixIndex:
                 end = min(stop, start + SPAN_TOKENS)
                 own_keys = keys[start // BLOCK_TOKENS : end // BLOCK_TOKENS]
                 child = self._attach(node, tokens[start:end].copy(), own_keys)
-                self.nbytes += len(child.tokens) * self._traits.cost.span_bytes
+                self.nbytes += len(child.tokens) * self._capabilities.cost.span_bytes
                 self._move(KeepSpan(child.span, sequence.id, start, end))
             else:
                 shared = common_prefix(child.tokens, tokens[start:stop])
-                is_held = self._traits.rewindable and start + shared == length
+                is_held = self._capabilities.rewindable and start + shared == length
                 if shared < len(child.tokens) and not is_held:
                     child = self._split(child, shared)
             if start < reply_start:
@@ -132,26 +134,26 @@ class PrefixIndex:
             node.used, node.dead = now, False
             node.reply_start = max(node.reply_start, reply_start)
             node.branch_point |= node.end == sequence.system_end
-            node.overtaken = node.end < reply_start and node.end not in sequence.checkpoints
-            if (checkpoint := sequence.checkpoints.pop(node.end, None)) is not None:
-                self._set_checkpoint(node, checkpoint)
+            node.overtaken = node.end < reply_start and node.end not in sequence.snapshots
+            if (snapshot := sequence.snapshots.pop(node.end, None)) is not None:
+                self._set_snapshot(node, snapshot)
         self.version += 1
         for cut in cuts:
             if cut in (sequence.system_end, reply_start, length):
-                self.on_stored(Opening(tokens, keys, cache_salt).cut(cut))
+                self.on_stored(Prefix(tokens, keys, cache_salt).cut(cut))
 
     def shrink(self, limit_bytes: int) -> None:
         """Dead branches and overtaken checkpoints go first, and then the least recently used."""
         while self._nodes and (self.nbytes > limit_bytes or len(self._nodes) > MAX_NODES):
             node = min(
-                (node for node in self._nodes if not node.children or node.has_spare_checkpoint),
+                (node for node in self._nodes if not node.children or node.has_spare_snapshot),
                 key=lambda node: (not (node.dead or node.children), node.used, node.start),
             )
             if node.children:
-                self._set_checkpoint(node, None)
+                self._set_snapshot(node, None)
             else:
-                if self._traits.rewindable and not node.dead:
-                    excess = -((limit_bytes - self.nbytes) // self._traits.cost.span_bytes)
+                if self._capabilities.rewindable and not node.dead:
+                    excess = -((limit_bytes - self.nbytes) // self._capabilities.cost.span_bytes)
                     if 0 < excess < len(node.tokens):
                         self._split(node, len(node.tokens) - excess)
                 self._remove(node)
@@ -159,14 +161,14 @@ class PrefixIndex:
 
     def clear(self) -> None:
         for node in self._nodes:
-            self._set_checkpoint(node, None)
+            self._set_snapshot(node, None)
             self._move(Forget(node.span))
         self._nodes.clear()
         self._roots.clear()
         self.nbytes = 0
         self.version += 1
 
-    def _walk(self, tokens: Tokens, cache_salt: str) -> Iterator[tuple[Node, int]]:
+    def _walk(self, tokens: Tokens, cache_salt: str) -> Iterator[tuple[RadixNode, int]]:
         """Each node on the way, and how many of the tokens agree up to its end."""
         node, reached = self._roots.get(cache_salt), 0
         while node and reached == node.end < len(tokens):
@@ -176,7 +178,7 @@ class PrefixIndex:
             reached += common_prefix(node.tokens, tokens[reached:])
             yield node, reached
 
-    def _judge_siblings(self, parent: Node, taken: Node) -> None:
+    def _judge_siblings(self, parent: RadixNode, taken: RadixNode) -> None:
         """A prompt went on through `taken`. A sibling is an unused reply, or another's chat."""
         for sibling in parent.children.values():
             if sibling is taken or sibling.dead:
@@ -189,13 +191,13 @@ class PrefixIndex:
                 node.dead = True
                 branch += node.children.values()
 
-    def _attach(self, parent: Node, tokens: Tokens, keys: list[int]) -> Node:
-        node = Node(parent, parent.end, tokens, keys, self.new_state())
+    def _attach(self, parent: RadixNode, tokens: Tokens, keys: list[int]) -> RadixNode:
+        node = RadixNode(parent, parent.end, tokens, keys, self.new_state())
         parent.children[int(tokens[0])] = node
         self._nodes[node] = None
         return node
 
-    def _split(self, node: Node, length: int) -> Node:
+    def _split(self, node: RadixNode, length: int) -> RadixNode:
         """Give the first `length` tokens to a new parent, and return that."""
         assert node.parent is not None
         blocks = (node.start + length) // BLOCK_TOKENS - node.start // BLOCK_TOKENS
@@ -207,23 +209,23 @@ class PrefixIndex:
         self._move(SplitSpan(node.span, length, head.span))
         return head
 
-    def _set_checkpoint(self, node: Node, checkpoint: int | None) -> None:
-        size = self._traits.cost.checkpoint_bytes(node.end)
-        if node.checkpoint is not None:
-            self._move(Forget(node.checkpoint))
+    def _set_snapshot(self, node: RadixNode, snapshot: int | None) -> None:
+        size = self._capabilities.cost.snapshot_bytes(node.end)
+        if node.snapshot is not None:
+            self._move(Forget(node.snapshot))
             self.nbytes -= size
-        node.checkpoint = checkpoint
-        self.nbytes += 0 if checkpoint is None else size
+        node.snapshot = snapshot
+        self.nbytes += 0 if snapshot is None else size
 
-    def _remove(self, node: Node) -> None:
+    def _remove(self, node: RadixNode) -> None:
         """Remove a leaf, and what above it can then serve nobody."""
         while node.parent is not None:
-            self._set_checkpoint(node, None)
+            self._set_snapshot(node, None)
             self._move(Forget(node.span))
-            self.nbytes -= len(node.tokens) * self._traits.cost.span_bytes
+            self.nbytes -= len(node.tokens) * self._capabilities.cost.span_bytes
             del self._nodes[node], node.parent.children[int(node.tokens[0])]
             node = node.parent
-            if self._traits.rewindable or node.children or node.checkpoint is not None:
+            if self._capabilities.rewindable or node.children or node.snapshot is not None:
                 break
         if node.parent is None and not node.children:
             del self._roots[node.cache_salt]

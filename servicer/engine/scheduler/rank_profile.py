@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from servicer.engine.scheduler.capabilities import Decoding, KvCost, Traits
+from servicer.engine.scheduler.capabilities import Decoding, KvCost, ModelCapabilities
 
 
 @dataclass(frozen=True, slots=True)
-class Survey:
+class RankProfile:
     weight_bytes: int
-    traits: Traits
+    capabilities: ModelCapabilities
     prefill_tokens_per_s: float
     # Whether it can take tokens back without a pass.
     undoes_in_place: bool
@@ -18,29 +18,31 @@ class Survey:
     cache_form: tuple[int, int]
 
 
-def common_traits(surveys: Sequence[Survey], *, pads: bool) -> Traits:
+def common_capabilities(surveys: Sequence[RankProfile], *, pads: bool) -> ModelCapabilities:
     """`pads` says whether those that need no padding would work with it."""
-    each = [survey.traits for survey in surveys]
-    ways = {traits.decoding for traits in each}
+    each = [survey.capabilities for survey in surveys]
+    ways = {capabilities.decoding for capabilities in each}
     decoding: Decoding = "padded" if "padded" in ways else "unpadded"
     if "single" in ways or not pads:
         decoding = "single"
-    windows = sum((Counter(dict(traits.cost.windows)) for traits in each), Counter[int]())
-    cost = KvCost(
-        sum(traits.cost.span_bytes for traits in each),
-        sum(traits.cost.growing_bytes for traits in each),
-        tuple(windows.items()),
-        sum(traits.cost.recurrent_bytes for traits in each),
-        sum(traits.cost.draft_bytes for traits in each),
+    windows = sum(
+        (Counter(dict(capabilities.cost.windows)) for capabilities in each), Counter[int]()
     )
-    return Traits(
+    cost = KvCost(
+        sum(capabilities.cost.span_bytes for capabilities in each),
+        sum(capabilities.cost.growing_bytes for capabilities in each),
+        tuple(windows.items()),
+        sum(capabilities.cost.recurrent_bytes for capabilities in each),
+        sum(capabilities.cost.draft_bytes for capabilities in each),
+    )
+    return ModelCapabilities(
         cost,
-        rewindable=all(traits.rewindable for traits in each),
+        rewindable=all(capabilities.rewindable for capabilities in each),
         decoding=decoding,
-        packs=all(traits.packs for traits in each),
-        regroups=all(traits.regroups for traits in each),
-        verifies=all(traits.verifies for traits in each),
-        portable=all(traits.portable for traits in each),
+        packs=all(capabilities.packs for capabilities in each),
+        regroups=all(capabilities.regroups for capabilities in each),
+        verifies=all(capabilities.verifies for capabilities in each),
+        portable=all(capabilities.portable for capabilities in each),
     )
 
 
@@ -57,6 +59,6 @@ def cache_share(own: KvCost, whole: KvCost) -> float:
     return max((part / total for part, total in pairs if total), default=1)
 
 
-def prefill_tokens_per_s(surveys: Sequence[Survey]) -> float:
+def prefill_tokens_per_s(surveys: Sequence[RankProfile]) -> float:
     """For a chunk that has the shards to itself."""
     return 1 / sum(1 / survey.prefill_tokens_per_s for survey in surveys)

@@ -6,32 +6,32 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from servicer.engine.scheduler.capabilities import GROWTH_TOKENS, Traits
+from servicer.engine.scheduler.capabilities import GROWTH_TOKENS, ModelCapabilities
 from servicer.engine.scheduler.output import (
     Decoded,
+    DraftVerification,
     Forget,
     Join,
-    KeepCheckpoint,
-    Look,
+    KeepSnapshot,
+    ModelRunnerOutput,
     Move,
     Prefill,
     Release,
     Restore,
-    Result,
+    ScheduledEncoderInput,
+    SchedulerOutput,
     Source,
     Start,
-    Step,
-    Verdict,
 )
-from servicer.engine.scheduler.radix_cache import PrefixIndex
+from servicer.engine.scheduler.radix_cache import RadixCache
 from servicer.engine.scheduler.sequence import Sequence, for_client
 from servicer.engine.scheduler.speculation import MAX_DRAFT_TOKENS, Speculator
 from servicer.engine.scheduler.speed import MIN_CHUNK_TOKENS, ChunkSizer, DecodeSpeed, PrefillPace
-from servicer.protocol.backend import Admission, FinishReason, Update
-from servicer.protocol.errors import ContextLengthError, ReleasedError
+from servicer.protocol.backend import EngineOutput, FinishReason, SequenceStart
+from servicer.protocol.errors import ContextLengthError, MigrationError
 from servicer.protocol.fairness import fair_order
 from servicer.protocol.prefix_keys import Tokens
-from servicer.protocol.status import Load
+from servicer.protocol.status import EngineLoad
 
 # The oldest prompt gets at least one turn in this many, so that short ones cannot starve it.
 OLDEST_TURN = 4
@@ -60,7 +60,7 @@ RESIZE_MARGIN_TOKENS = 4096
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class SchedulerLimits:
     budget_bytes: int
     prefix_cache_bytes: int
     max_rows: int
@@ -73,8 +73,8 @@ class Scheduler:
 
     def __init__(
         self,
-        traits: Traits,
-        limits: Limits,
+        capabilities: ModelCapabilities,
+        limits: SchedulerLimits,
         pace: PrefillPace,
         *,
         node: str,
@@ -86,15 +86,22 @@ class Scheduler:
         self.prefilling: list[Sequence] = []
         self.running: list[Sequence] = []
         self._moves: list[Move] = []
-        self.index = PrefixIndex(traits, weights, self._moves.append)
+        self.index = RadixCache(capabilities, weights, self._moves.append)
         self.pace, self.speed = pace, DecodeSpeed()
-        self._traits, self._limits, self._node, self._clock = traits, limits, node, clock
-        self._max_length = traits.cost.longest_sequence(limits.budget_bytes, limits.context_length)
+        self._capabilities, self._limits, self._node, self._clock = (
+            capabilities,
+            limits,
+            node,
+            clock,
+        )
+        self._max_length = capabilities.cost.longest_sequence(
+            limits.budget_bytes, limits.context_length
+        )
         self._next_limits = limits
         # While the budget changes: the longest that each earlier sequence may still become.
         self._earlier: dict[Sequence, int] = {}
         self._chunk: dict[Sequence, int] = {}
-        self._sizer, self._speculator, self._step = ChunkSizer(pace), speculator, Step()
+        self._sizer, self._speculator, self._step = ChunkSizer(pace), speculator, SchedulerOutput()
         self._decode_owed_s = 0.0
         self._turns_without_oldest = 0
         # The sequence that waits for memory, and those that have started ahead of it.
@@ -114,7 +121,7 @@ class Scheduler:
         return bool(self.sequences or self._moves)
 
     def add(self, sequence: Sequence) -> None:
-        needed = self._traits.cost.row_bytes(sequence.length + 1 + GROWTH_TOKENS)
+        needed = self._capabilities.cost.row_bytes(sequence.length + 1 + GROWTH_TOKENS)
         if needed <= (budget := self._next_limits.budget_bytes):
             self.waiting.append(sequence)
             return
@@ -130,18 +137,18 @@ class Scheduler:
     def is_resizing(self) -> bool:
         return self._limits is not self._next_limits
 
-    def resize(self, limits: Limits) -> None:
+    def resize(self, limits: SchedulerLimits) -> None:
         """New sequences get the new limits at once, so that they cannot put the change off."""
         self._earlier = {s: self._earlier.get(s, self._max_length) for s in self.sequences}
-        self._next_limits, cost = limits, self._traits.cost
+        self._next_limits, cost = limits, self._capabilities.cost
         self._max_length = cost.longest_sequence(limits.budget_bytes, limits.context_length)
 
-    def schedule(self) -> Step:
+    def schedule(self) -> SchedulerOutput:
         for sequence in self.sequences:
             # One that leaves has sent every token first, so that its state is of use elsewhere.
             if sequence.leaving and not sequence.over and sequence.computed < sequence.length:
                 sequence.over = True
-                sequence.send(ReleasedError("The worker has let go of the stream."))
+                sequence.send(MigrationError("The worker has let go of the stream."))
             if sequence.over:
                 self._retire(sequence)
         if self.is_resizing:
@@ -151,7 +158,7 @@ class Scheduler:
         self._chunk = self._plan_chunk() if self._decode_owed_s <= 0 or not self.running else {}
         look = self._plan_look()
         prefills = tuple(self._prefill(*member) for member in self._chunk.items())
-        checkpoints = self._plan_checkpoints(restores)
+        snapshots = self._plan_snapshots(restores)
         joins = tuple(
             Join(s.id, s.block, s.request, tuple(s.output))
             for s in self.prefilling
@@ -161,11 +168,11 @@ class Scheduler:
         moves, self._moves[:] = tuple(self._moves), []
         # A token left in the background would wait out the next chunk, or be the last one.
         ending = any(s.leaving or s.computed + 2 >= self._longest(s) for s in self.running)
-        step = Step(
+        step = SchedulerOutput(
             moves,
             restores,
             prefills,
-            checkpoints,
+            snapshots,
             joins,
             eager=bool(self.prefilling) or ending,
             look=look,
@@ -173,7 +180,7 @@ class Scheduler:
         self._step = self._with_drafts(step, self._speculator) if self._speculator else step
         return self._step
 
-    def update(self, result: Result) -> None:
+    def update(self, result: ModelRunnerOutput) -> None:
         by_id = {sequence.id: sequence for sequence in self.started}
         self._note_speeds(result)
         if result.has_seen and (look := self._step.look):
@@ -183,22 +190,24 @@ class Scheduler:
                 self._advance_prefill(sequence, result)
         for restore in self._step.restores:
             if restore.settles and restore.sequence not in result.failed:
-                by_id[restore.sequence].computed = restore.piece.end
+                by_id[restore.sequence].computed = restore.kv_chunk.end
         verdicts = dict(result.verdicts)
         for sequence in () if self._step.only_collects else self.running:
-            sequence.computed += 1 + verdicts.get(sequence.id, Verdict()).accepted
+            sequence.computed += 1 + verdicts.get(sequence.id, DraftVerification()).accepted
         for decoded in result.tokens:
             if not (sequence := by_id[decoded.sequence]).over:
-                self._deliver(sequence, decoded, verdicts.pop(sequence.id, Verdict()))
+                self._deliver(sequence, decoded, verdicts.pop(sequence.id, DraftVerification()))
         for failed, error in result.failed.items():
             self._recover(by_id[failed], error)
         if result.drop_cache:
             self.index.clear()
-            self._drop_checkpoints(self.started)
+            self._drop_snapshots(self.started)
 
     def find(self, tokens: Tokens, cache_salt: str) -> Source:
         """The most of these tokens that is computed, for someone outside."""
-        if self._traits.decoding == "padded":  # reading from a padded block copies the whole row
+        if (
+            self._capabilities.decoding == "padded"
+        ):  # reading from a padded block copies the whole row
             return self.index.find(tokens, cache_salt)
         return self._find(
             tokens, cache_salt, lambda other: other.reusable_length(tokens, cache_salt)
@@ -211,16 +220,16 @@ class Scheduler:
         self.index.clear()
         return freed
 
-    def load(self) -> Load:
+    def load(self) -> EngineLoad:
         limits, pace, speed = self._limits, self.pace, self.speed
         running = sum(not sequence.over for sequence in self.running)
         unready = [sequence for sequence in self.prefilling + self.waiting if not sequence.over]
         # The choices of one prompt are computed once.
         pending = {s.request.prompt_id or s.id: s.remaining for s in reversed(unready)}
-        per_token = max(1, self._traits.cost.bytes_per_token)
+        per_token = max(1, self._capabilities.cost.bytes_per_token)
         # An idle engine reports its best. One that looked slow would get no request, and so never
         # be measured again.
-        return Load(
+        return EngineLoad(
             running=running,
             waiting=len(unready),
             pending_prefill_tokens=sum(pending.values()),
@@ -237,12 +246,12 @@ class Scheduler:
     # Memory. The prefix index gets what the started sequences leave.
 
     def _room(self) -> int:
-        size = self._traits.cost.checkpoint_bytes
-        checkpoints = sum(size(place) for s in self.started for place in s.checkpoints)
-        return self._room_beside(self.started) - checkpoints
+        size = self._capabilities.cost.snapshot_bytes
+        snapshots = sum(size(place) for s in self.started for place in s.snapshots)
+        return self._room_beside(self.started) - snapshots
 
     def _room_beside(self, rows: list[Sequence]) -> int:
-        held = self._traits.rows_bytes((row.block, row.capacity) for row in rows)
+        held = self._capabilities.rows_bytes((row.block, row.capacity) for row in rows)
         return self._limits.budget_bytes - held
 
     def _longest(self, sequence: Sequence) -> int:
@@ -266,17 +275,17 @@ class Scheduler:
             self._retire(newest)
             newest.start_over()
             self.waiting.append(newest)
-        self._fit_checkpoints()
+        self._fit_snapshots()
 
-    def _fit_checkpoints(self) -> None:
+    def _fit_snapshots(self) -> None:
         for sequence in reversed(self.started):
-            if sequence.checkpoints and self._room() < 0:
-                self._drop_checkpoints([sequence])
+            if sequence.snapshots and self._room() < 0:
+                self._drop_snapshots([sequence])
 
-    def _drop_checkpoints(self, sequences: list[Sequence]) -> None:
+    def _drop_snapshots(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            self._moves += map(Forget, sequence.checkpoints.values())
-            sequence.checkpoints.clear()
+            self._moves += map(Forget, sequence.snapshots.values())
+            sequence.snapshots.clear()
 
     def _retire(self, sequence: Sequence) -> None:
         """Free its row, and keep its state for a next turn or a retry."""
@@ -284,13 +293,13 @@ class Scheduler:
             return
         length = min(sequence.computed, sequence.length)
         if length and self._limits.prefix_cache_bytes:
-            if not self._traits.rewindable:
-                if length == sequence.computed and length not in sequence.checkpoints:
-                    sequence.checkpoints[length] = state = self.index.new_state()
-                    self._moves.append(KeepCheckpoint(state, sequence.id))
-                length = max(sequence.checkpoints, default=0)
+            if not self._capabilities.rewindable:
+                if length == sequence.computed and length not in sequence.snapshots:
+                    sequence.snapshots[length] = state = self.index.new_state()
+                    self._moves.append(KeepSnapshot(state, sequence.id))
+                length = max(sequence.snapshots, default=0)
             self.index.insert(sequence, length)
-        self._drop_checkpoints([sequence])
+        self._drop_snapshots([sequence])
         self._moves.append(Release(sequence.id))
 
     def _remove(self, sequence: Sequence) -> bool:
@@ -351,7 +360,7 @@ class Scheduler:
             return chunk
         return {s: s.fitted_to_images(min(chunk[s], self._sizer.tokens)) for s in chunk}
 
-    def _plan_look(self) -> Look | None:
+    def _plan_look(self) -> ScheduledEncoderInput | None:
         """A sequence whose chunk has no tokens gives its turn to an image."""
         if (sequence := next((s for s, count in self._chunk.items() if not count), None)) is None:
             return None
@@ -360,7 +369,7 @@ class Scheduler:
             sequence = looking[0]
         self._chunk, sequence.looked = {}, sequence.looked + self._sizer.tokens
         assert sequence.unseen
-        return Look(sequence.id, sequence.unseen, self._limits.chunk_s)
+        return ScheduledEncoderInput(sequence.id, sequence.unseen, self._limits.chunk_s)
 
     def _seated(self) -> list[Sequence]:
         """The waiting sequences that the free rows are for."""
@@ -400,10 +409,10 @@ class Scheduler:
         best = self.index.find(tokens, cache_salt)
         for other in self.started:
             length = min(shared_with(other), other.computed)
-            if not self._traits.rewindable:
-                length = max((place for place in other.checkpoints if place <= length), default=0)
+            if not self._capabilities.rewindable:
+                length = max((place for place in other.snapshots if place <= length), default=0)
             if length > best.length:
-                best = Source(length, parent=other.id, checkpoint=other.checkpoints.get(length))
+                best = Source(length, parent=other.id, snapshot=other.snapshots.get(length))
         return best
 
     def _leader(self, sequence: Sequence) -> Sequence | None:
@@ -413,12 +422,12 @@ class Scheduler:
         known = self._best_source(sequence).length
         for other in self.prefilling:
             shared = min(sequence.shared_with(other), len(other.to_prefill))
-            if other.is_restoring and shared < other.supplied and not self._traits.rewindable:
+            if other.is_restoring and shared < other.supplied and not self._capabilities.rewindable:
                 continue  # it will have no checkpoint there
             gain = shared - (known if other.is_restoring else max(known, sequence.supplied))
             worthwhile = gain >= WORTH_SHARING_TOKENS or 0 < gain == sequence.remaining - known
             if worthwhile and other.computed < shared:
-                if not self._traits.rewindable:
+                if not self._capabilities.rewindable:
                     other.stops.add(shared)
                 return other
         return None
@@ -434,9 +443,9 @@ class Scheduler:
         self._moves.append(Start(sequence.id, source, min(sequence.capacity, wanted)))
         self.waiting.remove(sequence)
         self.prefilling.append(sequence)
-        self._fit_checkpoints()
+        self._fit_snapshots()
         sequence.computed = source.length
-        if not self._traits.rewindable:
+        if not self._capabilities.rewindable:
             self._plan_stops(sequence, branch)
         if sequence.supply and sequence.supplied >= source.length + WORTH_SHARING_TOKENS:
             sequence.supply.place = source.length
@@ -450,8 +459,8 @@ class Scheduler:
         if not sequence.admitted:
             sequence.admitted = True
             cached = min(sequence.computed, len(sequence.prompt))
-            admission = Admission(self._node, cached, self._clock() - sequence.arrived)
-            sequence.send(Update(admission=admission))
+            admission = SequenceStart(self._node, cached, self._clock() - sequence.arrived)
+            sequence.send(EngineOutput(admission=admission))
 
     def _reserve(self, sequence: Sequence) -> bool:
         """One may pass a sequence that waits for memory, if that still fits when its elders end."""
@@ -472,10 +481,10 @@ class Scheduler:
 
     def _blocks_for(self, sequence: Sequence) -> list[int]:
         """The blocks that it may decode in. Its own number stands for a new one."""
-        if self._traits.decoding == "unpadded":
+        if self._capabilities.decoding == "unpadded":
             return [0]
         lengths: dict[int, list[int]] = {}
-        for other in self.started if self._traits.decoding == "padded" else ():
+        for other in self.started if self._capabilities.decoding == "padded" else ():
             lengths.setdefault(other.block, [sequence.length]).append(other.length)
         alike = [b for b, n in lengths.items() if max(n) <= LIKE_LENGTH * min(n) + GROWTH_TOKENS]
         return [*alike, sequence.id]
@@ -491,15 +500,15 @@ class Scheduler:
             if branch >= sequence.computed + WORTH_SHARING_TOKENS:
                 sequence.stops.add(branch)
 
-    def _plan_checkpoints(self, restores: tuple[Restore, ...]) -> tuple[KeepCheckpoint, ...]:
-        ends = {r.sequence: r.piece.end for r in restores if r.piece.has_checkpoint}
+    def _plan_snapshots(self, restores: tuple[Restore, ...]) -> tuple[KeepSnapshot, ...]:
+        ends = {r.sequence: r.kv_chunk.end for r in restores if r.kv_chunk.has_snapshot}
         places = {s: ends[s.id] for s in self.prefilling if s.id in ends}
         places |= {s: s.computed + n for s, n in self._chunk.items() if s.computed + n in s.stops}
         planned = []
         for sequence, place in places.items():
-            if self._traits.cost.checkpoint_bytes(place) <= self._room():
-                sequence.checkpoints[place] = state = self.index.new_state()
-                planned.append(KeepCheckpoint(state, sequence.id))
+            if self._capabilities.cost.snapshot_bytes(place) <= self._room():
+                sequence.snapshots[place] = state = self.index.new_state()
+                planned.append(KeepSnapshot(state, sequence.id))
         return tuple(planned)
 
     def _prefill(self, sequence: Sequence, count: int) -> Prefill:
@@ -519,16 +528,16 @@ class Scheduler:
             if (supply := sequence.supply) is None or supply.place is None:
                 continue
             if supply.arrived:
-                piece = supply.arrived.pop(0)
-                settles = self._traits.rewindable or piece.has_checkpoint
-                planned.append(Restore(sequence.id, piece, supply.place, settles))
-                supply.place = piece.end
+                kv_chunk = supply.arrived.pop(0)
+                settles = self._capabilities.rewindable or kv_chunk.has_snapshot
+                planned.append(Restore(sequence.id, kv_chunk, supply.place, settles))
+                supply.place = kv_chunk.end
             elif supply.has_ended or supply.place == supply.length:
                 self._admit(sequence)
         return tuple(planned)
 
-    def _with_drafts(self, step: Step, speculator: Speculator) -> Step:
-        most = PADDED_DRAFT_TOKENS if self._traits.decoding == "padded" else sys.maxsize
+    def _with_drafts(self, step: SchedulerOutput, speculator: Speculator) -> SchedulerOutput:
+        most = PADDED_DRAFT_TOKENS if self._capabilities.decoding == "padded" else sys.maxsize
         drafts = speculator.plan(
             {s: min(self._longest(s), most) - s.length - 1 for s in self.running}
         )
@@ -542,7 +551,7 @@ class Scheduler:
 
     # What a step gave.
 
-    def _note_speeds(self, result: Result) -> None:
+    def _note_speeds(self, result: ModelRunnerOutput) -> None:
         if self._speculator:
             self._speculator.record(self._step, result)
         if result.failed:
@@ -559,22 +568,22 @@ class Scheduler:
             if not (self._step.drafts or self._step.only_collects):
                 self.speed.record(result.decode_s)
 
-    def _advance_prefill(self, sequence: Sequence, result: Result) -> None:
+    def _advance_prefill(self, sequence: Sequence, result: ModelRunnerOutput) -> None:
         sequence.computed += self._chunk.get(sequence, 0)
         sequence.prompt_logprobs += result.prompt_logprobs.get(sequence.id, ())
         if sequence.remaining:
             return
         if sequence.owes_prompt_logprobs:
-            sequence.send(Update(prompt_logprobs=tuple(sequence.prompt_logprobs)))
+            sequence.send(EngineOutput(prompt_logprobs=tuple(sequence.prompt_logprobs)))
             sequence.owes_prompt_logprobs, sequence.prompt_logprobs = False, []
         if len(sequence.output) >= sequence.request.max_tokens:
             sequence.over = True
-            sequence.send(Update(finish="length"))
+            sequence.send(EngineOutput(finish="length"))
         else:
             self.prefilling.remove(sequence)
             self.running.append(sequence)
 
-    def _deliver(self, sequence: Sequence, decoded: Decoded, verdict: Verdict) -> None:
+    def _deliver(self, sequence: Sequence, decoded: Decoded, verdict: DraftVerification) -> None:
         if decoded.error:
             sequence.over = True
             sequence.send(for_client(decoded.error, self._node))
@@ -589,7 +598,7 @@ class Scheduler:
         if finish:
             sequence.over = True
         sequence.send(
-            Update(
+            EngineOutput(
                 (decoded.token,),
                 decoded.logprobs,
                 finish=finish,
@@ -601,7 +610,7 @@ class Scheduler:
     def _recover(self, sequence: Sequence, error: Exception) -> None:
         """After a failed pass, end the sequence that was on probation, and retry the others."""
         self._remove(sequence)
-        self._drop_checkpoints([sequence])
+        self._drop_snapshots([sequence])
         if sequence.probation:
             sequence.send(for_client(error, self._node))
         elif not sequence.over:

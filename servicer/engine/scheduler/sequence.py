@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from servicer.protocol.backend import TokenLogprob, TokenRequest, Update
+from servicer.protocol.backend import EngineOutput, GenerateRequest, LogprobEntry
 from servicer.protocol.errors import FleetError, InternalError
-from servicer.protocol.images import Image
-from servicer.protocol.kv_transfer import Piece
+from servicer.protocol.images import ImageInput
+from servicer.protocol.kv_transfer import KVChunk
 from servicer.protocol.prefix_keys import Tokens
 
 # A template's opening of a reply is no longer than this.
-REPLY_OPENING_TOKENS = 16
+REPLY_PREFIX_TOKENS = 16
 
 _ids = itertools.count(1)
 
@@ -27,7 +27,7 @@ def common_prefix(first: Tokens, second: Tokens) -> int:
 
 
 @dataclass(eq=False)
-class Supply:
+class PendingKVLoad:
     """A disk or another worker has the state of a sequence's first `length` tokens."""
 
     length: int
@@ -35,22 +35,22 @@ class Supply:
     order: Callable[[int], None]
     # How far its pieces reach, once they are ordered.
     place: int | None = None
-    arrived: list[Piece] = field(default_factory=list)
+    arrived: list[KVChunk] = field(default_factory=list)
     # No more will come.
     has_ended: bool = False
 
 
 @dataclass(eq=False)
 class Sequence:
-    request: TokenRequest
+    request: GenerateRequest
     # The prompt and its prefix keys, which the choices of one request share.
     prompt: Tokens
     keys: list[int]
     # Safe to call from the MLX thread.
-    send: Callable[[Update | FleetError], None]
+    send: Callable[[EngineOutput | FleetError], None]
     id: int = field(default_factory=lambda: next(_ids))
     arrived: float = field(default_factory=time.monotonic)
-    supply: Supply | None = None
+    supply: PendingKVLoad | None = None
     # Finished or cancelled, and asked to go on elsewhere. Another thread writes only these two.
     over: bool = False
     leaving: bool = False
@@ -71,11 +71,11 @@ class Sequence:
         self.computed = self.capacity = self.block = 0
         # Where checkpoints are wanted, and the number of each that was taken.
         self.stops: set[int] = set()
-        self.checkpoints: dict[int, int] = {}
+        self.snapshots: dict[int, int] = {}
         # The image that the executor has ready, and the work on the next so far, as tokens.
-        self.seen: Image | None = None
+        self.seen: ImageInput | None = None
         self.looked = 0
-        self.prompt_logprobs: list[TokenLogprob] = []
+        self.prompt_logprobs: list[LogprobEntry] = []
         self._shared: dict[int, int] = {}
         if self.is_restoring:
             self.supply = None
@@ -118,7 +118,7 @@ class Sequence:
         return min(ahead, default=len(self.to_prefill))
 
     @property
-    def unseen(self) -> Image | None:
+    def unseen(self) -> ImageInput | None:
         """The next image that the tower must work on."""
         ahead = (image for image in self.request.images if image.end > self.computed)
         return next((image for image in ahead if image is not self.seen), None)
@@ -138,7 +138,7 @@ class Sequence:
         last = max(self.request.boundaries, default=0)
         return (
             last
-            if last and len(self.prompt) - last <= REPLY_OPENING_TOKENS
+            if last and len(self.prompt) - last <= REPLY_PREFIX_TOKENS
             else len(self.prompt) - 1
         )
 

@@ -13,8 +13,8 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from servicer.engine.scheduler.ngram import LONGEST_MATCH, Lookup
-from servicer.engine.scheduler.output import Draft, Result, Step
+from servicer.engine.scheduler.ngram import LONGEST_MATCH, NgramProposer
+from servicer.engine.scheduler.output import Draft, ModelRunnerOutput, SchedulerOutput
 from servicer.engine.scheduler.sequence import Sequence
 
 MAX_DRAFT_TOKENS = 31
@@ -102,7 +102,7 @@ def _typical(samples: deque[float]) -> float:
 
 @dataclass(eq=False)
 class _Row:
-    lookup: Lookup
+    lookup: NgramProposer
     odds: Odds
     # While a pass is planned: the odds that each next draft token is reached and right.
     chances: list[float] = field(default_factory=list)
@@ -125,7 +125,7 @@ class Speculator:
         if self._rows.keys() != {sequence.id for sequence in room}:
             self._plain_s.clear()
             self._rows = {
-                s.id: self._rows.get(s.id) or _Row(Lookup(s.tokens()), Odds(self._odds.of))
+                s.id: self._rows.get(s.id) or _Row(NgramProposer(s.tokens()), Odds(self._odds.of))
                 for s in room
             }
         if self._has_failed or any(sequence.probation for sequence in room):
@@ -142,7 +142,7 @@ class Speculator:
     def needs_plain_pass(self) -> bool:
         return not self._plain_s or self._since_plain >= PLAIN_EVERY
 
-    def record(self, step: Step, result: Result) -> None:
+    def record(self, step: SchedulerOutput, result: ModelRunnerOutput) -> None:
         for decoded in result.tokens:
             if (row := self._rows.get(decoded.sequence)) is not None:
                 kind, is_right = _match_class(row.lookup.matched), row.lookup.advance(decoded.token)
@@ -163,7 +163,7 @@ class Speculator:
             self._passes, self._costs, self._has_failed = 0, PassCosts(), False
             self._odds.forget(0)
 
-    def _record_drafts(self, step: Step, result: Result) -> None:
+    def _record_drafts(self, step: SchedulerOutput, result: ModelRunnerOutput) -> None:
         plain_s, self._since_plain = min(self._plain_s), self._since_plain + 1
         if drafted := sum(verdict.drafted for verdict in result.verdicts.values()):
             cost = (result.decode_s - result.draft_s) / plain_s

@@ -18,7 +18,7 @@ def router(service: Service) -> APIRouter:
 
     def describe(name: str, request: Request, fleet: FleetStatus) -> Json:
         # The list must answer at once, also while a model's files are still on their way.
-        model = service.catalog.opened(name)
+        model = service.registry.opened(name)
         context = model.facts.context_length if model else None
         if speaks_anthropic(request.scope):
             return {
@@ -41,7 +41,7 @@ def router(service: Service) -> APIRouter:
 
     @routes.get("/v1/models")
     async def list_models(request: Request) -> Response:
-        names, fleet = service.catalog.names, service.backend.status()
+        names, fleet = service.registry.names, service.backend.status()
         data = [describe(name, request, fleet) for name in names]
         if speaks_anthropic(request.scope):
             page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
@@ -50,7 +50,7 @@ def router(service: Service) -> APIRouter:
 
     @routes.get("/v1/models/{name:path}")
     async def get_model(name: str, request: Request) -> Response:
-        served = service.catalog.resolve(name)
+        served = service.registry.resolve(name)
         return json_response(describe(served, request, service.backend.status()))
 
     return routes

@@ -14,8 +14,8 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from servicer.metrics.counters import CallerTally, Histogram, Place, Tally
-from servicer.protocol.status import ShardStatus, WorkerState, WorkerStatus
+from servicer.metrics.counters import CallerCounters, Counters, Histogram, Place
+from servicer.protocol.status import RankStatus, WorkerState, WorkerStatus
 from servicer.serving.service import Service
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -50,7 +50,7 @@ SPEEDS = {
     "prefill_tokens_per_second": ("prefill_tokens_per_s", "A worker's measured prefill speed."),
     "decode_tokens_per_second": ("decode_tokens_per_s", "The speed of each stream on a worker."),
 }
-SHARDS: dict[str, tuple[Callable[[ShardStatus], int], str]] = {
+SHARDS: dict[str, tuple[Callable[[RankStatus], int], str]] = {
     "shard_first_layer": (lambda s: s.layers[0], "The first layer that a node runs, from 0."),
     "shard_last_layer": (lambda s: s.layers[-1], "The last layer that a node runs."),
     "shard_peak_bytes": (lambda s: s.peak_bytes, "The most memory that MLX has held for a shard."),
@@ -68,7 +68,7 @@ class _FleetCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         workers = self._service.backend.status().workers
         yield from _model_metrics(self._service)
-        yield from _request_metrics(self._service.monitor.tallies(workers).by_place)
+        yield from _request_metrics(self._service.monitor.counter_table(workers).by_place)
         yield from _caller_metrics(self._service.monitor.callers)
         yield from _worker_metrics(workers)
         yield from _shard_metrics(workers)
@@ -83,59 +83,59 @@ def _model_metrics(service: Service) -> Iterator[Metric]:
         for choice in trace.choices
         if choice.queued_s is None and choice.finish_reason is None
     )
-    serving = {name: service.model_health(name).serving for name in service.catalog.names}
+    serving = {name: service.model_health(name).serving for name in service.registry.names}
     for name, values, text in (
         ("model_serving", serving, "1 while the model can be served."),
         ("open_requests", open_requests, "Requests that have arrived and not ended."),
         ("queue_depth", queued, "Sequences that have not begun to run, wherever they wait."),
     ):
         gauge = GaugeMetricFamily(PREFIX + name, text, labels=["model"])
-        for model in service.catalog.names:
+        for model in service.registry.names:
             gauge.add_metric([model], values[model])
         yield gauge
 
 
-def _request_metrics(tallies: Mapping[Place, Tally]) -> Iterator[Metric]:
+def _request_metrics(counter_table: Mapping[Place, Counters]) -> Iterator[Metric]:
     requests = CounterMetricFamily(
         PREFIX + "requests", "Requests that ended.", labels=[*PLACE, "outcome"]
     )
-    for place, tally in tallies.items():
-        for outcome, count in tally.requests.items():
+    for place, counters in counter_table.items():
+        for outcome, count in counters.requests.items():
             requests.add_metric([*place, outcome], count)
     yield requests
     for name, (attribute, text) in COUNTERS.items():
         counter = CounterMetricFamily(PREFIX + name, text, labels=PLACE)
-        for place, tally in tallies.items():
-            counter.add_metric(place, getattr(tally, attribute))
+        for place, counters in counter_table.items():
+            counter.add_metric(place, getattr(counters, attribute))
         yield counter
     text = "The share of all draft tokens so far that were right."
     rates = GaugeMetricFamily(PREFIX + "spec_decoding_acceptance_rate", text, labels=PLACE)
-    for place, tally in tallies.items():
-        if tally.drafted_tokens:
-            rates.add_metric(place, tally.accepted_tokens / tally.drafted_tokens)
+    for place, counters in counter_table.items():
+        if counters.drafted_tokens:
+            rates.add_metric(place, counters.accepted_tokens / counters.drafted_tokens)
     yield rates
     for name, (attribute, text) in HISTOGRAMS.items():
         family = HistogramMetricFamily(PREFIX + name, text, labels=PLACE)
-        for place, tally in tallies.items():
-            histogram: Histogram = getattr(tally, attribute)
+        for place, counters in counter_table.items():
+            histogram: Histogram = getattr(counters, attribute)
             bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
             buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
             family.add_metric(place, buckets, histogram.total)
         yield family
 
 
-def _caller_metrics(callers: Mapping[str, CallerTally]) -> Iterator[Metric]:
+def _caller_metrics(callers: Mapping[str, CallerCounters]) -> Iterator[Metric]:
     requests = CounterMetricFamily(
         PREFIX + "caller_requests", "Requests that ended, by key.", labels=["caller", "outcome"]
     )
     tokens = CounterMetricFamily(
         PREFIX + "caller_tokens", "Tokens of ended requests, by key.", labels=["caller", "kind"]
     )
-    for name, tally in callers.items():
-        for outcome, count in tally.requests.items():
+    for name, counters in callers.items():
+        for outcome, count in counters.requests.items():
             requests.add_metric([name, outcome], count)
-        tokens.add_metric([name, "prompt"], tally.prompt_tokens)
-        tokens.add_metric([name, "completion"], tally.completion_tokens)
+        tokens.add_metric([name, "prompt"], counters.prompt_tokens)
+        tokens.add_metric([name, "completion"], counters.completion_tokens)
     yield from (requests, tokens)
 
 

@@ -11,7 +11,7 @@ from servicer.entrypoints.admin.status_schema import (
     StatusJson,
     WorkerJson,
 )
-from servicer.protocol.status import Load, Machine, ShardStatus, WorkerStatus
+from servicer.protocol.status import EngineLoad, Machine, RankStatus, WorkerStatus
 from servicer.serving.service import Service
 
 
@@ -25,7 +25,7 @@ def status_report(service: Service, reader: Identity = OPERATOR) -> StatusJson:
         "failed": health.failed,
         "timestamp_s": time.time(),
         "uptime_s": service.uptime_s,
-        "models": [_model(service, name, workers) for name in service.catalog.names],
+        "models": [_model(service, name, workers) for name in service.registry.names],
         "workers": [_worker(worker) for worker in workers],
         "idle_machines": [_machine(machine) for machine in fleet.idle_machines],
         "drained": list(fleet.drained),
@@ -41,11 +41,11 @@ def status_report(service: Service, reader: Identity = OPERATOR) -> StatusJson:
         "callers": [
             {
                 "name": name or None,
-                "requests": dict(tally.requests),
-                "prompt_tokens": tally.prompt_tokens,
-                "completion_tokens": tally.completion_tokens,
+                "requests": dict(counters.requests),
+                "prompt_tokens": counters.prompt_tokens,
+                "completion_tokens": counters.completion_tokens,
             }
-            for name, tally in sorted(monitor.callers.items())
+            for name, counters in sorted(monitor.callers.items())
         ],
         "history": monitor.history.report(),
     }
@@ -61,7 +61,7 @@ def _machine(machine: Machine) -> MachineJson:
     }
 
 
-def _load(load: Load) -> LoadJson:
+def _load(load: EngineLoad) -> LoadJson:
     return {
         "running": load.running,
         "waiting": load.waiting,
@@ -80,11 +80,11 @@ def _load(load: Load) -> LoadJson:
     }
 
 
-def _shard(shard: ShardStatus) -> ShardJson:
+def _shard(shard: RankStatus) -> ShardJson:
     return {
         "machine": _machine(shard.machine),
         "layers": list(shard.layers),
-        "granted_bytes": shard.granted_bytes,
+        "granted_bytes": shard.memory_limit_bytes,
         "peak_bytes": shard.peak_bytes,
     }
 
@@ -98,14 +98,14 @@ def _worker(worker: WorkerStatus) -> WorkerJson:
         "detail": worker.detail,
         "progress": worker.progress,
         "load": _load(worker.load),
-        "granted_bytes": worker.granted_bytes,
+        "granted_bytes": worker.memory_limit_bytes,
         "shards": [_shard(shard) for shard in worker.shards],
         "takes_images": worker.takes_images,
     }
 
 
 def _model(service: Service, name: str, workers: list[WorkerStatus]) -> ModelJson:
-    model, health = service.catalog.opened(name), service.model_health(name)
+    model, health = service.registry.opened(name), service.model_health(name)
     chat, abilities = model.optional_chat if model else None, service.abilities(name, workers)
     return {
         "name": name,

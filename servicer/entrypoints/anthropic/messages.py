@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, get_args
 from pydantic import Field
 
 from servicer.entrypoints.anthropic.reply import MessagesReply, hidden_thought
-from servicer.entrypoints.http.handler import Arrival, Plan
+from servicer.entrypoints.http.handler import IncomingRequest, PreparedRequest
 from servicer.entrypoints.http.parameters import (
     Effort,
     Fields,
@@ -75,7 +75,7 @@ class MessagesParameters(Parameters):
     chat_template_kwargs: Json = Field(default_factory=dict)
 
 
-async def prepare(service: Service, arrival: Arrival) -> Plan:
+async def prepare(service: Service, arrival: IncomingRequest) -> PreparedRequest:
     asked, ignored = MessagesParameters.read(arrival.body)
     model = await service.model(asked.model)
     output_format = asked.output_config.format or asked.output_format
@@ -96,12 +96,12 @@ async def prepare(service: Service, arrival: Arrival) -> Plan:
         show_thinking=asked.thinking.display != "omitted",
         output_limits=(asked.max_tokens, model.config.max_output_tokens),
     )
-    return Plan(
+    return PreparedRequest(
         Call(model, [prompt], asked.options(asked.max_tokens)), reply, asked.stream, ignored
     )
 
 
-async def count_tokens(service: Service, arrival: Arrival) -> tuple[int, list[Ignored]]:
+async def count_tokens(service: Service, arrival: IncomingRequest) -> tuple[int, list[Ignored]]:
     asked, unknown = MessagesParameters.read(arrival.body)
     model = await service.model(asked.model)
     count, ignored = await count_chat_tokens(

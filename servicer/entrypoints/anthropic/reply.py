@@ -7,14 +7,14 @@ from collections.abc import Iterable
 
 from servicer.entrypoints.http.encoding import Event
 from servicer.entrypoints.http.errors import anthropic_error
-from servicer.metrics.trace import Usage
+from servicer.metrics.trace import TokenUsage
 from servicer.processing.fields import Json
 from servicer.processing.output_parsers.parts import (
     Arguments,
     CallStart,
+    ParsedToolCall,
     Reasoning,
     Text,
-    ToolCall,
     joined,
 )
 from servicer.protocol.errors import FleetError
@@ -49,7 +49,7 @@ class MessagesReply:
         self._has_called = False
         self._stop: Json = {"stop_reason": None, "stop_sequence": None}
 
-    def begin(self, usage: Usage) -> list[Event]:
+    def begin(self, usage: TokenUsage) -> list[Event]:
         start = {**_usage(usage), "output_tokens": 0}
         message = {**self._head, "content": [], **self._stop, "usage": start}
         return [{"type": "message_start", "message": message}]
@@ -63,7 +63,7 @@ class MessagesReply:
                 events += [*self._close(), self._start(block)]
             elif isinstance(part, Arguments):
                 events.append(self._delta({"type": "input_json_delta", "partial_json": part.text}))
-            elif isinstance(part, ToolCall):
+            elif isinstance(part, ParsedToolCall):
                 # Clients run a call when its block stops. As in Anthropic's own streams, the
                 # block of an unfinished call never does.
                 self._blocks[-1]["input"], self._has_called = json.loads(part.arguments), True
@@ -78,7 +78,7 @@ class MessagesReply:
     def keep_alive(self) -> list[Event]:
         return [{"type": "ping"}]
 
-    def end(self, usage: Usage) -> list[Event]:
+    def end(self, usage: TokenUsage) -> list[Event]:
         return [
             {"type": "message_delta", "delta": self._stop, "usage": _usage(usage)},
             {"type": "message_stop"},
@@ -87,7 +87,7 @@ class MessagesReply:
     def fail(self, error: FleetError) -> list[Event]:
         return [anthropic_error(error)]
 
-    def body(self, usage: Usage) -> Json:
+    def body(self, usage: TokenUsage) -> Json:
         return {**self._head, "content": self._blocks, **self._stop, "usage": _usage(usage)}
 
     def _grow(self, part: Text | Reasoning) -> list[Event]:
@@ -148,7 +148,7 @@ def hidden_thought(signature: str) -> str:
         return ""
 
 
-def _usage(usage: Usage) -> Json:
+def _usage(usage: TokenUsage) -> Json:
     # Unlike OpenAI's, Anthropic's count of input leaves out what was read from the cache.
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,

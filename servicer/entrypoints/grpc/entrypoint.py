@@ -35,7 +35,7 @@ class RpcFailedError(Exception):
         self.details = details
 
 
-class GrpcFront:
+class GrpcEntrypoint:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._methods = Methods(service)

@@ -11,7 +11,7 @@ from servicer.entrypoints.grpc.messages import mlx_engine_pb2 as pb
 from servicer.metrics.trace import ChoiceTrace
 from servicer.processing.prompts import Prompt, text_prompt
 from servicer.processing.served_model import ServedModel
-from servicer.protocol.backend import TokenLogprob
+from servicer.protocol.backend import LogprobEntry
 from servicer.protocol.errors import InvalidRequestError
 from servicer.protocol.sampling import SamplingFields
 from servicer.serving.call import Call, Options
@@ -25,7 +25,7 @@ async def generate(service: Service, message: Any, caller: Caller) -> AsyncGener
         request.start(Call(model, [await _read_prompt(message, model)], options))
         (trace,) = request.trace.choices
         tokens: list[int] = []
-        logprobs: list[TokenLogprob] = []
+        logprobs: list[LogprobEntry] = []
         counted = 0
         async for delta in request:
             counted += len(delta.tokens)
@@ -86,7 +86,7 @@ async def _read_prompt(message: Any, model: ServedModel) -> Prompt:
 
 
 def _fields(
-    trace: ChoiceTrace, completion: int, logprobs: Sequence[TokenLogprob]
+    trace: ChoiceTrace, completion: int, logprobs: Sequence[LogprobEntry]
 ) -> dict[str, Any]:
     fields: dict[str, Any] = {
         "prompt_tokens": trace.prompt_tokens,

@@ -48,11 +48,11 @@ class Methods:
         service = self._service
         if not service.access.admits(address=caller.address, keys=caller.keys):
             return mlx_engine_pb2.HealthCheckResponse(healthy=self._is_serving(caller))
-        health = service.model_health(service.catalog.resolve(caller.model))
+        health = service.model_health(service.registry.resolve(caller.model))
         return mlx_engine_pb2.HealthCheckResponse(healthy=health.serving, message=health.reason)
 
     async def GetModelInfo(self, message: Any, caller: Caller) -> Any:
-        model = await self._service.catalog.get(caller.model)
+        model = await self._service.registry.get(caller.model)
         facts = model.facts
         return mlx_engine_pb2.GetModelInfoResponse(
             model_path=model.config.model,
@@ -76,7 +76,7 @@ class Methods:
         )
 
     async def GetTokenizer(self, message: Any, caller: Caller) -> AsyncGenerator[Any, None]:
-        model = await self._service.catalog.get(caller.model)
+        model = await self._service.registry.get(caller.model)
 
         def build() -> tuple[Path, bytes, str]:
             bundle = build_bundle(model.facts.folder)
@@ -168,7 +168,7 @@ class Methods:
     def _is_serving(self, caller: Caller) -> bool:
         """For the model that this caller's requests go to. It reveals no model's name."""
         try:
-            name = self._service.catalog.resolve(caller.model)
+            name = self._service.registry.resolve(caller.model)
         except NotFoundError:
             return False
         return self._service.model_health(name).serving

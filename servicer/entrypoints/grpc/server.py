@@ -6,22 +6,24 @@ from typing import Any
 
 import grpc
 
-from servicer.entrypoints.grpc.entrypoint import GrpcFront, RpcFailedError
+from servicer.entrypoints.grpc.entrypoint import GrpcEntrypoint, RpcFailedError
 from servicer.entrypoints.grpc.rpcs import Rpc, add_services
 from servicer.protocol import limits
 from servicer.serving.service import Service
 
 
 def build_grpc_server(service: Service) -> grpc.aio.Server:
-    front = GrpcFront(service)
+    entrypoint = GrpcEntrypoint(service)
 
     def implement(rpc: Rpc) -> Any:
         # Responses are written, not yielded: grpc.aio leaves a generator open on a disconnect.
         async def behaviour(message: Any, context: Any) -> Any:
             try:
                 if not rpc.streams_out:
-                    return await front.unary(rpc, message, context)
-                async with contextlib.aclosing(front.stream(rpc, message, context)) as responses:
+                    return await entrypoint.unary(rpc, message, context)
+                async with contextlib.aclosing(
+                    entrypoint.stream(rpc, message, context)
+                ) as responses:
                     async for response in responses:
                         await context.write(response)
             except RpcFailedError as failure:

@@ -16,7 +16,7 @@ from servicer.auth import Identity
 from servicer.entrypoints.http.body import read_json
 from servicer.entrypoints.http.encoding import Event, encode_events, ignored_header, json_response
 from servicer.entrypoints.http.errors import error_response
-from servicer.metrics.trace import Front, Usage
+from servicer.metrics.trace import Entrypoint, TokenUsage
 from servicer.processing.fields import Json
 from servicer.processing.ignored import Ignored
 from servicer.protocol.errors import AbortedError, FleetError, InternalError
@@ -42,52 +42,52 @@ _STREAM_HEADERS = {
 class Reply(Protocol):
     """One answer in one dialect. It is given every delta, whether it is streamed or not."""
 
-    def begin(self, usage: Usage) -> list[Event]: ...
+    def begin(self, usage: TokenUsage) -> list[Event]: ...
 
     def read(self, delta: Delta) -> list[Event]: ...
 
     def keep_alive(self) -> list[Event]: ...
 
-    def end(self, usage: Usage) -> list[Event]: ...
+    def end(self, usage: TokenUsage) -> list[Event]: ...
 
     def fail(self, error: FleetError) -> list[Event]: ...
 
-    def body(self, usage: Usage) -> Json:
+    def body(self, usage: TokenUsage) -> Json:
         """The whole answer, for a client that asked for no stream."""
         ...
 
 
 @dataclass(frozen=True, slots=True)
-class Arrival:
+class IncomingRequest:
     body: Json
     request_id: str
     caller: Identity
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class PreparedRequest:
     call: Call
     reply: Reply
     stream: bool
     # Beside what its prompts have ignored.
     ignored: Sequence[Ignored] = ()
     # Called before the client sees the end of the reply, or when a stream breaks off.
-    on_end: Callable[[Usage], None] | None = None
+    on_end: Callable[[TokenUsage], None] | None = None
 
     def headers(self) -> dict[str, str]:
         of_prompts = (entry for prompt in self.call.prompts for entry in prompt.ignored)
         return ignored_header([*of_prompts, *self.ignored])
 
 
-Prepare = Callable[[Service, Arrival], Awaitable[Plan]]
+Prepare = Callable[[Service, IncomingRequest], Awaitable[PreparedRequest]]
 
 
 @dataclass(frozen=True, slots=True)
-class Endpoint:
+class ApiHandler:
     """The ASGI app of one dialect. It has `prepare` if it generates, and otherwise `answer`."""
 
     service: Service
-    front: Front
+    entrypoint: Entrypoint
     prepare: Prepare | None = None
     answer: Callable[[Service, Request, Json], Awaitable[Response]] | None = None
 
@@ -96,7 +96,7 @@ class Endpoint:
 
 
 class _Exchange:
-    def __init__(self, endpoint: Endpoint, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, endpoint: ApiHandler, scope: Scope, receive: Receive, send: Send) -> None:
         self._endpoint = endpoint
         self._scope = scope
         self._receive = receive
@@ -111,7 +111,7 @@ class _Exchange:
         try:
             async with self._connection:
                 with endpoint.service.open(
-                    endpoint.front, state["request_id"], state["caller"]
+                    endpoint.entrypoint, state["request_id"], state["caller"]
                 ) as request:
                     try:
                         await self._answer(request)
@@ -121,7 +121,7 @@ class _Exchange:
             await self._refuse(error)
         except Exception as error:
             if not self._connection.expired():
-                logger.exception("A request to %s failed", endpoint.front)
+                logger.exception("A request to %s failed", endpoint.entrypoint)
                 await self._refuse(InternalError(f"The server failed with {type(error).__name__}."))
 
     async def _answer(self, request: Request) -> None:
@@ -135,12 +135,14 @@ class _Exchange:
             raise
         self._watcher = asyncio.create_task(self._watch())
         service = self._endpoint.service
-        service.catalog.require_model(body)
+        service.registry.require_model(body)
         if answer := self._endpoint.answer:
             await self._respond(await answer(service, request, body))
             return
         assert self._endpoint.prepare
-        plan = await self._endpoint.prepare(service, Arrival(body, request.id, request.caller))
+        plan = await self._endpoint.prepare(
+            service, IncomingRequest(body, request.id, request.caller)
+        )
         del body
         request.start(plan.call)
         await request.accepted()
@@ -149,7 +151,7 @@ class _Exchange:
             # No dialect has a finish reason for this, and the text must not pass for complete.
             await self._refuse(AbortedError("The request was aborted on the server."))
 
-    async def _stream(self, request: Request, plan: Plan) -> bool:
+    async def _stream(self, request: Request, plan: PreparedRequest) -> bool:
         named = {**_STREAM_HEADERS, **plan.headers()}
         headers = [(name.encode(), value.encode()) for name, value in named.items()]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -172,7 +174,7 @@ class _Exchange:
             events = await _read(reply, delta)
             now = time.monotonic()
             # Each choice has its own beat, and one event does for all of them.
-            lone_beat = delta.is_beat and len(request.trace.choices) == 1
+            lone_beat = delta.is_heartbeat and len(request.trace.choices) == 1
             if not events and (lone_beat or now - written_at >= KEEP_ALIVE_S):
                 events = reply.keep_alive()
             if events:
@@ -180,7 +182,7 @@ class _Exchange:
                 written_at = now
         return True
 
-    async def _collect(self, request: Request, plan: Plan) -> bool:
+    async def _collect(self, request: Request, plan: PreparedRequest) -> bool:
         reply, weight = plan.reply, 0
         async for delta in request:
             if delta.finish and delta.finish.reason == "abort":

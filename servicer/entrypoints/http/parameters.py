@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from servicer.config import describe
-from servicer.metrics.trace import Usage
+from servicer.metrics.trace import TokenUsage
 from servicer.processing.chat.chat_format import Thinking
 from servicer.processing.fields import Json, expect, optional, required, unsupported
 from servicer.processing.ignored import Ignored
@@ -244,7 +244,7 @@ def _schema(given: object, param: str) -> Schema:
     return Schema(expect(schema, dict, param), param)
 
 
-def openai_usage(usage: Usage) -> Json:
+def openai_usage(usage: TokenUsage) -> Json:
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from servicer.entrypoints.http.encoding import Event
-from servicer.entrypoints.http.handler import Arrival, Plan
+from servicer.entrypoints.http.handler import IncomingRequest, PreparedRequest
 from servicer.entrypoints.http.parameters import (
     Budget,
     Effort,
@@ -21,7 +21,7 @@ from servicer.entrypoints.http.parameters import (
 )
 from servicer.entrypoints.openai.chunks import ChunkedReply
 from servicer.entrypoints.openai.logprobs import VisibleLogprobs, chat_logprobs
-from servicer.metrics.trace import Usage
+from servicer.metrics.trace import TokenUsage
 from servicer.processing.chat.chat_format import Thinking
 from servicer.processing.fields import Json
 from servicer.processing.ignored import Ignored
@@ -88,7 +88,7 @@ class ChatParameters(Parameters):
         ).thinking()
 
 
-async def prepare(service: Service, arrival: Arrival) -> Plan:
+async def prepare(service: Service, arrival: IncomingRequest) -> PreparedRequest:
     asked, ignored = ChatParameters.read(arrival.body)
     if asked.verbosity != "medium":
         ignored.append(Ignored("verbosity"))
@@ -123,7 +123,7 @@ async def prepare(service: Service, arrival: Arrival) -> Plan:
         logprobs=asked.top_logprobs if asked.logprobs else None,
     )
     call = Call(model, [prompt], options, asked.n)
-    return Plan(call, ChatReply(arrival.request_id, call, asked), asked.stream, ignored)
+    return PreparedRequest(call, ChatReply(arrival.request_id, call, asked), asked.stream, ignored)
 
 
 @dataclass(slots=True)
@@ -173,7 +173,7 @@ class ChatReply(ChunkedReply):
         self._choices: dict[int, _Choice] = {}
         self._latest_index = 0
 
-    def begin(self, usage: Usage) -> list[Event]:
+    def begin(self, usage: TokenUsage) -> list[Event]:
         return [self._delta(i, {"role": "assistant", "content": ""}) for i in range(self._n)]
 
     def read(self, delta: Delta) -> list[Event]:
@@ -203,7 +203,7 @@ class ChatReply(ChunkedReply):
     def keep_alive(self) -> list[Event]:
         return [self._delta(self._latest_index, {})]
 
-    def body(self, usage: Usage) -> Json:
+    def body(self, usage: TokenUsage) -> Json:
         return self._whole([self._describe(*item) for item in sorted(self._choices.items())], usage)
 
     def _delta(self, index: int, change: Json, finish: str | None = None) -> Json:

@@ -5,7 +5,7 @@ import time
 from servicer.entrypoints.http.encoding import Event
 from servicer.entrypoints.http.errors import openai_error
 from servicer.entrypoints.http.parameters import openai_usage
-from servicer.metrics.trace import Usage
+from servicer.metrics.trace import TokenUsage
 from servicer.processing.fields import Json
 from servicer.protocol.errors import FleetError
 
@@ -20,7 +20,7 @@ class ChunkedReply:
         if include_usage:
             self._chunk_head["usage"] = None
 
-    def end(self, usage: Usage) -> list[Event]:
+    def end(self, usage: TokenUsage) -> list[Event]:
         last = {**self._chunk_head, "choices": [], "usage": openai_usage(usage)}
         return [last, "[DONE]"] if self._include_usage else ["[DONE]"]
 
@@ -30,5 +30,5 @@ class ChunkedReply:
     def _chunk(self, choice: Json) -> Json:
         return {**self._chunk_head, "choices": [choice]}
 
-    def _whole(self, choices: list[Json], usage: Usage) -> Json:
+    def _whole(self, choices: list[Json], usage: TokenUsage) -> Json:
         return {**self._head, "choices": choices, "usage": openai_usage(usage)}

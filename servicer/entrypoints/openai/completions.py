@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import Field
 
 from servicer.entrypoints.http.encoding import Event
-from servicer.entrypoints.http.handler import Arrival, Plan
+from servicer.entrypoints.http.handler import IncomingRequest, PreparedRequest
 from servicer.entrypoints.http.parameters import (
     Integer,
     Parameters,
@@ -17,7 +17,7 @@ from servicer.entrypoints.http.parameters import (
 )
 from servicer.entrypoints.openai.chunks import ChunkedReply
 from servicer.entrypoints.openai.logprobs import CompletionLogprobs, VisibleLogprobs
-from servicer.metrics.trace import Usage
+from servicer.metrics.trace import TokenUsage
 from servicer.processing.fields import Json
 from servicer.processing.output_parsers.parts import Text
 from servicer.processing.prompts import text_prompt
@@ -41,7 +41,7 @@ class CompletionParameters(Parameters):
     stream_options: StreamOptions = StreamOptions()
 
 
-async def prepare(service: Service, arrival: Arrival) -> Plan:
+async def prepare(service: Service, arrival: IncomingRequest) -> PreparedRequest:
     asked, ignored = CompletionParameters.read(arrival.body)
     model = await service.model(asked.model)
     tokenizer = model.tokenizer
@@ -85,7 +85,7 @@ async def prepare(service: Service, arrival: Arrival) -> Plan:
         asked.max_tokens, logprobs=asked.logprobs, prompt_logprobs=prompt_logprobs
     )
     call = Call(model, prompts, options, asked.n)
-    return Plan(
+    return PreparedRequest(
         call, CompletionReply(arrival.request_id, call, asked, echoes), asked.stream, ignored
     )
 
@@ -116,12 +116,12 @@ class CompletionReply(ChunkedReply):
         self._choices: dict[int, _Choice] = {}
         self._latest_index = 0
 
-    def begin(self, usage: Usage) -> list[Event]:
+    def begin(self, usage: TokenUsage) -> list[Event]:
         return []
 
     def read(self, delta: Delta) -> list[Event]:
         self._latest_index = delta.index
-        if delta.is_beat:
+        if delta.is_heartbeat:
             return []
         text = ""
         tables: list[Json] = []
@@ -143,7 +143,7 @@ class CompletionReply(ChunkedReply):
     def keep_alive(self) -> list[Event]:
         return [self._chunk(self._describe(self._latest_index, "", [], None))]
 
-    def body(self, usage: Usage) -> Json:
+    def body(self, usage: TokenUsage) -> Json:
         choices = [
             self._describe(index, "".join(choice.text), choice.tables, choice.finish_reason)
             for index, choice in sorted(self._choices.items())

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from servicer.models.tokenizer import Tokenizer
 from servicer.processing.fields import Json
-from servicer.protocol.backend import TokenLogprob
+from servicer.protocol.backend import LogprobEntry
 from servicer.serving.choice import Delta
 
 # OpenAI's stand-in for minus infinity, which JSON lacks.
@@ -20,10 +20,10 @@ class VisibleLogprobs:
         self._tokenizer = tokenizer
         strings = [stop] if isinstance(stop, str) else stop or ()
         self._reach = max((len(string.encode()) for string in strings), default=0)
-        self._held: deque[TokenLogprob] = deque()
+        self._held: deque[LogprobEntry] = deque()
         self._held_bytes = 0
 
-    def read(self, delta: Delta) -> list[TokenLogprob]:
+    def read(self, delta: Delta) -> list[LogprobEntry]:
         finish = delta.finish
         ended_by_token = finish is not None and finish.stop_token is not None
         for entry in delta.logprobs[:-1] if ended_by_token else delta.logprobs:
@@ -41,11 +41,11 @@ class VisibleLogprobs:
             released.append(self._held.popleft())
         return released
 
-    def _size(self, entry: TokenLogprob) -> int:
+    def _size(self, entry: LogprobEntry) -> int:
         return len(self._tokenizer.token_bytes(entry.token))
 
 
-def chat_logprobs(tokenizer: Tokenizer, entries: Iterable[TokenLogprob]) -> list[Json]:
+def chat_logprobs(tokenizer: Tokenizer, entries: Iterable[LogprobEntry]) -> list[Json]:
     def describe(token: int, logprob: float) -> Json:
         spelt = tokenizer.token_bytes(token)
         return {"token": _name(spelt), "logprob": _finite(logprob), "bytes": list(spelt)}
@@ -67,8 +67,8 @@ class CompletionLogprobs:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = 0
 
-    def of_prompt(self, first: int, rest: Sequence[TokenLogprob], text: str) -> Json:
-        table = self._table([TokenLogprob(first, 0.0), *rest], show_special=True)
+    def of_prompt(self, first: int, rest: Sequence[LogprobEntry], text: str) -> Json:
+        table = self._table([LogprobEntry(first, 0.0), *rest], show_special=True)
         table["token_logprobs"][0] = table["top_logprobs"][0] = None
         # The tokenizer may have put BOS or a space before the text.
         added = max(0, self._offset - len(text))
@@ -77,10 +77,10 @@ class CompletionLogprobs:
         self._offset = len(text)
         return table
 
-    def of_output(self, entries: Sequence[TokenLogprob]) -> Json:
+    def of_output(self, entries: Sequence[LogprobEntry]) -> Json:
         return self._table(entries, show_special=False)
 
-    def _table(self, entries: Sequence[TokenLogprob], *, show_special: bool) -> Json:
+    def _table(self, entries: Sequence[LogprobEntry], *, show_special: bool) -> Json:
         spell = self._tokenizer.token_bytes
         offsets, rivals = [], []
         for entry in entries:

@@ -8,7 +8,7 @@ from typing import Any
 
 from servicer.models.tokenizer import Tokenizer
 from servicer.processing.chat import probes
-from servicer.processing.chat.renderer import Habits, Prompter
+from servicer.processing.chat.renderer import ChatRenderer, TemplateBehaviour
 from servicer.processing.chat.template import Chat, Template, unshielded
 from servicer.processing.chat.tools import Toolset
 from servicer.processing.fields import Json
@@ -17,7 +17,7 @@ from servicer.processing.formats.families import FALLBACK, FAMILIES
 from servicer.processing.formats.format import JSON, THINK, Format, Syntax, in_markers, pieces_of
 from servicer.processing.output_parsers.markup import Markup, Place, Spacing
 from servicer.processing.output_parsers.parser import ReplyReader
-from servicer.processing.output_parsers.parts import Part, Reasoning, ToolCall, joined
+from servicer.processing.output_parsers.parts import ParsedToolCall, Part, Reasoning, joined
 from servicer.protocol.errors import InvalidRequestError
 
 # A prompt that opens a thought does so within this many characters of its end.
@@ -44,18 +44,18 @@ class Thinking:
 
 @dataclass(frozen=True)
 class ChatFormat:
-    prompter: Prompter
+    renderer: ChatRenderer
     spacing: Spacing
     # Why the model has the fallback, if it has.
     warning: str = ""
 
     @property
     def format(self) -> Format:
-        return self.prompter.habits.format
+        return self.renderer.habits.format
 
     @property
     def syntaxes(self) -> tuple[Syntax, ...]:
-        own = self.prompter.habits.syntax
+        own = self.renderer.habits.syntax
         needs_json = own.arguments != JSON and not self.format.channels
         return self.format.syntaxes + (in_markers(own),) * needs_json
 
@@ -94,14 +94,16 @@ def find_chat_format(tokenizer: Tokenizer) -> ChatFormat:
     template = Template(tokenizer)
     reason = "its template shows no calls in a known format"
     for habits in _candidates(template):
-        prompter = _with_reasoning(template, habits)
-        if _survives_a_round_trip(prompter):
-            return ChatFormat(prompter, _spacing(prompter))
+        renderer = _with_reasoning(template, habits)
+        if _survives_a_round_trip(renderer):
+            return ChatFormat(renderer, _spacing(renderer))
         reason = f"a turn in the {habits.format.name} format does not read back"
-    habits = Habits(_with_thought(FALLBACK, template), FALLBACK.syntaxes[0], writes_calls=False)
-    prompter = _with_reasoning(template, habits)
+    habits = TemplateBehaviour(
+        _with_thought(FALLBACK, template), FALLBACK.syntaxes[0], writes_calls=False
+    )
+    renderer = _with_reasoning(template, habits)
     warning = f"The model has the fallback format, because {reason}. It may call tools badly."
-    return ChatFormat(prompter, _spacing(prompter), warning)
+    return ChatFormat(renderer, _spacing(renderer), warning)
 
 
 def place_after(format: Format, rendered: str) -> Place:
@@ -111,27 +113,29 @@ def place_after(format: Format, rendered: str) -> Place:
     return "thought" if tail.rfind(opener) > tail.rfind(closer) else "reply"
 
 
-def _candidates(template: Template) -> Iterator[Habits]:
+def _candidates(template: Template) -> Iterator[TemplateBehaviour]:
     """The families that read the template's calls, or if it writes none, those that it names."""
     writes_calls = False
     for as_text in (False, True):
         for family in FAMILIES:
-            habits = Habits(family, family.syntaxes[0], arguments_as_text=as_text)
-            prompter = Prompter(template, habits)
-            rendered = prompter.probe(_exchange())
+            habits = TemplateBehaviour(family, family.syntaxes[0], arguments_as_text=as_text)
+            renderer = ChatRenderer(template, habits)
+            rendered = renderer.probe(_exchange())
             writes_calls = writes_calls or "probevalue" in rendered
-            written = [s for s in family.syntaxes if _reads_call(prompter, s, rendered)]
+            written = [s for s in family.syntaxes if _reads_call(renderer, s, rendered)]
             if written:
                 exact = [s for s in written if _head(s) in rendered] or written
                 # One template opens only the first calls of a conversation.
-                start, second = exact[0].start, prompter.probe(_exchange() + _exchange()[1:])
+                start, second = exact[0].start, renderer.probe(_exchange() + _exchange()[1:])
                 again = not start or second.count(start) > rendered.count(start)
-                yield Habits(_with_thought(family, template), exact[0], again, as_text)
+                yield TemplateBehaviour(_with_thought(family, template), exact[0], again, as_text)
     for family in () if writes_calls else FAMILIES:
         if any(sign in template.source for sign in family.signs) or any(
             template.tokenizer.token_id(sign) is not None for sign in family.token_signs
         ):
-            yield Habits(_with_thought(family, template), _named_syntax(family, template), False)
+            yield TemplateBehaviour(
+                _with_thought(family, template), _named_syntax(family, template), False
+            )
 
 
 def _exchange(**turn: Any) -> list[Json]:
@@ -145,7 +149,7 @@ def _head(syntax: Syntax) -> str:
     return write_calls(syntax, [probes.call("probeid00", _ARGUMENTS)]).partition("count")[0]
 
 
-def _reads_call(prompter: Prompter, syntax: Syntax, rendered: str) -> bool:
+def _reads_call(renderer: ChatRenderer, syntax: Syntax, rendered: str) -> bool:
     if syntax.only_read or "probevalue" not in rendered:
         return False
     if syntax.start:
@@ -154,8 +158,8 @@ def _reads_call(prompter: Prompter, syntax: Syntax, rendered: str) -> bool:
             return False
         reply = turn[start:]
     else:
-        reply = rendered.removeprefix(prompter.probe([_QUESTION]))
-    markup = Markup(prompter.habits.format, tools=_TOOLS, syntaxes=(syntax,))
+        reply = rendered.removeprefix(renderer.probe([_QUESTION]))
+    markup = Markup(renderer.habits.format, tools=_TOOLS, syntaxes=(syntax,))
     return _has_the_call(_read(markup, reply))
 
 
@@ -182,12 +186,12 @@ def _with_thought(family: Format, template: Template) -> Format:
     return family if family.channels else replace(family, thought=next(iter(known), None))
 
 
-def _with_reasoning(template: Template, habits: Habits) -> Prompter:
+def _with_reasoning(template: Template, habits: TemplateBehaviour) -> ChatRenderer:
     """Find where the template reads an earlier thought."""
     if thought := habits.format.thought:
         for place in ("field", "block", "text"):
-            prompter = Prompter(template, replace(habits, reasoning=place))
-            question, rendered = _turns(prompter, reasoning_content=probes.THOUGHT)
+            renderer = ChatRenderer(template, replace(habits, reasoning=place))
+            question, rendered = _turns(renderer, reasoning_content=probes.THOUGHT)
             is_shown = re.search(re.escape(thought[0]) + r"\s*" + probes.THOUGHT, rendered)
             # Markup in the text helps only if the turn is then what the model wrote.
             fits = place != "text" or (
@@ -196,16 +200,16 @@ def _with_reasoning(template: Template, habits: Habits) -> Prompter:
                 and not any(marker in question[-_TAIL:] for marker in thought)
             )
             if is_shown and fits:
-                return prompter
-    return Prompter(template, habits)
+                return renderer
+    return ChatRenderer(template, habits)
 
 
-def _turns(prompter: Prompter, **turn: Any) -> tuple[str, str]:
+def _turns(renderer: ChatRenderer, **turn: Any) -> tuple[str, str]:
     """The prompts before and after a turn that calls the tool."""
-    variables = {"enable_thinking": True, **prompter.habits.format.switch.get(True, {})}
+    variables = {"enable_thinking": True, **renderer.habits.format.switch.get(True, {})}
     try:
         question, rendered = (
-            unshielded(prompter.prompt(Chat(messages, [_TOOL], variables))[1])
+            unshielded(renderer.prompt(Chat(messages, [_TOOL], variables))[1])
             for messages in ([_QUESTION], _exchange(**turn))
         )
     except InvalidRequestError:
@@ -213,9 +217,9 @@ def _turns(prompter: Prompter, **turn: Any) -> tuple[str, str]:
     return question, rendered
 
 
-def _survives_a_round_trip(prompter: Prompter) -> bool:
-    format, syntax = prompter.habits.format, prompter.habits.syntax
-    question, rendered = _turns(prompter, reasoning_content=probes.THOUGHT)
+def _survives_a_round_trip(renderer: ChatRenderer) -> bool:
+    format, syntax = renderer.habits.format, renderer.habits.syntax
+    question, rendered = _turns(renderer, reasoning_content=probes.THOUGHT)
     if rendered.startswith(question):
         reply, begins_in = rendered.removeprefix(question), place_after(format, question)
     else:
@@ -234,14 +238,14 @@ def _read(markup: Markup, reply: str) -> list[Part]:
 
 
 def _has_the_call(parts: list[Part]) -> bool:
-    calls = [(p.name, json.loads(p.arguments)) for p in parts if isinstance(p, ToolCall)]
+    calls = [(p.name, json.loads(p.arguments)) for p in parts if isinstance(p, ParsedToolCall)]
     return calls[:1] == [(probes.TOOL_NAME, _ARGUMENTS)]
 
 
-def _spacing(prompter: Prompter) -> Spacing:
-    format = prompter.habits.format
+def _spacing(renderer: ChatRenderer) -> Spacing:
+    format = renderer.habits.format
     plain, padded = (
-        _turns(prompter, reasoning_content=pad + probes.THOUGHT + pad, content=pad + _TEXT + pad)[1]
+        _turns(renderer, reasoning_content=pad + probes.THOUGHT + pad, content=pad + _TEXT + pad)[1]
         for pad in ("", "\n")
     )
 

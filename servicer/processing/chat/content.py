@@ -36,7 +36,7 @@ class Media(Ignored):
 
 
 @dataclass(frozen=True, slots=True)
-class Picture(Media):
+class ImagePart(Media):
     # An address, a data URL, base64 or bytes. Only a model that takes images looks at it.
     source: str | bytes = ""
     detail: str = "auto"
@@ -61,12 +61,14 @@ class Content(tuple[str | Ignored, ...]):
         shown = (piece.note if isinstance(piece, Media) else piece for piece in self)
         return "\n".join(piece for piece in shown if isinstance(piece, str))
 
-    def marked(self, pictures: list[Picture]) -> str:
+    def marked(self, pictures: list[ImagePart]) -> str:
         """Each image is added to those, and its mark stands in its place."""
         texts = []
-        for is_picture, pieces in itertools.groupby(self, lambda piece: isinstance(piece, Picture)):
+        for is_picture, pieces in itertools.groupby(
+            self, lambda piece: isinstance(piece, ImagePart)
+        ):
             texts.append("" if is_picture else Content(pieces).text())
-            for picture in (piece for piece in pieces if isinstance(piece, Picture)):
+            for picture in (piece for piece in pieces if isinstance(piece, ImagePart)):
                 texts.append(image_mark(len(pictures)))
                 pictures.append(picture)
         return "".join(texts)
@@ -98,7 +100,7 @@ def tool_record(item: Json, place: str) -> Content:
         if isinstance(value, list):
             return list(map(readable, value))
         if isinstance(value, str) and value.startswith("data:image/"):
-            media.append(Picture("image", place, value))
+            media.append(ImagePart("image", place, value))
         elif isinstance(value, str) and _BINARY.fullmatch(value):
             media.append(Media("file", place))
         else:
@@ -146,11 +148,11 @@ def _pieces(part: Json, place: str) -> Iterator[str | Ignored]:
         raise unsupported(kind, f"{place}.type", "No kind of content has that name.")
 
 
-def _picture(part: Json, place: str) -> Picture:
+def _picture(part: Json, place: str) -> ImagePart:
     inner = part.get("image_url") or part.get("source") or part.get("image")
     fields = {**part, **inner} if isinstance(inner, dict) else {**part, "data": inner}
     source = fields.get("url") or fields.get("data")
-    return Picture(
+    return ImagePart(
         "image",
         place,
         source if isinstance(source, str | bytes) else "",
@@ -189,7 +191,7 @@ def _file_content(encoded: str, media_type: str, place: str) -> list[str | Ignor
     header["content-type"] = media_type or "application/octet-stream"
     kind, charset = header.get_content_type(), header.get_content_charset("utf-8")
     if kind.startswith("image/") and kind != "image/svg+xml":
-        return [Picture("image", place, encoded)]
+        return [ImagePart("image", place, encoded)]
     errors = "replace" if kind.startswith("text/") else "strict"
     try:
         text = base64.b64decode(encoded).decode(charset, errors).removeprefix("\ufeff")

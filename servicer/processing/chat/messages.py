@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import replace
 
-from servicer.processing.chat.content import Content, Media, Picture, Thought, read_content
+from servicer.processing.chat.content import Content, ImagePart, Media, Thought, read_content
 from servicer.processing.fields import Json, objects, optional, required, unsupported
 from servicer.processing.ignored import Ignored
 from servicer.processing.served_model import ServedModel
@@ -19,7 +19,7 @@ _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 
 def read_messages(
     messages: object, ignored: list[Ignored], model: ServedModel, *, has_tools: bool
-) -> tuple[list[Json], list[Picture]]:
+) -> tuple[list[Json], list[ImagePart]]:
     """Messages whose content is a string and whose tool calls have objects as arguments.
 
     Media that the model cannot read become a note to it. An agent sends them again in every later
@@ -29,18 +29,22 @@ def read_messages(
         raise InvalidRequestError("messages must hold at least one message.", "messages")
     if isinstance(messages, list):
         limits.require_at_most(len(messages), limits.MESSAGES, "messages", "messages")
-    result, pictures, question, question_images = [], list[Picture](), list[Ignored](), range(0)
+    result, pictures, question, question_images = [], list[ImagePart](), list[Ignored](), range(0)
     for message, place in objects(messages, "messages"):
         content, first_image = _content(message, place), len(pictures)
         if message.get("role") == "assistant":
             message, content = _with_thought_parts(message, content)
         result.append(
-            _message(message, content.marked(pictures) if model.optics else content.text(), place)
+            _message(
+                message,
+                content.marked(pictures) if model.vision_processor else content.text(),
+                place,
+            )
         )
         unread = [
             p
             for p in content
-            if isinstance(p, Ignored) and not (model.optics and isinstance(p, Picture))
+            if isinstance(p, Ignored) and not (model.vision_processor and isinstance(p, ImagePart))
         ]
         ignored += unread
         if message["role"] == "user":
@@ -52,10 +56,10 @@ def read_messages(
     for piece in () if has_tools else question:
         if isinstance(piece, Media):
             cause = "This model reads only text: no images, audio, video or files."
-            if model.optics:
+            if model.vision_processor:
                 cause = "This model reads only text and images."
-            elif model.blindness and isinstance(piece, Picture):
-                cause = f"This model takes no images here: {model.blindness}."
+            elif model.vision_unsupported_reason and isinstance(piece, ImagePart):
+                cause = f"This model takes no images here: {model.vision_unsupported_reason}."
             raise InvalidRequestError(
                 f"The {piece.what} at {piece.place} is refused. {cause}", piece.place
             )
@@ -83,7 +87,7 @@ def _content(message: Json, place: str) -> Content:
     """Ollama's clients put images beside the content."""
     given = message.get("images") or ()
     images = (
-        Picture("image", f"{place}.images", source if isinstance(source, str | bytes) else "")
+        ImagePart("image", f"{place}.images", source if isinstance(source, str | bytes) else "")
         for source in (given if isinstance(given, list | tuple) else [given])
     )
     audio = [Media("audio", f"{place}.audio")] if message.get("audio") else []

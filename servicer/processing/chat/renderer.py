@@ -24,7 +24,7 @@ _KEYWORDS = ("description", "type", "properties", "required", "nullable", "name"
 
 
 @dataclass(frozen=True, slots=True)
-class Habits:
+class TemplateBehaviour:
     """How a template takes an earlier turn."""
 
     format: Format
@@ -35,8 +35,8 @@ class Habits:
     reasoning: Literal["field", "block", "text"] = "field"
 
 
-class Prompter:
-    def __init__(self, template: Template, habits: Habits) -> None:
+class ChatRenderer:
+    def __init__(self, template: Template, habits: TemplateBehaviour) -> None:
         self.template = template
         self.habits = habits
         format = self._format = habits.format

@@ -10,20 +10,20 @@ from collections.abc import Sequence
 
 import httpx
 
-from servicer.processing.chat.content import Picture
+from servicer.processing.chat.content import ImagePart
 from servicer.protocol import limits
 from servicer.protocol.errors import InvalidRequestError
 
 _NUMERIC = re.compile(r"[\d.*]+")
 
 
-def is_address(picture: Picture) -> bool:
+def is_address(picture: ImagePart) -> bool:
     return isinstance(picture.source, str) and picture.source[:8].lower().startswith(
         ("http:", "https:")
     )
 
 
-def given_bytes(picture: Picture) -> bytes:
+def given_bytes(picture: ImagePart) -> bytes:
     source, place = picture.source, picture.place
     if isinstance(source, bytes):
         _require_size(len(source), place)
@@ -41,7 +41,7 @@ def given_bytes(picture: Picture) -> bytes:
     )
 
 
-async def fetch(picture: Picture, hosts: Sequence[str]) -> bytes:
+async def fetch(picture: ImagePart, hosts: Sequence[str]) -> bytes:
     place = picture.place
 
     def refusal(cause: str) -> InvalidRequestError:

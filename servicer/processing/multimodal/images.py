@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from cachetools import LRUCache
 
 from servicer.models import image_files
-from servicer.models.image_processor import Optics, Spelling
-from servicer.processing.chat.content import Picture
+from servicer.models.image_processor import ImagePlaceholder, ImageProcessor
+from servicer.processing.chat.content import ImagePart
 from servicer.processing.ignored import Ignored
 from servicer.processing.multimodal import image_sources
 from servicer.processing.served_model import ServedModel
 from servicer.protocol import limits
 from servicer.protocol.errors import InvalidRequestError
-from servicer.protocol.images import Image
+from servicer.protocol.images import ImageInput
 
 # Every turn of a conversation brings its images again.
 REMEMBERED_BYTES = 128 * limits.MIB
@@ -38,7 +38,7 @@ _threads = ThreadPoolExecutor(2, "images")
 class ReadImage:
     data: bytes
     digest: bytes
-    spelling: Spelling
+    spelling: ImagePlaceholder
     low_detail: bool
     given_pixels: int
     is_animated: bool
@@ -50,7 +50,7 @@ _remembered = LRUCache[tuple[object, ...], ReadImage](
 
 
 async def read_images(
-    model: ServedModel, given: Sequence[Picture], ignored: list[Ignored], cache_salt: str
+    model: ServedModel, given: Sequence[ImagePart], ignored: list[Ignored], cache_salt: str
 ) -> dict[int, ReadImage | str]:
     """By each image's number: the image, or the note that the model reads in its place.
 
@@ -92,31 +92,31 @@ def _round_up(count: int, step: int) -> int:
     return math.ceil(count / step) * step
 
 
-async def _obtain(model: ServedModel, picture: Picture) -> bytes:
+async def _obtain(model: ServedModel, picture: ImagePart) -> bytes:
     if image_sources.is_address(picture):
         return await image_sources.fetch(picture, model.image_hosts)
     return await asyncio.to_thread(image_sources.given_bytes, picture)
 
 
 async def _read_once(
-    model: ServedModel, picture: Picture, data: bytes, cache_salt: str
+    model: ServedModel, picture: ImagePart, data: bytes, cache_salt: str
 ) -> ReadImage:
-    assert model.optics
+    assert model.vision_processor
     most_pixels, low_detail = model.config.max_image_pixels, picture.detail == "low"
     if low_detail:
         most_pixels = min(most_pixels, limits.LOW_DETAIL_PIXELS)
     digest = (await asyncio.to_thread(hashlib.sha256, data)).digest()
-    key = (model.optics, cache_salt, digest, most_pixels, low_detail)
+    key = (model.vision_processor, cache_salt, digest, most_pixels, low_detail)
     if (image := _remembered.get(key)) is None:
         image = await asyncio.get_running_loop().run_in_executor(
-            _threads, _read, model.optics, picture, data, most_pixels
+            _threads, _read, model.vision_processor, picture, data, most_pixels
         )
         with contextlib.suppress(ValueError):  # it alone is larger than the cache
             _remembered[key] = image
     return image
 
 
-def _losses(model: ServedModel, picture: Picture, image: ReadImage | str) -> Iterator[Ignored]:
+def _losses(model: ServedModel, picture: ImagePart, image: ReadImage | str) -> Iterator[Ignored]:
     """What the model does not get to see of an image."""
     if isinstance(image, str):
         yield Ignored(
@@ -129,7 +129,7 @@ def _losses(model: ServedModel, picture: Picture, image: ReadImage | str) -> Ite
         yield Ignored(loss, picture.place)
 
 
-def _shrinking(model: ServedModel, picture: Picture, image: ReadImage) -> str:
+def _shrinking(model: ServedModel, picture: ImagePart, image: ReadImage) -> str:
     """The pixels that the image loses though its sender did not ask for that, if any."""
     most_pixels = model.config.max_image_pixels
     # Every processor rounds the sides a little. Its own size matters to who asks for the original.
@@ -143,10 +143,10 @@ def _shrinking(model: ServedModel, picture: Picture, image: ReadImage) -> str:
 
 def spread_out(
     model: ServedModel, tokens: list[int], boundaries: list[int], images: list[ReadImage]
-) -> tuple[list[int], list[int], list[Image]]:
+) -> tuple[list[int], list[int], list[ImageInput]]:
     """Each soft token becomes its run. The images are in the order of the prompt."""
-    assert model.optics
-    soft_token = model.optics.family.soft_token
+    assert model.vision_processor
+    soft_token = model.vision_processor.family.soft_token
     soft = model.tokenizer.token_id(soft_token)
     places = [place for place, token in enumerate(tokens) if token == soft]
     lengths = [length for image in images for length in image.spelling.runs]
@@ -157,31 +157,37 @@ def spread_out(
     added = list(itertools.accumulate((length - 1 for length in lengths), initial=0))
     counts = dict(zip(places, lengths, strict=True))
     runs = ((p + before, p + before + counts[p]) for p, before in zip(places, added, strict=False))
-    is_mutual = bool(model.optics.mutual_layers)
+    is_mutual = bool(model.vision_processor.mutual_layers)
     return (
         [token for place, token in enumerate(tokens) for _ in range(counts.get(place, 1))],
         [place + added[bisect.bisect_left(places, place)] for place in boundaries],
         [
-            Image(image.data, image.digest, own, image.spelling.grid, is_mutual, image.low_detail)
+            ImageInput(
+                image.data, image.digest, own, image.spelling.grid, is_mutual, image.low_detail
+            )
             for image in images
             for own in [tuple(itertools.islice(runs, len(image.spelling.runs)))]
         ],
     )
 
 
-def _read(optics: Optics, picture: Picture, given: bytes, most_pixels: int) -> ReadImage:
+def _read(
+    vision_processor: ImageProcessor, picture: ImagePart, given: bytes, most_pixels: int
+) -> ReadImage:
     image, low_detail = (
         image_files.normalised(given, most_pixels, picture.place),
         picture.detail == "low",
     )
     try:
-        _, spelling = optics.cut_up(image_files.decoded(image.data), low_detail=low_detail)
+        _, spelling = vision_processor.preprocess(
+            image_files.decoded(image.data), low_detail=low_detail
+        )
     except ValueError as error:
         raise InvalidRequestError(
             f"The model cannot take the image at {picture.place}: {error!s:.200}", picture.place
         ) from None
     digest = hashlib.sha256(image.data)
-    if low_detail and optics.family.is_tiled:
+    if low_detail and vision_processor.family.is_tiled:
         digest.update(b"whole")
     return ReadImage(
         image.data, digest.digest(), spelling, low_detail, image.given_pixels, image.is_animated

@@ -14,7 +14,7 @@ from servicer.processing.output_parsers.parts import Part
 from servicer.processing.output_parsers.reply_writer import EnoughError, ReplyWriter
 
 
-class MarkupTranscriber:
+class MarkupOutputParser:
     """Special tokens that are neither markup nor part of a call are not shown."""
 
     def __init__(

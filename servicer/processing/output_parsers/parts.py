@@ -29,7 +29,7 @@ class Arguments:
 
 
 @dataclass(frozen=True, slots=True)
-class ToolCall:
+class ParsedToolCall:
     """Ends the call that has started. If anything else follows its arguments, it is unfinished."""
 
     id: str
@@ -37,7 +37,7 @@ class ToolCall:
     arguments: str  # JSON
 
 
-Part = Text | Reasoning | CallStart | Arguments | ToolCall
+Part = Text | Reasoning | CallStart | Arguments | ParsedToolCall
 
 
 def joined(parts: Iterable[Part]) -> list[Part]:
@@ -52,7 +52,7 @@ def joined(parts: Iterable[Part]) -> list[Part]:
     return result
 
 
-class Transcriber(Protocol):
+class OutputParser(Protocol):
     """Reads one sequence's tokens into parts. It never sees the stop token."""
 
     @property

@@ -10,10 +10,10 @@ from servicer.processing.output_parsers.markup import Markup
 from servicer.processing.output_parsers.parts import (
     Arguments,
     CallStart,
+    ParsedToolCall,
     Part,
     Reasoning,
     Text,
-    ToolCall,
     joined,
 )
 from servicer.processing.output_parsers.scanner import Scanner
@@ -89,7 +89,7 @@ class ReplyWriter:
             self._parts.append(Arguments(arguments))
         elif (written := self._written_id(found)) and written != self._id:
             self._markup.on_late_id(self._id, written)
-        self._parts.append(ToolCall(self._id, found["name"], arguments))
+        self._parts.append(ParsedToolCall(self._id, found["name"], arguments))
         self.in_call = False
 
     def abandon(self, text: str) -> None:

@@ -15,7 +15,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from servicer.config import ModelConfig
 from servicer.engine.model_runner.loading import build_stage, check_stage
-from servicer.engine.scheduler.ngram import Lookup
+from servicer.engine.scheduler.ngram import NgramProposer
 from servicer.models.footprint import local_layer_sizes
 from servicer.protocol.errors import UnavailableError
 from tests.support.engines import (
@@ -60,7 +60,7 @@ def assert_right(rows, prompt, output):
 def wrong_drafts(monkeypatch):
     """Every pass that can has a draft, which is then taken back."""
     always_draft(monkeypatch)
-    monkeypatch.setattr(Lookup, "guess", lambda lookup, count: [3, 4][:count])
+    monkeypatch.setattr(NgramProposer, "guess", lambda lookup, count: [3, 4][:count])
 
 
 async def check(folder, running=running_engine):
@@ -73,7 +73,7 @@ async def check(folder, running=running_engine):
         outputs += await together(engine, [request(p, 3 + n) for n, p in enumerate(unlike)])
         turns = [(*p, *o.tokens, 5, 6, 7) for p, o in zip([lone, *unlike], outputs, strict=True)]
         later = await asyncio.gather(*(collect(engine, request(turn, 2)) for turn in turns))
-        traits = await on_loop(engine, lambda loop: loop.traits)
+        capabilities = await on_loop(engine, lambda loop: loop.capabilities)
         assert not await on_loop(engine, is_over_charge)
         note = engine.status().detail
     for prompt, output, turn, reply in zip([lone, *unlike], outputs, turns, later, strict=True):
@@ -82,10 +82,10 @@ async def check(folder, running=running_engine):
         assert_right(rows, turn, reply)
     assert [o.cached_tokens for o in later] == [len(turn) - 4 for turn in turns]
     assert bool(note) == (
-        traits.decoding != "unpadded" or not (traits.verifies and traits.portable)
+        capabilities.decoding != "unpadded" or not (capabilities.verifies and capabilities.portable)
     )
-    assert bool(outputs[0].drafted) == traits.verifies
-    return traits
+    assert bool(outputs[0].drafted) == capabilities.verifies
+    return capabilities
 
 
 def is_over_charge(loop):
@@ -167,11 +167,14 @@ async def test_a_split_engine_gives_mlx_lms_logprobs_too(name, tmp_path):
 @pytest.mark.parametrize("name", CONFIGS)
 async def test_logprobs_are_mlx_lms_alone_among_unlike_rows_and_from_the_cache(name, tmp_path):
     write_model(tmp_path, config := CONFIGS[name])
-    traits = await check(tmp_path)
-    path = "packed" if traits.packs else traits.decoding
+    capabilities = await check(tmp_path)
+    path = "packed" if capabilities.packs else capabilities.decoding
     (row,) = (line for line in MANUAL.splitlines() if line.startswith(f"| {path.capitalize()} |"))
     assert f"`{config['model_type']}`" in row
-    assert (traits.verifies, traits.portable) == (config["model_type"] != "llama4", True)
+    assert (capabilities.verifies, capabilities.portable) == (
+        config["model_type"] != "llama4",
+        True,
+    )
 
 
 async def test_a_fast_path_that_is_silently_wrong_is_not_taken(tiny_model, monkeypatch):

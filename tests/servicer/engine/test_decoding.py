@@ -12,7 +12,7 @@ from servicer.config import ModelConfig
 from servicer.engine.model_runner import unpadded
 from servicer.processing.served_model import open_model
 from servicer.protocol.errors import InvalidRequestError
-from servicer.protocol.sampling import Sampling
+from servicer.protocol.sampling import SamplingParams
 from tests.support.engines import (
     KINDS,
     Output,
@@ -29,7 +29,7 @@ from tests.support.engines import (
 from tests.support.tiny_models import EOS, write_tiny_model
 from tests.support.waiting import until
 
-SEEDED = Sampling(0.9, 0.95, 50, 0.01, 1.2, 0.3, 0.2, {7: 2.0}, seed=11)
+SEEDED = SamplingParams(0.9, 0.95, 50, 0.01, 1.2, 0.3, 0.2, {7: 2.0}, seed=11)
 
 
 def assert_matches_mlx_lm(folder, prompt, output):
@@ -79,7 +79,7 @@ async def test_rows_that_share_a_buffer_leave_it_and_outgrow_it_equal_mlx_lm(
     work = [(17, 4), (9, 50), (12, 9), (200, 30), (5, 70), (8, 60)]
     requests = [token_request(random_prompt(n, seed=n), count, logprobs=3) for n, count in work]
     async with running_engine(tiny_model(kind), prefill_chunk_s=60) as engine:
-        assert await on_loop(engine, lambda loop: loop.traits.regroups)
+        assert await on_loop(engine, lambda loop: loop.capabilities.regroups)
         outputs = await together(engine, requests)
     for request, output in zip(requests, outputs, strict=True):
         assert_matches_mlx_lm(tiny_model(kind), request.prompt, output)
@@ -146,7 +146,7 @@ async def test_a_grammar_binds_its_own_row_and_survives_a_resume(tiny_model):
 async def test_with_a_real_vocabulary_a_seed_gives_the_same_2000_tokens_however_it_runs(tmp_path):
     folder = write_tiny_model(tmp_path, vocab_size=49_152, hidden_size=32)
     requests = [
-        token_request(random_prompt(9 + 20 * seed, seed), 500, Sampling(seed=seed))
+        token_request(random_prompt(9 + 20 * seed, seed), 500, SamplingParams(seed=seed))
         for seed in range(4)
     ]
     async with running_engine(folder) as engine:

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from servicer.config import ModelConfig
-from servicer.engine.async_engine import Engine
+from servicer.engine.async_engine import AsyncEngine
 from servicer.engine.model_runner import device, unpadded
-from servicer.engine.model_runner.runner import Executor
+from servicer.engine.model_runner.runner import ModelRunner
 from servicer.engine.scheduler.capabilities import GROWTH_TOKENS, KvCost
 from servicer.engine.scheduler.output import Start
 from servicer.engine.scheduler.sequence import Sequence
@@ -37,9 +37,9 @@ async def test_a_mixed_load_under_a_tiny_budget_is_right_and_within_it(
     tiny_model, kind, monkeypatch
 ):
     async with running_engine(tiny_model(kind)) as engine:
-        cost = await on_loop(engine, lambda loop: loop.traits.cost)
+        cost = await on_loop(engine, lambda loop: loop.capabilities.cost)
     budget = 3 * cost.row_bytes(40 + GROWTH_TOKENS)
-    used, starts, original = [], [], Executor.run
+    used, starts, original = [], [], ModelRunner.run
 
     def watched(executor, step):
         result = original(executor, step)
@@ -47,7 +47,7 @@ async def test_a_mixed_load_under_a_tiny_budget_is_right_and_within_it(
         starts.extend(move.sequence for move in step.moves if isinstance(move, Start))
         return result
 
-    monkeypatch.setattr(Executor, "run", watched)
+    monkeypatch.setattr(ModelRunner, "run", watched)
     work = [(20, 300), (22, 300), (24, 300), (280, 10), (3, 30), (50, 5), (120, 20)]
     prompts = [random_prompt(length, seed=length) for length, _ in work]
     async with running_engine(tiny_model(kind), kv_cache_budget=budget) as engine:
@@ -81,8 +81,8 @@ async def test_a_budget_that_holds_no_request_fails_the_load(tiny_model):
 async def test_weights_that_the_grant_does_not_hold_fail_the_load(tmp_path, write):
     folder = write(tmp_path)
     size = sum(tensor.nbytes for tensor in mx.load(str(folder / "model.safetensors")).values())
-    engine = Engine(ModelConfig(model=str(folder)), worker_id="test")
-    engine.grant(grant := size + PROCESS_BYTES - 1)
+    engine = AsyncEngine(ModelConfig(model=str(folder)), worker_id="test")
+    engine.set_memory_limits(grant := size + PROCESS_BYTES - 1)
     with pytest.raises(UnavailableError, match=f"take {size:,} bytes.*may use {grant:,} here"):
         await engine.start()
 
@@ -90,12 +90,12 @@ async def test_weights_that_the_grant_does_not_hold_fail_the_load(tmp_path, writ
 async def test_the_budget_and_the_pool_follow_the_grant(tiny_model):
     async with running_engine(tiny_model()) as engine:
         for grant in (8 << 30, 500 << 20, 1 << 30):
-            engine.grant(grant)
+            engine.set_memory_limits(grant)
             await until(lambda grant=grant: engine.held == engine._thread.held == (grant,))
             mx.set_cache_limit(pool := mx.set_cache_limit(0))
             budget = engine.status().load.kv_budget_bytes
             assert 0.7 * (grant - PROCESS_BYTES) < budget + pool < 0.75 * (grant - PROCESS_BYTES)
-        engine.grant(1)
+        engine.set_memory_limits(1)
         await until(lambda: engine.held == engine.least)
         assert (await collect(engine, token_request([5], 2))).finish == "length"
 
@@ -131,7 +131,7 @@ async def test_short_rows_beside_a_long_one_never_copy_it_and_attend_only_to_the
         while not all(updates[-1].finish for updates in chats):
             loop.step()
         loop.step()
-        return in_one_step, (mx.get_peak_memory() - before) / loop.traits.cost.span_bytes
+        return in_one_step, (mx.get_peak_memory() - before) / loop.capabilities.cost.span_bytes
 
     # One layer's attention is not needed for a prefill, which is then quick.
     folder = write_tiny_model(tmp_path, num_hidden_layers=1, head_dim=64, num_key_value_heads=4)
@@ -156,7 +156,7 @@ async def test_a_conversation_moves_between_its_row_and_the_cache_without_being_
                 loop.step()
             if not turn:
                 assert loop.scheduler.index.nbytes
-        return (mx.get_peak_memory() - before) / loop.traits.cost.row_bytes(3000)
+        return (mx.get_peak_memory() - before) / loop.capabilities.cost.row_bytes(3000)
 
     folder = write_tiny_model(tmp_path, num_hidden_layers=16, num_attention_heads=2)
     budget = 8 * PLAIN_COST.row_bytes(3300)

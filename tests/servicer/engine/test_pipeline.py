@@ -16,13 +16,13 @@ from servicer.engine.distributed import executor
 from servicer.engine.kv_transfer import store
 from servicer.engine.model_runner import caches
 from servicer.engine.model_runner.loading import build_stage, load_weights
-from servicer.engine.model_runner.pipeline_stage import Stage
+from servicer.engine.model_runner.pipeline_stage import PipelineStage
 from servicer.engine.scheduler import speed
-from servicer.models.footprint import PROCESS_BYTES, divide_grant, local_layer_sizes
-from servicer.models.layers import Part
+from servicer.models.footprint import PROCESS_BYTES, divide_memory_limit, local_layer_sizes
+from servicer.models.layers import ModelPartition
 from servicer.protocol.errors import InternalError, UnavailableError
-from servicer.protocol.kv_transfer import Donor
-from servicer.protocol.sampling import Sampling
+from servicer.protocol.kv_transfer import KVPeer
+from servicer.protocol.sampling import SamplingParams
 from tests.support.engines import (
     always_draft,
     collect,
@@ -48,14 +48,14 @@ def model(tmp_path_factory):
 @pytest.fixture
 def in_shard(monkeypatch):
     """Give it a function, and that sees the tokens of each pass on the middle shard."""
-    hooks, follow = [], Stage.follow
+    hooks, follow = [], PipelineStage.follow
 
     def hooked(stage, inputs, cache, hidden):
         for hook in hooks if threading.current_thread().name == "shard 1" else ():
             hook(inputs.flatten().tolist())
         return follow(stage, inputs, cache, hidden)
 
-    monkeypatch.setattr(Stage, "follow", hooked)
+    monkeypatch.setattr(PipelineStage, "follow", hooked)
     return hooks.append
 
 
@@ -74,7 +74,7 @@ async def test_a_mixed_batch_with_drafts_and_hits_has_the_tokens_of_the_whole_mo
     requests = [random_request(chance) for _ in range(5)]
     # Its guesses are often wrong.
     requests += [
-        token_request([*FEW] * 9, 50, Sampling(1, logit_bias=dict.fromkeys(FEW, 99), seed=1))
+        token_request([*FEW] * 9, 50, SamplingParams(1, logit_bias=dict.fromkeys(FEW, 99), seed=1))
     ]
     requests += [token_request(random_prompt(60, seed=1), 8, logprobs=1, prompt_logprobs=2)]
 
@@ -102,7 +102,7 @@ async def test_a_mixed_batch_with_drafts_and_hits_has_the_tokens_of_the_whole_mo
 
 @pytest.mark.parametrize("name", ["sliding", "recurrent"])
 async def test_a_state_passes_between_a_whole_model_and_any_cut_of_it(model, name, monkeypatch):
-    monkeypatch.setattr(store, "MAX_PIECE_TOKENS", 32)
+    monkeypatch.setattr(store, "MAX_KV_CHUNK_TOKENS", 32)
     request = token_request(random_prompt(100, seed=1), 5)
     async with (
         running_group(model(name), CUTS) as first,
@@ -110,8 +110,8 @@ async def test_a_state_passes_between_a_whole_model_and_any_cut_of_it(model, nam
         running_group(model(name), (3, LAYERS)) as last,
     ):
         outputs = [await collect(first, request)]
-        for donor, engine in ((first, whole), (whole, last)):
-            outputs += [await collect(engine, request, donor=Donor("other", donor.stock))]
+        for kv_peer, engine in ((first, whole), (whole, last)):
+            outputs += [await collect(engine, request, kv_peer=KVPeer("other", kv_peer.kv_store))]
     assert [output.cached_tokens for output in outputs] == [0, 99, 99]
     assert [output.tokens for output in outputs] == [
         reference(model(name), request.prompt, 5)[0]
@@ -176,11 +176,15 @@ async def test_a_metal_fault_on_a_later_shard_ends_the_group_and_nothing_hangs(m
 async def test_the_shard_that_would_be_full_first_sets_the_budget(model):
     sizes, roomy = local_layer_sizes(ModelConfig(model=str(model("plain")))), 8 << 30
     tight = PROCESS_BYTES + (10 << 20)
-    async with running_group(model("plain"), CUTS, grants=[roomy, tight, roomy]) as engine:
-        for grants, layers in (((roomy, tight, roomy), 4), ((roomy, roomy, tight), 2)):
-            engine.grant(*grants)
-            await until(lambda grants=grants: engine.held == engine._thread.held == grants)
-            own, _ = divide_grant(tight, layers * sizes.each[0])
+    async with running_group(model("plain"), CUTS, memory_limits=[roomy, tight, roomy]) as engine:
+        for memory_limits, layers in (((roomy, tight, roomy), 4), ((roomy, roomy, tight), 2)):
+            engine.set_memory_limits(*memory_limits)
+            await until(
+                lambda memory_limits=memory_limits: (
+                    engine.held == engine._thread.held == memory_limits
+                )
+            )
+            own, _ = divide_memory_limit(tight, layers * sizes.each[0])
             assert engine.status().load.kv_budget_bytes == pytest.approx(own * LAYERS / layers)
 
 
@@ -200,7 +204,9 @@ def test_a_shard_holds_its_own_weights_and_no_others_even_while_it_loads(tmp_pat
 
 def test_a_tensor_from_a_file_that_was_not_fetched_is_an_error_and_never_zeros(model, monkeypatch):
     part = parts_of(model("plain"), CUTS)[1]
-    monkeypatch.setattr(Part, "files", dataclasses.replace(part, layers=range(1, 2)).files)
+    monkeypatch.setattr(
+        ModelPartition, "files", dataclasses.replace(part, layers=range(1, 2)).files
+    )
     with pytest.raises(RuntimeError, match="Unable to read"):
         load_weights([model("plain")], ModelConfig(model="tiny"), 8 << 30, part)
 

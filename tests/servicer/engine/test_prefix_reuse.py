@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from servicer.engine.core import Loop
+from servicer.engine.core import EngineCore
 from tests.support.engines import (
     KINDS,
     collect,
@@ -64,7 +64,7 @@ async def test_identical_prompts_share_one_prefill(tiny_model, kind):
 async def test_a_flushed_or_disabled_cache_gives_no_hit(tiny_model):
     async with running_engine(tiny_model()) as engine:
         await collect(engine, token_request(SYSTEM))
-        cost = await on_loop(engine, lambda loop: loop.traits.cost)
+        cost = await on_loop(engine, lambda loop: loop.capabilities.cost)
         assert await engine.flush_cache() == (len(SYSTEM) + 11) * cost.span_bytes
         assert (await collect(engine, token_request(SYSTEM))).cached_tokens == 0
     async with running_engine(tiny_model(), prefix_cache_size=0) as engine:
@@ -73,13 +73,13 @@ async def test_a_flushed_or_disabled_cache_gives_no_hit(tiny_model):
 
 
 async def test_twenty_prompts_with_one_opening_hold_it_once(tiny_model):
-    opening = random_prompt(1000, seed=4)
+    prefix = random_prompt(1000, seed=4)
     async with running_engine(tiny_model()) as engine:
         for number in range(20):
-            await collect(engine, token_request((*opening, 10 + number, 3), 4))
-        await on_loop(engine, Loop.step)
+            await collect(engine, token_request((*prefix, 10 + number, 3), 4))
+        await on_loop(engine, EngineCore.step)
         held = await on_loop(
-            engine, lambda loop: loop.executor.nbytes / loop.traits.cost.span_bytes
+            engine, lambda loop: loop.executor.nbytes / loop.capabilities.cost.span_bytes
         )
     assert held == 1000 + 20 * 5
 

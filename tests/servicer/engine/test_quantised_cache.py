@@ -4,7 +4,7 @@ import pytest
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
 from servicer.config import ModelConfig
-from servicer.engine.async_engine import Engine
+from servicer.engine.async_engine import AsyncEngine
 from servicer.protocol.errors import UnavailableError
 from tests.support.engines import (
     KINDS,
@@ -65,6 +65,6 @@ async def test_the_budget_holds_twice_the_tokens_at_8_bits_and_is_kept(tmp_path)
 
 @pytest.mark.parametrize("kind", ["plain", "mamba"])
 async def test_a_model_without_a_layer_that_allows_it_is_refused(tiny_model, kind):
-    engine = Engine(ModelConfig(model=str(tiny_model(kind)), kv_cache_bits=8), worker_id="")
+    engine = AsyncEngine(ModelConfig(model=str(tiny_model(kind)), kv_cache_bits=8), worker_id="")
     with pytest.raises(UnavailableError, match="kv_cache_bits does not work with this model"):
         await engine.start()

@@ -6,9 +6,9 @@ import random
 import pytest
 
 from servicer.config import ModelConfig
-from servicer.engine.async_engine import Engine
+from servicer.engine.async_engine import AsyncEngine
 from servicer.protocol.errors import UnavailableError
-from servicer.protocol.sampling import Sampling
+from servicer.protocol.sampling import SamplingParams
 from tests.support.engines import (
     KINDS,
     always_draft,
@@ -66,7 +66,9 @@ async def test_a_draft_model_guesses_sampled_tokens_and_may_have_another_number_
     always_draft(monkeypatch)
     folder = write_tiny_model(tmp_path, vocab_size=1112 - vocab_size)
     draft = write_tiny_model(tmp_path / "draft", "sliding", vocab_size=vocab_size)
-    request = token_request((*random_prompt(600, 0), 1111 - vocab_size), 30, Sampling(5, seed=1))
+    request = token_request(
+        (*random_prompt(600, 0), 1111 - vocab_size), 30, SamplingParams(5, seed=1)
+    )
     async with running_engine(folder, speculation=True, draft_model=str(draft)) as engine:
         drafted = await collect(engine, request)
     async with running_engine(folder) as engine:
@@ -76,6 +78,8 @@ async def test_a_draft_model_guesses_sampled_tokens_and_may_have_another_number_
 
 async def test_a_draft_model_with_another_tokenizer_is_refused(tmp_path, tiny_model):
     write_tokenizer(write_tiny_model(tmp_path), corpus="Words of quite another tongue. " * 9)
-    engine = Engine(ModelConfig(model=str(tiny_model()), draft_model=str(tmp_path)), worker_id="")
+    engine = AsyncEngine(
+        ModelConfig(model=str(tiny_model()), draft_model=str(tmp_path)), worker_id=""
+    )
     with pytest.raises(UnavailableError, match="does not have the tokenizer of"):
         await engine.start()

@@ -9,17 +9,17 @@ import pytest
 
 from servicer.auth import OPERATOR
 from servicer.config import ModelConfig
-from servicer.engine.async_engine import Engine
-from servicer.engine.model_runner.multimodal.runner import Sight
-from servicer.engine.model_runner.multimodal.vision_tower import Tower
+from servicer.engine.async_engine import AsyncEngine
+from servicer.engine.model_runner.multimodal.runner import MultiModalRunner
+from servicer.engine.model_runner.multimodal.vision_tower import VisionTower
 from servicer.engine.scheduler import speed
-from servicer.engine.scheduler.ngram import Lookup
+from servicer.engine.scheduler.ngram import NgramProposer
 from servicer.models import image_processor
 from servicer.models.footprint import footprint
 from servicer.processing.prompts import chat_prompt
 from servicer.processing.served_model import open_model
 from servicer.protocol.errors import InternalError, PreconditionError
-from servicer.protocol.kv_transfer import Donor
+from servicer.protocol.kv_transfer import KVPeer
 from servicer.serving.call import Call, Options
 from servicer.serving.validation import token_requests
 from tests.support.engines import always_draft, collect, on_loop, running_engine, together
@@ -42,8 +42,10 @@ def model(tmp_path_factory):
 @pytest.fixture
 def looks(monkeypatch):
     """The number of tokens of each image that a tower has begun."""
-    begun, look = [], Tower.look
-    monkeypatch.setattr(Tower, "look", lambda *given: begun.append(sum(given[2])) or look(*given))
+    begun, look = [], VisionTower.look
+    monkeypatch.setattr(
+        VisionTower, "look", lambda *given: begun.append(sum(given[2])) or look(*given)
+    )
     return begun
 
 
@@ -81,7 +83,7 @@ def test_every_family_that_gets_images_is_tried_here():
 @pytest.mark.parametrize("name", CONFIGS)
 async def test_beside_text_rows_from_the_cache_and_after_a_move(model, name, monkeypatch, looks):
     always_draft(monkeypatch)
-    monkeypatch.setattr(Lookup, "guess", lambda lookup, count: [3, 4][:count])
+    monkeypatch.setattr(NgramProposer, "guess", lambda lookup, count: [3, 4][:count])
     monkeypatch.setattr(speed, "MAX_CHUNK_TOKENS", 24)
     folder, one = model(name), [user("What is", picture(1), "this?")]
     chats = [
@@ -99,7 +101,7 @@ async def test_beside_text_rows_from_the_cache_and_after_a_move(model, name, mon
         assert len(looks) == 4
         outputs += [await collect(engine, request) for request in requests[4:]]
         assert len(looks) == 5
-        assert await on_loop(engine, lambda loop: loop.executor._sight._seen) == {}
+        assert await on_loop(engine, lambda loop: loop.executor._multimodal._seen) == {}
     assert sum(output.drafted for output in outputs)
     assert outputs[3].cached_tokens <= requests[3].images[0].start
     assert outputs[4].cached_tokens >= requests[0].images[0].end
@@ -122,7 +124,7 @@ async def test_a_state_from_a_disk_or_another_worker_spares_the_tower(
         running_engine(folder) as other,
     ):
         await collect(first, request)
-        outputs = [await collect(other, request, donor=Donor("first", first.stock))]
+        outputs = [await collect(other, request, kv_peer=KVPeer("first", first.kv_store))]
     async with running_engine(folder, disk_cache_size="9MB") as restarted:
         outputs.append(await collect(restarted, request))
         assert len(looks) == 1
@@ -135,16 +137,16 @@ async def test_a_state_from_a_disk_or_another_worker_spares_the_tower(
 @pytest.mark.parametrize("name", CONFIGS)
 async def test_a_step_can_end_after_any_block_of_a_tower(model, name, monkeypatch):
     """After each step, the blocks whose output MLX has yet to compute are counted."""
-    folder, events, note = model(name), [], Tower._note
+    folder, events, note = model(name), [], VisionTower._note
 
     def watched(tower, number, run, arguments):
         events.append(output := note(tower, number, run, arguments))
         return output
 
-    monkeypatch.setattr(Tower, "_note", watched)
+    monkeypatch.setattr(VisionTower, "_note", watched)
     async with running_engine(folder, prefill_chunk_s=1e-9) as engine:
-        sight = await on_loop(engine, lambda loop: loop.executor._sight)
-        look, pending = sight.look, []
+        multimodal = await on_loop(engine, lambda loop: loop.executor._multimodal)
+        look, pending = multimodal.look, []
 
         def counted(asked):
             is_ready = look(asked)
@@ -157,15 +159,15 @@ async def test_a_step_can_end_after_any_block_of_a_tower(model, name, monkeypatc
             )
             return "->" in graph.getvalue()
 
-        sight.look = counted
+        multimodal.look = counted
         await collect(engine, await request_for(folder, [user(picture(1))], 1))
     assert {2, 1, 0} <= set(pending)
 
 
 async def test_many_images_at_once_are_worked_on_two_at_a_time(model, monkeypatch):
-    folder, counts, look = model("qwen3_vl"), [], Sight.look
+    folder, counts, look = model("qwen3_vl"), [], MultiModalRunner.look
     monkeypatch.setattr(
-        Sight, "look", lambda s, asked: counts.append(len(s._looking)) or look(s, asked)
+        MultiModalRunner, "look", lambda s, asked: counts.append(len(s._looking)) or look(s, asked)
     )
     chats = [[user(picture(seed))] for seed in range(6)]
     requests = [await request_for(folder, chat, 2) for chat in chats]
@@ -179,8 +181,8 @@ async def test_many_images_at_once_are_worked_on_two_at_a_time(model, monkeypatc
 async def test_a_model_that_fits_only_without_its_tower_is_placed_and_serves_text(model):
     config = ModelConfig(model=str(model("qwen3_vl")))
     size = footprint(config)
-    for grant, sees in ((size.least, False), (size.comfortable, True)):
-        (engine := Engine(config, worker_id="test")).grant(grant)
+    for grant, sees in ((size.least, False), (size.recommended, True)):
+        (engine := AsyncEngine(config, worker_id="test")).set_memory_limits(grant)
         await engine.start()
         status = engine.status()
         await engine.stop()

@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from servicer.config import ModelConfig, parse_config
-from servicer.engine.model_runner.pooling import Encoder
-from servicer.engine.scheduler.pooling import Input
+from servicer.engine.model_runner.pooling import PoolingRunner
+from servicer.engine.scheduler.pooling import PoolingInput
 from servicer.entrypoints import handle
 from servicer.entrypoints.grpc.messages import fleet_pb2
 from servicer.entrypoints.openai.embeddings import EmbeddingParameters, RerankParameters
@@ -106,8 +106,8 @@ def test_each_family_gives_mlx_vlms_scores(api, folders, family):
 
 
 def test_embedding_gemmas_sliding_layers_keep_to_their_window(api, folders):
-    model = api.service.catalog.opened("windowed")
-    inner = Encoder(folders["windowed"], model.config, model.encoder)._model.layers[0]
+    model = api.service.registry.opened("windowed")
+    inner = PoolingRunner(folders["windowed"], model.config, model.encoder)._model.layers[0]
     hidden, mask = mx.random.normal((2, 6, 32), key=mx.random.key(0)), mx.zeros((2, 1, 6, 6))
     hidden[1, 1:] = hidden[0, 1:]
     first, second = inner(hidden, mask, None)
@@ -121,7 +121,7 @@ def test_normalising_dimensions_and_token_ids_do_as_the_files_and_the_request_as
     assert np.linalg.norm(raw) > 2
     assert whole == pytest.approx(raw / np.linalg.norm(raw), abs=1e-6)
     assert embed(api, "hello", dimensions=8)[0] == pytest.approx(raw[:8] / np.linalg.norm(raw[:8]))
-    (own,) = api.service.catalog.opened("bert").encoder_tokenizer.texts(["hello"], LONGEST)
+    (own,) = api.service.registry.opened("bert").encoder_tokenizer.texts(["hello"], LONGEST)
     for inputs in (own.tokens, [own.tokens], ["world", own.tokens]):
         assert embed(api, inputs)[-1] == pytest.approx(whole, abs=1e-5)
     assert np.linalg.norm(embed(api, "hello", "raw", dimensions=8)) == pytest.approx(1)
@@ -181,7 +181,7 @@ def test_mpnet_matches_transformers_in_a_padded_batch(tmp_path):
     ],
 )
 def test_a_cut_input_keeps_its_start_and_its_special_tokens(api, ask, length):
-    (whole,) = api.service.catalog.opened("bert").encoder_tokenizer.texts([LONG], 10_000)
+    (whole,) = api.service.registry.opened("bert").encoder_tokenizer.texts([LONG], 10_000)
     by_hand = [*whole.tokens[: length - 1], whole.tokens[-1]]
     for text in (LONG, LONG * 1000, whole.tokens):
         assert embed(api, text, "qwen3", **ask) == pytest.approx(embed(api, by_hand, "qwen3"))
@@ -320,7 +320,7 @@ def test_grpc_and_the_handle_give_the_same_and_every_request_is_counted(api):
 
 def test_a_large_request_comes_back_in_order_and_a_failing_input_fails_alone(api, monkeypatch):
     texts = [f"{number} " + "hello " * (number * 7 % 50) for number in range(400)]
-    vectors, run = embed(api, texts), Encoder.run
+    vectors, run = embed(api, texts), PoolingRunner.run
     assert len(api.service.monitor.traces.recent(1, bool)[0].choices) > 3
     for number in (0, 123, 399):
         assert embed(api, texts[number])[0] == pytest.approx(vectors[number], abs=1e-5)
@@ -333,7 +333,7 @@ def test_a_large_request_comes_back_in_order_and_a_failing_input_fails_alone(api
             raise RuntimeError("[metal::malloc] Attempting to allocate too much")
         return run(encoder, inputs)
 
-    monkeypatch.setattr(Encoder, "run", failing)
+    monkeypatch.setattr(PoolingRunner, "run", failing)
     with ThreadPoolExecutor(4) as pool:
 
         def ask(first):
@@ -391,12 +391,12 @@ def test_a_conversion_that_lost_its_pooling_or_moved_its_rope_gives_the_same_vec
         )
         expected = np.array([mlx_vlms_vector(old, text) for text in TEXTS])
         assert embed(api, TEXTS, "new") == pytest.approx(expected, abs=1e-5)
-        model = api.service.catalog.opened("half")
+        model = api.service.registry.opened("half")
     inputs = [
-        Input(None, 0, np.array(own.tokens), 99)
+        PoolingInput(None, 0, np.array(own.tokens), 99)
         for own in model.encoder_tokenizer.texts(TEXTS, LONGEST)
     ]
-    halves = Encoder(new, model.config, model.encoder).run(inputs)
+    halves = PoolingRunner(new, model.config, model.encoder).run(inputs)
     assert halves / np.linalg.norm(halves, axis=1, keepdims=True) == pytest.approx(
         expected, abs=0.01
     )

@@ -29,7 +29,7 @@ def make_service(tiny_model):
         models = [{"model": str(tiny_model()), "name": "tiny"}]
         config = parse_config({"models": models, "enable_request_statistics": statistics})
         service = Service(config, backend)
-        await service.catalog.get("tiny")
+        await service.registry.get("tiny")
         return service
 
     return make
@@ -40,7 +40,7 @@ def start():
     """Returns a function that starts an open request, with a prompt of the given length."""
 
     async def start(service, request, *, prompt=10, n=1, max_tokens=100):
-        model = await service.catalog.get("tiny")
+        model = await service.registry.get("tiny")
         request.start(Call(model, [Prompt([7] * prompt)], Options(max_tokens=max_tokens), n))
 
     return start

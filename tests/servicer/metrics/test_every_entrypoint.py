@@ -15,7 +15,7 @@ from smg_grpc_proto.generated import mlx_engine_pb2, mlx_engine_pb2_grpc
 from servicer.config import parse_config
 from servicer.engine.local_backend import LocalBackend
 from servicer.entrypoints import handle as handle_front
-from servicer.metrics.trace import Front
+from servicer.metrics.trace import Entrypoint
 from tests.support.standalone import running_standalone
 from tests.support.waiting import until
 
@@ -111,7 +111,7 @@ HTTP = {
     "messages": ("/v1/messages", {"messages": MESSAGES, "max_tokens": TOKENS}, anthropic_usage),
 }
 CLIENTS = {
-    **{front: functools.partial(over_http, *row) for front, row in HTTP.items()},
+    **{entrypoint: functools.partial(over_http, *row) for entrypoint, row in HTTP.items()},
     "grpc": over_grpc,
     "python": over_the_handle,
 }
@@ -136,18 +136,18 @@ def stats(server, request_id):
 @pytest.mark.parametrize("outcome", ["finished", "aborted"])
 @pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
 @pytest.mark.parametrize(
-    "front", [f for f in typing.get_args(Front) if f not in ("embeddings", "rerank")]
+    "entrypoint", [f for f in typing.get_args(Entrypoint) if f not in ("embeddings", "rerank")]
 )
 def test_a_request_logs_one_event_that_agrees_with_its_reply(
-    server, events, front, stream, outcome
+    server, events, entrypoint, stream, outcome
 ):
     server.service.backend.stalls = outcome == "aborted"
-    call = CLIENTS[front](server, stream)
+    call = CLIENTS[entrypoint](server, stream)
     ids, usage = server.run(call if outcome == "finished" else abandon(server, call))
     server.run(until(lambda: server.service.active_requests == 0))
 
     (event,) = events()
-    assert (event["front"], event["outcome"], event["error"]) == (front, outcome, None)
+    assert (event["front"], event["outcome"], event["error"]) == (entrypoint, outcome, None)
     assert (event["model"], event["request_id"]) == ("tiny", ids[0])
     assert event["finish_reason"] in (("abort",) if outcome == "aborted" else ("stop", "length"))
     times = [event[f"{moment}_timestamp_s"] for moment in MOMENTS]

@@ -9,9 +9,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from servicer.entrypoints.admin.prometheus import render_metrics
 from servicer.metrics.trace import ChoiceTrace, Trace
-from servicer.protocol.backend import Admission, Update
+from servicer.protocol.backend import EngineOutput, SequenceStart
 from servicer.protocol.errors import ContextLengthError, InternalError
-from servicer.protocol.status import FleetStatus, Load, Machine, WorkerStatus
+from servicer.protocol.status import EngineLoad, FleetStatus, Machine, WorkerStatus
 from tests.support.scripted import ScriptedBackend
 from tests.support.tiny_models import EOS
 
@@ -43,13 +43,13 @@ async def test_the_metrics_agree_with_a_known_workload(make_service, start, comp
     with pytest.raises(ContextLengthError):
         await complete(service, prompt=20_000)
     backend.script = [
-        Update(
+        EngineOutput(
             (5, 6),
-            admission=Admission("node-2", cached_tokens=30, queued_s=2.0),
+            admission=SequenceStart("node-2", cached_tokens=30, queued_s=2.0),
             drafted=4,
             accepted=1,
         ),
-        Update((EOS,), admission=Admission("node-1", 0, 0.0), failovers=1, finish="stop"),
+        EngineOutput((EOS,), admission=SequenceStart("node-1", 0, 0.0), failovers=1, finish="stop"),
     ]
     await complete(service, prompt=40)
     backend.script = [[5], InternalError("lost")]
@@ -104,7 +104,7 @@ async def test_sequences_that_no_worker_has_begun_are_the_queue(make_service, st
 
 async def test_workers_that_share_a_node_share_its_series(make_service):
     name = 'Ann\'s "Mac"\n\\'
-    load = Load(running=2, waiting=3, kv_bytes=10, kv_budget_bytes=40, decode_tokens_per_s=50)
+    load = EngineLoad(running=2, waiting=3, kv_bytes=10, kv_budget_bytes=40, decode_tokens_per_s=50)
     old = WorkerStatus("old", "tiny", Machine(name, "chip", 1), "draining", load=load)
     backend = ScriptedBackend()
     backend.fleet_status = FleetStatus((old, dataclasses.replace(old, state="serving")))

@@ -6,7 +6,7 @@ import pytest
 
 from servicer.entrypoints.admin.status import status_report
 from servicer.metrics import trace as trace_module
-from servicer.protocol.backend import Admission, Update
+from servicer.protocol.backend import EngineOutput, SequenceStart
 from servicer.protocol.errors import (
     ContextLengthError,
     InternalError,
@@ -47,9 +47,9 @@ async def test_a_failover_names_both_nodes_and_keeps_the_first_usage(
     make_service, complete, events
 ):
     script = [
-        Update((5,), admission=Admission("first", cached_tokens=4, queued_s=0.25)),
-        Update(failovers=1),
-        Update((6, EOS), admission=Admission("second", 9, 3.0), finish="stop"),
+        EngineOutput((5,), admission=SequenceStart("first", cached_tokens=4, queued_s=0.25)),
+        EngineOutput(failovers=1),
+        EngineOutput((6, EOS), admission=SequenceStart("second", 9, 3.0), finish="stop"),
     ]
     await complete(await make_service(ScriptedBackend(script)), prompt=10)
     (event,) = events()

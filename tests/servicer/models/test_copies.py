@@ -16,7 +16,7 @@ class Head:
     """A machine with a model folder that this one lacks."""
 
     def __init__(self, folder, config):
-        self.offer = copies.local_offer(config)
+        self.offer = copies.local_model_files(config)
         self.folder = str(folder.rename(folder.with_name("elsewhere")))
         self.sent = 0
         self.drop_after = None
@@ -54,14 +54,14 @@ async def interrupted_copy(config, head):
 
 async def test_an_interrupted_copy_is_never_offered_and_goes_on_where_it_stopped(config, head):
     await interrupted_copy(config, head)
-    assert copies.local_offer(config) is None
+    assert copies.local_model_files(config) is None
     progress = []
     folder = await copies.copy_model(config, head.offer, head.read, progress.append)
     assert contents(folder) == contents(head.folder)
     assert head.sent == sum(head.offer.sizes.values())
     assert progress == sorted(progress)
     assert progress[-1] == 1
-    offer = copies.local_offer(config)
+    offer = copies.local_model_files(config)
     assert (offer.is_copy, offer.version) == (True, head.offer.version)
 
 
@@ -83,21 +83,24 @@ async def test_two_workers_on_one_machine_make_one_copy(config, head):
 
 
 def test_a_version_follows_the_content_and_not_the_time(config):
-    weights, first = Path(config.model) / "model.safetensors", copies.local_offer(config).version
+    weights, first = (
+        Path(config.model) / "model.safetensors",
+        copies.local_model_files(config).version,
+    )
     os.utime(weights, (1, 1))
-    assert copies.local_offer(config).version == first
+    assert copies.local_model_files(config).version == first
     weights.write_bytes(weights.read_bytes()[:-1] + b"x")
-    assert copies.local_offer(config).version != first
+    assert copies.local_model_files(config).version != first
 
 
 async def test_a_copy_of_release_0_1_is_kept_and_one_that_is_cut_off_is_replaced(config, head):
     old = shutil.copytree(head.folder, copies.shelf_of(config) / "0123456789abcdef")
-    assert copies.local_offer(config).version == head.offer.version
+    assert copies.local_model_files(config).version == head.offer.version
     assert await copies.copy_model(config, head.offer, head.read, print) == old
     assert head.sent == 0
 
     os.truncate(old / "model.safetensors", 100_000)
-    assert copies.local_offer(config) is None
+    assert copies.local_model_files(config) is None
     folder = await copies.copy_model(config, head.offer, head.read, lambda progress: None)
     assert (contents(folder), old.exists()) == (contents(head.folder), False)
 
@@ -112,7 +115,7 @@ async def test_a_copy_is_listed_by_its_models_name_and_can_be_removed(config, he
     (stored,) = listed()
     assert (stored.kind, stored.size) == ("copy", sum(head.offer.sizes.values()))
     remove(stored)
-    assert (listed(), copies.local_offer(config)) == ([], None)
+    assert (listed(), copies.local_model_files(config)) == ([], None)
 
 
 async def test_a_shard_copies_only_its_own_files_and_a_whole_copy_goes_on_from_them(

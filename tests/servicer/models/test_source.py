@@ -8,8 +8,8 @@ from huggingface_hub import constants
 
 from servicer.config import ModelConfig
 from servicer.models import manifest, source
-from servicer.models.footprint import Footprint, division, footprint
-from servicer.models.layers import Part
+from servicer.models.footprint import Footprint, footprint, layer_footprint
+from servicer.models.layers import ModelPartition
 from servicer.protocol.errors import UnavailableError
 from tests.support.groups import LAYERS, parts_of, write_split_model
 from tests.support.hub import REPOSITORY, StandInHub, commit_of
@@ -153,7 +153,7 @@ def test_a_models_size_is_known_before_its_download(hub, tiny_model):
 
 @pytest.mark.parametrize(("node", "reserved"), [(20, 12), (11, 11), (10, 10), (9, 10)])
 def test_the_rough_estimate_never_keeps_out_a_model_that_could_serve(node, reserved):
-    assert Footprint(least=10, comfortable=12).reservation(node) == reserved
+    assert Footprint(least=10, recommended=12).reservation(node) == reserved
 
 
 async def test_a_shard_downloads_only_its_own_files_and_needs_the_hub_no_more(
@@ -161,10 +161,10 @@ async def test_a_shard_downloads_only_its_own_files_and_needs_the_hub_no_more(
 ):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "own"))
     hub.publish(folder := write_split_model(tmp_path / "split", "plain"))
-    assert division(CONFIG) == division(ModelConfig(model=str(folder)))
+    assert layer_footprint(CONFIG) == layer_footprint(ModelConfig(model=str(folder)))
     found = manifest.from_hub(CONFIG)
     assert found.version == parts_of(folder, [LAYERS])[0].manifest.version
-    names = Part(found, range(6, 7), LAYERS).files
+    names = ModelPartition(found, range(6, 7), LAYERS).files
     assert manifest.find_files(CONFIG, found, names) is None
     own = await source.download_files(REPOSITORY, found.commit, names, lambda progress: None)
     assert [name for name in hub.fetched if "safetensors" in name] == [

@@ -33,7 +33,7 @@ async def test_a_key_that_fills_the_queue_locks_nobody_else_out(tiny_model, have
 
     backend.script = script
     service = Service(config, backend)
-    model = await service.catalog.get(None)
+    model = await service.registry.get(None)
     with contextlib.ExitStack() as stack:
 
         def ask(key, n):
@@ -57,7 +57,7 @@ async def test_sequences_that_wait_for_a_slow_reader_count_as_waiting(tiny_model
     monkeypatch.setattr("servicer.serving.request.MAX_UNREAD_WEIGHT", 0)
     model = {"model": str(tiny_model()), "max_batch_size": 2, "max_queued_requests": 2}
     service = Service(parse_config({"models": [model]}), backend := ScriptedBackend([[5]] * 9))
-    call = Call(await service.catalog.get(None), [Prompt([1])], n=4)
+    call = Call(await service.registry.get(None), [Prompt([1])], n=4)
     with service.open("python", caller=Identity("slow")) as slow:
         slow.start(call)
         await until(lambda: len(backend.requests) == 4 and not backend.generating)

@@ -58,7 +58,7 @@ def test_every_front_resolves_defaults_field_by_field(tiny_model, tmp_path, defa
 async def test_a_full_queue_refuses_at_once_and_takes_more_when_a_request_leaves(tiny_model):
     config = config_for(tiny_model(), max_batch_size=2, max_queued_requests=1)
     service = Service(config, ScriptedBackend([asyncio.Event()]))
-    model = await service.catalog.get(None)
+    model = await service.registry.get(None)
     with service.open("python") as first:
         first.start(Call(model, [Prompt([1])], n=3))
         with pytest.raises(OverloadedError, match="limit is 3"), service.open("python") as second:
@@ -73,7 +73,9 @@ async def test_a_reader_far_behind_pauses_generation_and_loses_nothing(tiny_mode
     backend = ScriptedBackend([[token] for token in range(3, 103)])
     service = Service(config_for(tiny_model()), backend)
     with service.open("python") as request:
-        request.start(Call(await service.catalog.get(None), [Prompt([1])], Options(max_tokens=100)))
+        request.start(
+            Call(await service.registry.get(None), [Prompt([1])], Options(max_tokens=100))
+        )
         await until(lambda: backend.requests and not backend.generating)
         assert request.trace.usage().completion_tokens == 11
         tokens = [token async for delta in request for token in delta.tokens]
@@ -86,7 +88,7 @@ async def test_a_reader_that_takes_nothing_is_dropped_and_one_that_waits_for_tok
     monkeypatch.setattr(limits, "STALLED_READER_S", 0.05)
     backend = ScriptedBackend([[3], go_on := asyncio.Event(), [4]])
     service = Service(config_for(tiny_model()), backend)
-    call = Call(await service.catalog.get(None), [Prompt([1])], Options(max_tokens=2))
+    call = Call(await service.registry.get(None), [Prompt([1])], Options(max_tokens=2))
     with service.open("python") as patient, service.open("python") as stalled:
         patient.start(call)
         assert (await anext(patient)).tokens == (3,)
@@ -106,7 +108,7 @@ def test_each_key_is_a_caller_on_every_network_front(tiny_model):
             body, headers = {"prompt": [1], "max_tokens": 1}, {"x-api-key": key}
             httpx.post(f"{server.url}/v1/completions", json=body, headers=headers, trust_env=False)
         complete(engine_stub(grpc), [1], max_tokens=1)
-    first, again, *others = (request.caller for request in backend.requests)
+    first, again, *others = (request.tenant for request in backend.requests)
     assert first == again
     assert len({first, *others, ""}) == 4
 

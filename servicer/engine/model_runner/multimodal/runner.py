@@ -16,13 +16,13 @@ from servicer.config import ModelConfig
 from servicer.engine.model_runner import caches, hooks
 from servicer.engine.model_runner.caches import Cache
 from servicer.engine.model_runner.multimodal import positions
-from servicer.engine.model_runner.multimodal.vision_tower import Features, Tower
-from servicer.engine.scheduler.output import Look, Prefill
+from servicer.engine.model_runner.multimodal.vision_tower import ImageFeatures, VisionTower
+from servicer.engine.scheduler.output import Prefill, ScheduledEncoderInput
 from servicer.models import image_files
-from servicer.models.footprint import LEAST_KV_BYTES, grant_for
-from servicer.models.image_processor import NoSightError, Optics
+from servicer.models.footprint import LEAST_KV_BYTES, memory_limit_for
+from servicer.models.image_processor import ImageProcessor, VisionUnsupportedError
 from servicer.protocol import images
-from servicer.protocol.images import Image
+from servicer.protocol.images import ImageInput
 
 # While an image is being decoded, a step waits no longer than this for it.
 DECODING_WAIT_S = 0.02
@@ -32,25 +32,26 @@ TEXT_KV_SHARE = 0.05
 _decoder = ThreadPoolExecutor(1, "images")
 
 
-class Sight:
-    def __init__(self, tower: Tower, model: Any) -> None:
-        self.tower, optics = tower, tower.optics
-        self._looking: dict[int, Generator[bool, None, Features]] = {}
-        self._seen: dict[int, tuple[Image, Features]] = {}
+class MultiModalRunner:
+    def __init__(self, tower: VisionTower, model: Any) -> None:
+        self.tower, vision_processor = tower, tower.vision_processor
+        self._looking: dict[int, Generator[bool, None, ImageFeatures]] = {}
+        self._seen: dict[int, tuple[ImageInput, ImageFeatures]] = {}
         self._additions: list[mx.array] = []
         settings = [
-            optics.text_config.get(key) or {} for key in ("rope_scaling", "rope_parameters")
+            vision_processor.text_config.get(key) or {}
+            for key in ("rope_scaling", "rope_parameters")
         ]
         sections = next(filter(None, (own.get("mrope_section") for own in settings)), None)
-        self._has_axes = optics.family.has_grid
+        self._has_axes = vision_processor.family.has_grid
         if self._has_axes:
             if not sections:
                 raise ValueError("its config.json has no mrope_section")
-            positions.install(model, sections, interleaves=optics.family.interleaves)
-        if stacked := optics.config["vision_config"].get("deepstack_visual_indexes"):
+            positions.install(model, sections, interleaves=vision_processor.family.interleaves)
+        if stacked := vision_processor.config["vision_config"].get("deepstack_visual_indexes"):
             hooks.intercept(model.layers[: len(stacked)], self._add)
 
-    def look(self, look: Look) -> bool:
+    def look(self, look: ScheduledEncoderInput) -> bool:
         """Go on for about its time, and say whether the image is ready."""
         if (looking := self._looking.get(look.sequence)) is None:
             self.release([look.sequence])
@@ -98,11 +99,13 @@ class Sight:
         if end >= image.end:
             self.release([prefill.sequence])
 
-    def _encode(self, image: Image) -> Generator[bool, None, Features]:
+    def _encode(self, image: ImageInput) -> Generator[bool, None, ImageFeatures]:
         """It yields whether it could go on at once."""
-        optics = self.tower.optics
+        vision_processor = self.tower.vision_processor
         decoding = _decoder.submit(
-            lambda: optics.cut_up(image_files.decoded(image.data), low_detail=image.low_detail)
+            lambda: vision_processor.preprocess(
+                image_files.decoded(image.data), low_detail=image.low_detail
+            )
         )
         while not wait([decoding], DECODING_WAIT_S).done:
             yield False
@@ -126,22 +129,22 @@ class Sight:
         with contextlib.ExitStack() as stack:
             for leaf in caches.leaves(cache):
                 kind = "sliding" if isinstance(leaf, RotatingKVCache) else "full"
-                if kind in self.tower.optics.mutual_layers:
+                if kind in self.tower.vision_processor.mutual_layers:
                     own = functools.partial(opened, leaf.make_mask)
                     stack.enter_context(mock.patch.object(leaf, "make_mask", own))
             yield
 
 
-def open_sight(
-    optics: Optics, model: Any, config: ModelConfig, weight_bytes: int, grant: int
-) -> Sight:
+def open_multimodal(
+    vision_processor: ImageProcessor, model: Any, config: ModelConfig, weight_bytes: int, grant: int
+) -> MultiModalRunner:
     """No tensor is read yet. Raises NoSightError, after which the model still serves text."""
     try:
-        tower = Tower(optics, model, config.dtype)
+        tower = VisionTower(vision_processor, model, config.dtype)
         # What is left must do for a conversation, as it would have without the tower.
         kv_bytes = config.kv_cache_budget or max(LEAST_KV_BYTES, int(weight_bytes * TEXT_KV_SHARE))
-        if grant_for(kv_bytes, weight_bytes + tower.nbytes) > grant:
+        if memory_limit_for(kv_bytes, weight_bytes + tower.nbytes) > grant:
             raise MemoryError(f"it takes {tower.nbytes:,} bytes, and there is no room for them")
-        return Sight(tower, model)
+        return MultiModalRunner(tower, model)
     except Exception as error:
-        raise NoSightError(f"its vision tower does not load: {error!s:.300}") from error
+        raise VisionUnsupportedError(f"its vision tower does not load: {error!s:.300}") from error

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from servicer.entrypoints.http.encoding import Event
 from servicer.entrypoints.openai.responses.items import SUMMARY_PREFIX, Item, listed_item
 from servicer.entrypoints.openai.responses.reply import ResponsesReply
-from servicer.metrics.trace import Usage
+from servicer.metrics.trace import TokenUsage
 from servicer.processing.fields import Json
 from servicer.processing.ignored import Ignored
 from servicer.processing.output_parsers.parts import Reasoning, Text
@@ -80,7 +80,7 @@ class CompactedReply(CompactionReply):
         super().__init__(settings)
         self._kept = kept
 
-    def body(self, usage: Usage) -> Json:
+    def body(self, usage: TokenUsage) -> Json:
         whole = super().body(usage)
         if not whole["output"]:
             raise InvalidRequestError(

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from servicer.entrypoints.http.encoding import encode_json
 from servicer.entrypoints.http.errors import PreviousResponseError
-from servicer.entrypoints.http.handler import Arrival, Plan
+from servicer.entrypoints.http.handler import IncomingRequest, PreparedRequest
 from servicer.entrypoints.http.parameters import (
     Fields,
     Integer,
@@ -32,7 +32,7 @@ from servicer.entrypoints.openai.responses.items import (
 from servicer.entrypoints.openai.responses.reply import ResponsesReply
 from servicer.entrypoints.openai.responses.store import ResponseStore
 from servicer.entrypoints.openai.responses.tools import Callee, chat_choice, chat_tools
-from servicer.metrics.trace import Usage
+from servicer.metrics.trace import TokenUsage
 from servicer.processing.chat.messages import keep_latest_reasoning
 from servicer.processing.chat.tools import is_hosted
 from servicer.processing.fields import Json, objects, required, unsupported
@@ -119,7 +119,7 @@ class _Translation:
 
 
 async def _translate(
-    store: ResponseStore, service: Service, arrival: Arrival, *, compacts: bool = False
+    store: ResponseStore, service: Service, arrival: IncomingRequest, *, compacts: bool = False
 ) -> _Translation:
     asked, ignored = ResponsesParameters.read(arrival.body)
     model, caller = await service.model(asked.model), arrival.caller.id
@@ -162,14 +162,16 @@ async def _translate(
 
 
 async def count_tokens(
-    store: ResponseStore, service: Service, arrival: Arrival
+    store: ResponseStore, service: Service, arrival: IncomingRequest
 ) -> tuple[int, list[Ignored]]:
     request = await _translate(store, service, arrival)
     count, ignored = await count_chat_tokens(request.model, **request.chat)
     return count, ignored + request.ignored
 
 
-async def prepare_compaction(store: ResponseStore, service: Service, arrival: Arrival) -> Plan:
+async def prepare_compaction(
+    store: ResponseStore, service: Service, arrival: IncomingRequest
+) -> PreparedRequest:
     """/v1/responses/compact, whose output replaces the client's whole conversation."""
     request = await _translate(store, service, arrival, compacts=True)
     asked, model = request.asked, request.model
@@ -178,10 +180,12 @@ async def prepare_compaction(store: ResponseStore, service: Service, arrival: Ar
     prompt = await chat_prompt(model, **request.chat)
     reply = CompactedReply({"id": f"resp_{arrival.request_id}"}, outlasting(request.items))
     call = Call(model, [prompt], asked.options(asked.max_output_tokens))
-    return Plan(call, reply, False, request.ignored)
+    return PreparedRequest(call, reply, False, request.ignored)
 
 
-async def prepare(store: ResponseStore, service: Service, arrival: Arrival) -> Plan:
+async def prepare(
+    store: ResponseStore, service: Service, arrival: IncomingRequest
+) -> PreparedRequest:
     request, caller = await _translate(store, service, arrival), arrival.caller.id
     asked, ignored, model = request.asked, request.ignored, request.model
     items, compacts = request.items, request.compacts
@@ -213,14 +217,14 @@ async def prepare(store: ResponseStore, service: Service, arrival: Arrival) -> P
     }
     reply = CompactionReply(settings) if compacts else ResponsesReply(settings, request.callees)
 
-    def keep(usage: Usage) -> None:
+    def keep(usage: TokenUsage) -> None:
         body = reply.body(usage)
         output = [read_item(item, place) for item, place in objects(body["output"], "output")]
         before = outlasting(items) if compacts and output else items
         store.put(caller, response_id, encode_json(body), [*before, *output])
 
     call = Call(model, [prompt], asked.options(asked.max_output_tokens))
-    return Plan(call, reply, asked.stream, ignored, keep if asked.store else None)
+    return PreparedRequest(call, reply, asked.stream, ignored, keep if asked.store else None)
 
 
 def _earlier_items(store: ResponseStore, caller: str, response_id: str | None) -> Sequence[Item]:

@@ -9,7 +9,7 @@ from typing import get_args
 
 from servicer.entrypoints.http.encoding import encode_json
 from servicer.entrypoints.http.parameters import Effort
-from servicer.processing.chat.content import Content, Picture, read_content, tool_record
+from servicer.processing.chat.content import Content, ImagePart, read_content, tool_record
 from servicer.processing.chat.messages import summary_message
 from servicer.processing.chat.tools import is_hosted
 from servicer.processing.fields import Json, optional, required, unsupported
@@ -51,7 +51,7 @@ class Item:
 
     @property
     def nbytes(self) -> int:
-        images = (piece.source for piece in self.content if isinstance(piece, Picture))
+        images = (piece.source for piece in self.content if isinstance(piece, ImagePart))
         return ITEM_BYTES + sum(map(sys.getsizeof, [*self.texts, *images, self.original]))
 
 

@@ -14,9 +14,15 @@ from servicer.entrypoints.http.encoding import Event
 from servicer.entrypoints.http.errors import openai_error
 from servicer.entrypoints.openai.responses.items import CUSTOM_INPUT
 from servicer.entrypoints.openai.responses.tools import Callee
-from servicer.metrics.trace import Usage
+from servicer.metrics.trace import TokenUsage
 from servicer.processing.fields import Json
-from servicer.processing.output_parsers.parts import Arguments, CallStart, Text, ToolCall, joined
+from servicer.processing.output_parsers.parts import (
+    Arguments,
+    CallStart,
+    ParsedToolCall,
+    Text,
+    joined,
+)
 from servicer.protocol.errors import FleetError, OverloadedError
 from servicer.serving.choice import Delta
 
@@ -46,7 +52,7 @@ class ResponsesReply:
         self._sent = 0
         self._status = "in_progress"
 
-    def begin(self, usage: Usage) -> list[Event]:
+    def begin(self, usage: TokenUsage) -> list[Event]:
         return [self._event("created", response=self._response()), *self.keep_alive()]
 
     def read(self, delta: Delta) -> list[Event]:
@@ -60,7 +66,7 @@ class ResponsesReply:
                     events += self._more_input(_input_so_far("".join(self._pieces)))
                 else:
                     events.append(self._item_event(f"{ARGUMENTS}.delta", delta=part.text))
-            elif isinstance(part, ToolCall):
+            elif isinstance(part, ParsedToolCall):
                 events += self._end_call(part)
             else:
                 kind = ANSWER if isinstance(part, Text) else THOUGHT
@@ -77,7 +83,7 @@ class ResponsesReply:
         # Codex's idle timer counts events only, not comments.
         return [self._event("in_progress", response=self._response())]
 
-    def end(self, usage: Usage) -> list[Event]:
+    def end(self, usage: TokenUsage) -> list[Event]:
         return [self._event(self._status, response=self.body(usage))]
 
     def fail(self, error: FleetError) -> list[Event]:
@@ -95,7 +101,7 @@ class ResponsesReply:
             {**detail, "type": "error", "sequence_number": next(self._numbers), "error": detail},
         ]
 
-    def body(self, usage: Usage) -> Json:
+    def body(self, usage: TokenUsage) -> Json:
         """Also of a response that was broken off, whose items its client may still refer to."""
         cut = {"reason": "max_output_tokens"} if self._status == "incomplete" else None
         counts = {
@@ -127,7 +133,7 @@ class ResponsesReply:
         new, self._sent = text[self._sent :], max(self._sent, len(text))
         return [self._item_event(f"{INPUT}.delta", delta=new)] if new else []
 
-    def _end_call(self, call: ToolCall) -> list[Event]:
+    def _end_call(self, call: ParsedToolCall) -> list[Event]:
         events: list[Event]
         if self._open == INPUT:
             whole = {"input": _whole_input(call.arguments)}

@@ -10,7 +10,7 @@ from pydantic import Field
 from servicer.entrypoints.http.encoding import ignored_header, json_response
 from servicer.entrypoints.http.parameters import Body
 from servicer.entrypoints.openai.responses.items import listed_id, listed_item
-from servicer.entrypoints.openai.responses.store import ResponseStore, Stored
+from servicer.entrypoints.openai.responses.store import ResponseStore, StoredResponse
 from servicer.processing.fields import Json
 from servicer.protocol.errors import InvalidRequestError, NotFoundError
 
@@ -22,7 +22,7 @@ class ItemPage(Body):
     limit: int = Field(20, ge=1, le=100)
     order: Literal["asc", "desc"] = "desc"
 
-    def of(self, stored: Stored) -> Json:
+    def of(self, stored: StoredResponse) -> Json:
         inputs = stored.items[: len(stored.items) - len(json.loads(stored.body)["output"])]
         numbered = list(enumerate(inputs))
         if self.order == "desc":
@@ -47,7 +47,7 @@ def router(store: ResponseStore) -> APIRouter:
     # A request's id is part of its response's, and may hold slashes.
     path = "/v1/responses/{response_id:path}"
 
-    def find(response_id: str, request: Request) -> Stored:
+    def find(response_id: str, request: Request) -> StoredResponse:
         if stored := store.get(request.state.caller.id, response_id):
             return stored
         raise NotFoundError(f"Response with id {response_id!r:.300} not found.")

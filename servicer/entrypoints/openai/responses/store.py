@@ -14,7 +14,7 @@ SWEEP_EVERY_S = 60
 
 
 @dataclass(slots=True)
-class Stored:
+class StoredResponse:
     body: bytes
     # The whole conversation, output included, so that it outlives the responses before it.
     items: tuple[Item, ...]
@@ -29,14 +29,14 @@ class _Shelf:
     """One caller's responses, least recently used first. An item in several is held once."""
 
     def __init__(self) -> None:
-        self.responses = OrderedDict[str, Stored]()
+        self.responses = OrderedDict[str, StoredResponse]()
         self.items_by_id: dict[str, Item] = {}
         self.nbytes = 0
         self._items: dict[Item, Item] = {}
         self._holders = Counter[int]()
 
     def put(self, response_id: str, body: bytes, items: Iterable[Item], now: float) -> None:
-        stored = Stored(body, tuple(map(self._hold, items)), now)
+        stored = StoredResponse(body, tuple(map(self._hold, items)), now)
         self.remove(response_id)
         self.responses[response_id] = stored
         self.nbytes += stored.nbytes
@@ -89,7 +89,7 @@ class ResponseStore:
         if self._sweep is None:
             self._expire()
 
-    def get(self, caller: str, response_id: str) -> Stored | None:
+    def get(self, caller: str, response_id: str) -> StoredResponse | None:
         shelf = self._shelf(caller)
         if stored := shelf.responses.get(response_id):
             stored.used_at = self._clock()

@@ -11,7 +11,7 @@ from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node import macos, network
 from mlx_fleet.cli.node.driver import prepare_driver
 from mlx_fleet.cli.node.launch import Launch
-from mlx_fleet.cli.node.network import Endpoint, parse_endpoint
+from mlx_fleet.cli.node.network import HostPort, parse_endpoint
 from tests.support.stand_ins import StandInHead
 from tests.support.waiting import free_port
 
@@ -19,9 +19,9 @@ from tests.support.waiting import free_port
 @pytest.mark.parametrize(
     ("text", "meant"),
     [
-        ("studio.local", Endpoint("studio.local", 6379)),
-        (" 10.0.0.2:7000/ ", Endpoint("10.0.0.2", 7000)),
-        ("[::1]:7000", Endpoint("::1", 7000)),
+        ("studio.local", HostPort("studio.local", 6379)),
+        (" 10.0.0.2:7000/ ", HostPort("10.0.0.2", 7000)),
+        ("[::1]:7000", HostPort("::1", 7000)),
     ],
 )
 def test_the_heads_port_is_optional(text, meant):
@@ -78,7 +78,7 @@ def test_an_accepted_token_replaces_an_old_one_privately(home, head, source, mon
         monkeypatch.setattr("getpass.getpass", lambda prompt: f" {head.token} ")
     if source == "environment":
         monkeypatch.setenv("RAY_AUTH_TOKEN", head.token)
-    assert join.gain_entry(Endpoint("127.0.0.1", head.port)) == head.token == path.read_text()
+    assert join.gain_entry(HostPort("127.0.0.1", head.port)) == head.token == path.read_text()
     assert path.stat().st_mode & 0o777 == 0o600
 
 
@@ -101,7 +101,7 @@ def test_another_python_patch_and_a_head_without_a_version_label_are_fine(home, 
     head.python_version = head.python_version.rpartition(".")[0] + ".99"
     head.fleet_version = ""
     monkeypatch.setenv("RAY_AUTH_TOKEN", head.token)
-    assert join.gain_entry(Endpoint("127.0.0.1", head.port)) == head.token
+    assert join.gain_entry(HostPort("127.0.0.1", head.port)) == head.token
 
 
 def test_a_node_learns_its_address_from_the_head_alone(head, monkeypatch):
@@ -112,8 +112,8 @@ def test_a_node_learns_its_address_from_the_head_alone(head, monkeypatch):
         connect(self, address)
 
     monkeypatch.setattr(socket.socket, "connect", noting)
-    route = network.find_route(Endpoint("localhost", head.port))
-    assert (route.local_address, route.peer) == ("127.0.0.1", Endpoint("127.0.0.1", head.port))
+    route = network.find_route(HostPort("localhost", head.port))
+    assert (route.local_address, route.peer) == ("127.0.0.1", HostPort("127.0.0.1", head.port))
     assert called == [("127.0.0.1", head.port)]
 
 

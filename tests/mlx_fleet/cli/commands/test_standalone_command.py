@@ -9,14 +9,14 @@ from tests.support.waiting import free_port
 ENDLESS_LOAD = """
 import mlx.core as mx
 from mlx_fleet.cli.main import main
-from servicer.engine import loop
+from servicer.engine import core
 
 def load(*arguments):
     print("in the load", flush=True)
     while True:
         mx.eval(mx.ones((200, 200)) @ mx.ones((200, 200)))
 
-loop.load_weights = load
+core.load_weights = load
 main()
 """
 

@@ -9,7 +9,7 @@ from deployments.worker.applications import last_error
 from mlx_fleet.cli.commands import up
 from mlx_fleet.cli.config.config_file import Overrides, load_settings
 from mlx_fleet.cli.node import progress, token_file
-from mlx_fleet.cli.node.network import Endpoint
+from mlx_fleet.cli.node.network import HostPort
 from mlx_fleet.cli.node.ray_node import node_environment
 from mlx_fleet.cli.terminal.journal import OLD_LOGS, Journal
 from servicer.config import parse_config
@@ -82,7 +82,7 @@ def test_the_user_may_tune_a_node_but_not_turn_its_token_off(home, monkeypatch):
 
 
 def test_the_join_line_offers_a_macs_other_addresses(mac):
-    lines = up.join_instructions(Endpoint(up.head_address(), 6379)).splitlines()
+    lines = up.join_instructions(HostPort(up.head_address(), 6379)).splitlines()
     assert lines[1] == "  mlx-fleet join 192.168.1.20"
     assert "--node-ip 192.168.1.21 (en1)" in lines[2]
 

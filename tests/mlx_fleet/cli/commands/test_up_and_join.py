@@ -92,7 +92,7 @@ def test_a_node_joins_serves_and_rejoins_after_the_head_restarts(tiny_model, tmp
         assert "tiny on second: serving" in operate("logs", "first", on="second")
 
         everyone = head.survivors() + node.survivors()
-        (shard,) = (p for p in everyone if command_line(p).startswith("ray::Shard"))
+        (shard,) = (p for p in everyone if command_line(p).startswith("ray::PipelineRank"))
         (port,) = {c.laddr.port for c in shard.net_connections() if c.status == "LISTEN"}
         own, forged = tls.credentials(token), tls.credentials("another token")
         assert ask_worker(port, own, token) == grpc.StatusCode.OK

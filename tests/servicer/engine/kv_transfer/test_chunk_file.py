@@ -4,16 +4,16 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from servicer.engine.kv_transfer import chunk_file
-from servicer.protocol.kv_transfer import Piece
+from servicer.protocol.kv_transfer import KVChunk
 
 BUFFERS = [np.arange(size, dtype=np.uint8) for size in (24, 0, 7)]
 
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
-    piece = Piece(16, 32, False, "layout", BUFFERS)
-    header = chunk_file.Header.of(piece, chunk_file.Label(fingerprint="weights", keys=[1, 2]))
-    return chunk_file.write(tmp_path_factory.mktemp("pieces"), header, piece)
+    kv_chunk = KVChunk(16, 32, False, "layout", BUFFERS)
+    header = chunk_file.Header.of(kv_chunk, chunk_file.Label(fingerprint="weights", keys=[1, 2]))
+    return chunk_file.write(tmp_path_factory.mktemp("pieces"), header, kv_chunk)
 
 
 def read(path):
@@ -21,9 +21,9 @@ def read(path):
 
 
 def test_a_file_gives_back_what_was_written(written):
-    piece = read(written)
-    assert (piece.start, piece.end, piece.description) == (16, 32, "layout")
-    assert [own.tolist() for own in piece.buffers] == [own.tolist() for own in BUFFERS]
+    kv_chunk = read(written)
+    assert (kv_chunk.start, kv_chunk.end, kv_chunk.description) == (16, 32, "layout")
+    assert [own.tolist() for own in kv_chunk.buffers] == [own.tolist() for own in BUFFERS]
 
 
 @given(st.integers(0, 230), st.integers(0, 300), st.binary(max_size=4))

@@ -34,7 +34,7 @@ PROMPT = random_prompt(300, seed=1)
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(store, "MAX_PIECE_TOKENS", 64)
+    monkeypatch.setattr(store, "MAX_KV_CHUNK_TOKENS", 64)
 
 
 def files():
@@ -50,7 +50,7 @@ async def ask(engine, folder, prompt=PROMPT, **fields):
     tokens, rows = reference(folder, prompt, 4)
     assert output.tokens == tokens
     assert [e.logprob for e in output.logprobs] == pytest.approx(rows.max(axis=-1), abs=1e-3)
-    await engine.stock.finish_writing()
+    await engine.kv_store.finish_writing()
     return output
 
 
@@ -67,7 +67,7 @@ async def test_a_conversation_outlives_its_worker_and_writes_only_what_is_new(ti
         reply = await ask(engine, folder, boundaries=(100, 297))
     first, turn = set(files()), (*PROMPT, *reply.tokens, *random_prompt(20, seed=2))
     async with running_engine(folder, disk_cache_size="1GB") as engine:
-        keys = prefix_keys(turn, engine._config.weights, "")
+        keys = prefix_keys(turn, engine._config.cache_namespace, "")
         # Every whole block, or the last one before each checkpoint.
         assert engine.cached.keys == (set(keys[:18]) if kind == "plain" else {keys[5], keys[17]})
         cached = [(await ask(engine, folder, turn)).cached_tokens]
@@ -100,7 +100,7 @@ async def test_a_client_that_leaves_after_one_token_does_not_stop_the_writer(
         for length in (1, 1, 1, 2, 16, 17):
             await collect(engine, token_request(PROMPT[-length:], 5000), leave_after=3)
             await until(lambda: is_idle(engine))
-            await engine.stock.finish_writing()
+            await engine.kv_store.finish_writing()
         await ask(engine, folder)
     assert (await after_a_restart(folder), caplog.messages) == ([299], [])
 
@@ -190,7 +190,7 @@ async def test_other_weights_or_settings_under_the_same_name_hit_nothing(tmp_pat
 
 async def test_a_full_disk_or_a_lost_folder_fails_no_request(tiny_model, monkeypatch, caplog):
     folder, limits = tiny_model(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    write = disk.piece_file.write
+    write = disk.chunk_file.write
 
     def write_until_full(*arguments):
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
@@ -201,7 +201,7 @@ async def test_a_full_disk_or_a_lost_folder_fails_no_request(tiny_model, monkeyp
 
     async with running_engine(folder, disk_cache_size="1GB") as engine:
         with monkeypatch.context() as patch:
-            patch.setattr(disk.piece_file, "write", write_until_full)
+            patch.setattr(disk.chunk_file, "write", write_until_full)
             await ask(engine, folder)
             patch.setattr(disk, "LEAST_FREE_BYTES", 1 << 60)
             await ask(engine, folder, PROMPT[:20])
@@ -214,7 +214,7 @@ async def test_a_full_disk_or_a_lost_folder_fails_no_request(tiny_model, monkeyp
 KILLED_WHILE_WRITING = """
 import asyncio, os, signal, sys
 from pathlib import Path
-from servicer.engine.kv_transfer import stock
+from servicer.engine.kv_transfer import store
 from tests.support.engines import collect, random_prompt, running_engine, token_request
 
 def rename(path, target, whole=Path.rename):
@@ -227,7 +227,7 @@ async def main():
     async with running_engine(Path(sys.argv[1]), disk_cache_size="1GB") as engine:
         await collect(engine, token_request(random_prompt(300, seed=1)))
 
-stock.MAX_PIECE_TOKENS, Path.rename = 64, rename
+store.MAX_KV_CHUNK_TOKENS, Path.rename = 64, rename
 asyncio.run(main())
 """
 

@@ -6,9 +6,9 @@ import dataclasses
 import pytest
 
 from servicer.engine.kv_transfer import loader, store
-from servicer.protocol.errors import ReleasedError
-from servicer.protocol.kv_transfer import Donor
-from servicer.protocol.sampling import Sampling
+from servicer.protocol.errors import MigrationError
+from servicer.protocol.kv_transfer import KVPeer
+from servicer.protocol.sampling import SamplingParams
 from tests.support.engines import (
     KINDS,
     Output,
@@ -23,41 +23,45 @@ PROMPT = random_prompt(300, seed=1)
 
 
 @pytest.fixture(autouse=True)
-def small_pieces(monkeypatch):
-    monkeypatch.setattr(store, "MAX_PIECE_TOKENS", 64)
+def small_kv_chunks(monkeypatch):
+    monkeypatch.setattr(store, "MAX_KV_CHUNK_TOKENS", 64)
 
 
 class Link:
     """It calls `on_third` before it gives the third piece."""
 
     def __init__(self, engine, on_third):
-        self.reach, self._read, self._on_third = engine.stock.reach, engine.stock.read, on_third
+        self.reach, self._read, self._on_third = (
+            engine.kv_store.reach,
+            engine.kv_store.read,
+            on_third,
+        )
         self.reads = 0
 
-    async def read(self, opening, place):
+    async def read(self, prefix, place):
         self.reads += 1
         if self.reads == 3:
             await self._on_third()
-        return await self._read(opening, place)
+        return await self._read(prefix, place)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 async def test_a_stream_that_is_handed_over_goes_on_without_computing_anything_twice(
     tiny_model, kind, monkeypatch
 ):
-    request = token_request(PROMPT, 10_000, Sampling(seed=3))
+    request = token_request(PROMPT, 10_000, SamplingParams(seed=3))
     async with (
         running_engine(tiny_model(kind)) as first,
         running_engine(tiny_model(kind)) as second,
     ):
         before = Output()
-        with pytest.raises(ReleasedError):
+        with pytest.raises(MigrationError):
             await collect(first, request, into=before, must_leave=lambda: bool(before.tokens))
         request = dataclasses.replace(request, max_tokens=len(before.tokens) + 8)
         with monkeypatch.context() as patch:
-            patch.setattr("servicer.engine.model_runner.runner.Executor._prefill", None)
+            patch.setattr("servicer.engine.model_runner.runner.ModelRunner._prefill", None)
             moved = dataclasses.replace(request, resumed=tuple(before.tokens))
-            after = await collect(second, moved, donor=Donor("first", first.stock))
+            after = await collect(second, moved, kv_peer=KVPeer("first", first.kv_store))
         # A next turn that writes the reply in another way hits too.
         assert (await collect(second, token_request((*PROMPT[:-1], 1, 2)))).cached_tokens == 299
         await first.flush_cache()
@@ -66,11 +70,13 @@ async def test_a_stream_that_is_handed_over_goes_on_without_computing_anything_t
 
 async def test_an_opening_is_taken_from_a_row_that_still_runs(tiny_model):
     async with running_engine(tiny_model()) as first, running_engine(tiny_model()) as second:
-        stream = first.generate(token_request(PROMPT, 10_000, Sampling()))
+        stream = first.generate(token_request(PROMPT, 10_000, SamplingParams()))
         while not (await anext(stream)).tokens:
             pass
         prompt = (*PROMPT[:250], 5, 6)
-        output = await collect(second, token_request(prompt), donor=Donor("first", first.stock))
+        output = await collect(
+            second, token_request(prompt), kv_peer=KVPeer("first", first.kv_store)
+        )
         await stream.aclose()
     assert (output.cached_tokens, output.tokens) == (250, reference(tiny_model(), prompt, 12)[0])
 
@@ -95,8 +101,8 @@ async def test_a_fetch_that_fails_stalls_or_finds_nothing_falls_back_to_prefill(
         await collect(first, token_request(PROMPT))
         for fault in (fail, stall, first.flush_cache):
             await second.flush_cache()
-            donor = Donor(fault.__name__, Link(first, fault))
-            output = await collect(second, token_request(PROMPT), donor=donor)
+            kv_peer = KVPeer(fault.__name__, Link(first, fault))
+            output = await collect(second, token_request(PROMPT), kv_peer=kv_peer)
             assert (output.cached_tokens, output.tokens) == (kept, expected)
 
 
@@ -111,7 +117,7 @@ async def test_a_link_is_used_only_while_it_is_measured_to_be_faster(
         link = Link(first, lambda: asyncio.sleep(0))
         for count in reads:
             await second.flush_cache()
-            output = await collect(second, token_request(PROMPT), donor=Donor("first", link))
+            output = await collect(second, token_request(PROMPT), kv_peer=KVPeer("first", link))
             assert (output.tokens, link.reads) == (expected.tokens, count)
 
 
@@ -122,10 +128,12 @@ async def test_a_large_checkpoint_is_fetched_to_the_end_since_the_spans_are_no_u
     async with running_engine(folder) as first, running_engine(folder) as second:
         await collect(first, token_request(PROMPT))
         # The link is only just faster than computing.
-        rate = 1.1 * second.stock.traits.cost.state_bytes(0, 299) / 299
+        rate = 1.1 * second.kv_store.capabilities.cost.state_bytes(0, 299) / 299
         monkeypatch.setattr(loader, "prefill_seconds", lambda speed, start, end: end - start)
         monkeypatch.setattr(loader.LinkSpeeds, "bytes_per_s", lambda speeds, name: rate)
-        output = await collect(second, token_request(PROMPT), donor=Donor("first", first.stock))
+        output = await collect(
+            second, token_request(PROMPT), kv_peer=KVPeer("first", first.kv_store)
+        )
     assert output.cached_tokens == 299
 
 
@@ -137,9 +145,9 @@ async def test_only_what_the_disk_lacks_is_fetched(
     folder = tiny_model(kind)
     async with running_engine(folder) as first:
         expected = await collect(first, token_request(PROMPT))
-        for prompt, donor in ((PROMPT[:201], None), (PROMPT, Donor("first", first.stock))):
+        for prompt, kv_peer in ((PROMPT[:201], None), (PROMPT, KVPeer("first", first.kv_store))):
             async with running_engine(folder, disk_cache_size="1GB") as second:
-                output = await collect(second, token_request(prompt), donor=donor)
+                output = await collect(second, token_request(prompt), kv_peer=kv_peer)
     load = second.status().load
     assert (load.tokens_from_disk, load.tokens_from_workers) == (on_disk, 299 - on_disk)
     assert output.tokens == expected.tokens
@@ -153,5 +161,7 @@ async def test_a_worker_lends_a_state_only_for_the_same_cache_salt(tiny_model, k
     ):
         await collect(first, token_request(PROMPT, cache_salt="ann"))
         requests = [token_request(PROMPT, cache_salt=salt) for salt in ("", "bob", "ann")]
-        outputs = [await collect(second, r, donor=Donor("first", first.stock)) for r in requests]
+        outputs = [
+            await collect(second, r, kv_peer=KVPeer("first", first.kv_store)) for r in requests
+        ]
     assert [output.cached_tokens for output in outputs] == [0, 0, 299]

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from servicer.engine.model_runner import sampling
-from servicer.protocol.sampling import Sampling
+from servicer.protocol.sampling import SamplingParams
 
 LOGITS = np.random.default_rng(0).normal(0, 2, 40).astype(np.float32)
 
@@ -30,7 +30,7 @@ def expected_distribution(settings):
 
 @given(
     st.builds(
-        Sampling,
+        SamplingParams,
         temperature=st.sampled_from([1e-4, 0.3, 1.0, 2.0]),
         top_p=st.sampled_from([0.0, 0.2, 0.9, 1.0]),
         top_k=st.sampled_from([-1, 0, 2, 7, 40, 10**9]),
@@ -43,18 +43,20 @@ def test_truncation_matches_the_formula(settings):
 
 
 def test_draws_across_positions_follow_the_distribution():
-    settings = Sampling(temperature=1.5, top_k=5, seed=3)
+    settings = SamplingParams(temperature=1.5, top_k=5, seed=3)
     draws = [int(sampling.sample(mx.array(LOGITS)[None], settings, n)[0]) for n in range(3000)]
     frequencies = np.bincount(draws, minlength=len(LOGITS)) / len(draws)
     assert frequencies == pytest.approx(expected_distribution(settings), abs=0.03)
 
 
 def test_a_vanishing_temperature_is_greedy():
-    assert sampling.sample(mx.array(LOGITS)[None], Sampling(1e-40), 0).item() == LOGITS.argmax()
+    assert (
+        sampling.sample(mx.array(LOGITS)[None], SamplingParams(1e-40), 0).item() == LOGITS.argmax()
+    )
 
 
 def test_penalties_see_the_whole_history_and_two_of_them_skip_the_prompt():
-    settings = Sampling(
+    settings = SamplingParams(
         repetition_penalty=1.5,
         frequency_penalty=0.4,
         presence_penalty=-0.3,
@@ -79,7 +81,7 @@ def test_noise_of_the_size_of_rounding_changes_no_draw_from_a_real_vocabulary():
     logits = chance.normal(0, 2, (1, 49_152)).astype(np.float32)
     rounded = logits + chance.normal(0, 1e-4, logits.shape).astype(np.float32)
     draws = [
-        [sampling.sample(mx.array(row), Sampling(seed=7), n).item() for n in range(300)]
+        [sampling.sample(mx.array(row), SamplingParams(seed=7), n).item() for n in range(300)]
         for row in (logits, rounded)
     ]
     assert draws[0] == draws[1]

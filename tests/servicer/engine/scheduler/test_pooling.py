@@ -5,24 +5,24 @@ import random
 import numpy as np
 import pytest
 
-from servicer.engine.scheduler.pooling import PADDING_SHARE, Batcher
+from servicer.engine.scheduler.pooling import PADDING_SHARE, PoolingScheduler
 from servicer.engine.scheduler.sequence import Sequence
-from servicer.protocol.backend import Inputs, TokenRequest
-from servicer.protocol.errors import ReleasedError
+from servicer.protocol.backend import GenerateRequest, PoolingInputs
+from servicer.protocol.errors import MigrationError
 
 BUDGET = 512
 
 
 @pytest.fixture
 def batcher():
-    batcher = Batcher(tokens_per_s=1e9, pass_s=1, node="here")
+    batcher = PoolingScheduler(tokens_per_s=1e9, pass_s=1, node="here")
     batcher.most_tokens = BUDGET
     return batcher
 
 
-def add(batcher, lengths, caller="", request_id="r"):
-    inputs, sent = Inputs(tuple(lengths), tuple(lengths)), []
-    request = TokenRequest(request_id, "m", (), 0, caller=caller, inputs=inputs)
+def add(batcher, lengths, tenant="", request_id="r"):
+    inputs, sent = PoolingInputs(tuple(lengths), tuple(lengths)), []
+    request = GenerateRequest(request_id, "m", (), 0, tenant=tenant, inputs=inputs)
     sequence = Sequence(request, np.repeat(np.arange(len(lengths)), lengths), [], sent.append)
     sequence.sent = sent
     batcher.add(sequence)
@@ -64,7 +64,7 @@ def test_inputs_of_like_length_share_a_pass_across_requests(batcher):
 
 
 def test_the_size_of_a_pass_follows_the_speed_of_full_passes_and_ignores_small_ones():
-    batcher = Batcher(tokens_per_s=200, pass_s=1, node="here")
+    batcher = PoolingScheduler(tokens_per_s=200, pass_s=1, node="here")
     batcher.most_tokens = BUDGET
     add(batcher, [10])
     step(batcher, seconds=60)
@@ -91,4 +91,4 @@ def test_a_batch_that_is_cancelled_or_must_leave_gets_no_more_passes(batcher):
     step(batcher)
     cancelled.over = leaving.leaving = True
     assert (step(batcher), batcher.has_work) == ([], False)
-    assert isinstance(leaving.sent[-1], ReleasedError)
+    assert isinstance(leaving.sent[-1], MigrationError)

@@ -12,15 +12,15 @@ def tokens(values):
     return np.array(values, np.int32)
 
 
-def chat(engine, history, opening=SYSTEM):
+def chat(engine, history, prefix=SYSTEM):
     """The prompt ends in three tokens that open the reply."""
     prompt = [*history, 7, 7, 7]
-    return engine.ask(prompt, 20, boundaries=(len(opening), len(history)))
+    return engine.ask(prompt, 20, boundaries=(len(prefix), len(history)))
 
 
-@pytest.mark.parametrize("traits", [PLAIN, RECURRENT])
-def test_a_conversation_that_takes_most_of_the_budget_hits_on_every_turn(traits):
-    engine, history = PaperEngine(traits, budget=4000), words(1500, 0)
+@pytest.mark.parametrize("capabilities", [PLAIN, RECURRENT])
+def test_a_conversation_that_takes_most_of_the_budget_hits_on_every_turn(capabilities):
+    engine, history = PaperEngine(capabilities, budget=4000), words(1500, 0)
     history += engine.ask(history, 20).tokens
     while len(history) < 3000:
         known, history = len(history), history + words(100, len(history))
@@ -35,9 +35,9 @@ def test_of_a_conversation_longer_than_the_cache_the_opening_is_kept():
     assert engine.ask(prompt).cached == 1500
 
 
-@pytest.mark.parametrize("traits", [PLAIN, RECURRENT])
-def test_an_opening_that_twenty_prompts_share_is_held_once(traits):
-    engine = PaperEngine(traits)
+@pytest.mark.parametrize("capabilities", [PLAIN, RECURRENT])
+def test_an_opening_that_twenty_prompts_share_is_held_once(capabilities):
+    engine = PaperEngine(capabilities)
     for number in range(20):
         chat(engine, [*SYSTEM, 1000 + number, *words(9, number)])
     assert sum(map(len, engine.executor.spans.values())) == 1000 + 20 * (10 + 3 + 19)
@@ -48,7 +48,7 @@ def test_an_agents_dead_turns_go_before_its_system_prompt_and_other_chats(rewrit
     engine = PaperEngine(RECURRENT, budget=30_000, cache=11_000)
     others = [words(60, seed) for seed in (1, 2)]
     for history in others:
-        chat(engine, history, opening=history[:20])
+        chat(engine, history, prefix=history[:20])
     history = list(SYSTEM)
     for turn in range(30):
         known, history = len(history), history + words(40, 10 + turn)
@@ -74,9 +74,9 @@ def test_a_hit_saves_a_branch_from_eviction():
     ]
 
 
-@pytest.mark.parametrize(("traits", "expected"), [(PLAIN, 1024), (RECURRENT, 992)])
-def test_the_router_reads_from_the_keys_what_a_worker_can_restore(traits, expected):
-    engine, history = PaperEngine(traits), SYSTEM + words(100, 1)
+@pytest.mark.parametrize(("capabilities", "expected"), [(PLAIN, 1024), (RECURRENT, 992)])
+def test_the_router_reads_from_the_keys_what_a_worker_can_restore(capabilities, expected):
+    engine, history = PaperEngine(capabilities), SYSTEM + words(100, 1)
     chat(engine, history)
     stored, asked = engine.scheduler.index.keys(), [*history[:1030], *words(50, 2)]
     assert cached_tokens(prefix_keys(asked, SALT, ""), stored, ()) == expected

@@ -3,26 +3,26 @@ import random
 
 import pytest
 
-from servicer.engine.scheduler.capabilities import KvCost, Traits
+from servicer.engine.scheduler.capabilities import KvCost, ModelCapabilities
 from servicer.engine.scheduler.speculation import Speculator
-from servicer.protocol.errors import ReleasedError
+from servicer.protocol.errors import MigrationError
 from tests.support.paper_engine import COPY, PLAIN, RECURRENT, PaperEngine, right_answer, words
 
-TRAITS = {
+CAPABILITIES = {
     "plain": PLAIN,
     "recurrent": RECURRENT,
-    "sliding": Traits(KvCost(1, windows=((64, 3),)), rewindable=False),
-    "padded": Traits(KvCost(1), decoding="padded", packs=False),
-    "single": Traits(KvCost(0, growing_bytes=1), False, "single", packs=False),
+    "sliding": ModelCapabilities(KvCost(1, windows=((64, 3),)), rewindable=False),
+    "padded": ModelCapabilities(KvCost(1), decoding="padded", packs=False),
+    "single": ModelCapabilities(KvCost(0, growing_bytes=1), False, "single", packs=False),
 }
 
 
-@pytest.mark.parametrize("kind", TRAITS)
+@pytest.mark.parametrize("kind", CAPABILITIES)
 @pytest.mark.parametrize("seed", range(7))
 def test_a_random_workload_stays_within_budget_and_every_answer_ends_right(kind, seed):
     chance = random.Random(seed)
     engine = PaperEngine(
-        TRAITS[kind],
+        CAPABILITIES[kind],
         budget=chance.choice([2200, 3000, 6000, 50_000]),
         cache=chance.choice([None, None, 0, 700]),
         rows=chance.choice([1, 3, 32]),
@@ -32,11 +32,11 @@ def test_a_random_workload_stays_within_budget_and_every_answer_ends_right(kind,
     engine.executor.fails = lambda: has_faults and chance.random() < 0.01
     openings, asked, cancelled = [[], [COPY, *words(40, 1)], words(300, 2)], [], set()
     for number in range(40):
-        opening = chance.choice(openings)[: chance.choice([17, 800, 800])]
-        prompt = opening + words(chance.choice([1, 1, 5, 30, 200]), chance.randrange(8))
+        prefix = chance.choice(openings)[: chance.choice([17, 800, 800])]
+        prompt = prefix + words(chance.choice([1, 1, 5, 30, 200]), chance.randrange(8))
         count, choices = chance.choice([1, 2, 10, 40, 300]), chance.choice([1, 1, 1, 4])
         fields = {"request_id": str(number), "prompt_id": str(number) * (choices > 1)}
-        fields |= {"caller": chance.choice("abc"), "boundaries": (len(opening), len(prompt) - 3)}
+        fields |= {"tenant": chance.choice("abc"), "boundaries": (len(prefix), len(prompt) - 3)}
         fields["cache_salt"] = chance.choice(["", "", "ann", "bob"])
         asked += [(prompt, count, engine.add(prompt, count, **fields)) for _ in range(choices)]
         for _, _, answer in asked[-choices:] if chance.random() < 0.3 else ():
@@ -60,12 +60,12 @@ def test_a_random_workload_stays_within_budget_and_every_answer_ends_right(kind,
     assert not engine.scheduler.index._roots
     engine.scheduler.flush_cache()
     engine.run()
-    assert not (engine.executor.rows or engine.executor.spans or engine.executor.checkpoints)
+    assert not (engine.executor.rows or engine.executor.spans or engine.executor.snapshots)
 
 
-@pytest.mark.parametrize("kind", TRAITS)
+@pytest.mark.parametrize("kind", CAPABILITIES)
 def test_chats_run_beside_a_long_conversation_whose_next_turn_is_cached(kind):
-    engine = PaperEngine(TRAITS[kind], budget=20_000)
+    engine = PaperEngine(CAPABILITIES[kind], budget=20_000)
     conversation = engine.add(prompt := words(4000, 0), 200)
     engine.run(lambda: conversation.tokens)
     chats = [engine.add(words(30, seed), 50) for seed in range(1, 9)]
@@ -78,7 +78,7 @@ def test_chats_run_beside_a_long_conversation_whose_next_turn_is_cached(kind):
 @pytest.mark.parametrize("kind", ["plain", "padded"])
 def test_a_long_row_and_short_ones_cost_together_what_they_cost_apart(kind):
     def charged(*groups):
-        engine = PaperEngine(TRAITS[kind])
+        engine = PaperEngine(CAPABILITIES[kind])
         for lengths in groups:
             answers = [engine.add(words(length, length), 2000) for length in lengths]
             engine.run(lambda answers=answers: all(answer.tokens for answer in answers))
@@ -128,23 +128,23 @@ def test_after_128_choices_another_request_gets_the_next_free_row(caller):
     engine = PaperEngine()
     choices = [engine.add([1, 2], 20 + n, request_id="n", prompt_id="n") for n in range(128)]
     engine.run(lambda: choices[31].tokens)
-    other = engine.add([3, 4], 8, caller=caller)
+    other = engine.add([3, 4], 8, tenant=caller)
     engine.run(lambda: other.cached is not None)
     assert sum(choice.cached is not None for choice in choices) == 32
 
 
 def test_a_caller_with_many_requests_yields_to_one_with_none():
     engine = PaperEngine(rows=4)
-    many = [engine.add([n], 10 + n, caller="many") for n in range(20)]
+    many = [engine.add([n], 10 + n, tenant="many") for n in range(20)]
     engine.run(lambda: many[3].tokens)
-    other = engine.add([99], caller="other")
+    other = engine.add([99], tenant="other")
     engine.run(lambda: other.cached is not None)
     assert many[4].cached is None
 
 
-@pytest.mark.parametrize("kind", TRAITS)
+@pytest.mark.parametrize("kind", CAPABILITIES)
 def test_the_choices_of_a_prompt_prefill_once(kind):
-    engine, prompt = PaperEngine(TRAITS[kind]), words(1000, 0)
+    engine, prompt = PaperEngine(CAPABILITIES[kind]), words(1000, 0)
     for _ in range(128):
         engine.add(prompt, 5, request_id="n", prompt_id="n")
     engine.run()
@@ -197,9 +197,9 @@ def test_chunks_are_short_again_as_soon_as_there_is_another_request():
     assert 50 < max(chunks_of(engine, long)) <= 100
 
 
-@pytest.mark.parametrize("kind", TRAITS)
+@pytest.mark.parametrize("kind", CAPABILITIES)
 def test_a_smaller_budget_waits_for_a_sequence_that_it_would_cut_and_keeps_what_fits(kind):
-    engine = PaperEngine(TRAITS[kind], budget=20_000)
+    engine = PaperEngine(CAPABILITIES[kind], budget=20_000)
     engine.ask(words(6000, 0))
     long, short = engine.add(words(5000, 1), 50), engine.add(chat := words(100, 2), 2000)
     engine.run(lambda: long.tokens)
@@ -215,9 +215,9 @@ def test_a_smaller_budget_waits_for_a_sequence_that_it_would_cut_and_keeps_what_
     assert engine.ask(chat + short.tokens + [1]).cached == 2099
 
 
-@pytest.mark.parametrize("kind", TRAITS)
+@pytest.mark.parametrize("kind", CAPABILITIES)
 def test_the_choices_of_a_prompt_restore_it_once_while_others_decode(kind):
-    engine, prompt = PaperEngine(TRAITS[kind]), words(1000, 0)
+    engine, prompt = PaperEngine(CAPABILITIES[kind]), words(1000, 0)
     chat = engine.add(words(5, 1), 100)
     choices = [engine.supply(engine.add(prompt, prompt_id="n"), 999) for _ in range(4)]
     engine.run(lambda: all(choice.ended for choice in choices))
@@ -237,21 +237,21 @@ def test_a_short_prompt_does_not_wait_for_a_restore_that_will_have_no_checkpoint
 
 @pytest.mark.parametrize(("kind", "kept"), [("plain", 512), ("recurrent", 0)])
 def test_after_a_supply_fails_the_rest_is_computed_from_the_last_whole_state(kind, kept):
-    engine, prompt = PaperEngine(TRAITS[kind]), words(1000, 0)
+    engine, prompt = PaperEngine(CAPABILITIES[kind]), words(1000, 0)
     answer = engine.supply(engine.add(prompt), 999, fails_at=500)
     engine.run()
     assert (answer.cached, engine.executor.prefilled) == (kept, 999 - kept)
     assert answer.tokens == right_answer(prompt, 4)
 
 
-@pytest.mark.parametrize("kind", TRAITS)
+@pytest.mark.parametrize("kind", CAPABILITIES)
 def test_a_sequence_that_leaves_keeps_the_state_of_just_the_tokens_that_it_has_sent(kind):
-    engine, prompt = PaperEngine(TRAITS[kind]), words(100, 0)
+    engine, prompt = PaperEngine(CAPABILITIES[kind]), words(100, 0)
     answer = engine.add(prompt, 1000)
     engine.run(lambda: len(answer.tokens) > 30)
     answer.sequence.leaving = True
     engine.run()
-    assert isinstance(answer.error, ReleasedError)
+    assert isinstance(answer.error, MigrationError)
     rest = engine.add(prompt, 50, resumed=tuple(answer.tokens))
     engine.run()
     assert (answer.tokens + rest.tokens, engine.executor.prefilled) == (

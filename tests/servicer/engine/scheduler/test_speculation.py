@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from servicer.engine.scheduler import speculation
-from servicer.engine.scheduler.ngram import LONGEST_MATCH, Lookup
+from servicer.engine.scheduler.ngram import LONGEST_MATCH, NgramProposer
 from servicer.engine.scheduler.speculation import Speculator
 from tests.support.paper_engine import COPY, PaperEngine, right_answer, words
 
@@ -35,7 +35,7 @@ def test_a_lookup_follows_the_latest_of_the_longest_matches(tokens):
         return sum(same)
 
     end = max(range(len(tokens)), key=lambda end: (matched(end), end))
-    lookup = Lookup(np.array(tokens, np.int32))
+    lookup = NgramProposer(np.array(tokens, np.int32))
     assert lookup.matched == matched(end)
     assert lookup.guess(5) == (tokens[end:] * 5)[:5] * bool(lookup.matched)
 

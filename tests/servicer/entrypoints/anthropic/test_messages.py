@@ -4,7 +4,7 @@ import anthropic
 import pytest
 
 from servicer.entrypoints.anthropic.reply import hidden_thought
-from servicer.protocol.backend import Admission, Update
+from servicer.protocol.backend import EngineOutput, SequenceStart
 from tests.support.model_cases import WEATHER_TOOL
 from tests.support.text_models import CONTEXT
 from tests.support.tiny_models import EOS
@@ -28,7 +28,7 @@ def ask(request, api):
 
 
 def test_thinking_text_and_tool_use_are_blocks_that_can_be_sent_back(api, ask):
-    api.script(Update(), OUTPUT)
+    api.script(EngineOutput(), OUTPUT)
     reply = ask(tools=[TOOL], thinking=THINKING)
     thinking, text, use = reply.content
     assert (thinking.thinking, text.text) == ("why not", "Let me see.")
@@ -77,7 +77,9 @@ def test_a_full_context_has_a_stop_reason_of_its_own(api, ask):
 
 
 def test_input_tokens_leave_out_the_cache_and_add_up_to_count_tokens(api, ask):
-    api.script(Update(), Update((70, EOS), admission=Admission("a", 5, 0), finish="stop"))
+    api.script(
+        EngineOutput(), EngineOutput((70, EOS), admission=SequenceStart("a", 5, 0), finish="stop")
+    )
     asked = {"system": [{"type": "text", "text": "Be brief."}], "tools": [TOOL]}
     usage = ask(**asked).usage
     count = api.anthropic.messages.count_tokens(model="tiny", messages=HELLO["messages"], **asked)
@@ -93,7 +95,7 @@ def test_a_prompt_that_the_model_cannot_hold_is_still_counted(api):
 
 
 def test_events_come_in_anthropics_order(api):
-    api.script(Update(), OUTPUT)
+    api.script(EngineOutput(), OUTPUT)
     events = api.events("/v1/messages", **HELLO, tools=[TOOL], thinking=THINKING)
     kinds = [event.get("delta", {}).get("type") or event["type"] for event in events]
     assert [kind for kind, _ in itertools.groupby(kinds) if kind != "ping"] == [

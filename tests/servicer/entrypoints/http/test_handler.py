@@ -9,7 +9,7 @@ import pytest
 
 from servicer.entrypoints.http import handler
 from servicer.protocol import errors
-from servicer.protocol.backend import Update
+from servicer.protocol.backend import EngineOutput
 from tests.support.model_cases import WEATHER_TOOL
 from tests.support.text_models import CONTEXT
 from tests.support.trained_model import call_markup
@@ -57,7 +57,7 @@ def closed_traces(api, monkeypatch):
 def test_each_beat_becomes_an_event_that_the_sdk_accepts(api, path):
     api.script("a")
     sent, read = len(api.events(path, **BODIES[path])), len(stream_with_sdk(api, path))
-    api.script(Update(), "a")
+    api.script(EngineOutput(), "a")
     assert len(api.events(path, **BODIES[path])) == sent + 1
     # Anthropic's SDK passes over a ping.
     assert len(stream_with_sdk(api, path)) == read + (path != "/v1/messages")

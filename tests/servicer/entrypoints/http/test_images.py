@@ -386,15 +386,15 @@ async def test_a_real_template_gets_its_own_form_of_an_image_and_loses_none(
     model = open_model(ModelConfig(model=str(tmp_path)))
     prompt = await chat_prompt(model, [user("See ", FIRST, " here")])
     parts = [{"type": "text", "text": "See "}, {"type": "image"}, {"type": "text", "text": " here"}]
-    variables = model.chat.prompter._variables
+    variables = model.chat.renderer._variables
     own = model.tokenizer.wrapper.apply_chat_template(
         [{"role": "user", "content": parts}],
         tokenize=False,
         add_generation_prompt=True,
         **variables,
     )
-    _, spelling = model.optics.cut_up(FIRST)
-    family = model.optics.family
+    _, spelling = model.vision_processor.preprocess(FIRST)
+    family = model.vision_processor.family
     spelt = spelling.text.replace(family.soft_token, family.soft_token * spelling.runs[0])
     assert model.tokenizer.decode(prompt.tokens) == own.replace(family.placeholder, spelt)
 

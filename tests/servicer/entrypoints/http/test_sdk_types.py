@@ -198,9 +198,9 @@ def test_a_system_message_is_cleared_when_it_asks_to_be(api):
 
 def test_a_tools_examples_and_output_schema_are_shown(api, monkeypatch):
     shown = []
-    prompter = api.service.catalog.opened("tiny").chat.prompter
-    prompt = prompter.prompt
-    monkeypatch.setattr(prompter, "prompt", lambda chat: shown.append(chat) or prompt(chat))
+    renderer = api.service.registry.opened("tiny").chat.renderer
+    prompt = renderer.prompt
+    monkeypatch.setattr(renderer, "prompt", lambda chat: shown.append(chat) or prompt(chat))
     hello = [say("user", "hello")]
     post(api, MESSAGES, hello, tools=[{"name": "f", "input_examples": [{"a": WORD}]}])
     post(api, RESPONSES, hello, tools=[{"name": "f", "output_schema": {"title": WORD}}])
@@ -234,9 +234,9 @@ def test_the_template_gets_the_earlier_reasoning_that_is_asked_for(
         return [say("assistant", [part, {"type": "text", "text": "Yes."}])]
 
     shown = []
-    prompter = api.service.catalog.opened("tiny").chat.prompter
-    prompt = prompter.prompt
-    monkeypatch.setattr(prompter, "prompt", lambda chat: shown.append(chat) or prompt(chat))
+    renderer = api.service.registry.opened("tiny").chat.renderer
+    prompt = renderer.prompt
+    monkeypatch.setattr(renderer, "prompt", lambda chat: shown.append(chat) or prompt(chat))
     ask = say("user", "And?")
     reply = post(api, path, [ask, *turn("one"), ask, *turn("two"), ask], **body)
     assert (reply.status_code, reply.headers.get(IGNORED_HEADER)) == (200, None)

@@ -3,8 +3,8 @@ import json
 import openai
 import pytest
 
-from servicer.protocol.backend import Admission, Update
-from servicer.protocol.sampling import Sampling
+from servicer.protocol.backend import EngineOutput, SequenceStart
+from servicer.protocol.sampling import SamplingParams
 from tests.support.model_cases import WEATHER_TOOL
 from tests.support.tiny_models import EOS
 from tests.support.trained_model import call_markup
@@ -56,7 +56,9 @@ def test_a_call_that_is_cut_off_finishes_with_length(api, ask):
 
 def test_usage_counts_the_prompt_once_and_every_choice(api, ask):
     api.script("one two")
-    api.backend.script = [Update((70, 71, EOS), admission=Admission("a", 4, 0), finish="stop")]
+    api.backend.script = [
+        EngineOutput((70, 71, EOS), admission=SequenceStart("a", 4, 0), finish="stop")
+    ]
     reply = ask(n=3)
     assert [choice.index for choice in reply.choices] == [0, 1, 2]
     assert reply.usage.prompt_tokens == len(api.backend.requests[0].prompt)
@@ -86,7 +88,7 @@ def test_logprobs_spell_the_content_in_bytes_and_leave_out_the_stop_string(api, 
 
 
 def test_the_stream_helper_of_the_sdk_gives_the_reply(api):
-    api.script(Update(), "<think>why</think>so")
+    api.script(EngineOutput(), "<think>why</think>so")
     with api.openai.chat.completions.stream(**HELLO) as stream:
         assert stream.get_final_completion().choices[0].message.content == "so"
 
@@ -112,7 +114,7 @@ def test_sampling_parameters_reach_the_backend(api):
         extra_body={**extra, "ignore_eos": True, "stop_token_ids": [30]},
     )
     (request,) = api.backend.requests
-    assert request.sampling == Sampling(**standard, **extra, logit_bias={9: -5})
+    assert request.sampling == SamplingParams(**standard, **extra, logit_bias={9: -5})
     assert request.stop_token_ids == {30}
 
 

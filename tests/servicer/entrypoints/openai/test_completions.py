@@ -1,7 +1,7 @@
 import openai
 import pytest
 
-from servicer.protocol.backend import TokenLogprob, Update
+from servicer.protocol.backend import EngineOutput, LogprobEntry
 from tests.support.http_server import scripted_api
 from tests.support.text_models import text_model
 
@@ -25,7 +25,7 @@ def test_each_form_of_prompt_is_echoed_for_each_of_its_choices(api, prompt, prom
 
 
 def test_a_stream_has_the_same_text_and_logprobs_as_a_whole_reply(api):
-    api.script(Update(), " the 日本 is mild. END more", chunk=2)
+    api.script(EngineOutput(), " the 日本 is mild. END more", chunk=2)
     options = {"model": "tiny", "prompt": "a", "logprobs": 2, "stop": [". END"], "max_tokens": 99}
     (whole,) = api.openai.completions.create(**options).choices
     # The SDK's type for a chunk wrongly wants a finish reason in every one.
@@ -44,7 +44,7 @@ def test_with_echo_every_counted_token_has_an_entry_whatever_ends_the_output(api
     api.script(output)
     asked = {"prompt": [70, 71, 72], "echo": True, "logprobs": 1, "stop": " END"}
     api.backend.script.insert(
-        0, Update(prompt_logprobs=(TokenLogprob(71, -1), TokenLogprob(72, -2)))
+        0, EngineOutput(prompt_logprobs=(LogprobEntry(71, -1), LogprobEntry(72, -2)))
     )
     whole = api.http.post("/v1/completions", json=asked).json()
     table = whole["choices"][0]["logprobs"]

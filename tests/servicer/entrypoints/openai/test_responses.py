@@ -4,7 +4,7 @@ import json
 import openai
 import pytest
 
-from servicer.protocol.backend import Update
+from servicer.protocol.backend import EngineOutput
 from tests.support.http_server import scripted_api
 from tests.support.model_cases import WEATHER_TOOL
 from tests.support.text_models import family_model
@@ -31,7 +31,7 @@ def ask(request, api):
 
 
 def test_reasoning_text_and_calls_are_items_that_can_be_sent_back(api, ask):
-    api.script(Update(), OUTPUT)
+    api.script(EngineOutput(), OUTPUT)
     reply = ask(tools=[TOOL], instructions="Be brief.")
     reasoning, _, call = reply.output
     assert (reply.status, reply.output_text) == ("completed", "Let me see.")

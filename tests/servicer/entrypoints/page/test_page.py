@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from servicer.engine.model_runner.row import Row
 from servicer.metrics import records
 from servicer.models.image_files import decoded
-from servicer.protocol.backend import Update
+from servicer.protocol.backend import EngineOutput
 from servicer.protocol.errors import UnavailableError
 from servicer.protocol.status import Health, Machine
 from tests.support.encoders import write_encoder
@@ -351,7 +351,7 @@ def test_a_chat_renders_markdown_and_loads_and_runs_nothing(fleet, page):
 
 def test_a_chat_loses_no_text_and_marks_an_answer_that_was_cut_off(fleet, page):
     box, send = page.get_by_label("Message"), page.locator("#send")
-    fleet.backend.script = [Update(), asyncio.Event()]
+    fleet.backend.script = [EngineOutput(), asyncio.Event()]
     page.goto(fleet.url)
     box.fill("one line")
     height = box.bounding_box()["height"]
@@ -368,7 +368,7 @@ def test_a_chat_loses_no_text_and_marks_an_answer_that_was_cut_off(fleet, page):
     expect(page.locator(".footnote").last).to_have_text("Not sent: No worker is left.")
     expect(box).to_have_value("unsent")
 
-    fleet.reply("Half", then=Update(finish="length"))
+    fleet.reply("Half", then=EngineOutput(finish="length"))
     page.keyboard.press("Enter")
     expect(page.locator(".footnote").last).to_contain_text("Cut off at the length limit")
     assert "kept\nquestion" in fleet.last_prompt()

@@ -13,14 +13,14 @@ from servicer.metrics.trace import ChoiceTrace
 from servicer.processing.output_parsers.parts import (
     Arguments,
     CallStart,
+    ParsedToolCall,
     Reasoning,
     Text,
-    ToolCall,
     joined,
 )
 from servicer.processing.prompts import chat_prompt, text_prompt
 from servicer.processing.structured_output.constraints import Schema
-from servicer.protocol.backend import Update
+from servicer.protocol.backend import EngineOutput
 from servicer.serving.choice import Choice
 from tests.support.conversations import calling, result
 from tests.support.families import FAMILIES
@@ -96,8 +96,10 @@ async def test_generation_stops_at_a_second_call_when_parallel_calls_are_off():
     model = text_model()
     prompt = await chat_prompt(model, HELLO, tools=[WEATHER_TOOL], parallel_tool_calls=False)
     tokens = model.tokenizer.encode(PARIS + ROME)
-    delta = Choice(ChoiceTrace(0, 0, 1), prompt.transcriber(), 10**6).read(Update(tuple(tokens)))
-    assert [part.arguments for part in delta.parts if isinstance(part, ToolCall)] == [
+    delta = Choice(ChoiceTrace(0, 0, 1), prompt.output_parser(), 10**6).read(
+        EngineOutput(tuple(tokens))
+    )
+    assert [part.arguments for part in delta.parts if isinstance(part, ParsedToolCall)] == [
         '{"city": "Paris"}'
     ]
     assert delta.finish.reason == "stop" and "Rome" not in model.tokenizer.decode(delta.tokens)
@@ -250,8 +252,8 @@ async def test_a_call_keeps_the_models_own_id_unless_the_conversation_has_it():
     model, output = family_model("mistral-id"), FAMILIES["mistral-id"].write(IN_PARIS)
 
     async def id_after(messages):
-        transcriber = (await chat_prompt(model, messages, tools=[WEATHER_TOOL])).transcriber()
-        return [p for t in model.tokenizer.encode(output) for p in transcriber.feed(t)][-1].id
+        output_parser = (await chat_prompt(model, messages, tools=[WEATHER_TOOL])).output_parser()
+        return [p for t in model.tokenizer.encode(output) for p in output_parser.feed(t)][-1].id
 
     assert await id_after(HELLO) == "abcdefgh0"
     again = [*HELLO, calling(("abcdefgh0", *IN_PARIS)), result("abcdefgh0", "mild")]
@@ -297,15 +299,15 @@ def cut(sequence, places):
 
 
 def follow(prompt, chunks, finish):
-    choice = Choice(ChoiceTrace(0, 0, 1), prompt.transcriber(), 10**6)
-    last = Update((2,), finish="stop") if finish == "stop" else Update(finish="length")
+    choice = Choice(ChoiceTrace(0, 0, 1), prompt.output_parser(), 10**6)
+    last = EngineOutput((2,), finish="stop") if finish == "stop" else EngineOutput(finish="length")
     parts = []
-    for update in [*(Update(tuple(chunk)) for chunk in chunks), last]:
+    for update in [*(EngineOutput(tuple(chunk)) for chunk in chunks), last]:
         delta = choice.read(update)
         parts += delta.parts
         if delta.finish:
             break
-    without_id = {ToolCall: lambda p: (p.name, p.arguments), CallStart: lambda p: p.name}
+    without_id = {ParsedToolCall: lambda p: (p.name, p.arguments), CallStart: lambda p: p.name}
     said = [without_id.get(type(part), lambda p: p)(part) for part in joined(parts)]
     return said, delta.finish.reason, delta.finish.stop_string
 

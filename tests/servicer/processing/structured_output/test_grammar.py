@@ -9,7 +9,7 @@ from servicer.processing.chat.chat_format import Thinking
 from servicer.processing.output_parsers.parts import Reasoning, Text, joined
 from servicer.processing.prompts import chat_prompt
 from servicer.processing.structured_output.constraints import Regex, Schema
-from servicer.protocol.backend import Update
+from servicer.protocol.backend import EngineOutput
 from servicer.serving.choice import Choice
 from tests.support import tiny_models
 from tests.support.families import FAMILIES
@@ -186,15 +186,17 @@ async def test_the_tokens_that_close_a_thought_suit_the_reader_and_the_grammar(n
     family, model = FAMILIES[name], family_model(name, markers)
     options = {"constraint": Schema(SCHEMA), "thinking": Thinking(True, budget=60)}
     prompt = await chat_prompt(model, HELLO, **options)
-    choice = Choice(ChoiceTrace(0, 0, 1), prompt.transcriber(0), 10**6)
+    choice = Choice(ChoiceTrace(0, 0, 1), prompt.output_parser(0), 10**6)
     endless = model.tokenizer.encode(family.write(text="unsaid", thought="é" * 99))
-    thought = choice.read(Update(tuple(endless)))
+    thought = choice.read(EngineOutput(tuple(endless)))
     assert choice.is_diverted and {type(part) for part in thought.parts} == {Reasoning}
     assert re.fullmatch("é+", "".join(part.text for part in thought.parts).strip())
     # Of the markup between a thought and its answer, what the closer has left to the model.
     written = model.tokenizer.decode(choice.tokens).rpartition("é")[2].strip()
     rest = family.write(text=ANSWER, thought="é").rpartition("é")[2].strip().removeprefix(written)
-    answer = choice.read(Update((*model.tokenizer.encode(rest), tiny_models.EOS), finish="stop"))
+    answer = choice.read(
+        EngineOutput((*model.tokenizer.encode(rest), tiny_models.EOS), finish="stop")
+    )
     assert joined(answer.parts) == [Text(ANSWER)]
     assert (await allows(model, **options))(choice.tokens[:-1])
 
@@ -202,10 +204,10 @@ async def test_the_tokens_that_close_a_thought_suit_the_reader_and_the_grammar(n
 async def test_a_second_thought_past_the_budget_leads_to_the_answer():
     model, thought = family_model("gpt-oss"), "<|channel|>analysis<|message|>" + "a " * 20
     prompt = await chat_prompt(model, HELLO, tools=[ORDER_TOOL], thinking=Thinking(budget=12))
-    choice = Choice(ChoiceTrace(0, 0, 1), prompt.transcriber(0), 10**6)
+    choice = Choice(ChoiceTrace(0, 0, 1), prompt.output_parser(0), 10**6)
     for text, ending in [
         (thought, "<|end|>"),
         ("<|start|>assistant" + thought, "<|end|><|start|>assistant<|channel|>final<|message|>"),
     ]:
-        choice.read(Update(tuple(model.tokenizer.encode(text))))
+        choice.read(EngineOutput(tuple(model.tokenizer.encode(text))))
         assert model.tokenizer.decode(choice.tokens).endswith(ending)
