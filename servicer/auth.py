@@ -1,4 +1,4 @@
-"""Who may call: loopback, the trusted networks, and holders of a key."""
+"""Access control: loopback, the trusted networks and holders of an API key may call."""
 
 import ipaddress
 from collections.abc import Mapping, Sequence
@@ -8,50 +8,63 @@ from servicer.config import FleetConfig
 from servicer.keys import KeyRing, digest
 from servicer.protocol.errors import UnauthenticatedError
 
-# With any of these, the address is a proxy's or is whatever the header claims.
+# With any of these headers, the peer address is a proxy's, or is whatever the header claims.
 FORWARDING_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 
 
 @dataclass(frozen=True, slots=True)
 class Identity:
-    # Stands for the caller's key, or else for its address and what it sent.
+    """A caller's identity, which decides its tenant, its cache scope and the requests it sees."""
+
+    # A digest of the caller's key. Without a valid key, a digest of its address and the keys that
+    # it sent.
     id: str = ""
-    # The key's name, if it has one.
+    # The name of the caller's key, if the key has one.
     name: str | None = None
-    # Callers with the same scope share cached prompts. It is empty for those without a key.
+    # Callers with the same scope share the prefix cache. The scope is empty for a caller without a
+    # key, and for all callers when `shared_prefix_cache` is on.
     cache_scope: str = ""
 
     def cache_salt(self, requested: str = "") -> str:
-        """The salt for every cache that a request uses. Its own `cache_salt` narrows the scope."""
+        """The salt for every cache that a request uses.
+
+        `requested` is the request's `cache_salt` field, which narrows the caller's scope.
+        """
         if not (self.cache_scope or requested):
             return ""
         return digest(f"cache salt {self.cache_scope} {requested}")
 
     @property
     def tenant(self) -> str:
-        """Keys of one name share a place in line."""
+        """The unit of fair queueing. Keys with the same name are one tenant."""
         return f"#{self.name}" if self.name else self.id
 
     def may_see(self, caller: str | None) -> bool:
-        """Whether it may read and abort a request of the key with that name."""
+        """Whether this identity may read and abort a request made with the key named `caller`.
+
+        An identity without a name may see every request.
+        """
         return self.name in (None, caller)
 
 
-# Whoever holds Ray's token.
+# The identity of whoever holds Ray's token.
 OPERATOR = Identity()
 
 
 class AccessRule:
+    """Authenticates a caller by its address or its API keys, under one config."""
+
     def __init__(self, config: FleetConfig) -> None:
         self._networks = config.trusted_networks
         self._keys = KeyRing(config)
         self._shares_cache = config.shared_prefix_cache
 
     def admits(self, *, address: str | None, keys: Sequence[str]) -> bool:
-        """Pass no address for one that cannot be believed."""
-        return self._trusts(address) or bool(self._accepted(keys))
+        """Whether the caller has access. Pass None for an address that could be forged."""
+        return self._trusts(address) or bool(self._identities_of_valid_keys(keys))
 
     def check(self, *, address: str | None, keys: Sequence[str]) -> None:
+        """Raise UnauthenticatedError unless the caller has access."""
         if self.admits(address=address, keys=keys):
             return
         if not self._keys.names():
@@ -66,7 +79,11 @@ class AccessRule:
         )
 
     def identify(self, *, address: str | None, keys: Sequence[str]) -> Identity:
-        return next(iter(self._accepted(keys)), Identity(digest(repr([address, *keys]))[:16]))
+        """The identity of the first valid key, or else an anonymous identity."""
+        return next(
+            iter(self._identities_of_valid_keys(keys)),
+            Identity(digest(repr([address, *keys]))[:16]),
+        )
 
     def _trusts(self, address: str | None) -> bool:
         try:
@@ -76,18 +93,25 @@ class AccessRule:
         caller = getattr(caller, "ipv4_mapped", None) or caller
         return caller.is_loopback or any(caller in network for network in self._networks)
 
-    def _accepted(self, keys: Sequence[str]) -> list[Identity]:
+    def _identities_of_valid_keys(self, keys: Sequence[str]) -> list[Identity]:
         # Only digests are compared, so the time taken reveals nothing of a key.
         names = self._keys.names()
         return [
-            Identity(own[:16], names[own] or None, cache_scope="" if self._shares_cache else own)
-            for own in map(digest, keys)
-            if own in names
+            Identity(
+                key_digest[:16],
+                names[key_digest] or None,
+                cache_scope="" if self._shares_cache else key_digest,
+            )
+            for key_digest in map(digest, keys)
+            if key_digest in names
         ]
 
 
 def presented_keys(headers: Mapping[str, str]) -> list[str]:
-    """Claude Code may send both headers, with this server's key in only one."""
+    """The API keys in a request's headers.
+
+    Claude Code may send both headers, with this server's key in only one.
+    """
     scheme, _, credentials = headers.get("authorization", "").partition(" ")
     bearer = credentials.strip() if scheme.lower() == "bearer" else None
     return [key for key in (bearer, headers.get("x-api-key")) if key]

@@ -1,4 +1,4 @@
-"""The `args` of serve_config.yaml. docs/configuration.md describes each key."""
+"""The schema of the `args` in serve_config.yaml. docs/configuration.md describes each key."""
 
 import difflib
 import ipaddress
@@ -31,18 +31,22 @@ from servicer.protocol.sampling import SamplingFields
 APPLE_SILICON_MODEL = "mlx-community/Qwen3-0.6B-4bit"
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAIN = "main"
-# A model's keys that no worker reads.
+# The model keys that no worker reads. A reload changes them without replacing workers.
 _LIVE_KEYS = (
-    *("aliases", "min_replicas", "max_replicas", "nodes", "max_queued_requests"),
-    *(
-        "sampling_defaults",
-        "preferred_sampling_params",
-        "chat_template_kwargs",
-        "max_output_tokens",
-        "max_image_pixels",
-        "truncate",
-    ),
-    *("target_requests_per_replica", "scale_up_delay_s", "scale_down_delay_s"),
+    "aliases",
+    "min_replicas",
+    "max_replicas",
+    "nodes",
+    "max_queued_requests",
+    "sampling_defaults",
+    "preferred_sampling_params",
+    "chat_template_kwargs",
+    "max_output_tokens",
+    "max_image_pixels",
+    "truncate",
+    "target_requests_per_replica",
+    "scale_up_delay_s",
+    "scale_down_delay_s",
 )
 
 Replicas = Annotated[int | Literal["all"], BeforeValidator(spellings.replica_count)]
@@ -58,7 +62,7 @@ class ConfigError(ValueError):
 
 
 class Section(BaseModel):
-    """A mapping in which an unknown key is an error that names the nearest known one."""
+    """A config section. An unknown key is an error that names the nearest known key."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
 
@@ -75,7 +79,8 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _refuse_yes_for_one(cls, value: Any, info: ValidationInfo) -> Any:
+    def _refuse_stray_boolean(cls, value: Any, info: ValidationInfo) -> Any:
+        """Refuse a YAML boolean for a key that is not one. pydantic would read `yes` as 1."""
         field = cls.model_fields[str(info.field_name)]
         if isinstance(value, bool) and field.annotation not in (bool, bool | None):
             raise ValueError("this key does not take true, false, yes, no, on or off")
@@ -87,6 +92,8 @@ class SamplingDefaults(Section, SamplingFields):
 
 
 class ModelConfig(Section):
+    """One entry of `models`: a model's source, limits, engine settings and autoscaling."""
+
     model: Text = Field(min_length=1)
     name: Text = ""
     aliases: list[Annotated[Text, Field(min_length=1)]] = []
@@ -132,30 +139,36 @@ class ModelConfig(Section):
 
     @property
     def draft(self) -> "ModelConfig | None":
-        """The draft model, as a model to be fetched and loaded."""
+        """The config with which to fetch and load the draft model, if there is one."""
         if self.draft_model is None:
             return None
-        own = {"model": self.draft_model, "revision": MAIN, "draft_model": None, "memory": None}
-        return self.model_copy(update=own)
+        overrides = {
+            "model": self.draft_model,
+            "revision": MAIN,
+            "draft_model": None,
+            "memory": None,
+        }
+        return self.model_copy(update=overrides)
 
     @property
     def parts(self) -> "list[ModelConfig]":
-        """Each model whose files a worker needs."""
+        """The models whose files a worker needs: this one, and its draft model if any."""
         return [self, draft] if (draft := self.draft) else [self]
 
     def for_worker(self) -> dict[str, Any]:
-        """The keys whose change takes a new worker."""
+        """The settings that a worker reads. A change to any of them replaces the workers."""
         return self.model_dump(mode="json", exclude=set(_LIVE_KEYS))
 
     @model_validator(mode="before")
     @classmethod
     def _take_revision_from_address(cls, data: Any) -> Any:
         model = data.get("model") if isinstance(data, Mapping) else None
-        if not (named := isinstance(model, str) and spellings.revision_in_address(model.strip())):
+        revision = spellings.revision_in_address(model.strip()) if isinstance(model, str) else None
+        if not revision:
             return data
-        if str(data.get("revision") or named).strip() != named:
-            raise ValueError(f"the model's address names the revision {named!r}; give only one")
-        return {**data, "revision": named}
+        if str(data.get("revision") or revision).strip() != revision:
+            raise ValueError(f"the model's address names the revision {revision!r}; give only one")
+        return {**data, "revision": revision}
 
     @field_validator("model", "draft_model")
     @classmethod
@@ -193,6 +206,8 @@ class ModelConfig(Section):
 
 
 class FleetConfig(Section):
+    """The whole config: the served models, access control and fleet-wide settings."""
+
     models: list[ModelConfig] = Field(min_length=1)
     enable_request_statistics: bool = False
     shared_prefix_cache: bool = False
@@ -242,7 +257,7 @@ class FleetConfig(Section):
 
 
 def parse_config(args: Mapping[str, Any], *, folder: Path | None = None) -> FleetConfig:
-    """Relative paths start at `folder`, or else at the working folder."""
+    """Validate `args`. Relative paths start at `folder`, or else at the working folder."""
     try:
         return FleetConfig.model_validate(args, context={"folder": folder})
     except ValidationError as error:
@@ -250,16 +265,17 @@ def parse_config(args: Mapping[str, Any], *, folder: Path | None = None) -> Flee
 
 
 def describe(error: ValidationError) -> str:
-    """Name each wrong field and its fault, and never its value, which may be a key."""
+    """Name each wrong field and its fault, but never its value, which may be an API key."""
     faults = []
     for fault in error.errors():
-        place = ".".join(str(step) for step in fault["loc"])
+        path = ".".join(str(step) for step in fault["loc"])
         message = fault["msg"].removeprefix("Value error, ")
-        faults.append(f"{place}: {message}" if place else message)
+        faults.append(f"{path}: {message}" if path else message)
     return "; ".join(faults) + "."
 
 
 def unknown_key(key: object, known: Iterable[str]) -> str:
+    """The error message for an unknown key, with the nearest known key."""
     (nearest,) = difflib.get_close_matches(str(key), list(known), 1, cutoff=0)
     return f"unknown key {key!r}; the nearest known key is {nearest!r}"
 

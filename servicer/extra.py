@@ -1,4 +1,4 @@
-"""The optional part of the installation, which images and encoder models need."""
+"""Detects the `all` extra of the installation, which images and encoder models need."""
 
 import importlib.util
 

@@ -1,4 +1,4 @@
-"""Where API keys come from: the config, the environment, and a file that may change."""
+"""API keys and their sources: the config, the environment, and a keys file that may change."""
 
 import hashlib
 import logging
@@ -23,19 +23,28 @@ def digest(key: str) -> str:
 
 
 def hashed(key: str) -> str:
-    """A form of a configured key that lets its holder in, and is no key itself."""
+    """A configured key in the form `sha256:DIGEST`. A key already in that form is unchanged.
+
+    In a config the digest admits the key's holder, but a caller cannot present it as a key.
+    """
     key = key.strip()
     return key if not key or re.fullmatch(HASHED + "[0-9a-f]{64}", key) else HASHED + digest(key)
 
 
 def shareable_args(config: FleetConfig) -> dict[str, Any]:
-    """Ray logs `args` and shows them to every node, so these hold no key."""
+    """The config as Serve's `args`, with its API keys hashed.
+
+    Ray logs `args` and shows them to every node.
+    """
     args = config.model_dump(mode="json", exclude_unset=True)
     return {**args, "api_keys": [hashed(key.get_secret_value()) for key in config.api_keys]}
 
 
 def read_line(line: str) -> tuple[str, str]:
-    """A line's key and name, of which either may be empty. A key may hold # but not " #"."""
+    """Parse a `KEY  # name` line of the keys file into its key and name.
+
+    Either may be empty. A key may contain "#", but not after a space.
+    """
     key, *comment = re.split(r"(?:^|\s)#", line, maxsplit=1)
     words = "".join(c if c.isprintable() else " " for c in "".join(comment)).split()
     return key.strip(), " ".join(words)[:NAME_CHARACTERS].rstrip()
@@ -54,13 +63,17 @@ def configured_keys(config: FleetConfig) -> list[str]:
 
 
 def _fixed_keys(config: FleetConfig) -> list[str]:
+    """The keys from the config and the environment, as opposed to those in the keys file."""
     keys = [key.get_secret_value() for key in config.api_keys]
     keys += os.environ.get(KEYS_VARIABLE, "").split(",")
     return [key.strip() for key in keys if key.strip()]
 
 
 class KeyRing:
-    """A keys file that is gone or unreadable lets nobody in, so that no revocation is missed."""
+    """The valid API keys. It rereads the keys file as time passes.
+
+    While the file is missing or unreadable its keys are refused, so that no revocation is missed.
+    """
 
     def __init__(self, config: FleetConfig) -> None:
         self._fixed = [(key, "") for key in _fixed_keys(config)]
@@ -69,19 +82,23 @@ class KeyRing:
         self._read()
 
     def names(self) -> dict[str, str]:
-        """By the digest of each key. An unnamed key has an empty name."""
+        """The name of each key, by the key's digest. An unnamed key has an empty name."""
         if self._path and time.monotonic() > self._read_at + REREAD_AFTER_S:
             self._read()
         return self._names
 
     def _read(self) -> None:
-        self._read_at, lines, fault = time.monotonic(), [], ""
+        self._read_at = time.monotonic()
+        lines = []
+        fault = ""
         try:
             lines = read_lines(self._path) if self._path else []
         except ConfigError as error:
-            if (fault := str(error)) != self._fault:
+            fault = str(error)
+            if fault != self._fault:
                 logger.error("%s. Its keys are refused until it can be.", fault)
         self._fault = fault
-        # A key that is listed twice keeps its name, and with it the narrower rights.
+        # Named entries sort last and win, so a key that is listed twice keeps its name, and with it
+        # the narrower rights.
         entries = sorted([*self._fixed, *map(read_line, lines)], key=lambda entry: entry[1])
         self._names = {hashed(key).removeprefix(HASHED): name for key, name in entries if key}

@@ -1,4 +1,4 @@
-"""Where the server's own log lines go."""
+"""The logging setup of a server process."""
 
 import logging
 import sys
@@ -7,15 +7,15 @@ STATISTICS_LOGGER = "mlx_fleet.request_stats"
 
 
 def configure_logging() -> None:
-    """Request statistics go to standard output as bare JSON, and the rest to standard error."""
+    """Send request statistics to standard output as bare JSON, and other logs to standard error."""
     # In a replica, Serve has pointed sys.stdout and sys.stderr at its own log files.
-    for name, stream, form in (
+    for name, stream, line_format in (
         (STATISTICS_LOGGER, sys.__stdout__, "%(message)s"),
         ("servicer", sys.__stderr__, "mlx-fleet: %(message)s"),
         ("deployments", sys.__stderr__, "mlx-fleet: %(message)s"),
     ):
         handler = logging.StreamHandler(stream)
-        handler.setFormatter(logging.Formatter(form))
+        handler.setFormatter(logging.Formatter(line_format))
         logger = logging.getLogger(name)
         logger.handlers = [handler]
         logger.setLevel(logging.INFO)

@@ -1,6 +1,7 @@
-"""Starts other programs without a fork, whose child can abort on macOS once gRPC or MLX runs.
+"""Starts subprocesses without a fork, whose child can abort on macOS once gRPC or MLX runs.
 
-Python uses posix_spawn only for a full path, open descriptors, and no new session or folder.
+`subprocess` uses posix_spawn only if the program has a full path, `close_fds` is off, and there is
+no new session or working folder.
 """
 
 import shutil
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+# A trampoline that does what posix_spawn cannot, and then becomes the real program.
 _DETACH = (
     "import os, sys; os.setsid(); os.closerange(3, 1 << 14); os.chdir(sys.argv[1]); "
     "os.execv(sys.argv[2], sys.argv[2:])"
@@ -17,13 +19,14 @@ _DETACH = (
 
 
 def run(command: Sequence[str], **options: Any) -> subprocess.CompletedProcess[Any]:
+    """`subprocess.run`, without a fork."""
     return subprocess.run(_with_path(command), close_fds=False, **options)  # noqa: TID251
 
 
 def start_detached(
     command: Sequence[str], *, folder: Path = Path(), **options: Any
 ) -> subprocess.Popen[Any]:  # noqa: TID251
-    """In a session of its own, which a Ctrl-C in the terminal does not reach."""
+    """Start a process in a new session, which a Ctrl-C in the terminal does not reach."""
     detaching = [sys.executable, "-I", "-S", "-c", _DETACH, str(folder), *_with_path(command)]
     return subprocess.Popen(detaching, close_fds=False, **options)  # noqa: TID251
 

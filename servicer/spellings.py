@@ -1,4 +1,4 @@
-"""Turns the ways in which people write a setting into one form. Each is safe to apply twice."""
+"""Normalises the ways in which people write a config value. Each function is idempotent."""
 
 import os
 import re
@@ -11,7 +11,10 @@ SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b|b)?", re.IGNORECASE)
 
 
 def model_reference(text: str, folder: Path) -> str:
-    """A Hub id, an absolute path or "auto". A relative path starts at `folder`."""
+    """Normalise a model to a Hub id, an absolute path or "auto".
+
+    A relative path starts at `folder`.
+    """
     if text.lower() == "auto":
         return "auto"
     if address := HUB_ADDRESS.match(text):
@@ -27,46 +30,50 @@ def model_reference(text: str, folder: Path) -> str:
 
 
 def absolute_path(text: str, folder: Path) -> str:
-    # Links are kept, so that a model's name does not change when its link is pointed elsewhere.
+    # Symlinks are not resolved, so that a model's name stays the same when its link is repointed.
     path = os.path.abspath(folder / os.path.expanduser(text))  # noqa: PTH100, PTH111
     # Dragging a folder into a terminal escapes its spaces.
     return path if os.path.lexists(path) else path.replace("\\ ", " ")
 
 
 def revision_in_address(text: str) -> str | None:
-    """The revision that the address of a page on the Hub names, unless that is main."""
-    steps = _steps(text[address.end() :]) if (address := HUB_ADDRESS.match(text)) else []
-    is_named = len(steps) > 3 and steps[2] in ("tree", "blob", "resolve", "commit")
-    return unquote(steps[3]) if is_named and steps[3] != "main" else None
+    """The revision in a Hub URL, or None if the URL names no revision or names main."""
+    address = HUB_ADDRESS.match(text)
+    if not address:
+        return None
+    segments = _path_segments(text[address.end() :])
+    is_named = len(segments) > 3 and segments[2] in ("tree", "blob", "resolve", "commit")
+    return unquote(segments[3]) if is_named and segments[3] != "main" else None
 
 
 def revision(text: str) -> str:
-    # It becomes part of a path in the Hub's cache.
+    # A revision becomes part of a path in the Hub's cache.
     if not re.fullmatch(r"[^\s/.][^\s\\]*", text) or ".." in text:
         raise ValueError("write the name of a branch or a tag, or a commit's hash")
     return text
 
 
 def host_and_port(text: str) -> str:
-    """As an address spells it, which leaves out the scheme's own port."""
+    """Normalise a host pattern to `host[:port]`, without the default ports 80 and 443."""
     address = urlsplit(text.lower() if "//" in text else f"//{text.lower()}")
     if address.path.strip("/") or not re.fullmatch(r"[\w.*\[\]:-]+", address.netloc, re.ASCII):
         raise ValueError("write a host, such as img.example.com, *.example.com or nas.local:8080")
     return re.sub(r":(80|443)$", "", address.netloc)
 
 
-def _hub_id(page: str) -> str:
-    steps = _steps(page)
-    if not steps or steps[0] in ("datasets", "spaces", "collections", "models"):
+def _hub_id(url_path: str) -> str:
+    segments = _path_segments(url_path)
+    if not segments or segments[0] in ("datasets", "spaces", "collections", "models"):
         raise ValueError("this huggingface.co address is not that of a model's page")
-    return "/".join(steps[:2])
+    return "/".join(segments[:2])
 
 
-def _steps(page: str) -> list[str]:
-    return [step for step in re.split(r"[?#]", page)[0].split("/") if step]
+def _path_segments(url_path: str) -> list[str]:
+    return [segment for segment in re.split(r"[?#]", url_path)[0].split("/") if segment]
 
 
 def size_in_bytes(value: Any) -> int:
+    """Parse a size such as "8GB" or "1.5 GiB". A small number without a unit is refused."""
     match = SIZE.fullmatch(str(value).strip())
     if not match:
         raise ValueError("write a size such as 8GB, 1.5 GiB or 512MB")
@@ -97,12 +104,12 @@ def shard_count(value: Any) -> int | str:
 
 
 def whole_number(value: Any) -> Any:
-    """Quotes around a number change nothing."""
+    """Read a quoted whole number as a number. Any other value is unchanged."""
     return int(value) if isinstance(value, str) and value.strip().isdecimal() else value
 
 
 def as_list(value: Any) -> Any:
-    """A lone entry stands for a list of one, and an empty entry for nothing."""
+    """Wrap a single value in a list, and drop empty entries."""
     entries = value if isinstance(value, list | tuple) else [value]
     return [entry for entry in entries if entry is not None and entry != ""]
 
@@ -115,7 +122,10 @@ def api_key(value: Any) -> str:
 
 
 def as_text(value: Any) -> Any:
-    """YAML reads some words as numbers. Only a whole number can be written back faithfully."""
+    """Read a value as text.
+
+    YAML reads some words as numbers or booleans, and only a whole number converts back faithfully.
+    """
     if isinstance(value, bool | float):
         raise ValueError("YAML did not read this as text; put it in quotes")
     return str(value).strip() if isinstance(value, int | str) else value

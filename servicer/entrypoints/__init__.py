@@ -1,1 +1,1 @@
-"""HTTP, gRPC and the Python handle, each over the one Service."""
+"""The entrypoints: HTTP, gRPC and the Python handle. Each is an adapter over one Service."""

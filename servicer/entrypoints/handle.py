@@ -1,4 +1,4 @@
-"""The front behind the Serve handle. Requests and replies are plain dictionaries."""
+"""The entrypoint behind the Ray Serve handle. Requests and replies are plain dictionaries."""
 
 import contextlib
 import dataclasses
@@ -22,16 +22,17 @@ from servicer.serving.request import Request
 from servicer.serving.service import Service
 
 Reply = dict[str, Any]
-Asked = TypeVar("Asked", bound=BaseModel)
+ParamsT = TypeVar("ParamsT", bound=BaseModel)
 OnOpen = Callable[[Request], None]
 
+# The fields of a stream's replies that `generate` concatenates.
 JOINED_FIELDS = ("text", "reasoning", "tool_calls", "token_ids", "logprobs")
 USAGE_FIELDS = ("prompt_tokens", "completion_tokens", "cached_tokens")
 CHAT_FIELDS = ("tools", "tool_choice", "chat_template_kwargs")
 
 
 class HandleRequest(SamplingFields):
-    """docs/python.md describes these."""
+    """A request to `generate` or `stream`. docs/python.md describes the fields."""
 
     prompt: str | list[int] | None = None
     messages: list[Any] | None = None
@@ -55,17 +56,23 @@ class HandleRequest(SamplingFields):
 
 
 class EncoderRequest(BaseModel):
+    """The fields that embedding and reranking requests share."""
+
     model: str | None = None
     request_id: str | None = None
     truncate: bool | None = None
 
 
 class EmbedRequest(EncoderRequest):
+    """A request to `embed`."""
+
     inputs: Any
     dimensions: int | None = None
 
 
 class RerankRequest(EncoderRequest):
+    """A request to `rerank`."""
+
     query: str
     documents: list[str] = Field(fail_fast=True)
     top_n: int | None = None
@@ -74,13 +81,13 @@ class RerankRequest(EncoderRequest):
 async def stream(
     service: Service, fields: Mapping[str, Any], on_open: OnOpen | None = None
 ) -> AsyncGenerator[Reply, None]:
-    """Yield each new piece of the output. The last has a finish reason and the usage."""
-    with _opened(service, fields, on_open) as request:
-        asked = _parse(HandleRequest, fields)
-        model = await service.model(asked.model)
+    """Yield a reply for each delta. The last reply has the finish reason and the usage."""
+    with _open_request(service, fields, on_open) as request:
+        params = _parse(HandleRequest, fields)
+        model = await service.model(params.model)
         names = {field.name for field in dataclasses.fields(Options)}
-        options = Options(asked.given(), **asked.model_dump(include=names, exclude_none=True))
-        prompt = await _prompt(asked, model, request.caller.cache_salt(options.cache_salt))
+        options = Options(params.given(), **params.model_dump(include=names, exclude_none=True))
+        prompt = await _prompt(params, model, request.caller.cache_salt(options.cache_salt))
         request.start(Call(model, [prompt], options))
         ignored = describe_ignored(prompt.ignored)
         async for delta in request:
@@ -91,53 +98,54 @@ async def stream(
 async def generate(
     service: Service, fields: Mapping[str, Any], on_open: OnOpen | None = None
 ) -> Reply:
+    """Run `stream` to its end, and merge its replies into one."""
     async with contextlib.aclosing(stream(service, fields, on_open)) as replies:
-        pieces = [reply async for reply in replies]
-    whole = dict(pieces[-1])
+        chunks = [reply async for reply in replies]
+    merged = dict(chunks[-1])
     for name in JOINED_FIELDS:
-        items = [item for piece in pieces for item in piece[name]]
-        whole[name] = "".join(items) if isinstance(whole[name], str) else items
-    return whole
+        items = [item for chunk in chunks for item in chunk[name]]
+        merged[name] = "".join(items) if isinstance(merged[name], str) else items
+    return merged
 
 
 async def embed(
     service: Service, fields: Mapping[str, Any], on_open: OnOpen | None = None
 ) -> Reply:
-    with _opened(service, fields, on_open) as request:
-        asked = _parse(EmbedRequest, fields)
+    with _open_request(service, fields, on_open) as request:
+        params = _parse(EmbedRequest, fields)
         vectors, ignored = await pooling.embed(
             service,
             request,
-            asked.model,
-            asked.inputs,
-            dimensions=asked.dimensions,
-            truncate=asked.truncate,
+            params.model,
+            params.inputs,
+            dimensions=params.dimensions,
+            truncate=params.truncate,
         )
-        return {**pooling.summary(request, ignored), "vectors": vectors}
+        return {**pooling.common_fields(request, ignored), "vectors": vectors}
 
 
 async def rerank(
     service: Service, fields: Mapping[str, Any], on_open: OnOpen | None = None
 ) -> Reply:
-    with _opened(service, fields, on_open) as request:
-        asked = _parse(RerankRequest, fields)
+    with _open_request(service, fields, on_open) as request:
+        params = _parse(RerankRequest, fields)
         ranked, ignored = await pooling.rerank(
             service,
             request,
-            asked.model,
-            asked.query,
-            asked.documents,
-            top_n=asked.top_n,
-            truncate=asked.truncate,
+            params.model,
+            params.query,
+            params.documents,
+            top_n=params.top_n,
+            truncate=params.truncate,
         )
         return {
-            **pooling.summary(request, ignored),
-            "results": [{"index": own.index, "score": own.score} for own in ranked],
+            **pooling.common_fields(request, ignored),
+            "results": [{"index": document.index, "score": document.score} for document in ranked],
         }
 
 
 @contextlib.contextmanager
-def _opened(
+def _open_request(
     service: Service, fields: Mapping[str, Any], on_open: OnOpen | None
 ) -> Iterator[Request]:
     request_id = fields.get("request_id") if isinstance(fields, Mapping) else None
@@ -148,36 +156,38 @@ def _opened(
         yield request
 
 
-def _parse(kind: type[Asked], fields: Mapping[str, Any]) -> Asked:
-    for key in fields if isinstance(fields, Mapping) else ():
-        if key not in kind.model_fields:
-            raise InvalidRequestError(unknown_key(str(key)[:100], kind.model_fields))
+def _parse(kind: type[ParamsT], fields: Mapping[str, Any]) -> ParamsT:
+    if isinstance(fields, Mapping):
+        for key in fields:
+            if key not in kind.model_fields:
+                raise InvalidRequestError(unknown_key(str(key)[:100], kind.model_fields))
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
         raise InvalidRequestError(describe(error)[:1000]) from None
 
 
-async def _prompt(asked: HandleRequest, model: ServedModel, cache_salt: str) -> Prompt:
-    stop = [asked.stop] if isinstance(asked.stop, str) else asked.stop or []
-    chat = {name: value for name in CHAT_FIELDS if (value := getattr(asked, name)) is not None}
+async def _prompt(params: HandleRequest, model: ServedModel, cache_salt: str) -> Prompt:
+    stop = [params.stop] if isinstance(params.stop, str) else params.stop or []
+    chat = {name: value for name in CHAT_FIELDS if (value := getattr(params, name)) is not None}
     constraint = sole(
         [
-            None if asked.json_schema is None else Schema(asked.json_schema),
-            None if asked.regex is None else Regex(asked.regex),
-            None if asked.choice is None else Regex.of_choices(asked.choice, "choice"),
+            None if params.json_schema is None else Schema(params.json_schema),
+            None if params.regex is None else Regex(params.regex),
+            None if params.choice is None else Regex.of_choices(params.choice, "choice"),
         ]
     )
-    if asked.messages is not None and asked.prompt is None:
+    if params.messages is not None and params.prompt is None:
         return await chat_prompt(
-            model, asked.messages, stop=stop, constraint=constraint, cache_salt=cache_salt, **chat
+            model, params.messages, stop=stop, constraint=constraint, cache_salt=cache_salt, **chat
         )
-    if asked.prompt is None or asked.messages is not None:
+    if params.prompt is None or params.messages is not None:
         raise InvalidRequestError("Give either prompt or messages.", "prompt")
-    for name in chat:
+    if chat:
+        name = next(iter(chat))
         raise InvalidRequestError(f"{name} needs messages, not a plain prompt.", name)
     return await text_prompt(
-        model, asked.prompt, stop=stop, constraint=constraint, cache_salt=cache_salt
+        model, params.prompt, stop=stop, constraint=constraint, cache_salt=cache_salt
     )
 
 

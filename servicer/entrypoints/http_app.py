@@ -1,4 +1,4 @@
-"""The HTTP front: its routes and what surrounds them."""
+"""The HTTP app: its routes, its middleware and its error handler."""
 
 import functools
 
@@ -24,15 +24,17 @@ from servicer.serving.service import Service
 
 
 def build_http_app(service: Service, *, request_id_header: bool = True) -> FastAPI:
-    """Turn `request_id_header` off behind a proxy that writes X-Request-ID itself."""
+    """Build the app. Turn `request_id_header` off behind a proxy that sets X-Request-ID itself."""
     app = FastAPI(
         openapi_url=None,
         redirect_slashes=False,
         middleware=_middleware(service, request_id_header=request_id_header),
-        exception_handlers=dict.fromkeys((FleetError, HTTPException, ClientDisconnect), _refuse),
+        exception_handlers=dict.fromkeys(
+            (FleetError, HTTPException, ClientDisconnect), _handle_error
+        ),
     )
     store = ResponseStore()
-    for path, endpoint in {
+    handlers = {
         "/v1/completions": ApiHandler(service, "completions", completions.prepare),
         "/v1/chat/completions": ApiHandler(service, "chat", chat.prepare),
         "/v1/responses": ApiHandler(
@@ -46,21 +48,23 @@ def build_http_app(service: Service, *, request_id_header: bool = True) -> FastA
         **dict.fromkeys(
             ("/v1/rerank", "/v2/rerank"), ApiHandler(service, "rerank", answer=embeddings.rerank)
         ),
-    }.items():
-        app.router.add_route(path, endpoint, methods=["POST"])  # type: ignore[arg-type]
+    }
+    for path, handler in handlers.items():
+        app.router.add_route(path, handler, methods=["POST"])  # type: ignore[arg-type]
 
-    async def read_arrival(request: Request) -> IncomingRequest:
-        service.registry.require_model(body := await read_json(request, service.body_bytes))
+    async def read_incoming(request: Request) -> IncomingRequest:
+        body = await read_json(request, service.body_bytes)
+        service.registry.require_model(body)
         return IncomingRequest(body, request.state.request_id, request.state.caller)
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
-        count, ignored = await messages.count_tokens(service, await read_arrival(request))
+        count, ignored = await messages.count_tokens(service, await read_incoming(request))
         return json_response({"input_tokens": count}, headers=ignored_header(ignored))
 
     @app.post("/v1/responses/input_tokens")
     async def input_tokens(request: Request) -> Response:
-        count, ignored = await responses.count_tokens(store, service, await read_arrival(request))
+        count, ignored = await responses.count_tokens(store, service, await read_incoming(request))
         body = {"object": "response.input_tokens", "input_tokens": count}
         return json_response(body, headers=ignored_header(ignored))
 
@@ -80,13 +84,13 @@ def _middleware(service: Service, *, request_id_header: bool) -> list[Middleware
     headers = (b"request-id", b"x-request-id") if request_id_header else (b"request-id",)
     return [
         Middleware(RequestIds, headers=headers),
-        # Outside the guard, because a browser sends no key when it asks for permission.
+        # CORS comes before the access check, because a browser's preflight request has no key.
         Middleware(Cors, service=service),
         Middleware(AccessGuard, service=service),
     ]
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _handle_error(request: Request, error: Exception) -> Response:
     route = f"{request.method} {request.scope['path']:.200}"
     if isinstance(error, FleetError):
         return error_response(error, request.scope)

@@ -1,4 +1,4 @@
-"""Embedding and reranking, as every front does them."""
+"""Embedding and reranking, shared by every entrypoint."""
 
 import asyncio
 from collections.abc import Sequence
@@ -19,6 +19,8 @@ from servicer.serving.service import Service
 
 @dataclass(frozen=True, slots=True)
 class ScoredDocument:
+    """A document's index in the request, and its relevance score from 0 to 1."""
+
     index: int
     score: float
 
@@ -27,12 +29,12 @@ async def embed(
     service: Service,
     request: Request,
     name: str | None,
-    given: object,
+    inputs: object,
     *,
     dimensions: int | None = None,
     truncate: Truncate = None,
 ) -> tuple[Vectors, list[Ignored]]:
-    """A row for each input, and what was cut unasked."""
+    """Return a vector for each input, and the truncations that the request did not ask for."""
     model = await service.model(name, "embed")
     facts = model.encoder
     assert facts
@@ -41,7 +43,7 @@ async def embed(
             f"dimensions must be from 1 to {facts.width} for this model, not {dimensions}.",
             "dimensions",
         )
-    batches = await asyncio.to_thread(embedding_batches, model, given, truncate)
+    batches = await asyncio.to_thread(embedding_batches, model, inputs, truncate)
     vectors = (await _encode(request, model, batches))[:, :dimensions]
     if facts.normalises or dimensions:
         vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
@@ -58,7 +60,7 @@ async def rerank(
     top_n: int | None = None,
     truncate: Truncate = None,
 ) -> tuple[list[ScoredDocument], list[Ignored]]:
-    """The documents, best first, and what was cut unasked."""
+    """Return the documents, best first, and the truncations that the request did not ask for."""
     model = await service.model(name, "rerank")
     if top_n is not None and top_n < 1:
         raise InvalidRequestError(f"top_n must be at least 1, not {top_n}.", "top_n")
@@ -69,7 +71,8 @@ async def rerank(
     return [ScoredDocument(int(index), float(scores[index])) for index in best], batches.ignored
 
 
-def summary(request: Request, ignored: list[Ignored]) -> dict[str, Any]:
+def common_fields(request: Request, ignored: list[Ignored]) -> dict[str, Any]:
+    """The reply fields that embedding and reranking share, over gRPC and the handle."""
     tokens = request.trace.usage().prompt_tokens
     return {
         "request_id": request.id,
@@ -80,6 +83,7 @@ def summary(request: Request, ignored: list[Ignored]) -> dict[str, Any]:
 
 
 async def _encode(request: Request, model: ServedModel, batches: Batches) -> Vectors:
+    """Run the batches, and return their vectors in the order of the request's inputs."""
     request.start(Call(model, batches.prompts))
     parts = {delta.index: delta.vectors async for delta in request if delta.vectors is not None}
     if len(parts) < len(batches.prompts):

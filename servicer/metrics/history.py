@@ -1,4 +1,4 @@
-"""The last few minutes of throughput and first-token time, for the plots."""
+"""The last few minutes of throughput and time to first token, for the status page's plots."""
 
 import time
 from collections.abc import Callable
@@ -11,6 +11,9 @@ STEPS = 150
 
 @dataclass(slots=True)
 class HistoryBucket:
+    """The totals of one interval of STEP_S seconds."""
+
+    # The clock's time divided by STEP_S.
     number: int
     tokens: int = 0
     first_tokens: int = 0
@@ -18,9 +21,11 @@ class HistoryBucket:
 
 
 class History:
+    """A ring buffer of the last STEPS buckets."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        # The spare slot is for the step in progress.
+        # The extra slot is for the bucket in progress.
         self._ring = [HistoryBucket(-1) for _ in range(STEPS + 1)]
 
     def current(self) -> HistoryBucket:
@@ -31,17 +36,17 @@ class History:
         return self._ring[slot]
 
     def report(self) -> dict[str, Any]:
-        """One value for each whole step, oldest first."""
+        """The series to plot: one value for each completed bucket, oldest first."""
         now = self.current().number
-        kept = {step.number: step for step in self._ring}
-        steps = [kept.get(number) or HistoryBucket(number) for number in range(now - STEPS, now)]
+        kept = {bucket.number: bucket for bucket in self._ring}
+        buckets = [kept.get(number) or HistoryBucket(number) for number in range(now - STEPS, now)]
         return {
             "step_s": STEP_S,
-            "tokens_per_s": [step.tokens / STEP_S for step in steps],
+            "tokens_per_s": [bucket.tokens / STEP_S for bucket in buckets],
             "time_to_first_token_s": [
-                round(step.first_token_total_s / step.first_tokens, 4)
-                if step.first_tokens
+                round(bucket.first_token_total_s / bucket.first_tokens, 4)
+                if bucket.first_tokens
                 else None
-                for step in steps
+                for bucket in buckets
             ],
         }

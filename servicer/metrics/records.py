@@ -1,4 +1,4 @@
-"""Turns a trace into its statistics. docs/monitoring.md describes each field."""
+"""Turns a request's trace into its statistics record. docs/monitoring.md describes each field."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,12 +15,13 @@ SLOW_TOKENS_PER_S = 5
 
 
 def request_record(trace: Trace) -> Record:
-    """The merged record, with one for each choice under "choices"."""
+    """A request's merged record, plus a record for each choice under "choices"."""
     choices = sorted(trace.choices, key=lambda choice: choice.index)
     return {**merged_record(trace), "choices": [_choice_record(trace, c) for c in choices]}
 
 
 def merged_record(trace: Trace) -> Record:
+    """One record for the whole request, with its choices' measurements combined."""
     record = {
         **_measure(trace, trace.choices, trace.usage()),
         "outcome": trace.outcome or "running",
@@ -28,7 +29,7 @@ def merged_record(trace: Trace) -> Record:
         "cause": trace.cause,
         "caller": trace.caller,
     }
-    if trace.outcome and not trace.choices:  # it ended before it reached the engine
+    if trace.outcome and not trace.choices:  # the request never reached the engine
         record["request_finished_timestamp_s"] = trace.sent_at
         record["finish_reason"] = "error" if trace.error else "abort"
     return record
@@ -39,9 +40,12 @@ def is_failed(trace: Trace) -> bool:
 
 
 def is_slow(trace: Trace) -> bool:
-    """A request that never had a token counts by how long it waited."""
-    firsts = [choice.first_token_at for choice in trace.choices if choice.first_token_at]
-    waited = min(firsts, default=trace.sent_at or trace.now()) - trace.received_at
+    """Whether the first token was late or decoding was slow.
+
+    A request without a token is judged by how long it waited.
+    """
+    first_token_times = [choice.first_token_at for choice in trace.choices if choice.first_token_at]
+    waited = min(first_token_times, default=trace.sent_at or trace.now()) - trace.received_at
     rate = _decode_rate(trace.choices)
     return waited > SLOW_FIRST_TOKEN_S or (rate is not None and rate < SLOW_TOKENS_PER_S)
 
@@ -83,7 +87,7 @@ def _measure(trace: Trace, choices: Sequence[ChoiceTrace], usage: TokenUsage) ->
 
 
 def _decode_rate(choices: Sequence[ChoiceTrace]) -> float | None:
-    """The speed of one stream after its first token. Longer choices weigh more."""
+    """Tokens per second of one stream after its first token. Longer choices weigh more."""
     tokens, seconds = 0, 0.0
     for choice in choices:
         first, last = choice.first_token_at, choice.last_token_at

@@ -8,7 +8,10 @@ from servicer.metrics.trace import Trace
 
 
 class TraceStore:
-    """Keeps every running request, and the latest ended ones up to `capacity` choices."""
+    """Keeps the trace of every running request, and of the most recently ended ones.
+
+    `capacity` limits the total number of choices in the ended traces.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.running: dict[str, Trace] = {}
@@ -21,8 +24,8 @@ class TraceStore:
 
     def close(self, trace: Trace) -> None:
         del self.running[trace.request_id]
-        if namesake := self._ended.pop(trace.request_id, None):
-            self._size -= _size(namesake)
+        if same_id := self._ended.pop(trace.request_id, None):
+            self._size -= _size(same_id)
         self._ended[trace.request_id] = trace
         self._size += _size(trace)
         while self._size > self.capacity and len(self._ended) > 1:
@@ -31,11 +34,14 @@ class TraceStore:
     def get(self, request_id: str) -> Trace | None:
         return self.running.get(request_id) or self._ended.get(request_id)
 
-    def recent(self, count: int, wanted: Callable[[Trace], bool] = bool) -> list[Trace]:
-        """Newest first. Running requests leave half the places to ended ones."""
+    def recent(self, count: int, wanted: Callable[[Trace], bool] | None = None) -> list[Trace]:
+        """Up to `count` traces that pass `wanted`: running ones, then ended ones, newest first.
+
+        Ended traces get at least half of `count`, if there are that many.
+        """
         ended = list(islice(filter(wanted, reversed(self._ended.values())), count))
-        places = count - min(len(ended), count // 2)
-        running = list(islice(filter(wanted, reversed(self.running.values())), places))
+        running_limit = count - min(len(ended), count // 2)
+        running = list(islice(filter(wanted, reversed(self.running.values())), running_limit))
         return running + ended[: count - len(running)]
 
 

@@ -13,6 +13,8 @@ Outcome = Literal["finished", "aborted", "refused", "failed"]
 
 @dataclass(slots=True)
 class ChoiceTrace:
+    """The measurements of one choice, which is one sequence in the engine."""
+
     index: int
     prompt_index: int
     prompt_tokens: int
@@ -28,7 +30,7 @@ class ChoiceTrace:
     # "stop", "length", "abort" or "error".
     finish_reason: str | None = None
     nodes: list[str] = field(default_factory=list)
-    # For each failover, the last node that had admitted the choice, if any had.
+    # One entry for each failover: the last node that had admitted the choice, or None.
     lost: list[str | None] = field(default_factory=list)
 
     @property
@@ -38,22 +40,28 @@ class ChoiceTrace:
 
 @dataclass(frozen=True, slots=True)
 class TokenUsage:
+    """The token counts that a reply reports."""
+
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
-    # Those of the completion that were thinking.
+    # The part of `completion_tokens` that was reasoning.
     reasoning_tokens: int = 0
 
 
 @dataclass(slots=True)
 class Trace:
+    """The measurements and the outcome of one request. It holds none of the request's text."""
+
     request_id: str
     entrypoint: Entrypoint
     # Empty when the request was refused before it named a served model.
     model: str = ""
     choices: list[ChoiceTrace] = field(default_factory=list)
-    # The class of the error that ended the request. Its message may quote the user's text.
+    # The class name of the error that ended the request. The message is not kept, because it may
+    # quote the user's text.
     error: str | None = None
+    # Why the request failed, in words that never quote the request.
     cause: str | None = None
     # The name of the caller's key.
     caller: str | None = None
@@ -67,7 +75,11 @@ class Trace:
         return self.received_at + time.monotonic() - self._received_monotonic
 
     def usage(self) -> TokenUsage:
-        """Totals in which a prompt counts once, as cached only if no choice had to compute it."""
+        """The token counts of the whole request.
+
+        A prompt counts once however many choices share it. Its tokens count as cached only if no
+        choice had to compute them.
+        """
         prompts: dict[int, list[ChoiceTrace]] = {}
         for choice in self.choices:
             prompts.setdefault(choice.prompt_index, []).append(choice)
@@ -80,12 +92,12 @@ class Trace:
 
 
 class Observer(Protocol):
-    """Is told of each request's progress, on the event loop. It must be quick."""
+    """Receives each request's progress. Its methods run on the event loop and must not block."""
 
     def opened(self, trace: Trace) -> None: ...
 
     def generating(self, trace: Trace, choice: ChoiceTrace, tokens: int, now: float) -> None:
-        """`tokens` new tokens arrived. `choice` does not count them yet."""
+        """Called when `tokens` new tokens arrive, before they are added to `choice`."""
         ...
 
     def closed(self, trace: Trace) -> None:

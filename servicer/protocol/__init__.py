@@ -1,1 +1,1 @@
-"""What every layer says to the others."""
+"""The types, errors and limits that all layers share."""

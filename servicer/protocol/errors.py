@@ -1,8 +1,8 @@
-"""The errors that clients can see. Each front maps these classes to its own codes."""
+"""The errors that clients can see. Each entrypoint maps these classes to its own status codes."""
 
 
 class FleetError(Exception):
-    """A failure whose message is written for the client."""
+    """A failure whose message is written for the client. `param` names the field at fault."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message, param)
@@ -22,11 +22,11 @@ class ContextLengthError(InvalidRequestError):
 
 
 class DuplicateRequestError(FleetError):
-    """A running request has the same id."""
+    """A running request already has this request's id."""
 
 
 class NotFoundError(FleetError):
-    """No model or record has that name."""
+    """The requested model or record does not exist."""
 
 
 class UnauthenticatedError(FleetError):
@@ -34,7 +34,7 @@ class UnauthenticatedError(FleetError):
 
 
 class PreconditionError(FleetError):
-    """The server is not set up to do this."""
+    """The server or the model is not set up to serve this kind of request."""
 
 
 class OverloadedError(FleetError):
@@ -42,21 +42,21 @@ class OverloadedError(FleetError):
 
 
 class UnavailableError(FleetError):
-    """Nothing can serve the model now."""
+    """No worker can serve the model now."""
 
 
 class MigrationError(UnavailableError):
-    """A worker let go of a healthy stream, which can go on elsewhere."""
+    """A worker released a healthy stream, so that it can resume on another replica."""
 
 
 class AbortedError(FleetError):
-    """Someone other than this client ended the request."""
+    """The request was aborted by someone other than its client."""
 
 
 class InternalError(FleetError):
     """The request failed inside the server."""
 
     def __init__(self, message: str, param: str | None = None, public: str = "") -> None:
-        """`public` is for its record. The message may hold text that quotes the request."""
+        """`public` is the cause for the request's record, since `message` may quote the request."""
         super().__init__(message, param)
         self.public = public or "The request failed inside the server."

@@ -1,4 +1,7 @@
-"""Who gets the next free row. The ingress and the engine's scheduler follow the same rule."""
+"""Fair queueing: the order in which waiting sequences get a row in the batch.
+
+The router and the engine's scheduler both use this order.
+"""
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
@@ -8,6 +11,8 @@ from servicer.protocol.backend import GenerateRequest
 
 
 class Schedulable(Protocol):
+    """A waiting or running sequence: its request and its arrival time."""
+
     @property
     def request(self) -> GenerateRequest: ...
 
@@ -18,27 +23,28 @@ class Schedulable(Protocol):
 Waiting = TypeVar("Waiting", bound=Schedulable)
 
 
-def fair_order(waiting: Iterable[Waiting], holding: Iterable[Schedulable]) -> Iterator[Waiting]:
-    """The caller with the fewest rows, then its request with the fewest, then the oldest.
+def fair_order(waiting: Iterable[Waiting], running: Iterable[Schedulable]) -> Iterator[Waiting]:
+    """Yield the waiting sequences in the order in which they should start.
 
-    Each one that is yielded counts as having got its row.
+    The tenant with the fewest running sequences goes first, then its request with the fewest, then
+    the oldest sequence. Each yielded sequence counts as running from then on.
     """
-    held = [claimant.request for claimant in holding]
-    by_tenant = Counter(request.tenant for request in held)
-    by_request = Counter(request.request_id for request in held)
-    lines: dict[str, deque[Waiting]] = {}
-    for claimant in sorted(waiting, key=lambda claimant: claimant.arrived):
-        lines.setdefault(claimant.request.request_id, deque()).append(claimant)
+    running_requests = [sequence.request for sequence in running]
+    by_tenant = Counter(request.tenant for request in running_requests)
+    by_request = Counter(request.request_id for request in running_requests)
+    queues: dict[str, deque[Waiting]] = {}
+    for sequence in sorted(waiting, key=lambda sequence: sequence.arrived):
+        queues.setdefault(sequence.request.request_id, deque()).append(sequence)
 
-    def rank(request_id: str) -> tuple[int, int, float]:
-        first = lines[request_id][0]
+    def priority(request_id: str) -> tuple[int, int, float]:
+        first = queues[request_id][0]
         return by_tenant[first.request.tenant], by_request[request_id], first.arrived
 
-    while lines:
-        request_id = min(lines, key=rank)
-        claimant = lines[request_id].popleft()
-        if not lines[request_id]:
-            del lines[request_id]
-        by_tenant[claimant.request.tenant] += 1
+    while queues:
+        request_id = min(queues, key=priority)
+        sequence = queues[request_id].popleft()
+        if not queues[request_id]:
+            del queues[request_id]
+        by_tenant[sequence.request.tenant] += 1
         by_request[request_id] += 1
-        yield claimant
+        yield sequence

@@ -5,7 +5,7 @@ from servicer.protocol.errors import InvalidRequestError
 MIB = 1 << 20
 
 BODY_BYTES = 16 * MIB
-# Where a model that takes images is served.
+# Replaces BODY_BYTES when a served model takes images.
 BODY_WITH_IMAGES_BYTES = 64 * MIB
 JSON_DEPTH = 64
 JSON_VALUES = 1_000_000
@@ -19,7 +19,7 @@ LOGIT_BIAS_ENTRIES = 1024
 TOP_LOGPROBS = 20
 SCHEMA_BYTES = 1 * MIB
 SCHEMA_CHOICES = 2000
-SCHEMA_COMPILE_S = 5  # of a processor's time
+SCHEMA_COMPILE_S = 5  # CPU time
 SCHEMA_WAIT_S = 20
 SCHEMA_COMPILE_BYTES = 512 * MIB
 INPUTS = 2048  # to embed or to rerank
@@ -28,7 +28,7 @@ IMAGES = 100
 IMAGE_BYTES = 32 * MIB
 ALL_IMAGES_BYTES = 48 * MIB
 IMAGE_PIXELS = 64_000_000
-# A baseline JPEG is decoded at a fraction of its size, and needs no memory for the rest.
+# Higher than IMAGE_PIXELS, because a baseline JPEG is decoded at a reduced scale.
 JPEG_PIXELS = 256_000_000
 LOW_DETAIL_PIXELS = 512 * 512
 IMAGE_FETCH_S = 10
@@ -39,5 +39,6 @@ STORED_RESPONSE_S = 24 * 3600
 
 
 def require_at_most(count: int, limit: int, what: str, param: str | None = None) -> None:
+    """Raise InvalidRequestError if `count` is above `limit`. `what` is a plural noun."""
     if count > limit:
         raise InvalidRequestError(f"Too many {what}: {count:,}; the limit is {limit:,}.", param)

@@ -1,4 +1,4 @@
-"""The fields that say how to pick a token. The config and the fronts take them from here."""
+"""Sampling parameters, shared by the config, the entrypoints and the engine."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 
 class SamplingFields(BaseModel):
-    """Those that have a cascade of defaults, with their ranges. None is unset."""
+    """The sampling parameters that fall back to defaults, with their ranges. None is unset."""
 
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, ge=0, le=1)
@@ -18,12 +18,13 @@ class SamplingFields(BaseModel):
     presence_penalty: float | None = Field(None, ge=-2, le=2)
 
     def given(self) -> dict[str, float]:
+        """The sampling parameters that are set, by name."""
         return self.model_dump(include=set(SamplingFields.model_fields), exclude_none=True)
 
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
-    """How to pick a token, with every default filled in."""
+    """The sampling parameters that the engine gets, with every default filled in."""
 
     temperature: float = 1.0
     top_p: float = 1.0

@@ -1,1 +1,1 @@
-"""The life of a request, shared by every front."""
+"""The request lifecycle, shared by every entrypoint."""

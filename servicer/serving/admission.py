@@ -7,24 +7,25 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class QueueEntry:
-    """One request's unfinished sequences."""
+    """The numbers of waiting and running sequences of one request."""
 
     request_id: str
     tenant: str
     waiting: int
     running: int = 0
-    # A request that has had output is never taken out of the queue.
+    # A request that has had output is never refused.
     has_begun: bool = False
 
 
 def requests_to_refuse(
     held: Sequence[QueueEntry], arrival: QueueEntry, capacity: int
 ) -> list[QueueEntry]:
-    """The requests to refuse so that no tenant locks out a lighter one. `held` is oldest first.
+    """The requests to refuse so that the queue fits and no tenant locks out a lighter one.
 
-    The tenant with the most waiting sequences loses its newest request, until the rest fit. If
-    that comes to the arrival, only the arrival is refused. A request that has begun is counted
-    out but not refused, so the queue may exceed its capacity until that request has run.
+    `held` is the admitted requests, oldest first. The tenant with the most waiting sequences loses
+    its newest request, until the rest fit. If that request is `arrival`, only `arrival` is refused.
+    A request that has begun is subtracted from the count but not refused, so the queue may exceed
+    its capacity until that request has run.
     """
     newest_first = [entry for entry in (arrival, *reversed(held)) if entry.waiting]
     waiting = Counter[str]()

@@ -1,4 +1,4 @@
-"""What a front asks for, before defaults and validation."""
+"""The API-neutral form of a request that an entrypoint builds, before defaults and validation."""
 
 import uuid
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from servicer.processing.served_model import ServedModel
 class Options:
     """Generation parameters as the client gave them. None is unset."""
 
-    # Some of SamplingFields, by name.
+    # The SamplingFields that the client set, by name.
     sampling: Mapping[str, float] = field(default_factory=dict)
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
@@ -27,7 +27,10 @@ class Options:
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """`n` choices for each prompt. Choice `c` of prompt `p` has the index `p * n + c`."""
+    """A model, prompts and options, with `n` choices to generate for each prompt.
+
+    Choice `c` of prompt `p` has the index `p * n + c`.
+    """
 
     model: ServedModel
     prompts: Sequence[Prompt]

@@ -1,11 +1,11 @@
-"""Why a request failed, in words that anyone who sees its record may read."""
+"""Describes why a request failed, in words that are safe for any reader of its record."""
 
 import re
 
 from servicer.protocol import errors
 
-# The server writes these messages from its own facts and from counts alone.
-_NEVER_QUOTING = (
+# The messages of these errors hold only the server's own facts and counts.
+_SAFE_TO_RECORD = (
     errors.ContextLengthError,
     errors.OverloadedError,
     errors.PreconditionError,
@@ -15,18 +15,19 @@ MAX_CHARACTERS = 600
 
 
 def cause_of(error: Exception) -> str:
-    """Other messages are for the caller only: they may quote the request."""
+    """The cause for a request's record. A message that may quote the request is replaced."""
     if not isinstance(error, errors.FleetError):
         return f"The server failed with {type(error).__name__}. Its log has the details."
     if isinstance(error, errors.InternalError):
         return error.public[:MAX_CHARACTERS]
-    if isinstance(error, _NEVER_QUOTING):
+    if isinstance(error, _SAFE_TO_RECORD):
         return error.message[:MAX_CHARACTERS]
     if isinstance(error, errors.NotFoundError):
         if error.param == "model":
             return "It asked for a model that is not served, under that name or as an alias."
         return "It went on from an earlier response or item that is not stored."
-    # A path starts with one of the API's own fields. Its later steps may be the caller's.
+    # Only the first segment of `param` is one of the API's own fields. The caller may have chosen
+    # the later ones.
     field = re.match(r"[a-z_]*", error.param or "")
     subject = f"Its field {field[0]}" if field and field[0] else "The request"
     return f"{subject} was not valid. The caller's error message has the details."

@@ -1,4 +1,4 @@
-"""Follows one sequence: turns the backend's updates into what a front sends."""
+"""Output processing for one sequence: turns engine outputs into the deltas of a reply."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,8 @@ from servicer.protocol.backend import EngineOutput, FinishReason, LogprobEntry, 
 
 @dataclass(frozen=True, slots=True)
 class Finish:
+    """Why a choice ended, with the stop token or the stop string that ended it."""
+
     reason: FinishReason
     stop_token: int | None = None
     stop_string: str | None = None
@@ -16,7 +18,7 @@ class Finish:
 
 @dataclass(frozen=True, slots=True)
 class Delta:
-    """New output of one choice. An empty one says that the choice is alive and waiting.
+    """New output of one choice. An empty delta is a heartbeat: the choice is alive and waiting.
 
     `tokens` and `logprobs` include a stop token, and `parts` do not.
     """
@@ -35,45 +37,54 @@ class Delta:
 
     @property
     def weight(self) -> int:
-        """How many values this holds, as a measure of its memory."""
+        """The number of values in this delta, as an estimate of its memory."""
         return 1 + len(self.tokens) + sum(1 + len(entry.top) for entry in self.logprobs)
 
 
 class Choice:
+    """The state of one of a request's sequences: its tokens, its output parser and its trace."""
+
     def __init__(
         self, trace: ChoiceTrace, output_parser: OutputParser | None, max_tokens: int
     ) -> None:
         self.trace = trace
         self.tokens: list[int] = []
-        # The last delta ends with tokens that the model did not write, and must go on from.
+        # Whether the last delta ends with tokens that the output parser forced, as at the end of a
+        # thinking budget. The engine must then resume from `tokens`.
         self.is_diverted = False
         self._output_parser = output_parser
         self._max_tokens = max_tokens
 
-    def read(self, update: EngineOutput) -> Delta:
-        self._note_placement(update)
-        if update.vectors is not None:
-            return Delta(self.trace.index, finish=Finish("stop"), vectors=update.vectors)
-        self.trace.drafted_tokens += update.drafted
-        self.trace.accepted_tokens += update.accepted
-        tokens, logprobs, self.is_diverted = update.tokens, update.logprobs, False
+    def read(self, output: EngineOutput) -> Delta:
+        """Parse one engine output into a delta, and update the trace."""
+        self._record_placement(output)
+        if output.vectors is not None:
+            return Delta(self.trace.index, finish=Finish("stop"), vectors=output.vectors)
+        self.trace.drafted_tokens += output.drafted
+        self.trace.accepted_tokens += output.accepted
+        tokens, logprobs = output.tokens, output.logprobs
+        self.is_diverted = False
         finish = None
-        if update.finish:
-            finish = Finish(update.finish, tokens[-1] if update.finish == "stop" else None)
+        if output.finish:
+            finish = Finish(output.finish, tokens[-1] if output.finish == "stop" else None)
         parts: list[Part] = []
         if output_parser := self._output_parser:
-            spoken = tokens[:-1] if update.finish == "stop" else tokens
-            for count, token in enumerate(spoken, start=1):
+            text_tokens = tokens[:-1] if output.finish == "stop" else tokens
+            for count, token in enumerate(text_tokens, start=1):
                 parts += output_parser.feed(token)
                 if output_parser.stopped:
-                    tokens, logprobs, finish = tokens[:count], logprobs[:count], Finish("stop")
+                    tokens, logprobs = tokens[:count], logprobs[:count]
+                    finish = Finish("stop")
                     break
                 forced = output_parser.interruption()
                 if forced and len(self.tokens) + count + len(forced) < self._max_tokens:
                     parts += (part for token in forced for part in output_parser.feed(token))
-                    tokens, finish, self.is_diverted = tokens[:count] + forced, None, True
-                    certain = (LogprobEntry(token, 0.0) for token in forced if logprobs)
-                    logprobs = (*logprobs[:count], *certain)
+                    tokens = tokens[:count] + forced
+                    if logprobs:
+                        forced_logprobs = (LogprobEntry(token, 0.0) for token in forced)
+                        logprobs = (*logprobs[:count], *forced_logprobs)
+                    finish = None
+                    self.is_diverted = True
                     break
             if finish:
                 parts += output_parser.finish(cut_off=finish.reason != "stop")
@@ -82,16 +93,18 @@ class Choice:
             self.trace.reasoning_tokens = output_parser.reasoning_tokens
         self.tokens += tokens
         return Delta(
-            self.trace.index, tokens, logprobs, update.prompt_logprobs, tuple(parts), finish
+            self.trace.index, tokens, logprobs, output.prompt_logprobs, tuple(parts), finish
         )
 
-    def _note_placement(self, update: EngineOutput) -> None:
+    def _record_placement(self, output: EngineOutput) -> None:
+        """Record the output's failovers and the node that admitted the sequence."""
         trace = self.trace
-        trace.lost += [trace.nodes[-1] if trace.nodes else None] * update.failovers
-        if admission := update.admission:
-            # Usage describes the first start, so that a failover does not change it.
+        last_node = trace.nodes[-1] if trace.nodes else None
+        trace.lost += [last_node] * output.failovers
+        if admission := output.admission:
+            # Only the first admission counts, so that a failover does not change the usage.
             if trace.queued_s is None:
                 trace.queued_s = admission.queued_s
                 trace.cached_tokens = admission.cached_tokens
-            if trace.nodes[-1:] != [admission.node]:
+            if admission.node != last_node:
                 trace.nodes.append(admission.node)

@@ -1,3 +1,5 @@
+"""Config validation: the accepted ways to write each value, and the errors for the rest."""
+
 import re
 from pathlib import Path
 

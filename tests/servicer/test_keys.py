@@ -1,4 +1,4 @@
-"""Named keys: their file, their commands' promises, and their rights on each front."""
+"""Named API keys: the keys file, hashed keys, and a key's rights on each entrypoint."""
 
 import asyncio
 import json
@@ -74,10 +74,8 @@ def test_a_named_key_sees_and_aborts_only_its_own_requests_and_is_counted_by_nam
         assert first == second != third
 
         api.script("a", asyncio.Event())
-        headers, body = (
-            {"x-api-key": "key-1", "x-request-id": "id"},
-            {"prompt": "a", "stream": True},
-        )
+        headers = {"x-api-key": "key-1", "x-request-id": "id"}
+        body = {"prompt": "a", "stream": True}
         with api.http.stream("POST", "/v1/completions", json=body, headers=headers):
             for key, sees in {"key-2": True, "key-3": False, "key-4": True}.items():
                 assert get("/v1/requests/id/stats", key).is_success == sees

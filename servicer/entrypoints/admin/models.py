@@ -1,4 +1,4 @@
-"""The list of models, in the form of either vendor."""
+"""/v1/models, in OpenAI's or Anthropic's format."""
 
 import time
 from datetime import UTC, datetime
@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from fastapi import APIRouter, Request, Response
 
 from servicer.entrypoints.http.encoding import json_response
-from servicer.entrypoints.http.errors import speaks_anthropic
+from servicer.entrypoints.http.errors import is_anthropic_request
 from servicer.processing.fields import Json
 from servicer.protocol.status import FleetStatus
 from servicer.serving.service import Service
@@ -17,10 +17,10 @@ def router(service: Service) -> APIRouter:
     created = int(time.time())
 
     def describe(name: str, request: Request, fleet: FleetStatus) -> Json:
-        # The list must answer at once, also while a model's files are still on their way.
+        # Do not wait for the model: the list must answer at once, even during a download.
         model = service.registry.opened(name)
         context = model.facts.context_length if model else None
-        if speaks_anthropic(request.scope):
+        if is_anthropic_request(request.scope):
             return {
                 "id": name,
                 "type": "model",
@@ -43,7 +43,7 @@ def router(service: Service) -> APIRouter:
     async def list_models(request: Request) -> Response:
         names, fleet = service.registry.names, service.backend.status()
         data = [describe(name, request, fleet) for name in names]
-        if speaks_anthropic(request.scope):
+        if is_anthropic_request(request.scope):
             page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
             return json_response({"data": data, **page})
         return json_response({"object": "list", "data": data})

@@ -1,4 +1,4 @@
-"""The status page, the status report, the metrics and request statistics."""
+"""The routes of the status page, /status, /metrics and request statistics."""
 
 import base64
 import hashlib
@@ -16,7 +16,7 @@ SCRIPTS = ("dom.js", "plots.js", "fleet.js", "requests.js", "markdown.js", "chat
 
 
 def router(service: Service) -> APIRouter:
-    # The handlers are async so that they run on the event loop, which owns what they read.
+    # The handlers are async so that they run on the event loop, which owns the state they read.
     routes = APIRouter()
     html, policy = _assemble_page()
 
@@ -55,7 +55,10 @@ def _json(value: Mapping[str, object]) -> Response:
 
 
 def _assemble_page() -> tuple[str, str]:
-    """The page as one document, and a policy that lets only its own script and style run."""
+    """The status page as one HTML document, and its content security policy.
+
+    The policy allows only the page's own script and style.
+    """
     style = _read("style.css")
     script = "\n".join(_read(name) for name in SCRIPTS)
     html = (
@@ -64,7 +67,7 @@ def _assemble_page() -> tuple[str, str]:
         .replace('<script type="module"></script>', f'<script type="module">{script}</script>')
     )
     policy = (
-        f"default-src 'none'; script-src {_source(script)}; style-src {_source(style)}; "
+        f"default-src 'none'; script-src {_csp_hash(script)}; style-src {_csp_hash(style)}; "
         "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
         "frame-ancestors 'none'; require-trusted-types-for 'script'"
     )
@@ -75,5 +78,5 @@ def _read(name: str) -> str:
     return (files("servicer.entrypoints") / "page" / name).read_text("utf-8")
 
 
-def _source(text: str) -> str:
+def _csp_hash(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

@@ -1,4 +1,4 @@
-"""The reply and the events of Anthropic's /v1/messages."""
+"""Builds the response body and the stream events of Anthropic's /v1/messages."""
 
 import base64
 import json
@@ -20,12 +20,15 @@ from servicer.processing.output_parsers.parts import (
 from servicer.protocol.errors import FleetError
 from servicer.serving.choice import Delta, Finish
 
-# Clients drop a thinking block whose signature is empty. Nothing here checks one. When the
-# client asks not to see a thought, it follows this prefix, and so returns with the next prompt.
-SIGNATURE = "unsigned:"
+# The prefix of every thinking block's signature. Clients drop a block whose signature is empty, and
+# this server never verifies one. When the client asks not to see the reasoning, the reasoning
+# follows this prefix in base64, and so comes back with the next request.
+SIGNATURE_PREFIX = "unsigned:"
 
 
 class MessagesReply:
+    """The Reply for /v1/messages: turns deltas into content blocks and their events."""
+
     def __init__(
         self,
         request_id: str,
@@ -34,7 +37,7 @@ class MessagesReply:
         show_thinking: bool,
         output_limits: Iterable[int | None],
     ) -> None:
-        self._head = {
+        self._envelope = {
             "id": f"msg_{request_id}",
             "type": "message",
             "role": "assistant",
@@ -43,15 +46,15 @@ class MessagesReply:
         self._show_thinking = show_thinking
         self._tokens_left = min(filter(None, output_limits), default=math.inf)
         self._blocks: list[Json] = []
-        # The kind of the block that is still growing, and its text so far.
-        self._open: str | None = None
-        self._pieces: list[str] = []
-        self._has_called = False
+        # The type of the open text or thinking block, and its text so far.
+        self._open_type: str | None = None
+        self._fragments: list[str] = []
+        self._has_tool_call = False
         self._stop: Json = {"stop_reason": None, "stop_sequence": None}
 
     def begin(self, usage: TokenUsage) -> list[Event]:
         start = {**_usage(usage), "output_tokens": 0}
-        message = {**self._head, "content": [], **self._stop, "usage": start}
+        message = {**self._envelope, "content": [], **self._stop, "usage": start}
         return [{"type": "message_start", "message": message}]
 
     def read(self, delta: Delta) -> list[Event]:
@@ -64,15 +67,16 @@ class MessagesReply:
             elif isinstance(part, Arguments):
                 events.append(self._delta({"type": "input_json_delta", "partial_json": part.text}))
             elif isinstance(part, ParsedToolCall):
-                # Clients run a call when its block stops. As in Anthropic's own streams, the
-                # block of an unfinished call never does.
-                self._blocks[-1]["input"], self._has_called = json.loads(part.arguments), True
+                # Clients run a tool call when its block stops. As in Anthropic's own streams, the
+                # block of an unfinished call never stops.
+                self._blocks[-1]["input"] = json.loads(part.arguments)
+                self._has_tool_call = True
                 events.append(self._block_event("content_block_stop"))
             else:
-                events += self._grow(part)
+                events += self._append_text(part)
         if delta.finish:
             events += self._close()
-            self._note_stop(delta.finish)
+            self._set_stop_reason(delta.finish)
         return events
 
     def keep_alive(self) -> list[Event]:
@@ -88,16 +92,16 @@ class MessagesReply:
         return [anthropic_error(error)]
 
     def body(self, usage: TokenUsage) -> Json:
-        return {**self._head, "content": self._blocks, **self._stop, "usage": _usage(usage)}
+        return {**self._envelope, "content": self._blocks, **self._stop, "usage": _usage(usage)}
 
-    def _grow(self, part: Text | Reasoning) -> list[Event]:
+    def _append_text(self, part: Text | Reasoning) -> list[Event]:
         kind = "text" if isinstance(part, Text) else "thinking"
         events: list[Event] = []
-        if kind != self._open:
+        if kind != self._open_type:
             signature = {"signature": ""} if kind == "thinking" else {}
             events += [*self._close(), self._start({"type": kind, kind: "", **signature})]
-            self._open = kind
-        self._pieces.append(part.text)
+            self._open_type = kind
+        self._fragments.append(part.text)
         if kind == "text" or self._show_thinking:
             events.append(self._delta({"type": f"{kind}_delta", kind: part.text}))
         return events
@@ -110,46 +114,49 @@ class MessagesReply:
         return self._block_event("content_block_delta", delta=change)
 
     def _close(self) -> list[Event]:
-        if self._open is None:
+        """Finish the open text or thinking block, if there is one."""
+        if self._open_type is None:
             return []
         events: list[Event] = []
-        text = "".join(self._pieces)
-        if self._open == "thinking":
-            text, hidden = (text, "") if self._show_thinking else ("", text)
-            signature = self._blocks[-1]["signature"] = (
-                SIGNATURE + base64.b64encode(hidden.encode()).decode()
-            )
+        text = "".join(self._fragments)
+        if self._open_type == "thinking":
+            signature = SIGNATURE_PREFIX
+            if not self._show_thinking:
+                signature += base64.b64encode(text.encode()).decode()
+                text = ""
+            self._blocks[-1]["signature"] = signature
             events.append(self._delta({"type": "signature_delta", "signature": signature}))
-        self._blocks[-1][self._open] = text
-        self._open, self._pieces = None, []
+        self._blocks[-1][self._open_type] = text
+        self._open_type = None
+        self._fragments = []
         return [*events, self._block_event("content_block_stop")]
 
     def _block_event(self, kind: str, **fields: Json) -> Json:
         return {"type": kind, "index": len(self._blocks) - 1, **fields}
 
-    def _note_stop(self, finish: Finish) -> None:
+    def _set_stop_reason(self, finish: Finish) -> None:
         if finish.reason == "length":
             reason = "model_context_window_exceeded" if self._tokens_left > 0 else "max_tokens"
             self._stop = {"stop_reason": reason, "stop_sequence": None}
-        elif self._has_called:
+        elif self._has_tool_call:
             self._stop = {"stop_reason": "tool_use", "stop_sequence": None}
         else:
             reason = "end_turn" if finish.stop_string is None else "stop_sequence"
             self._stop = {"stop_reason": reason, "stop_sequence": finish.stop_string}
 
 
-def hidden_thought(signature: str) -> str:
-    """The thought that a signature of this server carries. Any other carries none."""
-    if not signature.startswith(SIGNATURE):
+def reasoning_in_signature(signature: str) -> str:
+    """The reasoning that this server hid in a signature. Empty for any other signature."""
+    if not signature.startswith(SIGNATURE_PREFIX):
         return ""
     try:
-        return base64.b64decode(signature.removeprefix(SIGNATURE)).decode()
+        return base64.b64decode(signature.removeprefix(SIGNATURE_PREFIX)).decode()
     except ValueError:
         return ""
 
 
 def _usage(usage: TokenUsage) -> Json:
-    # Unlike OpenAI's, Anthropic's count of input leaves out what was read from the cache.
+    # Unlike OpenAI's prompt_tokens, Anthropic's input_tokens excludes cached tokens.
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_read_input_tokens": usage.cached_tokens,

@@ -21,7 +21,7 @@ BUNDLED = (
     "tokenizer_config.json",
     "video_preprocessor_config.json",
 )
-# SMG refuses more.
+# SMG refuses a bundle above either limit.
 MAX_ENTRIES = 50
 MAX_BYTES = 200 << 20
 
@@ -38,7 +38,7 @@ def build_bundle(folder: Path) -> bytes:
             f"{MAX_ENTRIES} files and {MAX_BYTES:,} bytes."
         )
     buffer = io.BytesIO()
-    # Entries are stored, because compressed bytes depend on the machine's zlib.
+    # Entries are not compressed, because compressed bytes depend on the machine's zlib.
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_STORED) as archive:
         for name in names:
             entry = zipfile.ZipInfo(name, date_time=(1980, 1, 1, 0, 0, 0))

@@ -1,4 +1,4 @@
-"""The other end of an RPC."""
+"""The caller of an RPC: its metadata, its address and its API keys."""
 
 from typing import Any
 from urllib.parse import quote, unquote
@@ -9,7 +9,7 @@ from servicer.serving.service import Service
 
 
 class Caller:
-    """Reads a grpc.aio context or Ray Serve's copy of one."""
+    """A view of an RPC's context, which is grpc.aio's or Ray Serve's copy of it."""
 
     def __init__(self, context: Any) -> None:
         self._context = context
@@ -29,7 +29,7 @@ class Caller:
 
     @property
     def address(self) -> str | None:
-        """None behind a proxy, whose own address must not vouch for its callers."""
+        """The peer's IP address. None behind a proxy, whose address must not earn callers trust."""
         if any(key in self._metadata for key in FORWARDING_HEADERS):
             return None
         # As in "ipv4:127.0.0.1:5000" and "ipv6:%5B::1%5D:5000".
@@ -40,7 +40,7 @@ class Caller:
         return access.identify(address=self.address, keys=self.keys)
 
     def open(self, service: Service, request_id: str) -> Request:
-        """Open a request of this caller, and tell it the id in the trailing metadata."""
+        """Open a request for this caller, and put its id in the trailing metadata."""
         request = service.open("grpc", request_id, self.identity(service.access))
         self._context.set_trailing_metadata([("x-request-id", quote(request.id, safe=":/"))])
         return request

@@ -8,15 +8,16 @@ from typing import Any
 from grpc import StatusCode
 
 from servicer.entrypoints.grpc.caller import Caller
-from servicer.entrypoints.grpc.methods import Methods
+from servicer.entrypoints.grpc.methods import RpcMethods
 from servicer.entrypoints.grpc.rpcs import Rpc
 from servicer.protocol import errors, limits
 from servicer.serving.service import Service
 
 logger = logging.getLogger(__name__)
 
-OPEN_TO_ALL = frozenset({"Check", "Watch", "HealthCheck"})
-CODES: dict[type[Exception], StatusCode] = {
+# Health checks need no authentication.
+UNAUTHENTICATED_RPCS = frozenset({"Check", "Watch", "HealthCheck"})
+STATUS_CODES: dict[type[Exception], StatusCode] = {
     errors.InvalidRequestError: StatusCode.INVALID_ARGUMENT,
     errors.DuplicateRequestError: StatusCode.ALREADY_EXISTS,
     errors.NotFoundError: StatusCode.NOT_FOUND,
@@ -29,6 +30,8 @@ CODES: dict[type[Exception], StatusCode] = {
 
 
 class RpcFailedError(Exception):
+    """The status with which the gRPC server must end an RPC."""
+
     def __init__(self, code: StatusCode, details: str) -> None:
         super().__init__(code, details)
         self.code = code
@@ -36,23 +39,25 @@ class RpcFailedError(Exception):
 
 
 class GrpcEntrypoint:
+    """Dispatches RPCs to their methods, for both the standalone server and Ray Serve's proxy."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._methods = Methods(service)
+        self._methods = RpcMethods(service)
 
     async def unary(self, rpc: Rpc, message: Any, context: Any) -> Any:
         with _as_status(rpc):
-            return await self._begin(rpc, message, context)
+            return await self._dispatch(rpc, message, context)
 
     async def stream(self, rpc: Rpc, message: Any, context: Any) -> AsyncGenerator[Any, None]:
         with _as_status(rpc):
-            async with contextlib.aclosing(self._begin(rpc, message, context)) as responses:
+            async with contextlib.aclosing(self._dispatch(rpc, message, context)) as responses:
                 async for response in responses:
                     yield response
 
-    def _begin(self, rpc: Rpc, message: Any, context: Any) -> Any:
+    def _dispatch(self, rpc: Rpc, message: Any, context: Any) -> Any:
         caller = Caller(context)
-        if rpc.name not in OPEN_TO_ALL:
+        if rpc.name not in UNAUTHENTICATED_RPCS:
             self._service.access.check(address=caller.address, keys=caller.keys)
         if not rpc.streams_in:
             limits.require_at_most(message.ByteSize(), limits.BODY_BYTES, "bytes in the message")
@@ -63,12 +68,13 @@ class GrpcEntrypoint:
 
 @contextlib.contextmanager
 def _as_status(rpc: Rpc) -> Iterator[None]:
+    """Turn any exception into an RpcFailedError."""
     try:
         yield
     except RpcFailedError:
         raise
     except errors.FleetError as error:
-        codes = (code for kind, code in CODES.items() if isinstance(error, kind))
+        codes = (code for kind, code in STATUS_CODES.items() if isinstance(error, kind))
         raise RpcFailedError(next(codes, StatusCode.INTERNAL), error.message) from None
     except Exception as error:
         logger.exception("%s failed", rpc.name)

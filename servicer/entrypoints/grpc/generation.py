@@ -1,4 +1,4 @@
-"""MlxEngine.Generate: from the wire to a call, and from deltas to the wire."""
+"""MlxEngine.Generate: translates its request into a Call, and deltas into its responses."""
 
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
@@ -26,39 +26,40 @@ async def generate(service: Service, message: Any, caller: Caller) -> AsyncGener
         (trace,) = request.trace.choices
         tokens: list[int] = []
         logprobs: list[LogprobEntry] = []
-        counted = 0
+        generated_count = 0
         async for delta in request:
-            counted += len(delta.tokens)
-            # SMG would show an EOS id as text unless it is the tokenizer's own.
+            generated_count += len(delta.tokens)
+            # The stop token is left out: SMG would show it as text unless it is the tokenizer's own
+            # EOS.
             stop_token = delta.finish.stop_token if delta.finish else None
             end = None if stop_token is None else -1
             new_tokens, new_logprobs = delta.tokens[:end], delta.logprobs[:end]
             tokens += new_tokens
             logprobs += new_logprobs
             if message.stream and new_tokens:
-                chunk = _fields(trace, len(tokens), new_logprobs)
+                chunk = _usage_and_logprobs(trace, len(tokens), new_logprobs)
                 yield pb.GenerateResponse(chunk={"token_ids": new_tokens, **chunk})
             if delta.finish:
                 complete = pb.GenerateComplete(
                     output_ids=tokens,
                     finish_reason=delta.finish.reason,
                     matched_stop_token_id=stop_token,
-                    **_fields(trace, counted, logprobs),
+                    **_usage_and_logprobs(trace, generated_count, logprobs),
                 )
                 yield pb.GenerateResponse(complete=complete)
 
 
 def read_options(params: Any) -> Options:
-    """Only some fields have presence on this wire. In the others a zero counts as unset."""
+    """Translate the SamplingParams message. In a field without presence, zero means unset."""
 
     def optional(name: str) -> Any:
         return getattr(params, name) if params.HasField(name) else None
 
-    sampling = {
-        name: _as_written(value)
-        for name in SamplingFields.model_fields
-        if (value := getattr(params, name)) or (name == "temperature" and params.HasField(name))
-    }
+    sampling = {}
+    for name in SamplingFields.model_fields:
+        value = getattr(params, name)
+        if value or (name == "temperature" and params.HasField(name)):
+            sampling[name] = _undo_float32(value)
     return Options(
         sampling,
         logit_bias=dict(params.logit_bias),
@@ -70,27 +71,29 @@ def read_options(params: Any) -> Options:
     )
 
 
-def _as_written(value: float) -> float:
-    """Undo the wire's float32, so that 0.01 passes the same range check as over HTTP."""
+def _undo_float32(value: float) -> float:
+    """Undo protobuf's float32 rounding, so that 0.01 passes the same range check as over HTTP."""
     return value if isinstance(value, int) else float(str(np.float32(value)))
 
 
 async def _read_prompt(message: Any, model: ServedModel) -> Prompt:
     match message.WhichOneof("input"):
         case "tokenized":
-            # A repeated field is slow to copy, so one that is too long is refused as it is.
+            # Not copied: a repeated field is slow to copy, and validation may yet refuse it as too
+            # long.
             return Prompt(message.tokenized.input_ids)
         case "text":
             return Prompt((await text_prompt(model, message.text)).tokens)
     raise InvalidRequestError("The request has neither tokenized nor text input.")
 
 
-def _fields(
-    trace: ChoiceTrace, completion: int, logprobs: Sequence[LogprobEntry]
+def _usage_and_logprobs(
+    trace: ChoiceTrace, completion_tokens: int, logprobs: Sequence[LogprobEntry]
 ) -> dict[str, Any]:
+    """The usage and logprobs fields that a chunk and the final response share."""
     fields: dict[str, Any] = {
         "prompt_tokens": trace.prompt_tokens,
-        "completion_tokens": completion,
+        "completion_tokens": completion_tokens,
         "cached_tokens": trace.cached_tokens,
     }
     if logprobs:

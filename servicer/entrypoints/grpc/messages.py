@@ -10,6 +10,7 @@ from servicer.entrypoints.grpc.generated import fleet_pb2
 
 __all__ = ["common_pb2", "fleet_pb2", "health_pb2", "mlx_engine_pb2", "reflection_pb2"]
 
-# Ray pickles messages, and SMG's name modules that cannot be imported by those names.
+# Ray pickles messages. SMG's message classes claim these module names, under which they cannot
+# otherwise be imported.
 sys.modules.setdefault("mlx_engine_pb2", mlx_engine_pb2)
 sys.modules.setdefault("common_pb2", common_pb2)

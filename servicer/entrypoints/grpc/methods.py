@@ -1,4 +1,4 @@
-"""What each RPC does. The methods carry the RPCs' names, and raise FleetError."""
+"""The implementation of each RPC."""
 
 import asyncio
 import hashlib
@@ -24,15 +24,17 @@ BUNDLE_CHUNK_BYTES = 64 << 10
 WATCH_INTERVAL_S = 0.2
 SERVICE_NAMES = [service.full_name for service in SERVICES]
 
-Serving = health_pb2.HealthCheckResponse
+HealthResponse = health_pb2.HealthCheckResponse
 
 
-class Methods:
+class RpcMethods:
+    """One method for each RPC, with the RPC's name. The methods raise FleetError."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
-        # By model: the folder that was bundled, the bundle and its digest.
+        # By model name: the folder that was bundled, the tokenizer bundle and its SHA-256.
         self._bundles: dict[str, tuple[Path, bytes, str]] = {}
-        self._bundling = asyncio.Lock()
+        self._bundle_lock = asyncio.Lock()
         self._reflection = reflection.aio.ReflectionServicer(SERVICE_NAMES)
 
     def Generate(self, message: Any, caller: Caller) -> AsyncGenerator[Any, None]:
@@ -82,8 +84,9 @@ class Methods:
             bundle = build_bundle(model.facts.folder)
             return model.facts.folder, bundle, hashlib.sha256(bundle).hexdigest()
 
-        async with self._bundling:
-            if model.facts.folder not in self._bundles.get(model.name, ()):
+        async with self._bundle_lock:
+            cached = self._bundles.get(model.name)
+            if cached is None or cached[0] != model.facts.folder:
                 self._bundles[model.name] = await asyncio.to_thread(build)
             _, bundle, digest = self._bundles[model.name]
         for start in range(0, len(bundle), BUNDLE_CHUNK_BYTES):
@@ -110,20 +113,23 @@ class Methods:
     async def Embed(self, message: Any, caller: Caller) -> Any:
         with caller.open(self._service, message.request_id) as request:
             limits.require_at_most(len(message.inputs), limits.INPUTS, "entries in inputs")
-            given = [own.text or list(own.token_ids.ids) for own in message.inputs]
+            inputs = [entry.text or list(entry.token_ids.ids) for entry in message.inputs]
             dimensions = message.dimensions if message.HasField("dimensions") else None
             vectors, ignored = await pooling.embed(
                 self._service,
                 request,
                 message.model or caller.model,
-                given,
+                inputs,
                 dimensions=dimensions,
                 truncate=message.truncate if message.HasField("truncate") else None,
             )
-            response = fleet_pb2.EmbedResponse(**pooling.summary(request, ignored))
-            await asyncio.to_thread(
-                lambda: [response.embeddings.add(values=v.tolist()) for v in vectors]
-            )
+            response = fleet_pb2.EmbedResponse(**pooling.common_fields(request, ignored))
+
+            def add_embeddings() -> None:
+                for vector in vectors:
+                    response.embeddings.add(values=vector.tolist())
+
+            await asyncio.to_thread(add_embeddings)
             return response
 
     async def Rerank(self, message: Any, caller: Caller) -> Any:
@@ -139,19 +145,21 @@ class Methods:
                 truncate=message.truncate if message.HasField("truncate") else None,
             )
             results = [{"index": result.index, "score": result.score} for result in ranked]
-            return fleet_pb2.RerankResponse(**pooling.summary(request, ignored), results=results)
+            return fleet_pb2.RerankResponse(
+                **pooling.common_fields(request, ignored), results=results
+            )
 
     async def Check(self, message: Any, caller: Caller) -> Any:
         status = self._serving_status(message.service, caller)
-        if status == Serving.SERVICE_UNKNOWN:
+        if status == HealthResponse.SERVICE_UNKNOWN:
             raise NotFoundError(f"The known services are {', '.join(SERVICE_NAMES)}.")
-        return Serving(status=status)
+        return HealthResponse(status=status)
 
     async def Watch(self, message: Any, caller: Caller) -> AsyncGenerator[Any, None]:
         last = None
         while True:
             if (status := self._serving_status(message.service, caller)) != last:
-                yield Serving(status=status)
+                yield HealthResponse(status=status)
             if self._service.draining:
                 return
             last = status
@@ -162,11 +170,11 @@ class Methods:
 
     def _serving_status(self, name: str, caller: Caller) -> Any:
         if name and name not in SERVICE_NAMES:
-            return Serving.SERVICE_UNKNOWN
-        return Serving.SERVING if self._is_serving(caller) else Serving.NOT_SERVING
+            return HealthResponse.SERVICE_UNKNOWN
+        return HealthResponse.SERVING if self._is_serving(caller) else HealthResponse.NOT_SERVING
 
     def _is_serving(self, caller: Caller) -> bool:
-        """For the model that this caller's requests go to. It reveals no model's name."""
+        """Whether the caller's model is serving. The answer reveals no model's name."""
         try:
             name = self._service.registry.resolve(caller.model)
         except NotFoundError:

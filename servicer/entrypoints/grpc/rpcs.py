@@ -22,6 +22,8 @@ SERVICES = [
 
 @dataclass(frozen=True)
 class Rpc:
+    """One method of a gRPC service, with its message types and which directions stream."""
+
     service: str
     name: str
     request_type: Any
@@ -45,6 +47,7 @@ RPCS = [
 
 
 def add_services(server: Any, implement: Callable[[Rpc], Any]) -> None:
+    """Register every RPC on a server. `implement` returns the handler function of an RPC."""
     for service in SERVICES:
         rpcs = [rpc for rpc in RPCS if rpc.service == service.full_name]
         handlers = {rpc.name: _handler(rpc, implement(rpc)) for rpc in rpcs}

@@ -1,4 +1,4 @@
-"""The gRPC front on a server of its own, without Ray."""
+"""The gRPC server of standalone mode, which runs without Ray."""
 
 import asyncio
 import contextlib
@@ -38,7 +38,7 @@ def build_grpc_server(service: Service) -> grpc.aio.Server:
         options=[
             # With port reuse, a second server on a taken port would start without an error.
             ("grpc.so_reuseport", 0),
-            # A message a little over the limit gets the front's own, clearer refusal.
+            # A message a little over the limit gets the entrypoint's, clearer refusal.
             ("grpc.max_receive_message_length", 2 * limits.BODY_BYTES),
         ]
     )

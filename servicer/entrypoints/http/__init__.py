@@ -1,1 +1,1 @@
-"""The HTTP front."""
+"""The HTTP machinery that the OpenAI and Anthropic entrypoints share."""

@@ -14,13 +14,14 @@ from servicer.processing.fields import Json
 from servicer.protocol import limits
 from servicer.protocol.errors import InvalidRequestError
 
-# A smaller body is parsed sooner than a thread could be woken for it.
+# A body up to this size is parsed on the event loop, which is faster than waking a thread.
 INLINE_BYTES = 16 * 1024
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 async def read_json(request: Request, limit: int) -> Json:
+    """Read and parse a body that must be a JSON object of at most `limit` bytes."""
     if (coding := request.headers.get("content-encoding", "identity")) != "identity":
         raise InvalidRequestError(f"Content-Encoding {coding!r:.40} is refused. Send plain JSON.")
     declared = request.headers.get("content-length", "")
@@ -39,18 +40,19 @@ def _require_size(size: int, limit: int) -> None:
 
 
 def _parse(body: bytearray) -> Json:
-    # Memory and time grow with the number of values, so it is bounded before the parser starts.
+    # Memory and time grow with the number of values, so that number is checked before parsing.
     if len(body) > limits.JSON_VALUES:
         count = sum(body.count(mark) for mark in b",[{")
         limits.require_at_most(count, limits.JSON_VALUES, "JSON values (commas and brackets)")
     try:
         text = body.decode("utf-8-sig")
-        # The parser holds the GIL except while it calls back, so it is made to call back often.
+        # The C parser holds the GIL except in Python callbacks. The two lambdas change no value:
+        # they exist to give the event loop a turn.
         value = json.loads(
             text,
             parse_constant=_refuse_number,
             parse_float=_finite,
-            parse_int=lambda spelling: int(spelling),
+            parse_int=lambda literal: int(literal),
             object_hook=lambda fields: fields,
         )
     except RecursionError:
@@ -65,13 +67,13 @@ def _parse(body: bytearray) -> Json:
     return dict(value)
 
 
-def _refuse_number(spelling: str) -> NoReturn:
-    raise ValueError(f"{spelling} is not a finite number")
+def _refuse_number(literal: str) -> NoReturn:
+    raise ValueError(f"{literal} is not a finite number")
 
 
-def _finite(spelling: str) -> float:
-    number = float(spelling)
-    return number if math.isfinite(number) else _refuse_number(spelling)
+def _finite(literal: str) -> float:
+    number = float(literal)
+    return number if math.isfinite(number) else _refuse_number(literal)
 
 
 def _require_shallow(value: Json) -> None:

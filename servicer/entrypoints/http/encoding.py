@@ -1,4 +1,4 @@
-"""Writes JSON bodies, server-sent events, and the header that names what was ignored."""
+"""Encodes JSON bodies, server-sent events, and the header that lists a request's ignored parts."""
 
 import itertools
 import json
@@ -13,7 +13,7 @@ from servicer.processing.ignored import Ignored, describe_ignored
 IGNORED_HEADER = "x-mlx-fleet-ignored"
 HEADER_BYTES = 2048
 
-# A string is sent as it is, for OpenAI's closing [DONE].
+# A string event is sent verbatim, for OpenAI's closing [DONE].
 Event = Json | str
 
 # The output is ASCII: some clients split a stream into lines at U+2028 and U+0085.
@@ -25,7 +25,10 @@ def encode_json(body: Json) -> bytes:
 
 
 def ignored_header(ignored: Iterable[Ignored]) -> dict[str, str]:
-    """Users' text is percent-encoded, and the whole stays within what proxies take."""
+    """The header that lists what was ignored, or no header if nothing was.
+
+    Users' text is percent-encoded, and the list is cut to a size that proxies accept.
+    """
     entries = [quote(entry, " #$();/[]", errors="replace") for entry in describe_ignored(ignored)]
     sizes = itertools.accumulate(len(entry) + 2 for entry in entries)
     shown = [entry for entry, size in zip(entries, sizes, strict=True) if size <= HEADER_BYTES]
@@ -44,7 +47,10 @@ def json_response(
 
 
 def encode_events(events: Iterable[Event]) -> bytes:
-    """An event that has a type is also named by it, as the Messages and Responses APIs do."""
+    """Encode server-sent events.
+
+    An event's "type" is also its SSE event name, as in the Messages and Responses APIs.
+    """
     lines = []
     for event in events:
         if isinstance(event, str):

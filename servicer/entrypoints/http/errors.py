@@ -1,4 +1,4 @@
-"""Each error's status, and its shape in OpenAI's and Anthropic's dialects."""
+"""Maps each error to its HTTP status, and to OpenAI's and Anthropic's error formats."""
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -20,11 +20,12 @@ class MethodNotAllowedError(errors.InvalidRequestError):
 
 
 class PreviousResponseError(errors.InvalidRequestError):
-    """No stored response has the id that a request goes on from."""
+    """No stored response has the request's `previous_response_id`."""
 
 
-# The status, OpenAI's code and Anthropic's type. A subclass comes before its parent.
-_KINDS: tuple[tuple[type[errors.FleetError], int, str | None, str], ...] = (
+# Each error class with its HTTP status, OpenAI's code and Anthropic's type. The first match wins,
+# so a subclass comes before its parent.
+_ERROR_CODES: tuple[tuple[type[errors.FleetError], int, str | None, str], ...] = (
     (BodyTooLargeError, 413, "request_too_large", "request_too_large"),
     (MethodNotAllowedError, 405, None, "invalid_request_error"),
     (PreviousResponseError, 400, "previous_response_not_found", "invalid_request_error"),
@@ -42,7 +43,7 @@ _KINDS: tuple[tuple[type[errors.FleetError], int, str | None, str], ...] = (
 
 
 def openai_error(error: errors.FleetError) -> Json:
-    status, code, _ = _kind(error)
+    status, code, _ = _codes(error)
     if isinstance(error, errors.NotFoundError) and error.param == "model":
         code = "model_not_found"
     kind = "rate_limit_error" if status == 429 else "invalid_request_error"
@@ -57,15 +58,16 @@ def openai_error(error: errors.FleetError) -> Json:
 
 
 def anthropic_error(error: errors.FleetError) -> Json:
-    return {"type": "error", "error": {"type": _kind(error)[2], "message": error.message}}
+    return {"type": "error", "error": {"type": _codes(error)[2], "message": error.message}}
 
 
-def speaks_anthropic(scope: Scope) -> bool:
+def is_anthropic_request(scope: Scope) -> bool:
     return "/v1/messages" in scope["path"] or "anthropic-version" in Headers(scope=scope)
 
 
 def error_response(error: errors.FleetError, scope: Scope) -> Response:
-    status = _kind(error)[0]
+    """The HTTP response for an error, in the format of the API that was called."""
+    status = _codes(error)[0]
     headers = {}
     # Both vendors' SDKs try again after 409, 429 and 5xx unless they are told not to.
     if isinstance(error, errors.AbortedError | errors.DuplicateRequestError):
@@ -74,12 +76,12 @@ def error_response(error: errors.FleetError, scope: Scope) -> Response:
         headers["retry-after"] = str(RETRY_AFTER_S)
     elif status == 401:
         headers["www-authenticate"] = "Bearer"
-    if speaks_anthropic(scope):
+    if is_anthropic_request(scope):
         body = {**anthropic_error(error), "request_id": scope["state"]["request_id"]}
     else:
         body = openai_error(error)
     return json_response(body, status, headers)
 
 
-def _kind(error: errors.FleetError) -> tuple[int, str | None, str]:
-    return next(row[1:] for row in _KINDS if isinstance(error, row[0]))
+def _codes(error: errors.FleetError) -> tuple[int, str | None, str]:
+    return next(row[1:] for row in _ERROR_CODES if isinstance(error, row[0]))

@@ -1,4 +1,4 @@
-"""The one way that every dialect's request is read, generated and answered."""
+"""The request handler that every HTTP API shares: read the body, generate, send the reply."""
 
 import asyncio
 import logging
@@ -27,9 +27,9 @@ from servicer.serving.service import Service
 
 logger = logging.getLogger(__name__)
 
-# While tokens arrive that cannot be sent yet, as inside markup.
+# The interval of keep-alive events while tokens arrive that cannot be sent yet, as inside markup.
 KEEP_ALIVE_S = 1.0
-# A reply with more values than this is put together off the event loop.
+# A response body with more values than this (see Delta.weight) is built off the event loop.
 INLINE_WEIGHT = 4096
 
 _STREAM_HEADERS = {
@@ -40,7 +40,10 @@ _STREAM_HEADERS = {
 
 
 class Reply(Protocol):
-    """One answer in one dialect. It is given every delta, whether it is streamed or not."""
+    """Formats one request's output for one API.
+
+    `read` gets every delta, whether or not the client streams. The events are sent only if it does.
+    """
 
     def begin(self, usage: TokenUsage) -> list[Event]: ...
 
@@ -53,12 +56,14 @@ class Reply(Protocol):
     def fail(self, error: FleetError) -> list[Event]: ...
 
     def body(self, usage: TokenUsage) -> Json:
-        """The whole answer, for a client that asked for no stream."""
+        """The complete response body, for a client that does not stream."""
         ...
 
 
 @dataclass(frozen=True, slots=True)
 class IncomingRequest:
+    """A request's parsed JSON body, its id and its caller."""
+
     body: Json
     request_id: str
     caller: Identity
@@ -66,17 +71,19 @@ class IncomingRequest:
 
 @dataclass(frozen=True, slots=True)
 class PreparedRequest:
+    """A request that an API has translated: the call to run and the Reply for its output."""
+
     call: Call
     reply: Reply
     stream: bool
-    # Beside what its prompts have ignored.
+    # What was ignored, in addition to the prompts' own `ignored` lists.
     ignored: Sequence[Ignored] = ()
     # Called before the client sees the end of the reply, or when a stream breaks off.
     on_end: Callable[[TokenUsage], None] | None = None
 
     def headers(self) -> dict[str, str]:
-        of_prompts = (entry for prompt in self.call.prompts for entry in prompt.ignored)
-        return ignored_header([*of_prompts, *self.ignored])
+        from_prompts = (entry for prompt in self.call.prompts for entry in prompt.ignored)
+        return ignored_header([*from_prompts, *self.ignored])
 
 
 Prepare = Callable[[Service, IncomingRequest], Awaitable[PreparedRequest]]
@@ -84,7 +91,11 @@ Prepare = Callable[[Service, IncomingRequest], Awaitable[PreparedRequest]]
 
 @dataclass(frozen=True, slots=True)
 class ApiHandler:
-    """The ASGI app of one dialect. It has `prepare` if it generates, and otherwise `answer`."""
+    """The ASGI app of one API route.
+
+    A route that generates text has `prepare`. A pooling route has `answer`, which returns the whole
+    response.
+    """
 
     service: Service
     entrypoint: Entrypoint
@@ -96,76 +107,85 @@ class ApiHandler:
 
 
 class _Exchange:
-    def __init__(self, endpoint: ApiHandler, scope: Scope, receive: Receive, send: Send) -> None:
-        self._endpoint = endpoint
+    """One HTTP request and its response. A disconnect by the client cancels the request."""
+
+    def __init__(self, handler: ApiHandler, scope: Scope, receive: Receive, send: Send) -> None:
+        self._handler = handler
         self._scope = scope
         self._receive = receive
         self._send = send
-        self._streaming: Reply | None = None
-        self._watcher: asyncio.Task[None] | None = None
-        # A timeout that never comes by itself: it is how a disconnect cancels just this block.
-        self._connection = asyncio.timeout(None)
+        # Set once a stream's headers are sent. From then on an error must be sent as an event.
+        self._streaming_reply: Reply | None = None
+        self._disconnect_watcher: asyncio.Task[None] | None = None
+        # A timeout without a deadline. A disconnect makes it expire, which cancels only the block
+        # in `run` and not the server's task.
+        self._cancel_scope = asyncio.timeout(None)
 
     async def run(self) -> None:
-        endpoint, state = self._endpoint, self._scope["state"]
+        handler, state = self._handler, self._scope["state"]
         try:
-            async with self._connection:
-                with endpoint.service.open(
-                    endpoint.entrypoint, state["request_id"], state["caller"]
+            async with self._cancel_scope:
+                with handler.service.open(
+                    handler.entrypoint, state["request_id"], state["caller"]
                 ) as request:
                     try:
                         await self._answer(request)
                     finally:
                         self._stop_watching()
         except FleetError as error:
-            await self._refuse(error)
+            await self._send_error(error)
         except Exception as error:
-            if not self._connection.expired():
-                logger.exception("A request to %s failed", endpoint.entrypoint)
-                await self._refuse(InternalError(f"The server failed with {type(error).__name__}."))
+            if not self._cancel_scope.expired():
+                logger.exception("A request to %s failed", handler.entrypoint)
+                await self._send_error(
+                    InternalError(f"The server failed with {type(error).__name__}.")
+                )
 
     async def _answer(self, request: Request) -> None:
         try:
             body = await read_json(
-                HttpRequest(self._scope, self._receive), self._endpoint.service.body_bytes
+                HttpRequest(self._scope, self._receive), self._handler.service.body_bytes
             )
         except ClientDisconnect:
-            self._connection.reschedule(0)
+            # Expire the timeout, and wait for the cancellation that follows.
+            self._cancel_scope.reschedule(0)
             await asyncio.Future()
             raise
-        self._watcher = asyncio.create_task(self._watch())
-        service = self._endpoint.service
+        self._disconnect_watcher = asyncio.create_task(self._watch_for_disconnect())
+        service = self._handler.service
         service.registry.require_model(body)
-        if answer := self._endpoint.answer:
+        if answer := self._handler.answer:
             await self._respond(await answer(service, request, body))
             return
-        assert self._endpoint.prepare
-        plan = await self._endpoint.prepare(
+        assert self._handler.prepare
+        prepared = await self._handler.prepare(
             service, IncomingRequest(body, request.id, request.caller)
         )
         del body
-        request.start(plan.call)
+        request.start(prepared.call)
         await request.accepted()
-        deliver = self._stream if plan.stream else self._collect
-        if not await deliver(request, plan):
-            # No dialect has a finish reason for this, and the text must not pass for complete.
-            await self._refuse(AbortedError("The request was aborted on the server."))
+        deliver = self._stream if prepared.stream else self._collect
+        if not await deliver(request, prepared):
+            # No API has a finish reason for an abort, and the text must not look complete.
+            await self._send_error(AbortedError("The request was aborted on the server."))
 
-    async def _stream(self, request: Request, plan: PreparedRequest) -> bool:
-        named = {**_STREAM_HEADERS, **plan.headers()}
-        headers = [(name.encode(), value.encode()) for name, value in named.items()]
+    async def _stream(self, request: Request, prepared: PreparedRequest) -> bool:
+        """Send the reply as server-sent events. Return False if the request was aborted."""
+        text_headers = {**_STREAM_HEADERS, **prepared.headers()}
+        headers = [(name.encode(), value.encode()) for name, value in text_headers.items()]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        self._streaming = plan.reply
+        self._streaming_reply = prepared.reply
         try:
-            is_whole = await self._relay(request, plan.reply)
+            is_complete = await self._relay(request, prepared.reply)
         finally:
-            if plan.on_end:
-                plan.on_end(request.trace.usage())
-        if is_whole:
-            await self._write(plan.reply.end(request.trace.usage()), last=True)
-        return is_whole
+            if prepared.on_end:
+                prepared.on_end(request.trace.usage())
+        if is_complete:
+            await self._write(prepared.reply.end(request.trace.usage()), last=True)
+        return is_complete
 
     async def _relay(self, request: Request, reply: Reply) -> bool:
+        """Send the events of each delta. Return False if the request was aborted."""
         await self._write(reply.begin(request.trace.usage()))
         written_at = time.monotonic()
         async for delta in request:
@@ -173,28 +193,31 @@ class _Exchange:
                 return False
             events = await _read(reply, delta)
             now = time.monotonic()
-            # Each choice has its own beat, and one event does for all of them.
-            lone_beat = delta.is_heartbeat and len(request.trace.choices) == 1
-            if not events and (lone_beat or now - written_at >= KEEP_ALIVE_S):
+            # Every choice sends heartbeats. With several choices, KEEP_ALIVE_S limits the rate of
+            # keep-alive events.
+            is_only_heartbeat = delta.is_heartbeat and len(request.trace.choices) == 1
+            if not events and (is_only_heartbeat or now - written_at >= KEEP_ALIVE_S):
                 events = reply.keep_alive()
             if events:
                 await self._write(events)
                 written_at = now
         return True
 
-    async def _collect(self, request: Request, plan: PreparedRequest) -> bool:
-        reply, weight = plan.reply, 0
+    async def _collect(self, request: Request, prepared: PreparedRequest) -> bool:
+        """Send the reply as one JSON body. Return False if the request was aborted."""
+        reply = prepared.reply
+        weight = 0
         async for delta in request:
             if delta.finish and delta.finish.reason == "abort":
                 return False
             weight += delta.weight + len(delta.prompt_logprobs or ())
             await _read(reply, delta)
         usage = request.trace.usage()
-        if plan.on_end:
-            plan.on_end(usage)
+        if prepared.on_end:
+            prepared.on_end(usage)
 
         def build() -> Response:
-            return json_response(reply.body(usage), headers=plan.headers())
+            return json_response(reply.body(usage), headers=prepared.headers())
 
         await self._respond(await asyncio.to_thread(build) if weight > INLINE_WEIGHT else build())
         return True
@@ -203,32 +226,33 @@ class _Exchange:
         self._stop_watching()
         await response(self._scope, self._receive, self._send)
 
-    async def _refuse(self, error: FleetError) -> None:
+    async def _send_error(self, error: FleetError) -> None:
         self._stop_watching()
-        if self._streaming:
-            await self._write(self._streaming.fail(error), last=True)
+        if self._streaming_reply:
+            await self._write(self._streaming_reply.fail(error), last=True)
         else:
             await error_response(error, self._scope)(self._scope, self._receive, self._send)
 
     async def _write(self, events: list[Event], *, last: bool = False) -> None:
         if last:
-            # A server reports a finished response as a disconnect.
+            # An ASGI server reports a finished response as a disconnect.
             self._stop_watching()
         if events:
             data = encode_events(events)
             await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
-    async def _watch(self) -> None:
+    async def _watch_for_disconnect(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
-        self._connection.reschedule(0)
+        self._cancel_scope.reschedule(0)
 
     def _stop_watching(self) -> None:
-        if self._watcher:
-            self._watcher.cancel()
+        if self._disconnect_watcher:
+            self._disconnect_watcher.cancel()
 
 
 async def _read(reply: Reply, delta: Delta) -> list[Event]:
+    """Pass a delta to the reply. Prompt logprobs are many, so they are formatted in a thread."""
     if delta.prompt_logprobs:
         return await asyncio.to_thread(reply.read, delta)
     return reply.read(delta)

@@ -1,4 +1,4 @@
-"""What happens to every request before its route: an id, CORS, and the access check."""
+"""The middleware that runs before every route: request ids, CORS and the access check."""
 
 import contextlib
 import ipaddress
@@ -18,8 +18,9 @@ from servicer.protocol.errors import UnauthenticatedError
 from servicer.serving.call import new_request_id
 from servicer.serving.service import Service
 
-# The page holds no data, and asks for a key when the server does.
-OPEN_PATHS = ("/health", "/")
+# These need no authentication. The status page holds no data, and prompts for a key if the server
+# wants one.
+UNAUTHENTICATED_PATHS = ("/health", "/")
 EXPOSED_HEADERS = ("request-id", "x-request-id", "retry-after", "x-should-retry", IGNORED_HEADER)
 
 
@@ -36,8 +37,8 @@ class RequestIds:
             return
         request_id = Headers(scope=scope).get("x-request-id") or new_request_id()
         scope["state"] = {**scope.get("state", {}), "request_id": request_id}
-        fit = request_id.isprintable() and len(request_id) <= limits.REQUEST_ID_CHARACTERS
-        value = (request_id if fit else new_request_id()).encode("latin-1")
+        is_valid = request_id.isprintable() and len(request_id) <= limits.REQUEST_ID_CHARACTERS
+        value = (request_id if is_valid else new_request_id()).encode("latin-1")
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -49,7 +50,7 @@ class RequestIds:
 
 
 class Cors:
-    """Starlette's CORS for the origins that are configured now."""
+    """Starlette's CORS middleware, rebuilt whenever a reload changes `cors_origins`."""
 
     def __init__(self, app: ASGIApp, *, service: Service) -> None:
         self._service = service
@@ -70,7 +71,7 @@ class Cors:
 
 
 class AccessGuard:
-    """Refuses a caller that is not let in, and puts `trusted` and `caller` in the state."""
+    """Refuses a caller without access, and puts `trusted` and `caller` in the request's state."""
 
     def __init__(self, app: ASGIApp, *, service: Service) -> None:
         self._app = app
@@ -87,28 +88,31 @@ class AccessGuard:
         if scope["type"] == "http":
             refusal = self._refusal(scope)
             scope["state"]["trusted"] = refusal is None
-            if refusal and not (scope["path"] in OPEN_PATHS and scope["method"] in ("GET", "HEAD")):
+            if refusal and not (
+                scope["path"] in UNAUTHENTICATED_PATHS and scope["method"] in ("GET", "HEAD")
+            ):
                 await error_response(refusal, scope)(scope, receive, send)
                 return
         await self._app(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> UnauthenticatedError | None:
+        """Identify the caller, and return the error to refuse it with, or None if it has access."""
         headers = Headers(scope=scope)
-        doubt = self._doubt(headers)
-        address = scope["client"][0] if scope.get("client") and not doubt else None
+        distrust_reason = self._distrust_reason(headers)
+        address = scope["client"][0] if scope.get("client") and not distrust_reason else None
         keys = presented_keys(headers)
         scope["state"]["caller"] = self._service.access.identify(address=address, keys=keys)
         try:
             self._service.access.check(address=address, keys=keys)
         except UnauthenticatedError as error:
-            return UnauthenticatedError(f"{error.message} {doubt}".strip())
+            return UnauthenticatedError(f"{error.message} {distrust_reason}".strip())
         return None
 
-    def _doubt(self, headers: Headers) -> str:
-        """Why the caller's address earns it no trust, if so."""
+    def _distrust_reason(self, headers: Headers) -> str:
+        """The reason not to trust the caller for its address. Empty if there is no such reason."""
         if any(name in headers for name in FORWARDING_HEADERS):
             return "A forwarded request is not trusted for its address."
-        # A page whose own name resolves to this machine would count as the same origin.
+        # DNS rebinding: a web page whose name resolves to this machine would count as same-origin.
         host = headers.get("host")
         if host is not None and not self._is_own_host(_host_name(host)):
             return "A request under this Host name is not trusted; see allowed_hosts."

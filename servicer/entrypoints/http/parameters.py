@@ -1,4 +1,4 @@
-"""The request fields that the dialects share."""
+"""The request fields that the HTTP APIs share, and their validation."""
 
 import itertools
 import json
@@ -23,11 +23,15 @@ Verbosity = Literal["low", "medium", "high"]
 Integer = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Budget = Annotated[int, Field(ge=0)]
 
-UNKNOWN_FIELDS_NAMED = 64
+# The most unknown fields that one request gets reported as ignored.
+MAX_UNKNOWN_FIELDS = 64
 
 
 class Fields(BaseModel):
-    """Null means absent, and an unknown field is no error: clients send many of both."""
+    """A JSON object in a request.
+
+    Null means absent, and an unknown field is not an error, because clients send many of both.
+    """
 
     model_config = ConfigDict(allow_inf_nan=False, hide_input_in_errors=True)
 
@@ -40,10 +44,11 @@ class Fields(BaseModel):
 
     @classmethod
     def names(cls) -> list[str]:
+        """The JSON names of the declared fields."""
         return [field.alias or name for name, field in cls.model_fields.items()]
 
     def unknown(self, given: Json) -> Iterator[str]:
-        """The paths of the fields in `given` that are not read. An empty one asks for nothing."""
+        """The paths of the undeclared fields in `given`. A field with an empty value is skipped."""
         fields = dict(zip(self.names(), type(self).model_fields, strict=True))
         for name, value in given.items():
             if name not in fields:
@@ -54,7 +59,7 @@ class Fields(BaseModel):
 
 
 class ReasoningSetting(Fields):
-    """OpenAI's, with what OpenRouter adds."""
+    """OpenAI's `reasoning` field, with OpenRouter's extensions."""
 
     effort: Effort | None = None
     summary: str = ""
@@ -62,16 +67,16 @@ class ReasoningSetting(Fields):
     max_tokens: Budget | None = None
 
     def thinking(self) -> Thinking:
-        """Templates know thinking as a switch, or as a level."""
+        """The setting for the chat template, which may read an on/off switch or an effort level."""
         if self.enabled is False or (self.effort == "none" and not self.enabled):
             return Thinking(on=False)
-        is_asked = self.enabled or self.effort or self.max_tokens
+        is_requested = self.enabled or self.effort or self.max_tokens
         effort = None if self.effort == "none" else self.effort
-        return Thinking(True if is_asked else None, effort, budget=self.max_tokens)
+        return Thinking(True if is_requested else None, effort, budget=self.max_tokens)
 
 
 class ThinkingSetting(Fields):
-    """Anthropic's."""
+    """Anthropic's `thinking` field."""
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] | None = None
     display: str = ""
@@ -83,7 +88,7 @@ class ThinkingSetting(Fields):
 
 
 class StructuredOutputs(Fields):
-    """vLLM's."""
+    """vLLM's `structured_outputs` field."""
 
     json_schema: Any = Field(None, alias="json")
     json_object: bool = False
@@ -92,25 +97,29 @@ class StructuredOutputs(Fields):
 
 
 class Body(Fields):
-    # Fields that would change the answer and cannot be honoured, each with its advice.
+    """The top-level JSON object of a request."""
+
+    # Unsupported fields that would change the answer, each with the advice for its error message.
     REFUSED: ClassVar[Mapping[str, str]] = {}
 
     @classmethod
     def read(cls, body: Json) -> tuple[Self, list[Ignored]]:
-        """The parameters, and the unknown fields that asked for something."""
+        """Validate a body. Return the parameters, and the non-empty unknown fields as ignored."""
         _refuse(body, cls.REFUSED)
         try:
-            asked = cls.model_validate(body)
+            params = cls.model_validate(body)
         except ValidationError as error:
-            place = ".".join(str(step) for step in error.errors()[0]["loc"])
-            raise InvalidRequestError(describe(error)[:1000], place[:200]) from None
-        # A refused field that has come this far is switched off, and so is honoured.
+            path = ".".join(str(step) for step in error.errors()[0]["loc"])
+            raise InvalidRequestError(describe(error)[:1000], path[:200]) from None
+        # A refused field that passed `_refuse` is switched off, so it does not count as ignored.
         handled = {*cls.REFUSED, *_REFUSED_EXTENSIONS, "skip_special_tokens"}
-        unknown = (Ignored(name) for name in asked.unknown(body) if name not in handled)
-        return asked, list(itertools.islice(unknown, UNKNOWN_FIELDS_NAMED))
+        unknown = (Ignored(name) for name in params.unknown(body) if name not in handled)
+        return params, list(itertools.islice(unknown, MAX_UNKNOWN_FIELDS))
 
 
 class Parameters(Body, SamplingFields):
+    """The body fields that every text generation API takes."""
+
     model: str = ""
     stream: bool = False
     seed: Integer | None = None
@@ -119,7 +128,7 @@ class Parameters(Body, SamplingFields):
     stop_token_ids: list[Integer] = Field(default_factory=list, fail_fast=True)
     min_tokens: Integer = 0
     cache_salt: str = ""
-    # Where vLLM, its earlier releases and SGLang take a constraint.
+    # The structured output fields of vLLM, of its earlier releases and of SGLang.
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: Any = None
     guided_regex: str | None = None
@@ -135,16 +144,19 @@ class Parameters(Body, SamplingFields):
             for name in structured.keys() - StructuredOutputs.names():
                 if structured[name]:
                     raise unsupported(name, "structured_outputs", _USE_A_SCHEMA)
-        # Before validation, whose work grows with the number of entries.
+        # Check sizes before validation, whose work grows with the number of entries.
         for name, limit in _ENTRY_LIMITS.items():
             if isinstance(entries := body.get(name), list | dict):
                 limits.require_at_most(len(entries), limit, f"{name} entries", name)
         return super().read(body)
 
-    def constraint(self, own: Schema | None) -> Constraint | None:
-        """The one that the request has, in the API's `own` way or another server's."""
+    def constraint(self, native: Schema | None) -> Constraint | None:
+        """The request's structured output constraint, if any. More than one is an error.
+
+        `native` is the schema from the API's own field. The other sources are extensions.
+        """
         structured = self.structured_outputs
-        given: dict[str, tuple[Any, Callable[[Any, str], Constraint]]] = {
+        sources: dict[str, tuple[Any, Callable[[Any, str], Constraint]]] = {
             "guided_json": (self.guided_json, _schema),
             "guided_regex": (self.guided_regex, Regex),
             "guided_choice": (self.guided_choice, Regex.of_choices),
@@ -157,9 +169,12 @@ class Parameters(Body, SamplingFields):
             "structured_outputs.regex": (structured.regex, Regex),
             "structured_outputs.choice": (structured.choice, Regex.of_choices),
         }
-        return sole(
-            [own, *(read(v, param) for param, (v, read) in given.items() if v not in (None, ""))]
-        )
+        extensions = [
+            read(value, param)
+            for param, (value, read) in sources.items()
+            if value not in (None, "")
+        ]
+        return sole([native, *extensions])
 
     def options(
         self,
@@ -183,15 +198,17 @@ class Parameters(Body, SamplingFields):
 
 
 class StreamOptions(Fields):
+    """OpenAI's `stream_options` field."""
+
     include_usage: bool = False
 
 
-# For these, even {} or 0 asks for something.
+# These fields are switched on by any value but null, even {} or 0.
 _ON_WHEN_PRESENT = ("prompt_logprobs",)
 _ANY_OBJECT = {"type": "object"}
 _USE_A_SCHEMA = "Use a JSON schema, a regex or a choice."
 _ENTRY_LIMITS = {"logit_bias": limits.LOGIT_BIAS_ENTRIES, "stop_token_ids": limits.STOP_TOKEN_IDS}
-# What other servers offer under these names.
+# Other servers' extensions that are not supported, each with the advice for its error message.
 _REFUSED_EXTENSIONS = {
     **dict.fromkeys(("guided_grammar", "grammar", "ebnf", "structural_tag"), _USE_A_SCHEMA),
     "json_schema": "Ask for it in the API's own way.",
@@ -211,26 +228,32 @@ _REFUSED_EXTENSIONS = {
 
 
 def format_schema(
-    output_format: Json, place: str, ignored: list[Ignored], *, nested: bool
+    output_format: Json, path: str, ignored: list[Ignored], *, nested: bool
 ) -> Schema | None:
-    """The schema that an output format asks for. Chat nests it one level deeper than the rest."""
-    kind = output_format.get("type") or ("text" if not output_format else None)
+    """The JSON schema that an output format asks for, or None for plain text.
+
+    With `nested`, the schema is one level deeper, under "json_schema", as in Chat Completions.
+    """
+    if not output_format:
+        return None
+    kind = output_format.get("type") or None
     if kind == "text":
         return None
     if kind == "json_object":
-        return Schema(optional(output_format, "schema", dict, place) or _ANY_OBJECT)
+        return Schema(optional(output_format, "schema", dict, path) or _ANY_OBJECT)
     if kind != "json_schema":
-        raise unsupported(kind, f"{place}.type", "Use text, json_object or json_schema.")
+        raise unsupported(kind, f"{path}.type", "Use text, json_object or json_schema.")
     if nested:
-        output_format = required(output_format, "json_schema", dict, place)
-        place = f"{place}.json_schema"
+        output_format = required(output_format, "json_schema", dict, path)
+        path = f"{path}.json_schema"
     if output_format.get("description"):
-        ignored.append(Ignored("description", place))
-    strict = optional(output_format, "strict", bool, place)
-    return Schema(required(output_format, "schema", dict, place), strict=strict)
+        ignored.append(Ignored("description", path))
+    strict = optional(output_format, "strict", bool, path)
+    return Schema(required(output_format, "schema", dict, path), strict=strict)
 
 
 def _refuse(body: Json, refused: Mapping[str, str]) -> None:
+    """Raise InvalidRequestError if the body switches on one of the `refused` fields."""
     for name, advice in refused.items():
         if body.get(name) or (name in _ON_WHEN_PRESENT and body.get(name) is not None):
             raise InvalidRequestError(f"{name} is not supported. {advice}".strip(), name)

@@ -1,1 +1,1 @@
-"""One adapter for each API: its request in, its events and its reply out."""
+"""OpenAI's APIs. Each adapter translates a request, and formats its events and its reply."""

@@ -42,6 +42,8 @@ from servicer.serving.service import Service
 
 
 class ChatParameters(Parameters):
+    """The body of a request to /v1/chat/completions."""
+
     REFUSED: ClassVar[Mapping[str, str]] = {
         "audio": "The model writes only text.",
         "functions": "Use tools.",
@@ -62,7 +64,7 @@ class ChatParameters(Parameters):
     parallel_tool_calls: bool = True
     response_format: Json = Field(default_factory=dict)
     reasoning_effort: Effort | None = None
-    # Where other servers take the settings of thinking.
+    # Other servers' fields for the thinking settings.
     reasoning: ReasoningSetting = ReasoningSetting()
     thinking: ThinkingSetting = ThinkingSetting()
     enable_thinking: bool | None = None
@@ -76,8 +78,8 @@ class ChatParameters(Parameters):
     modalities: list[Literal["text"]] = Field(default_factory=list, fail_fast=True)
     stream_options: StreamOptions = StreamOptions()
 
-    def thinking_asked(self) -> Thinking:
-        """A switch wins over a level of effort."""
+    def requested_thinking(self) -> Thinking:
+        """Merge all the thinking fields. An on/off switch wins over an effort level."""
         reasoning = self.reasoning
         switches = (self.enable_thinking, self.thinking.on, reasoning.enabled)
         budgets = (self.thinking_token_budget, self.thinking.budget_tokens, reasoning.max_tokens)
@@ -88,47 +90,51 @@ class ChatParameters(Parameters):
         ).thinking()
 
 
-async def prepare(service: Service, arrival: IncomingRequest) -> PreparedRequest:
-    asked, ignored = ChatParameters.read(arrival.body)
-    if asked.verbosity != "medium":
+async def prepare(service: Service, incoming: IncomingRequest) -> PreparedRequest:
+    params, ignored = ChatParameters.read(incoming.body)
+    if params.verbosity != "medium":
         ignored.append(Ignored("verbosity"))
-    if asked.store:
+    if params.store:
         ignored.append(Ignored("store"))
-    if asked.web_search_options is not None:
+    if params.web_search_options is not None:
         ignored.append(Ignored("web_search_options"))
-    if asked.reasoning.summary:
+    if params.reasoning.summary:
         ignored.append(Ignored("reasoning.summary"))
-    model = await service.model(asked.model)
-    if asked.top_logprobs and not asked.logprobs:
+    model = await service.model(params.model)
+    if params.top_logprobs and not params.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     prompt = await chat_prompt(
         model,
-        asked.messages,
-        stop=asked.stop,
-        constraint=asked.constraint(
-            format_schema(asked.response_format, "response_format", ignored, nested=True)
+        params.messages,
+        stop=params.stop,
+        constraint=params.constraint(
+            format_schema(params.response_format, "response_format", ignored, nested=True)
         ),
-        tools=asked.tools,
-        tool_choice=asked.tool_choice,
-        parallel_tool_calls=asked.parallel_tool_calls,
-        thinking=asked.thinking_asked(),
-        chat_template_kwargs=asked.chat_template_kwargs,
-        add_generation_prompt=asked.add_generation_prompt,
-        continue_final_message=asked.continue_final_message,
-        stream_calls=asked.stream,
-        cache_salt=arrival.caller.cache_salt(asked.cache_salt),
+        tools=params.tools,
+        tool_choice=params.tool_choice,
+        parallel_tool_calls=params.parallel_tool_calls,
+        thinking=params.requested_thinking(),
+        chat_template_kwargs=params.chat_template_kwargs,
+        add_generation_prompt=params.add_generation_prompt,
+        continue_final_message=params.continue_final_message,
+        stream_calls=params.stream,
+        cache_salt=incoming.caller.cache_salt(params.cache_salt),
     )
-    options = asked.options(
-        asked.max_tokens if asked.max_completion_tokens is None else asked.max_completion_tokens,
-        logprobs=asked.top_logprobs if asked.logprobs else None,
+    options = params.options(
+        params.max_tokens if params.max_completion_tokens is None else params.max_completion_tokens,
+        logprobs=params.top_logprobs if params.logprobs else None,
     )
-    call = Call(model, [prompt], options, asked.n)
-    return PreparedRequest(call, ChatReply(arrival.request_id, call, asked), asked.stream, ignored)
+    call = Call(model, [prompt], options, params.n)
+    return PreparedRequest(
+        call, ChatReply(incoming.request_id, call, params), params.stream, ignored
+    )
 
 
 @dataclass(slots=True)
-class _Choice:
-    visible: VisibleLogprobs
+class _ChatChoice:
+    """The output of one choice so far."""
+
+    visible_logprobs: VisibleLogprobs
     content: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
@@ -137,7 +143,7 @@ class _Choice:
     started_calls: int = 0
 
     def add(self, part: Part) -> Json | None:
-        """Return the change that a stream sends for it."""
+        """Record a part, and return its `delta` object for the stream, if it has one."""
         if isinstance(part, Text):
             self.content.append(part.text)
             return {"content": part.text}
@@ -145,8 +151,8 @@ class _Choice:
             self.reasoning.append(part.text)
             return {"reasoning_content": part.text}
         if isinstance(part, Arguments):
-            piece = {"index": self.started_calls - 1, "function": {"arguments": part.text}}
-            return {"tool_calls": [piece]}
+            fragment = {"index": self.started_calls - 1, "function": {"arguments": part.text}}
+            return {"tool_calls": [fragment]}
         arguments = "" if isinstance(part, CallStart) else part.arguments
         function = {"name": part.name, "arguments": arguments}
         call = {"id": part.id, "type": "function", "function": function}
@@ -158,19 +164,23 @@ class _Choice:
 
 
 class ChatReply(ChunkedReply):
-    def __init__(self, request_id: str, call: Call, asked: ChatParameters) -> None:
+    """The Reply for /v1/chat/completions."""
+
+    def __init__(self, request_id: str, call: Call, params: ChatParameters) -> None:
         super().__init__(
             f"chatcmpl-{request_id}",
             call.model.name,
             kind="chat.completion",
             chunk_kind="chat.completion.chunk",
-            include_usage=asked.stream_options.include_usage,
+            include_usage=params.stream_options.include_usage,
         )
         self._tokenizer = call.model.tokenizer
-        # Only these are kept, so that the messages can be freed.
-        self._n, self._stop, self._stream = asked.n, asked.stop, asked.stream
-        self._wants_logprobs = asked.logprobs
-        self._choices: dict[int, _Choice] = {}
+        # `params` itself is not kept, so that its messages can be freed.
+        self._n = params.n
+        self._stop = params.stop
+        self._stream = params.stream
+        self._wants_logprobs = params.logprobs
+        self._choices: dict[int, _ChatChoice] = {}
         self._latest_index = 0
 
     def begin(self, usage: TokenUsage) -> list[Event]:
@@ -179,12 +189,12 @@ class ChatReply(ChunkedReply):
     def read(self, delta: Delta) -> list[Event]:
         self._latest_index = delta.index
         if not (choice := self._choices.get(delta.index)):
-            visible = VisibleLogprobs(self._tokenizer, self._stop)
-            choice = self._choices[delta.index] = _Choice(visible)
+            visible_logprobs = VisibleLogprobs(self._tokenizer, self._stop)
+            choice = self._choices[delta.index] = _ChatChoice(visible_logprobs)
         changes = [change for part in joined(delta.parts) if (change := choice.add(part))]
         logprobs = []
         if self._wants_logprobs:
-            logprobs = chat_logprobs(self._tokenizer, choice.visible.read(delta))
+            logprobs = chat_logprobs(self._tokenizer, choice.visible_logprobs.read(delta))
         if finish := delta.finish:
             called = choice.calls and finish.reason == "stop"
             choice.finish_reason = "tool_calls" if called else finish.reason
@@ -192,8 +202,10 @@ class ChatReply(ChunkedReply):
             choice.logprobs += logprobs
             return []
 
-        # Clients that show thinking apart look at one field of a chunk only.
-        chunks = [self._delta(delta.index, change) for change in changes or [{}] * bool(logprobs)]
+        if logprobs and not changes:
+            changes = [{}]  # an empty chunk to carry the logprobs
+        # One chunk for each change: clients that show reasoning read only one field of a chunk.
+        chunks = [self._delta(delta.index, change) for change in changes]
         if logprobs:
             chunks[-1]["choices"][0]["logprobs"] = {"content": logprobs, "refusal": None}
         if finish:
@@ -204,16 +216,18 @@ class ChatReply(ChunkedReply):
         return [self._delta(self._latest_index, {})]
 
     def body(self, usage: TokenUsage) -> Json:
-        return self._whole([self._describe(*item) for item in sorted(self._choices.items())], usage)
+        return self._full_body(
+            [self._describe(*item) for item in sorted(self._choices.items())], usage
+        )
 
     def _delta(self, index: int, change: Json, finish: str | None = None) -> Json:
-        # OpenAI's SDK raises for a field that it does not know, unless the field is there.
+        # The field is always present: with OpenAI's SDK, reading an absent extension field raises.
         change = {"reasoning_content": None, **change}
         return self._chunk(
             {"index": index, "delta": change, "logprobs": None, "finish_reason": finish}
         )
 
-    def _describe(self, index: int, choice: _Choice) -> Json:
+    def _describe(self, index: int, choice: _ChatChoice) -> Json:
         message: Json = {"role": "assistant", "content": "".join(choice.content), "refusal": None}
         message["reasoning_content"] = "".join(choice.reasoning) or None
         if choice.calls:

@@ -1,4 +1,4 @@
-"""The envelope that OpenAI's two completion APIs put round their choices."""
+"""The response envelope that /v1/completions and /v1/chat/completions share."""
 
 import time
 
@@ -11,24 +11,31 @@ from servicer.protocol.errors import FleetError
 
 
 class ChunkedReply:
+    """The base of both completion replies: it wraps choices in a stream chunk or a full body."""
+
     def __init__(
         self, reply_id: str, model: str, *, kind: str, chunk_kind: str, include_usage: bool
     ) -> None:
-        self._head = {"id": reply_id, "object": kind, "created": int(time.time()), "model": model}
-        self._chunk_head = {**self._head, "object": chunk_kind}
+        self._envelope = {
+            "id": reply_id,
+            "object": kind,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._chunk_envelope = {**self._envelope, "object": chunk_kind}
         self._include_usage = include_usage
         if include_usage:
-            self._chunk_head["usage"] = None
+            self._chunk_envelope["usage"] = None
 
     def end(self, usage: TokenUsage) -> list[Event]:
-        last = {**self._chunk_head, "choices": [], "usage": openai_usage(usage)}
+        last = {**self._chunk_envelope, "choices": [], "usage": openai_usage(usage)}
         return [last, "[DONE]"] if self._include_usage else ["[DONE]"]
 
     def fail(self, error: FleetError) -> list[Event]:
         return [openai_error(error), "[DONE]"]
 
     def _chunk(self, choice: Json) -> Json:
-        return {**self._chunk_head, "choices": [choice]}
+        return {**self._chunk_envelope, "choices": [choice]}
 
-    def _whole(self, choices: list[Json], usage: TokenUsage) -> Json:
-        return {**self._head, "choices": choices, "usage": openai_usage(usage)}
+    def _full_body(self, choices: list[Json], usage: TokenUsage) -> Json:
+        return {**self._envelope, "choices": choices, "usage": openai_usage(usage)}

@@ -29,6 +29,8 @@ from servicer.serving.service import Service
 
 
 class CompletionParameters(Parameters):
+    """The body of a request to /v1/completions."""
+
     prompt: Any
     suffix: str = ""
     max_tokens: Integer = 16
@@ -41,19 +43,22 @@ class CompletionParameters(Parameters):
     stream_options: StreamOptions = StreamOptions()
 
 
-async def prepare(service: Service, arrival: IncomingRequest) -> PreparedRequest:
-    asked, ignored = CompletionParameters.read(arrival.body)
-    model = await service.model(asked.model)
+async def prepare(service: Service, incoming: IncomingRequest) -> PreparedRequest:
+    params, ignored = CompletionParameters.read(incoming.body)
+    model = await service.model(params.model)
     tokenizer = model.tokenizer
-    if asked.best_of is not None and asked.best_of > asked.n:
+    if params.best_of is not None and params.best_of > params.n:
         raise InvalidRequestError("best_of above n is not supported.", "best_of")
-    if asked.suffix and asked.echo:
+    if params.suffix and params.echo:
         raise InvalidRequestError("echo cannot be used with suffix.", "suffix")
-    several = isinstance(asked.prompt, list) and asked.prompt and type(asked.prompt[0]) is not int
-    sources = asked.prompt if several else [asked.prompt]
+    # A list of token ids is one prompt. Any other list is a batch of prompts.
+    is_batch = (
+        isinstance(params.prompt, list) and params.prompt and type(params.prompt[0]) is not int
+    )
+    sources = params.prompt if is_batch else [params.prompt]
     limits.require_at_most(len(sources), limits.SEQUENCES, "prompts", "prompt")
-    constraint = asked.constraint(
-        format_schema(asked.response_format, "response_format", ignored, nested=True)
+    constraint = params.constraint(
+        format_schema(params.response_format, "response_format", ignored, nested=True)
     )
     prompts = []
     for source in sources:
@@ -61,38 +66,42 @@ async def prepare(service: Service, arrival: IncomingRequest) -> PreparedRequest
             await text_prompt(
                 model,
                 source,
-                suffix=asked.suffix,
-                stop=asked.stop,
+                suffix=params.suffix,
+                stop=params.stop,
                 constraint=constraint,
-                cache_salt=arrival.caller.cache_salt(asked.cache_salt),
+                cache_salt=incoming.caller.cache_salt(params.cache_salt),
             )
         )
-        # The request is refused for this one, so the rest need not be encoded.
+        # Validation will refuse the request for this prompt, so the rest need not be tokenized.
         if len(prompts[-1].tokens) > model.facts.context_length:
             break
 
     echoes = [""] * len(sources)
     prompt_logprobs = None
-    if asked.echo:
+    if params.echo:
         echoes = await asyncio.to_thread(
             lambda: [
                 s if isinstance(s, str) else tokenizer.decode(s) for s in sources[: len(prompts)]
             ]
         )
-        # The engine takes a request for no tokens only as one to score the prompt.
-        prompt_logprobs = 0 if asked.logprobs is None and asked.max_tokens == 0 else asked.logprobs
-    options = asked.options(
-        asked.max_tokens, logprobs=asked.logprobs, prompt_logprobs=prompt_logprobs
+        # The engine accepts max_tokens=0 only together with prompt logprobs.
+        prompt_logprobs = (
+            0 if params.logprobs is None and params.max_tokens == 0 else params.logprobs
+        )
+    options = params.options(
+        params.max_tokens, logprobs=params.logprobs, prompt_logprobs=prompt_logprobs
     )
-    call = Call(model, prompts, options, asked.n)
+    call = Call(model, prompts, options, params.n)
     return PreparedRequest(
-        call, CompletionReply(arrival.request_id, call, asked, echoes), asked.stream, ignored
+        call, CompletionReply(incoming.request_id, call, params, echoes), params.stream, ignored
     )
 
 
 @dataclass(slots=True)
-class _Choice:
-    visible: VisibleLogprobs
+class _CompletionChoice:
+    """The output of one choice so far."""
+
+    visible_logprobs: VisibleLogprobs
     table: CompletionLogprobs
     text: list[str] = field(default_factory=list)
     tables: list[Json] = field(default_factory=list)
@@ -100,20 +109,22 @@ class _Choice:
 
 
 class CompletionReply(ChunkedReply):
+    """The Reply for /v1/completions."""
+
     def __init__(
-        self, request_id: str, call: Call, asked: CompletionParameters, echoes: Sequence[str]
+        self, request_id: str, call: Call, params: CompletionParameters, echoes: Sequence[str]
     ) -> None:
         super().__init__(
             f"cmpl-{request_id}",
             call.model.name,
             kind="text_completion",
             chunk_kind="text_completion",
-            include_usage=asked.stream_options.include_usage,
+            include_usage=params.stream_options.include_usage,
         )
         self._call = call
-        self._asked = asked
+        self._params = params
         self._echoes = echoes
-        self._choices: dict[int, _Choice] = {}
+        self._choices: dict[int, _CompletionChoice] = {}
         self._latest_index = 0
 
     def begin(self, usage: TokenUsage) -> list[Event]:
@@ -126,14 +137,15 @@ class CompletionReply(ChunkedReply):
         text = ""
         tables: list[Json] = []
         if not (choice := self._choices.get(delta.index)):
-            choice, text, tables = self._open(delta)
+            choice, text, tables = self._start_choice(delta)
         text += "".join(part.text for part in delta.parts if isinstance(part, Text))
-        # A harness that scores a prompt drops as many entries as it asked for tokens, unseen.
-        entries = delta.logprobs if self._asked.echo else choice.visible.read(delta)
-        if self._asked.logprobs is not None and entries:
+        # With echo, every token keeps its entry, even a stop token. An evaluation harness drops the
+        # last `max_tokens` entries without looking at them.
+        entries = delta.logprobs if self._params.echo else choice.visible_logprobs.read(delta)
+        if self._params.logprobs is not None and entries:
             tables.append(choice.table.of_output(entries))
         choice.finish_reason = delta.finish.reason if delta.finish else None
-        if not self._asked.stream:
+        if not self._params.stream:
             choice.text.append(text)
             choice.tables += tables
         elif text or tables or delta.finish:
@@ -148,23 +160,26 @@ class CompletionReply(ChunkedReply):
             self._describe(index, "".join(choice.text), choice.tables, choice.finish_reason)
             for index, choice in sorted(self._choices.items())
         ]
-        return self._whole(choices, usage)
+        return self._full_body(choices, usage)
 
-    def _open(self, delta: Delta) -> tuple[_Choice, str, list[Json]]:
-        tokenizer, source = self._call.model.tokenizer, delta.index // self._call.n
-        choice = _Choice(
-            VisibleLogprobs(tokenizer, self._asked.stop), CompletionLogprobs(tokenizer)
+    def _start_choice(self, delta: Delta) -> tuple[_CompletionChoice, str, list[Json]]:
+        """Start a choice. Return it with its echoed prompt and that prompt's logprobs."""
+        tokenizer = self._call.model.tokenizer
+        prompt_index = delta.index // self._call.n
+        choice = _CompletionChoice(
+            VisibleLogprobs(tokenizer, self._params.stop), CompletionLogprobs(tokenizer)
         )
         self._choices[delta.index] = choice
-        echo, tables = self._echoes[source], []
-        if self._asked.logprobs is not None and delta.prompt_logprobs is not None:
-            first = self._call.prompts[source].tokens[0]
+        echo = self._echoes[prompt_index]
+        tables = []
+        if self._params.logprobs is not None and delta.prompt_logprobs is not None:
+            first = self._call.prompts[prompt_index].tokens[0]
             tables.append(choice.table.of_prompt(first, delta.prompt_logprobs, echo))
         return choice, echo, tables
 
     def _describe(self, index: int, text: str, tables: list[Json], finish: str | None) -> Json:
         logprobs = None
-        if self._asked.logprobs is not None:
+        if self._params.logprobs is not None:
             logprobs = {
                 column: [value for table in tables for value in table[column]]
                 for column in ("tokens", "token_logprobs", "top_logprobs", "text_offset")

@@ -21,14 +21,18 @@ from servicer.serving.service import Service
 
 
 class EncoderParameters(Body):
+    """The body fields that embedding and reranking requests share."""
+
     model: str = ""
-    # The ways in which TEI and Cohere, Jina, and vLLM ask for a cut. In the last, -1 is the limit.
+    # The truncation fields: `truncate` is TEI's and Cohere's, `truncation` is Jina's, and
+    # `truncate_prompt_tokens` is vLLM's, in which -1 means the model's limit.
     truncate: bool | Literal["NONE", "END"] | None = None
     truncation: bool | None = None
     truncate_prompt_tokens: Integer | None = Field(None, ge=-1)
 
     @property
-    def cut(self) -> Truncate:
+    def requested_truncation(self) -> Truncate:
+        """The truncation fields as one value: a length, a yes or no, or None if unset."""
         if length := self.truncate_prompt_tokens:
             return length if length > 0 else True
         if self.truncate is None and self.truncation is None:
@@ -37,12 +41,16 @@ class EncoderParameters(Body):
 
 
 class EmbeddingParameters(EncoderParameters):
+    """The body of a request to /v1/embeddings."""
+
     input: Any
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Integer | None = None
 
 
 class RerankParameters(EncoderParameters):
+    """The body of a request to /v1/rerank."""
+
     REFUSED: ClassVar[Mapping[str, str]] = {"max_chunks_per_doc": "Split long documents first."}
 
     query: str
@@ -54,59 +62,74 @@ class RerankParameters(EncoderParameters):
 
 
 async def embeddings(service: Service, request: Request, body: Json) -> Response:
-    asked, ignored = EmbeddingParameters.read(body)
-    vectors, cuts = await pooling.embed(
-        service, request, asked.model, asked.input, dimensions=asked.dimensions, truncate=asked.cut
+    params, ignored = EmbeddingParameters.read(body)
+    vectors, truncations = await pooling.embed(
+        service,
+        request,
+        params.model,
+        params.input,
+        dimensions=params.dimensions,
+        truncate=params.requested_truncation,
     )
     rest = encode_json({"model": request.trace.model, "usage": _usage(request)})
-    data = await asyncio.to_thread(_entries, vectors, asked.encoding_format)
-    whole = b'{"object":"list","data":[%s],%s' % (data, rest[1:])
-    return json_response(whole, headers=ignored_header(cuts + ignored))
+    data = await asyncio.to_thread(_encode_entries, vectors, params.encoding_format)
+    # Splice the encoded entries into the object, before the fields of `rest`.
+    content = b'{"object":"list","data":[%s],%s' % (data, rest[1:])
+    return json_response(content, headers=ignored_header(truncations + ignored))
 
 
 async def rerank(service: Service, request: Request, body: Json) -> Response:
-    asked, ignored = RerankParameters.read(body)
-    documents = expect(asked.documents, list, "documents")
+    params, ignored = RerankParameters.read(body)
+    documents = expect(params.documents, list, "documents")
     limits.require_at_most(len(documents), limits.INPUTS, "entries in documents", "documents")
-    texts = [_text(own, asked.rank_fields, f"documents[{n}]") for n, own in enumerate(documents)]
-    cut = asked.max_tokens_per_doc or asked.cut
-    ranked, cuts = await pooling.rerank(
-        service, request, asked.model, asked.query, texts, top_n=asked.top_n, truncate=cut
+    texts = [
+        _document_text(document, params.rank_fields, f"documents[{n}]")
+        for n, document in enumerate(documents)
+    ]
+    truncate = params.max_tokens_per_doc or params.requested_truncation
+    ranked, truncations = await pooling.rerank(
+        service, request, params.model, params.query, texts, top_n=params.top_n, truncate=truncate
     )
     results: list[Json] = [{"index": r.index, "relevance_score": r.score} for r in ranked]
-    for result in results if asked.return_documents else ():
-        own = documents[result["index"]]
-        result["document"] = own if isinstance(own, dict) else {"text": own}
+    if params.return_documents:
+        for result in results:
+            document = documents[result["index"]]
+            result["document"] = document if isinstance(document, dict) else {"text": document}
     usage = _usage(request)
     meta = {"tokens": {"input_tokens": usage["total_tokens"]}}
     reply = {"id": request.id, "model": request.trace.model, "results": results}
     content = await asyncio.to_thread(encode_json, {**reply, "usage": usage, "meta": meta})
-    return json_response(content, headers=ignored_header(cuts + ignored))
+    return json_response(content, headers=ignored_header(truncations + ignored))
 
 
-def _entries(vectors: Vectors, encoding: str) -> bytes:
-    """One at a time, because JSON's encoder would keep the event loop waiting until it is done."""
+def _encode_entries(vectors: Vectors, encoding: str) -> bytes:
+    """Encode the entries of `data`, joined by commas.
+
+    Each is encoded separately: one long call to the JSON encoder would hold the GIL, and so block
+    the event loop.
+    """
 
     def entry(index: int, vector: Vectors) -> bytes:
-        is_packed = encoding == "base64"
-        value = (
-            base64.b64encode(vector.astype("<f4").tobytes()).decode()
-            if is_packed
-            else vector.tolist()
-        )
+        if encoding == "base64":
+            value: object = base64.b64encode(vector.astype("<f4").tobytes()).decode()
+        else:
+            value = vector.tolist()
         return encode_json({"object": "embedding", "index": index, "embedding": value})
 
     return b",".join([entry(*pair) for pair in enumerate(vectors)])
 
 
-def _text(document: object, fields: list[str], place: str) -> str:
+def _document_text(document: object, fields: list[str], path: str) -> str:
+    """The text of a document to rerank. Several `rank_fields` become labelled lines."""
     if isinstance(document, str):
         return document
     if not (isinstance(document, dict) and all(type(document.get(f)) is str for f in fields)):
         raise InvalidRequestError(
-            f"{place} must be a string, or an object with text in {', '.join(fields):.200}.", place
+            f"{path} must be a string, or an object with text in {', '.join(fields):.200}.", path
         )
-    return "\n".join(f"{field}: " * bool(fields[1:]) + document[field] for field in fields)
+    if len(fields) == 1:
+        return str(document[fields[0]])
+    return "\n".join(f"{field}: {document[field]}" for field in fields)
 
 
 def _usage(request: Request) -> Json:

@@ -1,4 +1,4 @@
-"""Which tokens' logprobs a client sees, and their two forms in OpenAI's API."""
+"""Selects the logprobs that a client sees, and formats them for OpenAI's two completion APIs."""
 
 import codecs
 from collections import deque
@@ -10,29 +10,34 @@ from servicer.protocol.backend import LogprobEntry
 from servicer.serving.choice import Delta
 
 # OpenAI's stand-in for minus infinity, which JSON lacks.
-LEAST_LOGPROB = -9999.0
+MIN_LOGPROB = -9999.0
 
 
 class VisibleLogprobs:
-    """Leaves out the stop token and the tokens of a stop string, as the text does."""
+    """Filters a choice's logprobs to match its text.
+
+    The stop token and the tokens of a stop string are left out. To allow that, the latest entries
+    are held back until they cannot be part of a stop string.
+    """
 
     def __init__(self, tokenizer: Tokenizer, stop: str | Sequence[str] | None) -> None:
         self._tokenizer = tokenizer
         strings = [stop] if isinstance(stop, str) else stop or ()
-        self._reach = max((len(string.encode()) for string in strings), default=0)
+        self._longest_stop_bytes = max((len(string.encode()) for string in strings), default=0)
         self._held: deque[LogprobEntry] = deque()
         self._held_bytes = 0
 
     def read(self, delta: Delta) -> list[LogprobEntry]:
+        """Add a delta's entries, and return those that need no longer be held back."""
         finish = delta.finish
         ended_by_token = finish is not None and finish.stop_token is not None
         for entry in delta.logprobs[:-1] if ended_by_token else delta.logprobs:
             self._held.append(entry)
             self._held_bytes += self._size(entry)
-        keep = 0 if finish else self._reach
+        keep = 0 if finish else self._longest_stop_bytes
         if finish and finish.stop_string:
-            spelt = b"".join(self._tokenizer.token_bytes(entry.token) for entry in self._held)
-            if (start := spelt.rfind(finish.stop_string.encode())) >= 0:
+            raw = b"".join(self._tokenizer.token_bytes(entry.token) for entry in self._held)
+            if (start := raw.rfind(finish.stop_string.encode())) >= 0:
                 while self._held and self._held_bytes - self._size(self._held[-1]) >= start:
                     self._held_bytes -= self._size(self._held.pop())
         released = []
@@ -46,9 +51,11 @@ class VisibleLogprobs:
 
 
 def chat_logprobs(tokenizer: Tokenizer, entries: Iterable[LogprobEntry]) -> list[Json]:
+    """Format entries for /v1/chat/completions."""
+
     def describe(token: int, logprob: float) -> Json:
-        spelt = tokenizer.token_bytes(token)
-        return {"token": _name(spelt), "logprob": _finite(logprob), "bytes": list(spelt)}
+        raw = tokenizer.token_bytes(token)
+        return {"token": _token_text(raw), "logprob": _finite(logprob), "bytes": list(raw)}
 
     return [
         {
@@ -60,7 +67,10 @@ def chat_logprobs(tokenizer: Tokenizer, entries: Iterable[LogprobEntry]) -> list
 
 
 class CompletionLogprobs:
-    """The older form: four parallel arrays, one of them each token's place in the text."""
+    """Formats one choice's logprobs for /v1/completions.
+
+    The format is a table of four parallel arrays, one of which has each token's offset in the text.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -68,6 +78,7 @@ class CompletionLogprobs:
         self._offset = 0
 
     def of_prompt(self, first: int, rest: Sequence[LogprobEntry], text: str) -> Json:
+        """The table for an echoed prompt, whose first token has no logprob."""
         table = self._table([LogprobEntry(first, 0.0), *rest], show_special=True)
         table["token_logprobs"][0] = table["top_logprobs"][0] = None
         # The tokenizer may have put BOS or a space before the text.
@@ -81,30 +92,31 @@ class CompletionLogprobs:
         return self._table(entries, show_special=False)
 
     def _table(self, entries: Sequence[LogprobEntry], *, show_special: bool) -> Json:
-        spell = self._tokenizer.token_bytes
-        offsets, rivals = [], []
+        token_bytes = self._tokenizer.token_bytes
+        offsets, top_logprobs = [], []
         for entry in entries:
             offsets.append(self._offset)
             if show_special or entry.token not in self._tokenizer.special_tokens:
-                self._offset += len(self._decoder.decode(spell(entry.token)))
+                self._offset += len(self._decoder.decode(token_bytes(entry.token)))
             top: dict[str, float] = {}
             for token, logprob in (*entry.top, (entry.token, entry.logprob)):
-                top.setdefault(_name(spell(token)), _finite(logprob))
-            rivals.append(top)
+                top.setdefault(_token_text(token_bytes(token)), _finite(logprob))
+            top_logprobs.append(top)
         return {
-            "tokens": [_name(spell(entry.token)) for entry in entries],
+            "tokens": [_token_text(token_bytes(entry.token)) for entry in entries],
             "token_logprobs": [_finite(entry.logprob) for entry in entries],
-            "top_logprobs": rivals,
+            "top_logprobs": top_logprobs,
             "text_offset": offsets,
         }
 
 
-def _name(spelt: bytes) -> str:
+def _token_text(raw: bytes) -> str:
+    """A token's text, or its escaped bytes if they are not valid UTF-8."""
     try:
-        return spelt.decode()
+        return raw.decode()
     except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelt)
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
 
 def _finite(logprob: float) -> float:
-    return logprob if logprob > LEAST_LOGPROB else LEAST_LOGPROB
+    return logprob if logprob > MIN_LOGPROB else MIN_LOGPROB

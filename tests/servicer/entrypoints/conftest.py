@@ -1,3 +1,5 @@
+"""An HTTP server over a scripted backend, shared by the entrypoints' tests."""
+
 import pytest
 
 from tests.support.http_server import scripted_api

@@ -1,4 +1,4 @@
-"""Which callers share cached prompts, on every front."""
+"""Which callers share cached prompts, on every entrypoint."""
 
 import pytest
 
@@ -38,7 +38,7 @@ def cached_tokens(api, key, prompt=SECRET, **body):
 
 @pytest.fixture(scope="module")
 def scripted(tmp_path_factory):
-    folder = write_vision_model(tmp_path_factory.mktemp("eyes"), "qwen3_vl")
+    folder = write_vision_model(tmp_path_factory.mktemp("vision"), "qwen3_vl")
     config = {"models": [{"model": str(folder), "name": "tiny"}], "api_keys": KEYS}
     with serving(config, ScriptedBackend()) as api:
         api.backend.fleet_status = FleetStatus()
@@ -67,7 +67,7 @@ def test_sharing_is_a_setting_and_a_cache_salt_narrows_any_scope(tiny_model):
         assert [cached_tokens(api, key, cache_salt=salt) for key, salt in asks] == [0, 0, 0, 0, 39]
 
 
-def test_every_front_gives_a_caller_the_same_salt(scripted):
+def test_every_entrypoint_gives_a_caller_the_same_salt(scripted):
     def salts(key, requested):
         scripted.backend.requests.clear()
         for path, body in BODIES.items():

@@ -1,4 +1,4 @@
-"""Embeddings and reranking on the real engine, through the fronts."""
+"""Embeddings and reranking on the real engine, through every entrypoint."""
 
 import json
 import threading
@@ -90,7 +90,7 @@ def test_real_models_match_sentence_transformers_alone_and_in_a_mixed_batch():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_gives_mlx_vlms_vectors_in_a_padded_batch(api, folders, family):
-    # It asks for base64, which its own strict check would refuse.
+    # The SDK asks for base64, which the strict response validation of `api.openai` would refuse.
     with openai.OpenAI(base_url=api.openai.base_url, api_key="unused") as client:
         reply = client.embeddings.create(model=family, input=TEXTS)
     expected = [mlx_vlms_vector(folders[family], text) for text in TEXTS]
@@ -141,12 +141,14 @@ def test_a_saved_truncate_dim_and_default_prompt_apply_as_in_sentence_transforme
 def test_the_truncate_setting_decides_when_the_request_does_not_and_a_cut_is_named(
     folders, setting
 ):
-    def outcomes(**asked):
+    def outcomes(**params):
         bodies = {
             "embeddings": {"input": ["a", LONG]},
             "rerank": {"query": "a", "documents": [LONG]},
         }
-        replies = [api.http.post(f"/v1/{path}", json=body | asked) for path, body in bodies.items()]
+        replies = [
+            api.http.post(f"/v1/{path}", json=body | params) for path, body in bodies.items()
+        ]
         return [r.headers.get("x-mlx-fleet-ignored", r.status_code) for r in replies]
 
     models = [{"model": str(folders[name]), "truncate": setting} for name in ("bert", "re-bert")]
@@ -290,8 +292,8 @@ def test_any_grpc_message_gets_an_answer_for_each_input_or_invalid_argument(api,
 def test_grpc_and_the_handle_give_the_same_and_every_request_is_counted(api):
     vectors, expected = embed(api, TEXTS), scores(api, "what", TEXTS)
     with open_channel(api.server.grpc_address) as channel:
-        asked = fleet_pb2.EmbedRequest(inputs=[{"text": t} for t in TEXTS], request_id="mine")
-        reply = rpc_named(channel, "Embed")(asked)
+        params = fleet_pb2.EmbedRequest(inputs=[{"text": t} for t in TEXTS], request_id="mine")
+        reply = rpc_named(channel, "Embed")(params)
         assert np.array([own.values for own in reply.embeddings]) == pytest.approx(vectors)
         ranked = rpc_named(channel, "Rerank")(
             fleet_pb2.RerankRequest(query="what", documents=TEXTS, top_n=1)
@@ -311,8 +313,8 @@ def test_grpc_and_the_handle_give_the_same_and_every_request_is_counted(api):
         0,
     )
     assert record["prompt_tokens"] == reply.prompt_tokens > 40
-    fronts = [recent["front"] for recent in api.http.get("/v1/requests").json()["data"][:6]]
-    assert fronts == ["python", "grpc", "grpc", "grpc", "rerank", "embeddings"]
+    entrypoints = [recent["front"] for recent in api.http.get("/v1/requests").json()["data"][:6]]
+    assert entrypoints == ["python", "grpc", "grpc", "grpc", "rerank", "embeddings"]
     listed = {model.id: model.task for model in api.openai.models.list()}
     assert [listed[name] for name in ("bert", "chat", "re-bert")] == ["embed", "generate", "rerank"]
     assert api.openai.completions.create(model="", prompt="a", max_tokens=1).model == "chat"
@@ -320,8 +322,9 @@ def test_grpc_and_the_handle_give_the_same_and_every_request_is_counted(api):
 
 def test_a_large_request_comes_back_in_order_and_a_failing_input_fails_alone(api, monkeypatch):
     texts = [f"{number} " + "hello " * (number * 7 % 50) for number in range(400)]
-    vectors, run = embed(api, texts), PoolingRunner.run
-    assert len(api.service.monitor.traces.recent(1, bool)[0].choices) > 3
+    vectors = embed(api, texts)
+    run = PoolingRunner.run
+    assert len(api.service.monitor.traces.recent(1)[0].choices) > 3
     for number in (0, 123, 399):
         assert embed(api, texts[number])[0] == pytest.approx(vectors[number], abs=1e-5)
     held, passes = threading.Event(), []

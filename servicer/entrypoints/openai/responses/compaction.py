@@ -1,4 +1,4 @@
-"""Compaction: the model sums up a conversation that has grown too long."""
+"""Compaction: the model summarises a conversation that has grown too long."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -14,12 +14,14 @@ from servicer.processing.served_model import ServedModel
 from servicer.protocol.errors import InternalError, InvalidRequestError
 from servicer.serving.choice import Delta
 
-# The rest of the context is left for the template and the summary.
-RECORD_SHARE = 0.7
-# Rather than cut steps to fewer characters than this, the earliest are left out.
-SHORTEST_STEP = 200
+# The share of the context that the transcript may fill. The rest is for the chat template and the
+# summary.
+TRANSCRIPT_SHARE = 0.7
+# A step of the transcript is never cut below this many characters. The earliest steps are dropped
+# instead.
+MIN_STEP_CHARACTERS = 200
 
-_TASK = (
+_SUMMARY_INSTRUCTION = (
     "The record above is of an assistant's work so far. Write the notes from which it can go on "
     "without the record: what the user wants, what has been done and found, with the names of "
     "files and commands, and what is left to do. Write only the notes."
@@ -28,32 +30,39 @@ _SPEAKERS = {"user": "User", "assistant": "Assistant", "tool": "Result", "summar
 
 
 def summary_request(model: ServedModel, items: Sequence[Item], ignored: list[Ignored]) -> Json:
-    """One message that fits the context however long the conversation is.
+    """The user message that asks for a summary, with a transcript cut to fit the context.
 
-    A client may only learn that it must compact when the conversation no longer fits.
+    It must fit however long the conversation is, because a client may learn that it has to compact
+    only when the conversation no longer fits.
     """
-    room = RECORD_SHARE * model.facts.context_length
+    token_budget = TRANSCRIPT_SHARE * model.facts.context_length
     steps = list(_steps(items))
-    whole = record = "\n\n".join(steps)
+    full_transcript = transcript = "\n\n".join(steps)
     longest = max(map(len, steps), default=0)
-    while record and model.tokenizer.estimate_length(record, give_up_at=room) >= room:
-        if longest // 2 >= SHORTEST_STEP:
+    while (
+        transcript
+        and model.tokenizer.estimate_length(transcript, give_up_at=token_budget) >= token_budget
+    ):
+        if longest // 2 >= MIN_STEP_CHARACTERS:
             longest //= 2
         else:
             steps = steps[len(steps) // 4 + 1 :]
-        record = "\n\n".join(_shortened(step, longest) for step in steps)
-    if record != whole:
+        transcript = "\n\n".join(_shortened(step, longest) for step in steps)
+    if transcript != full_transcript:
         ignored.append(Ignored("what did not fit the context", "input"))
-    return {"role": "user", "content": f"{record}\n\n{_TASK}"}
+    return {"role": "user", "content": f"{transcript}\n\n{_SUMMARY_INSTRUCTION}"}
 
 
-def outlasting(items: Sequence[Item]) -> list[Item]:
-    """What a summary does not replace."""
+def kept_by_compaction(items: Sequence[Item]) -> list[Item]:
+    """The items that a summary does not replace: instructions, tools and the effort level."""
     return [item for item in items if item.kind in ("system", "developer", "tools", "effort")]
 
 
 class CompactionReply(ResponsesReply):
-    """Its one item is the summary. Without a whole one it has none, so nothing is lost."""
+    """A response whose only output item is the summary.
+
+    If the summary is cut off there is no item, so that the client keeps its conversation.
+    """
 
     def __init__(self, settings: Json) -> None:
         super().__init__(settings, {})
@@ -65,8 +74,10 @@ class CompactionReply(ResponsesReply):
                 self._written[type(part)].append(part.text)
         events: list[Event] = []
         if delta.finish and delta.finish.reason != "length":
-            answer, thought = ("".join(pieces).strip() for pieces in self._written.values())
-            if not (summary := answer or thought):
+            answer = "".join(self._written[Text]).strip()
+            reasoning = "".join(self._written[Reasoning]).strip()
+            summary = answer or reasoning
+            if not summary:
                 raise InternalError("The model wrote no summary. Try again.")
             added = self._add("cmp", type="compaction", encrypted_content=SUMMARY_PREFIX + summary)
             events = [added, self._complete("completed")]
@@ -74,27 +85,28 @@ class CompactionReply(ResponsesReply):
 
 
 class CompactedReply(CompactionReply):
-    """The reply of /v1/responses/compact: the items that outlast the summary, and the summary."""
+    """The Reply for /v1/responses/compact: the items that are kept, and then the summary."""
 
     def __init__(self, settings: Json, kept: Sequence[Item]) -> None:
         super().__init__(settings)
         self._kept = kept
 
     def body(self, usage: TokenUsage) -> Json:
-        whole = super().body(usage)
-        if not whole["output"]:
+        response = super().body(usage)
+        if not response["output"]:
             raise InvalidRequestError(
                 "The summary was cut off at the limit on output tokens.", "max_output_tokens"
             )
-        kept = [listed_item(item, number) for number, item in enumerate(self._kept)]
+        kept = [listed_item(item, index) for index, item in enumerate(self._kept)]
         return {
-            **{key: whole[key] for key in ("id", "created_at", "usage")},
+            **{key: response[key] for key in ("id", "created_at", "usage")},
             "object": "response.compaction",
-            "output": [*kept, *whole["output"]],
+            "output": [*kept, *response["output"]],
         }
 
 
 def _steps(items: Sequence[Item]) -> Iterator[str]:
+    """The transcript's text for each item that belongs in it."""
     for item in items:
         if item.kind == "call":
             yield f"Call: {item.name} {item.value}"
@@ -103,5 +115,6 @@ def _steps(items: Sequence[Item]) -> Iterator[str]:
 
 
 def _shortened(step: str, longest: int) -> str:
+    """Cut the middle out of a step that is longer than `longest` characters."""
     half = longest // 2
     return step if len(step) <= longest else f"{step[:half]} […] {step[-half:]}"

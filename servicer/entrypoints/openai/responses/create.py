@@ -1,4 +1,4 @@
-"""OpenAI's /v1/responses: its requests in the terms of a chat."""
+"""Translates requests to OpenAI's /v1/responses into chat prompts."""
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +21,7 @@ from servicer.entrypoints.http.parameters import (
 from servicer.entrypoints.openai.responses.compaction import (
     CompactedReply,
     CompactionReply,
-    outlasting,
+    kept_by_compaction,
     summary_request,
 )
 from servicer.entrypoints.openai.responses.items import (
@@ -31,7 +31,7 @@ from servicer.entrypoints.openai.responses.items import (
 )
 from servicer.entrypoints.openai.responses.reply import ResponsesReply
 from servicer.entrypoints.openai.responses.store import ResponseStore
-from servicer.entrypoints.openai.responses.tools import Callee, chat_choice, chat_tools
+from servicer.entrypoints.openai.responses.tools import DeclaredTool, chat_choice, chat_tools
 from servicer.metrics.trace import TokenUsage
 from servicer.processing.chat.messages import keep_latest_reasoning
 from servicer.processing.chat.tools import is_hosted
@@ -45,11 +45,12 @@ from servicer.serving.call import Call, new_request_id
 from servicer.serving.service import Service
 
 _NO_LOGPROBS = "Ask /v1/chat/completions for logprobs."
-_WHY_GONE = (
+_NOT_FOUND_ADVICE = (
     "It was not stored, is another key's, or has gone through age, lack of room or a restart. "
     "Send the whole conversation in input."
 )
-_ECHOED = (
+# The request fields that a response repeats.
+_ECHOED_FIELDS = (
     "instructions",
     "max_output_tokens",
     "metadata",
@@ -63,19 +64,27 @@ _ECHOED = (
 
 
 class TextSetting(Fields):
+    """The `text` field: the output format and the verbosity."""
+
     format: Json = Field(default_factory=dict)
     verbosity: Verbosity = "medium"
 
 
 class ResponsesReasoning(ReasoningSetting):
+    """The `reasoning` field. `context` says which turns' reasoning the model sees."""
+
     context: Literal["auto", "current_turn", "all_turns"] = "auto"
 
 
 class CacheSetting(Fields):
+    """The `prompt_cache_options` field. Prewarming is not supported, so true fails validation."""
+
     prewarm: Literal[False] = False
 
 
 class ResponsesParameters(Parameters):
+    """The body of a request to /v1/responses."""
+
     REFUSED: ClassVar[Mapping[str, str]] = {
         "conversation": "Use previous_response_id.",
         "prompt": "Send its text in instructions.",
@@ -104,102 +113,113 @@ class ResponsesParameters(Parameters):
 
 
 @dataclass(frozen=True, slots=True)
-class _Translation:
-    """A request in the terms of a chat."""
+class _TranslatedRequest:
+    """A Responses request, translated into a chat."""
 
-    asked: ResponsesParameters
+    params: ResponsesParameters
     ignored: list[Ignored]
     model: ServedModel
     items: list[Item]
-    compacts: bool
+    is_compaction: bool
     reasoning: ReasoningSetting
-    callees: Mapping[str, Callee]
-    # The arguments that a prompt and a count of its tokens share.
+    declared_tools: Mapping[str, DeclaredTool]
+    # The keyword arguments that `chat_prompt` and `count_chat_tokens` share.
     chat: Json
 
 
 async def _translate(
-    store: ResponseStore, service: Service, arrival: IncomingRequest, *, compacts: bool = False
-) -> _Translation:
-    asked, ignored = ResponsesParameters.read(arrival.body)
-    model, caller = await service.model(asked.model), arrival.caller.id
-    if "message.output_text.logprobs" in asked.include:
+    store: ResponseStore,
+    service: Service,
+    incoming: IncomingRequest,
+    *,
+    is_compaction: bool = False,
+) -> _TranslatedRequest:
+    params, ignored = ResponsesParameters.read(incoming.body)
+    model = await service.model(params.model)
+    caller = incoming.caller.id
+    if "message.output_text.logprobs" in params.include:
         raise unsupported("message.output_text.logprobs", "include", _NO_LOGPROBS)
-    ignored += (Ignored("include", entry) for entry in asked.include[:8])
-    if asked.text.verbosity != "medium":
+    ignored += (Ignored("include", entry) for entry in params.include[:8])
+    if params.text.verbosity != "medium":
         ignored.append(Ignored("text.verbosity"))
-    if asked.reasoning.summary:
+    if params.reasoning.summary:
         ignored.append(Ignored("reasoning.summary"))
-    earlier = _earlier_items(store, caller, asked.previous_response_id)
-    items = await asyncio.to_thread(_conversation, asked, earlier, store.item_finder(caller))
+    earlier = _earlier_items(store, caller, params.previous_response_id)
+    items = await asyncio.to_thread(_conversation, params, earlier, store.item_finder(caller))
     if _asks_for_compaction(items):
-        items, compacts = items[:-1], True
+        items = items[:-1]
+        is_compaction = True
 
-    def translate() -> tuple[list[Json], list[Json], Mapping[str, Callee]]:
-        if compacts:
+    def translate() -> tuple[list[Json], list[Json], Mapping[str, DeclaredTool]]:
+        if is_compaction:
             return [summary_request(model, items, ignored)], [], {}
-        # As at OpenAI, instructions hold for their own request only.
-        system = [{"role": "system", "content": asked.instructions}] if asked.instructions else []
+        # As at OpenAI, instructions apply to this request only, and are not stored as an item.
+        system = [{"role": "system", "content": params.instructions}] if params.instructions else []
         messages = chat_messages(items, ignored)
-        if asked.reasoning.context == "current_turn":
+        if params.reasoning.context == "current_turn":
             keep_latest_reasoning(messages, 1)
-        return system + messages, *chat_tools(asked.tools, items, ignored)
+        tools, declared_tools = chat_tools(params.tools, items, ignored)
+        return system + messages, tools, declared_tools
 
-    messages, tools, callees = await asyncio.to_thread(translate)
-    if asked.reasoning.context == "all_turns":
+    messages, tools, declared_tools = await asyncio.to_thread(translate)
+    if params.reasoning.context == "all_turns":
         ignored.append(Ignored("reasoning.context", "the model's template decides"))
     efforts = [item.value for item in items if item.kind == "effort"]
-    reasoning = asked.reasoning.model_copy(update={"effort": efforts[-1]} if efforts else {})
+    reasoning = params.reasoning.model_copy(update={"effort": efforts[-1]} if efforts else {})
     chat = {
         "messages": messages,
         "tools": tools,
-        "tool_choice": None if compacts else chat_choice(asked.tool_choice),
+        "tool_choice": None if is_compaction else chat_choice(params.tool_choice),
         "thinking": reasoning.thinking(),
-        "chat_template_kwargs": asked.chat_template_kwargs,
-        "cache_salt": arrival.caller.cache_salt(asked.cache_salt),
+        "chat_template_kwargs": params.chat_template_kwargs,
+        "cache_salt": incoming.caller.cache_salt(params.cache_salt),
     }
-    return _Translation(asked, ignored, model, items, compacts, reasoning, callees, chat)
+    return _TranslatedRequest(
+        params, ignored, model, items, is_compaction, reasoning, declared_tools, chat
+    )
 
 
 async def count_tokens(
-    store: ResponseStore, service: Service, arrival: IncomingRequest
+    store: ResponseStore, service: Service, incoming: IncomingRequest
 ) -> tuple[int, list[Ignored]]:
-    request = await _translate(store, service, arrival)
+    """The prompt's length in tokens, and what the request had that was ignored."""
+    request = await _translate(store, service, incoming)
     count, ignored = await count_chat_tokens(request.model, **request.chat)
     return count, ignored + request.ignored
 
 
 async def prepare_compaction(
-    store: ResponseStore, service: Service, arrival: IncomingRequest
+    store: ResponseStore, service: Service, incoming: IncomingRequest
 ) -> PreparedRequest:
-    """/v1/responses/compact, whose output replaces the client's whole conversation."""
-    request = await _translate(store, service, arrival, compacts=True)
-    asked, model = request.asked, request.model
-    if asked.stream:
+    """Prepare /v1/responses/compact, whose output replaces the client's whole conversation."""
+    request = await _translate(store, service, incoming, is_compaction=True)
+    params, model = request.params, request.model
+    if params.stream:
         raise unsupported(True, "stream", "Send a compaction_trigger to /v1/responses.")
     prompt = await chat_prompt(model, **request.chat)
-    reply = CompactedReply({"id": f"resp_{arrival.request_id}"}, outlasting(request.items))
-    call = Call(model, [prompt], asked.options(asked.max_output_tokens))
+    reply = CompactedReply({"id": f"resp_{incoming.request_id}"}, kept_by_compaction(request.items))
+    call = Call(model, [prompt], params.options(params.max_output_tokens))
     return PreparedRequest(call, reply, False, request.ignored)
 
 
 async def prepare(
-    store: ResponseStore, service: Service, arrival: IncomingRequest
+    store: ResponseStore, service: Service, incoming: IncomingRequest
 ) -> PreparedRequest:
-    request, caller = await _translate(store, service, arrival), arrival.caller.id
-    asked, ignored, model = request.asked, request.ignored, request.model
-    items, compacts = request.items, request.compacts
-    schema = format_schema(asked.text.format, "text.format", ignored, nested=False)
-    constraint = asked.constraint(schema)
+    request = await _translate(store, service, incoming)
+    caller = incoming.caller.id
+    params, ignored, model = request.params, request.ignored, request.model
+    items, is_compaction = request.items, request.is_compaction
+    schema = format_schema(params.text.format, "text.format", ignored, nested=False)
+    constraint = params.constraint(schema)
     prompt = await chat_prompt(
         model,
         **request.chat,
-        constraint=None if compacts else constraint,
-        parallel_tool_calls=asked.parallel_tool_calls,
-        stream_calls=asked.stream,
+        constraint=None if is_compaction else constraint,
+        parallel_tool_calls=params.parallel_tool_calls,
+        stream_calls=params.stream,
     )
-    response_id = f"resp_{arrival.request_id}"
-    # A client may give the same request id again.
+    response_id = f"resp_{incoming.request_id}"
+    # A client may reuse a request id, which must not overwrite a stored response.
     if store.get(caller, response_id):
         response_id += f"_{new_request_id()}"
     settings = {
@@ -207,24 +227,30 @@ async def prepare(
         "model": model.name,
         "tools": [
             {"type": "function", **tool}
-            for tool, _ in objects(asked.tools, "tools")
+            for tool, _ in objects(params.tools, "tools")
             if not is_hosted(tool.get("type"))
         ],
-        "tool_choice": asked.tool_choice or "auto",
-        "text": {"format": asked.text.format or {"type": "text"}},
+        "tool_choice": params.tool_choice or "auto",
+        "text": {"format": params.text.format or {"type": "text"}},
         "reasoning": {"effort": request.reasoning.effort},
-        **{name: getattr(asked, name) for name in _ECHOED},
+        **{name: getattr(params, name) for name in _ECHOED_FIELDS},
     }
-    reply = CompactionReply(settings) if compacts else ResponsesReply(settings, request.callees)
+    reply = (
+        CompactionReply(settings)
+        if is_compaction
+        else ResponsesReply(settings, request.declared_tools)
+    )
 
-    def keep(usage: TokenUsage) -> None:
+    def store_response(usage: TokenUsage) -> None:
         body = reply.body(usage)
-        output = [read_item(item, place) for item, place in objects(body["output"], "output")]
-        before = outlasting(items) if compacts and output else items
+        output = [read_item(item, path) for item, path in objects(body["output"], "output")]
+        before = kept_by_compaction(items) if is_compaction and output else items
         store.put(caller, response_id, encode_json(body), [*before, *output])
 
-    call = Call(model, [prompt], asked.options(asked.max_output_tokens))
-    return PreparedRequest(call, reply, asked.stream, ignored, keep if asked.store else None)
+    call = Call(model, [prompt], params.options(params.max_output_tokens))
+    return PreparedRequest(
+        call, reply, params.stream, ignored, store_response if params.store else None
+    )
 
 
 def _earlier_items(store: ResponseStore, caller: str, response_id: str | None) -> Sequence[Item]:
@@ -233,25 +259,29 @@ def _earlier_items(store: ResponseStore, caller: str, response_id: str | None) -
     if stored := store.get(caller, response_id):
         return stored.items
     raise PreviousResponseError(
-        f"Previous response with id {response_id!r:.300} not found. {_WHY_GONE}",
+        f"Previous response with id {response_id!r:.300} not found. {_NOT_FOUND_ADVICE}",
         "previous_response_id",
     )
 
 
 def _conversation(
-    asked: ResponsesParameters, earlier: Sequence[Item], find: Callable[[str], Item | None]
+    params: ResponsesParameters, earlier: Sequence[Item], find: Callable[[str], Item | None]
 ) -> list[Item]:
-    given = asked.input
-    if not (given or earlier or asked.instructions):
+    """The earlier items and then the request's input items, with references resolved."""
+    input_items = params.input
+    if not (input_items or earlier or params.instructions):
         raise InvalidRequestError("input is empty.", "input")
-    if isinstance(given, str):
-        given = [{"role": "user", "content": given}] if given else []
-    if isinstance(given, list):
-        limits.require_at_most(len(earlier) + len(given), limits.MESSAGES, "input items", "input")
-    items, size = list(earlier), 0
-    for fields, place in objects(given, "input"):
-        items.append(_item(fields, place, find))
-    # A few bytes can name a large item many times.
+    if isinstance(input_items, str):
+        input_items = [{"role": "user", "content": input_items}] if input_items else []
+    if isinstance(input_items, list):
+        limits.require_at_most(
+            len(earlier) + len(input_items), limits.MESSAGES, "input items", "input"
+        )
+    items = list(earlier)
+    for fields, path in objects(input_items, "input"):
+        items.append(_resolve_item(fields, path, find))
+    # References let a small body repeat a large item many times, so the total is limited too.
+    size = 0
     for item in items:
         size += sum(map(len, item.texts))
         limits.require_at_most(size, limits.BODY_BYTES, "characters in the conversation", "input")
@@ -259,18 +289,25 @@ def _conversation(
 
 
 def _asks_for_compaction(items: Sequence[Item]) -> bool:
-    asks = [item.kind == "compaction_trigger" for item in items]
-    if any(asks[:-1]):
+    is_trigger = [item.kind == "compaction_trigger" for item in items]
+    if any(is_trigger[:-1]):
         raise InvalidRequestError("A compaction_trigger must be the last item.", "input")
-    return any(asks)
+    return any(is_trigger)
 
 
-def _item(fields: Json, place: str, find: Callable[[str], Item | None]) -> Item:
-    kind = fields.get("type") or ("message" if "id" not in fields or "role" in fields else None)
-    if kind in ("item_reference", None):
-        if found := find(item_id := required(fields, "id", str, place)):
+def _resolve_item(fields: Json, path: str, find: Callable[[str], Item | None]) -> Item:
+    """Read one input item, or look up the stored item that it refers to."""
+    kind = fields.get("type")
+    is_bare_id = not kind and "id" in fields and "role" not in fields
+    if kind == "item_reference" or is_bare_id:
+        item_id = required(fields, "id", str, path)
+        if found := find(item_id):
             return found
-        raise NotFoundError(f"Item with id {item_id!r:.300} not found. {_WHY_GONE}", "input")
-    item = read_item(fields, place)
-    # Some clients send a thought back by its id alone.
-    return (not item.content and kind == "reasoning" and find(item.id)) or item
+        raise NotFoundError(
+            f"Item with id {item_id!r:.300} not found. {_NOT_FOUND_ADVICE}", "input"
+        )
+    item = read_item(fields, path)
+    # Some clients send a reasoning item back with its id but no content.
+    if kind == "reasoning" and not item.content:
+        return find(item.id) or item
+    return item

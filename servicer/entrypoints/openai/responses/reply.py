@@ -1,4 +1,4 @@
-"""The reply and the events of OpenAI's /v1/responses."""
+"""Builds the response body and the stream events of OpenAI's /v1/responses."""
 
 import contextlib
 import itertools
@@ -13,7 +13,7 @@ import pydantic_core
 from servicer.entrypoints.http.encoding import Event
 from servicer.entrypoints.http.errors import openai_error
 from servicer.entrypoints.openai.responses.items import CUSTOM_INPUT
-from servicer.entrypoints.openai.responses.tools import Callee
+from servicer.entrypoints.openai.responses.tools import DeclaredTool
 from servicer.metrics.trace import TokenUsage
 from servicer.processing.fields import Json
 from servicer.processing.output_parsers.parts import (
@@ -26,14 +26,18 @@ from servicer.processing.output_parsers.parts import (
 from servicer.protocol.errors import FleetError, OverloadedError
 from servicer.serving.choice import Delta
 
-# The kinds of content that grow.
-ANSWER, THOUGHT, ARGUMENTS = "output_text", "reasoning_text", "function_call_arguments"
-INPUT = "custom_tool_call_input"
+# The types of content that are streamed in deltas, as the names of their events spell them.
+OUTPUT_TEXT = "output_text"
+REASONING_TEXT = "reasoning_text"
+ARGUMENTS = "function_call_arguments"
+TOOL_INPUT = "custom_tool_call_input"
 
 
 class ResponsesReply:
-    def __init__(self, settings: Json, callees: Mapping[str, Callee]) -> None:
-        self._head = {
+    """The Reply for /v1/responses: turns deltas into output items and their events."""
+
+    def __init__(self, settings: Json, declared_tools: Mapping[str, DeclaredTool]) -> None:
+        self._envelope = {
             "object": "response",
             "created_at": int(time.time()),
             "error": None,
@@ -41,15 +45,15 @@ class ResponsesReply:
             "usage": None,
             **settings,
         }
-        self._callees = callees
-        self._numbers = itertools.count()
+        self._declared_tools = declared_tools
+        self._sequence_numbers = itertools.count()
         self._done: list[Json] = []
-        # The item that is still growing: its kind of content, itself, and its text so far.
-        self._open: str | None = None
+        # The open output item: its type of content, the item, and its text so far.
+        self._open_type: str | None = None
         self._item: Json = {}
-        self._pieces: list[str] = []
-        # How much of a custom tool's input has been sent.
-        self._sent = 0
+        self._fragments: list[str] = []
+        # The number of characters of a custom tool's input that have been sent.
+        self._input_sent = 0
         self._status = "in_progress"
 
     def begin(self, usage: TokenUsage) -> list[Event]:
@@ -61,18 +65,18 @@ class ResponsesReply:
             if isinstance(part, CallStart):
                 events += [*self._close("completed"), self._start_call(part)]
             elif isinstance(part, Arguments):
-                self._pieces.append(part.text)
-                if self._open == INPUT:
-                    events += self._more_input(_input_so_far("".join(self._pieces)))
+                self._fragments.append(part.text)
+                if self._open_type == TOOL_INPUT:
+                    events += self._more_input(_input_so_far("".join(self._fragments)))
                 else:
                     events.append(self._item_event(f"{ARGUMENTS}.delta", delta=part.text))
             elif isinstance(part, ParsedToolCall):
                 events += self._end_call(part)
             else:
-                kind = ANSWER if isinstance(part, Text) else THOUGHT
-                if kind != self._open:
+                kind = OUTPUT_TEXT if isinstance(part, Text) else REASONING_TEXT
+                if kind != self._open_type:
                     events += self._close("completed") + self._start(kind)
-                self._pieces.append(part.text)
+                self._fragments.append(part.text)
                 events.append(self._text_event("delta", delta=part.text))
         if delta.finish:
             self._status = "incomplete" if delta.finish.reason == "length" else "completed"
@@ -98,12 +102,22 @@ class ResponsesReply:
             self._event(
                 "failed", response={**self._response(), "status": "failed", "error": fault}
             ),
-            {**detail, "type": "error", "sequence_number": next(self._numbers), "error": detail},
+            {
+                **detail,
+                "type": "error",
+                "sequence_number": next(self._sequence_numbers),
+                "error": detail,
+            },
         ]
 
     def body(self, usage: TokenUsage) -> Json:
-        """Also of a response that was broken off, whose items its client may still refer to."""
-        cut = {"reason": "max_output_tokens"} if self._status == "incomplete" else None
+        """The response object.
+
+        A response that broke off has one too, because its client may still refer to its items.
+        """
+        incomplete_details = (
+            {"reason": "max_output_tokens"} if self._status == "incomplete" else None
+        )
         counts = {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
@@ -111,57 +125,70 @@ class ResponsesReply:
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
-        body = {**self._response(), "incomplete_details": cut, "usage": counts}
+        body = {**self._response(), "incomplete_details": incomplete_details, "usage": counts}
         if self._status == "in_progress":
-            begun = [{**self._item, **self._so_far(), "status": "incomplete"}] if self._open else []
-            body.update(status="cancelled", output=self._done + begun)
+            partial = (
+                [{**self._item, **self._partial_content(), "status": "incomplete"}]
+                if self._open_type
+                else []
+            )
+            body.update(status="cancelled", output=self._done + partial)
         return body
 
     def _response(self) -> Json:
-        return {**self._head, "status": self._status, "output": self._done}
+        return {**self._envelope, "status": self._status, "output": self._done}
 
     def _start_call(self, call: CallStart) -> Json:
-        callee = self._callees.get(call.name) or Callee({"name": call.name})
-        fields = {"call_id": call.id, **callee.names}
-        if callee.is_custom:
-            self._open, self._sent = INPUT, 0
+        tool = self._declared_tools.get(call.name) or DeclaredTool({"name": call.name})
+        fields = {"call_id": call.id, **tool.names}
+        if tool.is_custom:
+            self._open_type = TOOL_INPUT
+            self._input_sent = 0
             return self._add("ctc", type="custom_tool_call", input="", **fields)
-        self._open = ARGUMENTS
+        self._open_type = ARGUMENTS
         return self._add("fc", type="function_call", arguments="", **fields)
 
     def _more_input(self, text: str) -> list[Event]:
-        new, self._sent = text[self._sent :], max(self._sent, len(text))
-        return [self._item_event(f"{INPUT}.delta", delta=new)] if new else []
+        """The event for the part of a custom tool's input that has not been sent yet."""
+        new = text[self._input_sent :]
+        self._input_sent += len(new)
+        return [self._item_event(f"{TOOL_INPUT}.delta", delta=new)] if new else []
 
     def _end_call(self, call: ParsedToolCall) -> list[Event]:
         events: list[Event]
-        if self._open == INPUT:
-            whole = {"input": _whole_input(call.arguments)}
-            events = [*self._more_input(whole["input"]), self._item_event(f"{INPUT}.done", **whole)]
+        if self._open_type == TOOL_INPUT:
+            final = {"input": _complete_input(call.arguments)}
+            events = [
+                *self._more_input(final["input"]),
+                self._item_event(f"{TOOL_INPUT}.done", **final),
+            ]
         else:
-            whole = {"arguments": call.arguments}
-            events = [self._item_event(f"{ARGUMENTS}.done", name=self._item["name"], **whole)]
-        self._open, self._pieces = None, []
-        return [*events, self._complete("completed", **whole)]
+            final = {"arguments": call.arguments}
+            events = [self._item_event(f"{ARGUMENTS}.done", name=self._item["name"], **final)]
+        self._open_type = None
+        self._fragments = []
+        return [*events, self._complete("completed", **final)]
 
     def _start(self, kind: str) -> list[Event]:
-        self._open = kind
-        if kind == ANSWER:
+        self._open_type = kind
+        if kind == OUTPUT_TEXT:
             added = self._add("msg", type="message", role="assistant", content=[])
         else:
             added = self._add("rs", type="reasoning", summary=[], content=[])
         return [added, self._item_event("content_part.added", content_index=0, part=self._part())]
 
     def _close(self, status: str) -> list[Event]:
-        if self._open is None:
+        """Finish the open item, if there is one. A tool call that is still open is incomplete."""
+        if self._open_type is None:
             return []
         events: list[Event]
-        if self._open == INPUT:
-            # Half an input looks like a whole one, and Codex runs any call whose item is done.
-            self._done.append({**self._item, **self._so_far(), "status": "incomplete"})
+        if self._open_type == TOOL_INPUT:
+            # No "done" event: a partial input looks like a complete one, and Codex runs any call
+            # whose item is done.
+            self._done.append({**self._item, **self._partial_content(), "status": "incomplete"})
             events = []
-        elif self._open == ARGUMENTS:
-            events = [self._complete("incomplete", **self._so_far())]
+        elif self._open_type == ARGUMENTS:
+            events = [self._complete("incomplete", **self._partial_content())]
         else:
             part = self._part()
             events = [
@@ -169,19 +196,20 @@ class ResponsesReply:
                 self._item_event("content_part.done", content_index=0, part=part),
                 self._complete(status, content=[part]),
             ]
-        self._open, self._pieces = None, []
+        self._open_type = None
+        self._fragments = []
         return events
 
-    def _so_far(self) -> Json:
-        if self._open == INPUT:
-            return {"input": _input_so_far("".join(self._pieces))}
-        if self._open == ARGUMENTS:
-            return {"arguments": "".join(self._pieces)}
+    def _partial_content(self) -> Json:
+        if self._open_type == TOOL_INPUT:
+            return {"input": _input_so_far("".join(self._fragments))}
+        if self._open_type == ARGUMENTS:
+            return {"arguments": "".join(self._fragments)}
         return {"content": [self._part()]}
 
     def _part(self) -> Json:
-        extra: Json = {"annotations": [], "logprobs": []} if self._open == ANSWER else {}
-        return {"type": self._open, "text": "".join(self._pieces), **extra}
+        extra: Json = {"annotations": [], "logprobs": []} if self._open_type == OUTPUT_TEXT else {}
+        return {"type": self._open_type, "text": "".join(self._fragments), **extra}
 
     def _add(self, prefix: str, **fields: Any) -> Json:
         self._item = {"id": f"{prefix}_{uuid.uuid4().hex}", "status": "in_progress", **fields}
@@ -193,27 +221,36 @@ class ResponsesReply:
         return self._event("output_item.done", output_index=len(self._done) - 1, item=item)
 
     def _text_event(self, stage: str, **fields: Any) -> Json:
-        if self._open == ANSWER:
+        if self._open_type == OUTPUT_TEXT:
             fields["logprobs"] = []
-        return self._item_event(f"{self._open}.{stage}", content_index=0, **fields)
+        return self._item_event(f"{self._open_type}.{stage}", content_index=0, **fields)
 
     def _item_event(self, kind: str, **fields: Any) -> Json:
         return self._event(kind, item_id=self._item["id"], output_index=len(self._done), **fields)
 
     def _event(self, kind: str, **fields: Any) -> Json:
-        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+        return {
+            "type": f"response.{kind}",
+            "sequence_number": next(self._sequence_numbers),
+            **fields,
+        }
 
 
 def _input_so_far(arguments: str) -> str:
+    """A custom tool's input, from the partial JSON of the call's arguments."""
     with contextlib.suppress(ValueError):
-        begun = pydantic_core.from_json(arguments, allow_partial="trailing-strings")
-        if isinstance(text := begun.get(CUSTOM_INPUT), str):
+        partial = pydantic_core.from_json(arguments, allow_partial="trailing-strings")
+        if isinstance(text := partial.get(CUSTOM_INPUT), str):
             return text
     return ""
 
 
-def _whole_input(arguments: str) -> str:
-    """A model may give the one text under another name. Anything else goes on as it was written."""
-    given = json.loads(arguments)
-    text = next(iter(given.values())) if len(given) == 1 else given.get(CUSTOM_INPUT)
+def _complete_input(arguments: str) -> str:
+    """A custom tool's input, from the call's complete arguments.
+
+    A model may give the text under another parameter name. Arguments of any other shape are passed
+    on as they were written.
+    """
+    parsed = json.loads(arguments)
+    text = next(iter(parsed.values())) if len(parsed) == 1 else parsed.get(CUSTOM_INPUT)
     return text if isinstance(text, str) else arguments

@@ -15,24 +15,26 @@ from servicer.processing.fields import Json
 from servicer.protocol.errors import InvalidRequestError, NotFoundError
 
 
-class ItemPage(Body):
+class ItemPageQuery(Body):
     """The query of a request for a stored response's input items."""
 
     after: str = ""
     limit: int = Field(20, ge=1, le=100)
     order: Literal["asc", "desc"] = "desc"
 
-    def of(self, stored: StoredResponse) -> Json:
+    def select(self, stored: StoredResponse) -> Json:
+        """The requested page of a stored response's input items."""
         inputs = stored.items[: len(stored.items) - len(json.loads(stored.body)["output"])]
         numbered = list(enumerate(inputs))
         if self.order == "desc":
             numbered.reverse()
-        ids = [listed_id(item, number) for number, item in numbered]
+        ids = [listed_id(item, index) for index, item in numbered]
         if self.after and self.after not in ids:
             raise InvalidRequestError(f"No input item has the id {self.after!r:.300}.", "after")
-        # The same item may be there twice, and a client must get past both.
+        # An id may occur twice. Start after its last occurrence, so that a paging client does not
+        # loop.
         start = len(ids) - ids[::-1].index(self.after) if self.after else 0
-        data = [listed_item(item, number) for number, item in numbered[start : start + self.limit]]
+        data = [listed_item(item, index) for index, item in numbered[start : start + self.limit]]
         return {
             "object": "list",
             "data": data,
@@ -44,7 +46,7 @@ class ItemPage(Body):
 
 def router(store: ResponseStore) -> APIRouter:
     routes = APIRouter()
-    # A request's id is part of its response's, and may hold slashes.
+    # A response id contains the request id, which may contain slashes.
     path = "/v1/responses/{response_id:path}"
 
     def find(response_id: str, request: Request) -> StoredResponse:
@@ -54,8 +56,8 @@ def router(store: ResponseStore) -> APIRouter:
 
     @routes.get(f"{path}/input_items")
     async def input_items(response_id: str, request: Request) -> Response:
-        page, ignored = ItemPage.read(dict(request.query_params))
-        body = await asyncio.to_thread(page.of, find(response_id, request))
+        query, ignored = ItemPageQuery.read(dict(request.query_params))
+        body = await asyncio.to_thread(query.select, find(response_id, request))
         return json_response(body, headers={"cache-control": "no-store", **ignored_header(ignored)})
 
     @routes.get(path)

@@ -1,4 +1,4 @@
-"""Keeps responses in memory, so that a later request can go on from one or name its items."""
+"""Keeps responses in memory, so that a later request can continue one or refer to its items."""
 
 import asyncio
 import sys
@@ -15,8 +15,11 @@ SWEEP_EVERY_S = 60
 
 @dataclass(slots=True)
 class StoredResponse:
+    """A response's encoded body, its conversation and the time of its last use."""
+
     body: bytes
-    # The whole conversation, output included, so that it outlives the responses before it.
+    # The whole conversation, output included, so that it survives the deletion of earlier
+    # responses.
     items: tuple[Item, ...]
     used_at: float
 
@@ -25,18 +28,21 @@ class StoredResponse:
         return ITEM_BYTES + len(self.body) + sys.getsizeof(self.items)
 
 
-class _Shelf:
-    """One caller's responses, least recently used first. An item in several is held once."""
+class _CallerResponses:
+    """One caller's responses, least recently used first.
+
+    An item that is in several responses is stored once, with a reference count.
+    """
 
     def __init__(self) -> None:
         self.responses = OrderedDict[str, StoredResponse]()
         self.items_by_id: dict[str, Item] = {}
         self.nbytes = 0
         self._items: dict[Item, Item] = {}
-        self._holders = Counter[int]()
+        self._reference_counts = Counter[int]()
 
     def put(self, response_id: str, body: bytes, items: Iterable[Item], now: float) -> None:
-        stored = StoredResponse(body, tuple(map(self._hold, items)), now)
+        stored = StoredResponse(body, tuple(map(self._retain, items)), now)
         self.remove(response_id)
         self.responses[response_id] = stored
         self.nbytes += stored.nbytes
@@ -47,42 +53,47 @@ class _Shelf:
             for item in stored.items:
                 self._release(item)
 
-    def _hold(self, item: Item) -> Item:
+    def _retain(self, item: Item) -> Item:
         item = self._items.setdefault(item, item)
-        self._holders[id(item)] += 1
-        if self._holders[id(item)] == 1:
+        self._reference_counts[id(item)] += 1
+        if self._reference_counts[id(item)] == 1:
             self.nbytes += item.nbytes
         if item.id:
             self.items_by_id[item.id] = item
         return item
 
     def _release(self, item: Item) -> None:
-        self._holders[id(item)] -= 1
-        if not self._holders[id(item)]:
-            del self._holders[id(item)], self._items[item]
+        self._reference_counts[id(item)] -= 1
+        if not self._reference_counts[id(item)]:
+            del self._reference_counts[id(item)], self._items[item]
             self.nbytes -= item.nbytes
             if self.items_by_id.get(item.id) is item:
                 del self.items_by_id[item.id]
 
 
 class ResponseStore:
-    """A caller sees only its own responses. It is changed on the event loop only."""
+    """The stored responses, bounded in total size and in age.
+
+    A caller sees only its own responses. Change the store only on the event loop.
+    """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._shelves: dict[str, _Shelf] = {}
+        self._by_caller: dict[str, _CallerResponses] = {}
         self._sweep: asyncio.TimerHandle | None = None
 
     @property
     def nbytes(self) -> int:
-        return sum(shelf.nbytes for shelf in self._shelves.values())
+        return sum(owned.nbytes for owned in self._by_caller.values())
 
     def put(self, caller: str, response_id: str, body: bytes, items: Iterable[Item]) -> None:
-        self._shelves.setdefault(caller, _Shelf()).put(response_id, body, items, self._clock())
+        self._by_caller.setdefault(caller, _CallerResponses()).put(
+            response_id, body, items, self._clock()
+        )
         excess = self.nbytes - limits.STORED_RESPONSES_BYTES
         while excess > 0:
-            # So that no caller can push out another who holds less.
-            largest = max(self._shelves.values(), key=lambda shelf: shelf.nbytes)
+            # Evict from the caller that stores the most, so that it cannot push out a smaller one.
+            largest = max(self._by_caller.values(), key=lambda owned: owned.nbytes)
             before = largest.nbytes
             largest.remove(next(iter(largest.responses)))
             excess -= before - largest.nbytes
@@ -90,30 +101,36 @@ class ResponseStore:
             self._expire()
 
     def get(self, caller: str, response_id: str) -> StoredResponse | None:
-        shelf = self._shelf(caller)
-        if stored := shelf.responses.get(response_id):
+        owned = self._unexpired(caller)
+        if stored := owned.responses.get(response_id):
             stored.used_at = self._clock()
-            shelf.responses.move_to_end(response_id)
+            owned.responses.move_to_end(response_id)
         return stored
 
     def item_finder(self, caller: str) -> Callable[[str], Item | None]:
-        """A look-up by id, which any thread may use."""
-        return self._shelf(caller).items_by_id.get
+        """A function that finds one of the caller's items by id. Any thread may call it."""
+        return self._unexpired(caller).items_by_id.get
 
     def delete(self, caller: str, response_id: str) -> None:
-        self._shelf(caller).remove(response_id)
+        self._unexpired(caller).remove(response_id)
 
     def _expire(self) -> None:
-        """An idle server would otherwise hold its users' text for ever."""
-        self._shelves = {c: shelf for c in self._shelves if (shelf := self._shelf(c)).responses}
-        loop = asyncio.get_running_loop()
-        self._sweep = loop.call_later(SWEEP_EVERY_S, self._expire) if self._shelves else None
+        """Drop expired responses, and schedule the next sweep.
 
-    def _shelf(self, caller: str) -> _Shelf:
-        shelf = self._shelves.get(caller) or _Shelf()
-        since = self._clock() - limits.STORED_RESPONSE_S
-        while (oldest := next(iter(shelf.responses), None)) is not None:
-            if shelf.responses[oldest].used_at > since:
+        Without the timer, an idle server would hold its users' text for ever.
+        """
+        for caller in list(self._by_caller):
+            if not self._unexpired(caller).responses:
+                del self._by_caller[caller]
+        loop = asyncio.get_running_loop()
+        self._sweep = loop.call_later(SWEEP_EVERY_S, self._expire) if self._by_caller else None
+
+    def _unexpired(self, caller: str) -> _CallerResponses:
+        """The caller's responses, after dropping the expired ones."""
+        owned = self._by_caller.get(caller) or _CallerResponses()
+        cutoff = self._clock() - limits.STORED_RESPONSE_S
+        while (oldest := next(iter(owned.responses), None)) is not None:
+            if owned.responses[oldest].used_at > cutoff:
                 break
-            shelf.remove(oldest)
-        return shelf
+            owned.remove(oldest)
+        return owned

@@ -1,9 +1,11 @@
+"""/v1/messages, through Anthropic's SDK."""
+
 import itertools
 
 import anthropic
 import pytest
 
-from servicer.entrypoints.anthropic.reply import hidden_thought
+from servicer.entrypoints.anthropic.reply import reasoning_in_signature
 from servicer.protocol.backend import EngineOutput, SequenceStart
 from tests.support.model_cases import WEATHER_TOOL
 from tests.support.text_models import CONTEXT
@@ -80,9 +82,9 @@ def test_input_tokens_leave_out_the_cache_and_add_up_to_count_tokens(api, ask):
     api.script(
         EngineOutput(), EngineOutput((70, EOS), admission=SequenceStart("a", 5, 0), finish="stop")
     )
-    asked = {"system": [{"type": "text", "text": "Be brief."}], "tools": [TOOL]}
-    usage = ask(**asked).usage
-    count = api.anthropic.messages.count_tokens(model="tiny", messages=HELLO["messages"], **asked)
+    params = {"system": [{"type": "text", "text": "Be brief."}], "tools": [TOOL]}
+    usage = ask(**params).usage
+    count = api.anthropic.messages.count_tokens(model="tiny", messages=HELLO["messages"], **params)
     assert (usage.cache_read_input_tokens, usage.output_tokens) == (5, 2)
     assert usage.input_tokens + 5 == count.input_tokens == len(api.backend.requests[0].prompt)
 
@@ -108,11 +110,11 @@ def test_events_come_in_anthropics_order(api):
     ]
 
 
-def test_a_thought_that_the_client_does_not_see_returns_in_its_signature(api, ask):
+def test_reasoning_that_the_client_does_not_see_returns_in_its_signature(api, ask):
     api.script(OUTPUT)
     block = ask(thinking={"type": "adaptive", "display": "omitted"}).content[0]
-    assert (block.thinking, hidden_thought(block.signature)) == ("", "why not")
-    assert hidden_thought("RXJyb3I=") == hidden_thought("unsigned:a") == ""
+    assert (block.thinking, reasoning_in_signature(block.signature)) == ("", "why not")
+    assert reasoning_in_signature("RXJyb3I=") == reasoning_in_signature("unsigned:a") == ""
 
 
 def test_a_deferred_tool_is_shown_once_a_search_has_named_it(api):

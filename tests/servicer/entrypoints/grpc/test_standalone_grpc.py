@@ -1,3 +1,5 @@
+"""The gRPC entrypoint on the standalone server."""
+
 import os
 import shutil
 from types import SimpleNamespace
@@ -25,7 +27,8 @@ FLOAT_FIELDS = "temperature top_p min_p repetition_penalty frequency_penalty pre
 
 
 def config_for(folder):
-    # A tiny model repeats itself, and speculation would end the streams that must last.
+    # A tiny model repeats itself, so speculative decoding would finish the streams that must stay
+    # open.
     models = [{"model": str(folder), "name": "tiny", "speculation": False}]
     return parse_config({"models": models, "api_keys": [KEY], "enable_request_statistics": True})
 
@@ -37,7 +40,7 @@ def endpoint(tiny_model):
 
 
 class TestStandalone(MlxEngineContract):
-    pass
+    """The MlxEngine contract, against the standalone server."""
 
 
 @given(

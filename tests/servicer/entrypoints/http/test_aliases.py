@@ -1,3 +1,5 @@
+"""Model aliases and their patterns."""
+
 import pytest
 
 from servicer.config import ConfigError, parse_config
@@ -13,7 +15,7 @@ def models(**aliases):
     return {"models": [{"model": folder, "name": n, "aliases": a} for n, a in aliases.items()]}
 
 
-def test_a_name_wins_over_an_alias_and_that_over_the_fullest_pattern():
+def test_a_name_wins_then_an_exact_alias_then_the_most_specific_pattern():
     config = models(rest="*", large=["claude-*", "a?[1m]*"], small=["claude-*haiku*", "claude-x"])
     meanings = {
         "small": "small",
@@ -27,14 +29,16 @@ def test_a_name_wins_over_an_alias_and_that_over_the_fullest_pattern():
     }
     with serving(config, ScriptedBackend()) as api:
         api.script("a")
-        for asked, meant in meanings.items():
-            reply = api.http.post("/v1/completions", json={"model": asked, "prompt": "a"}).json()
+        for requested, meant in meanings.items():
+            reply = api.http.post(
+                "/v1/completions", json={"model": requested, "prompt": "a"}
+            ).json()
             assert reply["model"] == api.backend.requests[-1].model == meant
         assert api.openai.models.retrieve("claude-x").id == "small"
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_an_unknown_model_is_the_first_complaint_and_points_to_aliases(api, path):
+def test_an_unknown_model_is_the_first_error_and_points_to_aliases(api, path):
     body = {"model": "gpt-5", "temperature": "hot", "background": True, "container": "a"}
     response = api.http.post(f"/v1/{path}", json=body)
     assert response.status_code == 404 and "aliases" in response.json()["error"]["message"]

@@ -1,3 +1,5 @@
+"""The HTTP app's own routes: the list of models, health, unknown paths and request ids."""
+
 import openai
 import pytest
 from starlette.testclient import TestClient

@@ -1,4 +1,4 @@
-"""Checkpoints as they are published, and a model's own defaults, on the real engine."""
+"""Model checkpoints in their published layouts, and per-model defaults, on the real engine."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""The shapes of what real clients send by default, each a step after a tool has answered."""
+"""The requests that real clients send by default, each on the turn after a tool's result."""
 
 import json
 
@@ -164,7 +164,7 @@ def fleet():
         yield api
 
 
-def require_the_step(fleet):
+def assert_prompt_has_tool_call_and_result(fleet):
     prompt = fleet.last_prompt
     assert "Tools: run<" in prompt and call_markup("run", input="ls") in prompt
     assert "tool\na.png" in prompt
@@ -175,18 +175,18 @@ def test_the_model_sees_the_tool_its_call_and_the_result(fleet, client):
     path, body = REQUESTS[client]
     fleet.script(call_markup("run", input="pwd"))
     events = json.dumps(fleet.events(f"/v1/{path}", model="a-vendors-model", **body))
-    require_the_step(fleet)
+    assert_prompt_has_tool_call_and_result(fleet)
     assert any(end in events for end in ('"tool_use"', '"tool_calls"', '"response.completed"'))
 
 
 def test_the_vercel_sdk_names_the_earlier_step_by_its_ids(fleet):
-    asked = {"model": "gpt-5", "tools": [FUNCTION], "tool_choice": "auto"}
+    params = {"model": "gpt-5", "tools": [FUNCTION], "tool_choice": "auto"}
     fleet.script("<think>hm</think>" + call_markup("run", input="ls"))
-    first = fleet.http.post("/v1/responses", json={**asked, "input": "Look."}).json()
+    first = fleet.http.post("/v1/responses", json={**params, "input": "Look."}).json()
     references = [{"type": "item_reference", "id": item["id"]} for item in first["output"]]
     result = {**output("a.png"), "call_id": first["output"][-1]["call_id"]}
-    fleet.events("/v1/responses", **asked, input=[message("user", "Look."), *references, result])
-    require_the_step(fleet)
+    fleet.events("/v1/responses", **params, input=[message("user", "Look."), *references, result])
+    assert_prompt_has_tool_call_and_result(fleet)
 
 
 def test_codexs_call_goes_back_with_its_namespace_and_later_items_change_the_settings(fleet):

@@ -1,3 +1,5 @@
+"""The shared HTTP handler: heartbeats, errors, disconnects and aborts, on every API."""
+
 import asyncio
 import json
 import socket
@@ -15,7 +17,7 @@ from tests.support.text_models import CONTEXT
 from tests.support.trained_model import call_markup
 from tests.support.waiting import wait_until
 
-# The SDK marks all of /v1/completions so.
+# OpenAI's SDK marks all of /v1/completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -54,13 +56,14 @@ def closed_traces(api, monkeypatch):
 
 
 @each_path
-def test_each_beat_becomes_an_event_that_the_sdk_accepts(api, path):
+def test_each_heartbeat_becomes_an_event_that_the_sdk_accepts(api, path):
     api.script("a")
-    sent, read = len(api.events(path, **BODIES[path])), len(stream_with_sdk(api, path))
+    sent = len(api.events(path, **BODIES[path]))
+    read = len(stream_with_sdk(api, path))
     api.script(EngineOutput(), "a")
     assert len(api.events(path, **BODIES[path])) == sent + 1
-    # Anthropic's SDK passes over a ping.
-    assert len(stream_with_sdk(api, path)) == read + (path != "/v1/messages")
+    # Anthropic's SDK skips a ping.
+    assert len(stream_with_sdk(api, path)) == (read if path == "/v1/messages" else read + 1)
 
 
 def test_the_stream_stays_alive_while_a_tool_call_is_written(api, monkeypatch):

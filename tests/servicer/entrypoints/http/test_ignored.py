@@ -1,4 +1,4 @@
-"""What a model cannot read or do is passed over and named, and never ends a conversation."""
+"""Input that a model cannot use is skipped and listed in a header, and never ends a chat."""
 
 import base64
 
@@ -51,12 +51,14 @@ def test_an_image_is_refused_only_in_the_last_question_of_a_request_without_tool
     api, path, stream
 ):
     question = say("user", [{"type": "text", "text": "See:"}, IMAGES[path]])
-    place = f"{'input' if path == RESPONSES else 'messages'}[0].content[1]"
+    location = f"{'input' if path == RESPONSES else 'messages'}[0].content[1]"
     refusal = post(api, path, [question], stream=stream)
-    assert refusal.status_code == 400 and place in refusal.json()["error"]["message"]
+    assert refusal.status_code == 400 and location in refusal.json()["error"]["message"]
     later = [question, say("assistant", "I cannot."), say("user", "Never mind.")]
     for conversation, more in [(later, {}), ([question], {"tools": [TOOLS[path]]})]:
-        assert ignored(post(api, path, conversation, stream=stream, **more)) == f"image ({place})"
+        assert (
+            ignored(post(api, path, conversation, stream=stream, **more)) == f"image ({location})"
+        )
         assert f"user\nSee:\n{NOTE}<|im_end|>" in api.last_prompt
 
 

@@ -40,19 +40,25 @@ CALL = {"id": "c1", "type": "function", "function": {"name": "look", "arguments"
 SAMPLES = os.environ.get("MLX_FLEET_TEMPLATES")
 
 
-class Host(http.server.BaseHTTPRequestHandler):
-    asked = None
+class ImageHost(http.server.BaseHTTPRequestHandler):
+    """An image host that records the paths requested, and misbehaves on some of them."""
+
+    paths = None
 
     def do_GET(self):
-        Host.asked.append(self.path)
+        ImageHost.paths.append(self.path)
         self.send_response({"/moved": 302, "/gone": 404}.get(self.path, 200))
         self.send_header("location", "/first.png")
         self.end_headers()
         with contextlib.suppress(OSError):
             self.wfile.write(saved(FIRST))
-            for _ in range({"/slow": 100, "/endless": 100}.get(self.path, 0)):
-                self.wfile.write(bytes(1 if self.path == "/slow" else 1 << 16))
-                threading.Event().wait(0.02 * (self.path == "/slow"))
+            if self.path == "/slow":
+                for _ in range(100):
+                    self.wfile.write(bytes(1))
+                    threading.Event().wait(0.02)
+            elif self.path == "/endless":
+                for _ in range(100):
+                    self.wfile.write(bytes(1 << 16))
 
     def log_message(self, *arguments):
         pass
@@ -60,7 +66,7 @@ class Host(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture(scope="module")
 def host():
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Host) as server:
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), ImageHost) as server:
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         yield f"127.0.0.1:{server.server_port}"
         server.shutdown()
@@ -68,25 +74,29 @@ def host():
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return write_vision_model(tmp_path_factory.mktemp("eyes"), "qwen3_vl")
+    return write_vision_model(tmp_path_factory.mktemp("vision"), "qwen3_vl")
 
 
 @pytest.fixture(scope="module")
 def shared_api(folder, host):
-    config = {"models": [{"model": str(folder), "name": "eyes"}], "image_hosts": f"HTTP://{host}/"}
+    config = {
+        "models": [{"model": str(folder), "name": "vision"}],
+        "image_hosts": f"HTTP://{host}/",
+    }
     with serving(config, ScriptedBackend()) as api:
         yield api
 
 
 @pytest.fixture
 def api(shared_api):
-    Host.asked, shared_api.backend.fleet_status = [], FleetStatus()
+    ImageHost.paths = []
+    shared_api.backend.fleet_status = FleetStatus()
     shared_api.script("Yes.")
     return shared_api
 
 
 def seen(api):
-    """The images that reached the backend, and its prompt with each image's run as a star."""
+    """The images that reached the backend, and the prompt with each image's tokens as a star."""
     request = api.backend.requests[-1]
     for image in request.images:
         assert api.tokenizer.decode(set(request.prompt[image.start : image.end])) == "<|image_pad|>"
@@ -106,10 +116,10 @@ def part(image):
 
 
 def chat(api, *messages, **options):
-    return api.openai.chat.completions.create(model="eyes", messages=messages, **options)
+    return api.openai.chat.completions.create(model="vision", messages=messages, **options)
 
 
-def at(url, **fields):
+def image_message(url, **fields):
     return {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url, **fields}}]}
 
 
@@ -127,8 +137,8 @@ def test_every_api_takes_images_in_questions_and_in_tool_results(api):
     assert seen(api) == expected
 
     answered = [{"type": "text", "text": "Here"}, block(SECOND)]
-    asked = {
-        "model": "eyes",
+    params = {
+        "model": "vision",
         "tools": [{"name": "look", "input_schema": TOOL["parameters"]}],
         "messages": [
             {"role": "user", "content": [block(FIRST), {"type": "text", "text": "What?"}]},
@@ -142,9 +152,9 @@ def test_every_api_takes_images_in_questions_and_in_tool_results(api):
             },
         ],
     }
-    api.anthropic.messages.create(max_tokens=9, **asked)
+    api.anthropic.messages.create(max_tokens=9, **params)
     assert seen(api) == expected
-    assert api.anthropic.messages.count_tokens(**asked).input_tokens == reply.usage.prompt_tokens
+    assert api.anthropic.messages.count_tokens(**params).input_tokens == reply.usage.prompt_tokens
 
     items = [
         {"role": "user", "content": [part(FIRST), {"type": "input_text", "text": "What?"}]},
@@ -162,7 +172,11 @@ def test_every_api_takes_images_in_questions_and_in_tool_results(api):
 @pytest.mark.parametrize(
     ("path", "key", "content"),
     [
-        ("/v1/chat/completions", "messages", at(data_url(FIRST), detail="low")["content"]),
+        (
+            "/v1/chat/completions",
+            "messages",
+            image_message(data_url(FIRST), detail="low")["content"],
+        ),
         ("/v1/messages", "messages", [block(FIRST)]),
         ("/v1/responses", "input", [part(FIRST)]),
     ],
@@ -175,11 +189,11 @@ def test_an_image_with_any_one_value_replaced_gets_a_reply_or_a_4xx(api, path, k
 def test_a_stored_response_keeps_its_own_image(api):
     def ask(image):
         return api.openai.responses.create(
-            model="eyes", input=[{"role": "user", "content": [part(image)]}]
+            model="vision", input=[{"role": "user", "content": [part(image)]}]
         )
 
     for image, response in [(image, ask(image)) for image in (FIRST, SECOND)]:
-        api.openai.responses.create(model="eyes", input="And?", previous_response_id=response.id)
+        api.openai.responses.create(model="vision", input="And?", previous_response_id=response.id)
         assert seen(api)[0] == [image]
 
 
@@ -192,7 +206,7 @@ def test_an_image_is_decoded_once_off_the_event_loop_and_low_detail_is_smaller(a
     )
     url = data_url(picture(7, (1024, 512)))
     for detail, size in (("high", (1024, 512)), ("auto", (1024, 512)), ("low", (724, 362))):
-        chat(api, at(url, detail=detail))
+        chat(api, image_message(url, detail=detail))
         assert seen(api)[0][0].size == size
     assert [name.partition("_")[0] for name in threads] == ["images"] * 2
 
@@ -217,20 +231,20 @@ def test_text_that_spells_an_image_stays_text_and_bytes_need_no_base64(api):
 
 
 def test_an_address_is_fetched_only_from_an_allowed_host_and_within_limits(api, host, monkeypatch):
-    chat(api, at(f"http://{host}/first.png"))
+    chat(api, image_message(f"http://{host}/first.png"))
     assert seen(api)[0] == [FIRST]
     port = host.partition(":")[2]
     for url in (f"http://localhost:{port}/a", "http://127.0.0.1/a", f"http://{host}@127.0.0.2/a"):
         with pytest.raises(openai.BadRequestError, match="not in the server's image_hosts"):
-            chat(api, at(url))
+            chat(api, image_message(url))
     monkeypatch.setattr(limits, "IMAGE_BYTES", 1 << 20)
     causes = {"moved": "redirects are not followed", "gone": "404", "endless": "limit is 1,048,576"}
     for path, cause in {**causes, "slow": "took over 0.5 s"}.items():
         if path == "slow":
             monkeypatch.setattr(limits, "IMAGE_FETCH_S", 0.5)
         with pytest.raises(openai.BadRequestError, match=cause):
-            chat(api, at(f"http://{host}/{path}"))
-    assert Host.asked[:4] == ["/first.png", "/moved", "/gone", "/endless"]
+            chat(api, image_message(f"http://{host}/{path}"))
+    assert ImageHost.paths[:4] == ["/first.png", "/moved", "/gone", "/endless"]
 
 
 @pytest.mark.parametrize(
@@ -258,11 +272,14 @@ def test_a_host_with_a_path_is_no_entry():
 @pytest.mark.parametrize(
     ("message", "cause"),
     [
-        (at("data:image/png;base64,"), "no base64 data"),
-        (at("data:image/svg+xml,<svg/>"), "no base64 data"),
-        (at("file:///etc/hosts.png"), "no base64 data"),
-        (at(data_url(b"%PDF-1.7")), "not a PNG"),
-        (at(data_url(Image.new("RGB", (900, 2)))), "cannot take the image.*aspect ratio"),
+        (image_message("data:image/png;base64,"), "no base64 data"),
+        (image_message("data:image/svg+xml,<svg/>"), "no base64 data"),
+        (image_message("file:///etc/hosts.png"), "no base64 data"),
+        (image_message(data_url(b"%PDF-1.7")), "not a PNG"),
+        (
+            image_message(data_url(Image.new("RGB", (900, 2)))),
+            "cannot take the image.*aspect ratio",
+        ),
         (user(*[FIRST] * (limits.IMAGES + 1)), "Too many images: 101"),
         ({"role": "user", "content": [{"type": "input_image", "file_id": "f"}]}, "no base64 data"),
         ({"role": "user", "content": [{"type": "input_audio"}]}, "only text and images"),
@@ -282,7 +299,7 @@ def ignored_in(api, *messages, **body):
     "url", [data_url(b"<html>404</html>"), "http://127.0.0.2/a", data_url(Image.new("L", (900, 2)))]
 )
 def test_an_unusable_image_of_an_earlier_turn_becomes_a_note(api, url):
-    result = {**at(url), "role": "tool", "tool_call_id": "c1"}
+    result = {**image_message(url), "role": "tool", "tool_call_id": "c1"}
     history = [user("Look."), {"role": "assistant", "tool_calls": [CALL]}, result]
     for messages, images in ((history, []), ([*history, user(FIRST)], [FIRST])):
         assert ignored_in(api, *messages) == "unusable image (messages[2].content[0])"
@@ -308,19 +325,19 @@ def test_past_the_limits_the_oldest_images_become_notes_in_steps(api, monkeypatc
 def test_shrinking_is_named_and_max_image_pixels_moves_the_limit(api, folder):
     wide = data_url(picture(3, (2880, 1792)).convert("1"))
     place = "(messages[0].content[0])"
-    assert ignored_in(api, at(wide)) == f"pixels beyond max_image_pixels 2073600 {place}"
-    assert ignored_in(api, at(wide, detail="low")) is None
-    assert ignored_in(api, at(data_url(FIRST), detail="original")) is None
+    assert ignored_in(api, image_message(wide)) == f"pixels beyond max_image_pixels 2073600 {place}"
+    assert ignored_in(api, image_message(wide, detail="low")) is None
+    assert ignored_in(api, image_message(data_url(FIRST), detail="original")) is None
     strict = {**block(picture(3, (200, 200))), "transformations": {"oversized_image": "error"}}
     with pytest.raises(anthropic.BadRequestError, match="oversized_image is error"):
         api.anthropic.messages.create(
-            model="eyes", max_tokens=9, messages=[{"role": "user", "content": [strict]}]
+            model="vision", max_tokens=9, messages=[{"role": "user", "content": [strict]}]
         )
-    config = {"models": [{"model": str(folder), "name": "eyes", "max_image_pixels": 6_000_000}]}
+    config = {"models": [{"model": str(folder), "name": "vision", "max_image_pixels": 6_000_000}]}
     with serving(config, ScriptedBackend()) as large:
         large.backend.fleet_status = FleetStatus()
         large.script("Yes.")
-        assert "the model limit" in ignored_in(large, at(wide, detail="original"))
+        assert "the model limit" in ignored_in(large, image_message(wide, detail="original"))
         assert seen(large)[0][0].size == (2880, 1792)
 
 
@@ -328,23 +345,25 @@ def test_low_detail_takes_one_tile_of_a_model_that_cuts_images_up(tmp_path):
     with serving({"models": [str(write_vision_model(tmp_path, "smolvlm"))]}) as api:
         used = [
             api.openai.chat.completions.create(
-                model="", messages=[at(data_url(FIRST), detail=detail)], max_tokens=1
+                model="", messages=[image_message(data_url(FIRST), detail=detail)], max_tokens=1
             ).usage.prompt_tokens
             for detail in ("auto", "low")
         ]
     assert used[0] - used[1] >= 4 * 16
 
 
-def test_a_body_may_be_larger_where_a_model_sees(api):
-    chat(api, at(data_url(saved(FIRST) + bytes(limits.BODY_BYTES))))
+def test_a_body_may_be_larger_where_a_model_takes_images(api):
+    chat(api, image_message(data_url(saved(FIRST) + bytes(limits.BODY_BYTES))))
     assert seen(api)[0] == [FIRST]
 
 
 def test_the_list_of_models_and_a_refusal_follow_what_the_workers_can_do(api):
-    assert api.openai.models.retrieve("eyes").input_modalities == ["text", "image"]
-    blind = dataclasses.replace(WORKER, model="eyes", detail="It takes no images: no room.")
-    api.backend.fleet_status = FleetStatus((blind,))
-    assert api.openai.models.retrieve("eyes").input_modalities == ["text"]
+    assert api.openai.models.retrieve("vision").input_modalities == ["text", "image"]
+    text_only_worker = dataclasses.replace(
+        WORKER, model="vision", detail="It takes no images: no room."
+    )
+    api.backend.fleet_status = FleetStatus((text_only_worker,))
+    assert api.openai.models.retrieve("vision").input_modalities == ["text"]
     with pytest.raises(openai.BadRequestError, match="On studio: It takes no images: no room"):
         chat(api, user(FIRST))
 
@@ -367,7 +386,7 @@ def test_a_checkpoint_that_gets_no_images_says_why(folder, tmp_path, monkeypatch
         )
     else:
         monkeypatch.setattr("servicer.extra.has_extra", lambda: False)
-    with serving({"models": [{"model": str(own), "name": "eyes"}]}, ScriptedBackend()) as api:
+    with serving({"models": [{"model": str(own), "name": "vision"}]}, ScriptedBackend()) as api:
         api.script("Yes.")
         assert chat(api, user("hello")).choices[0].message.content == "Yes."
         with pytest.raises(openai.BadRequestError, match=cause):
@@ -415,16 +434,15 @@ def drawing(colour, shape):
 
 
 def test_smolvlm_tells_two_drawings_apart_on_all_three_apis(tmp_path):
-    """Its seventeen tiles of an image would take a CPU minutes, so here it has one."""
+    """Image splitting is off, because SmolVLM's seventeen tiles would take minutes on a CPU."""
     for path in fetch(ModelConfig(model=VISION_MODEL), weights=True).iterdir():
         (tmp_path / path.name).symlink_to(path)
-    settings = json.loads((path := tmp_path / "preprocessor_config.json").read_text())
+    path = tmp_path / "preprocessor_config.json"
+    settings = json.loads(path.read_text())
     path.unlink()
     path.write_text(json.dumps({**settings, "do_image_splitting": False}))
-    question, greedy = (
-        "What colour is the shape? Answer in one word.",
-        {"model": "smol", "temperature": 0},
-    )
+    question = "What colour is the shape? Answer in one word."
+    greedy = {"model": "smol", "temperature": 0}
     text = {"type": "text", "text": question}
     with serving({"models": [{"model": str(tmp_path), "name": "smol"}]}) as api:
         for colour, shape in (("red", "ellipse"), ("blue", "rectangle")):

@@ -1,3 +1,5 @@
+"""Access control and CORS over HTTP."""
+
 import re
 import socket
 
@@ -9,14 +11,14 @@ from tests.support.http_server import scripted_api
 from tests.support.surface import routes
 
 KEY = "secret-key"
-FRIEND = "https://chat.example"
+ALLOWED_ORIGIN = "https://chat.example"
 
 
 @pytest.fixture(scope="module")
 def guarded():
     with scripted_api(
         api_keys=[KEY],
-        cors_origins=[f"{FRIEND}/"],
+        cors_origins=[f"{ALLOWED_ORIGIN}/"],
         allowed_hosts=["fleet.example"],
         trusted_networks=["10.1.0.0/16"],
     ) as api:
@@ -53,7 +55,7 @@ def test_a_stranger_gets_nothing_but_health_and_the_page_which_holds_no_data(gua
         ("10.2.0.1", {"authorization": "Bearer other", "x-api-key": KEY}, 404),
         ("10.2.0.1", {"authorization": "Bearer other"}, 401),
         ("10.2.0.1", {"x-forwarded-for": "127.0.0.1"}, 401),
-        ("10.2.0.1", {"origin": FRIEND}, 401),
+        ("10.2.0.1", {"origin": ALLOWED_ORIGIN}, 401),
     ],
 )
 def test_a_trusted_network_or_a_key_lets_a_caller_in(guarded, address, headers, status):
@@ -86,7 +88,7 @@ def test_a_proxy_or_a_foreign_page_cannot_use_the_trust_in_loopback(guarded, hea
         {"host": "[::1]:8000"},
         {"host": socket.gethostname()},
         {"host": "Fleet.Example:8000"},
-        {"origin": FRIEND, "sec-fetch-site": "cross-site"},
+        {"origin": ALLOWED_ORIGIN, "sec-fetch-site": "cross-site"},
     ],
 )
 def test_loopback_is_trusted_under_its_own_names_and_from_listed_origins(guarded, headers):
@@ -99,6 +101,6 @@ def test_cors_is_off_unless_the_origin_is_configured(api, guarded):
         response = server.http.options("/v1/chat/completions", headers=headers)
         return response.headers.get("access-control-allow-origin")
 
-    assert permission(guarded, FRIEND) == FRIEND
+    assert permission(guarded, ALLOWED_ORIGIN) == ALLOWED_ORIGIN
     assert permission(guarded, "https://other.example") is None
-    assert permission(api, FRIEND) is None
+    assert permission(api, ALLOWED_ORIGIN) is None

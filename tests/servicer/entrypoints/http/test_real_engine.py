@@ -38,7 +38,7 @@ def test_a_qwen3_passes_the_case(real, case):
     case(real.openai, "qwen3")
 
 
-def test_a_qwen3_thinks_and_calls_a_tool_in_the_other_two_dialects(real):
+def test_a_qwen3_thinks_and_calls_a_tool_in_the_other_two_apis(real):
     function, question = model_cases.WEATHER_TOOL["function"], model_cases.WEATHER_QUESTION
     message = real.anthropic.messages.create(
         model="qwen3",
@@ -83,7 +83,7 @@ def test_echo_scores_a_prompt_as_one_forward_pass_does(real, tiny_model):
     tokens = tokenizer.encode(text)
     logits = model(mx.array([tokens]))[0]
     logprobs = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
-    expected = [logprobs[place, token].item() for place, token in enumerate(tokens[1:])]
+    expected = [logprobs[position, token].item() for position, token in enumerate(tokens[1:])]
 
     body = {"model": "random", "prompt": [tokens], "echo": True, "logprobs": 1, "max_tokens": 0}
     (choice,) = real.http.post("/v1/completions", json=body).json()["choices"]
@@ -103,12 +103,12 @@ def test_echo_scores_a_prompt_as_one_forward_pass_does(real, tiny_model):
     assert scores[1:] == pytest.approx([*expected, logprobs[-1, EOS].item()], abs=1e-3)
 
 
-@pytest.mark.parametrize("least", [0, 1, 7])
-def test_a_model_that_wants_to_stop_does_so_right_after_min_tokens(real, least):
-    body = {"model": "random", "prompt": "a", "logit_bias": {EOS: 100}, "min_tokens": least}
+@pytest.mark.parametrize("min_tokens", [0, 1, 7])
+def test_a_model_that_wants_to_stop_does_so_right_after_min_tokens(real, min_tokens):
+    body = {"model": "random", "prompt": "a", "logit_bias": {EOS: 100}, "min_tokens": min_tokens}
     reply = real.http.post("/v1/completions", json=body).json()
     assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (
-        least + 1,
+        min_tokens + 1,
         "stop",
     )
 
@@ -125,22 +125,22 @@ def test_a_model_that_wants_to_stop_does_so_right_after_min_tokens(real, least):
     ],
 )
 def test_a_regex_or_a_choice_binds_the_answer_on_every_api(real, constraint, pattern):
-    asked = {"model": "random", "extra_body": constraint}
+    params = {"model": "random", "extra_body": constraint}
     hello = [{"role": "user", "content": "hello"}]
     completion = real.http.post(
         "/v1/completions", json={"model": "random", "prompt": "a", **constraint}
     )
     answers = [
         completion.json()["choices"][0]["text"],
-        real.openai.chat.completions.create(messages=hello, **asked).choices[0].message.content,
-        real.openai.responses.create(input=hello, **asked).output_text,
-        real.anthropic.messages.create(messages=hello, max_tokens=99, **asked).content[0].text,
+        real.openai.chat.completions.create(messages=hello, **params).choices[0].message.content,
+        real.openai.responses.create(input=hello, **params).output_text,
+        real.anthropic.messages.create(messages=hello, max_tokens=99, **params).content[0].text,
     ]
     assert all(re.fullmatch(pattern, answer) for answer in answers), answers
 
 
 @pytest.mark.parametrize("output", [{}, {"format": {"type": "json_schema", "schema": SCHEMA}}])
-def test_a_thought_is_closed_at_its_budget_and_the_answer_follows(real, output):
+def test_thinking_is_closed_at_its_budget_and_the_answer_follows(real, output):
     def ask(budget):
         return real.anthropic.messages.create(
             model="qwen3",

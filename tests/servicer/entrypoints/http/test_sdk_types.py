@@ -52,7 +52,7 @@ NAMED_ITEMS = {
     *("mcp_list_tools", "reasoning_deadline", "compaction", "mcp_tool_listing", "fallback"),
     *("redacted_thinking", "container_upload", "image", "document"),
 }
-# These steer the request, and have tests of their own.
+# These items change the request's settings, and have tests of their own.
 STEERING_ITEMS = {
     *("item_reference", "compaction_trigger", "configuration_update", "additional_tools"),
     *("tool_search_output", "tool_addition", "tool_removal"),
@@ -88,6 +88,7 @@ def example(annotation, depth=0):
 
 
 def unread(kind, parameters):
+    """The paths of an SDK type's fields that `parameters` neither reads nor refuses."""
     for name, annotation in fields_of(kind).items():
         own = parameters.model_fields.get(name)
         if own is None:
@@ -132,7 +133,7 @@ def test_every_item_of_an_earlier_turn_reaches_the_model_or_is_named(api, path, 
     reply = post(api, path, in_history(path, item))
     assert reply.status_code == 200, reply.text
     if item["type"] in ("reasoning", "thinking"):
-        return  # the template decides whether to show an earlier turn's
+        return  # the template decides whether to show an earlier turn's reasoning
     is_read = WORD in api.last_prompt or item["type"] in api.last_prompt
     assert is_read or (item["type"] in NAMED_ITEMS and IGNORED_HEADER in reply.headers)
 
@@ -179,10 +180,8 @@ def test_a_compaction_block_replaces_what_came_before_it(api):
     summary = {"type": "compaction", "content": "The notes."}
     turn = say("assistant", [summary, {"type": "text", "text": "Then this."}])
     post(api, MESSAGES, [say("user", "Old."), turn, say("user", "New.")], system="Rules.")
-    assert [text in api.last_prompt for text in ("Old.", "Rules.", "The notes.", "Then this.")] == [
-        False,
-        *[True] * 3,
-    ]
+    assert "Old." not in api.last_prompt
+    assert all(text in api.last_prompt for text in ("Rules.", "The notes.", "Then this."))
 
 
 def test_a_system_message_is_cleared_when_it_asks_to_be(api):

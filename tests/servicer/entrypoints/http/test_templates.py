@@ -29,11 +29,12 @@ MODELS = [
     ),
 ]
 
-# These templates write an earlier turn in another way than their prompt made the model write it.
+# These templates render an earlier turn differently from how the model generated it: they drop its
+# reasoning.
 NEVER_SHOW_THOUGHTS = {"deepseek-v3.1", "r1-distill"}
-# This one writes a result in another way once it is not the last message.
+# This template renders a tool result differently once it is not the last message.
 REWRITE_RESULTS = {"hermes3"}
-# What these vendors' templates lose of an ordinary tool loop.
+# These vendors' templates drop part of an ordinary tool loop.
 LOSE_PART_OF_A_LOOP = {"gemma3", "smollm3", "lfm2", "granite3.3", "deepseek-v3.1", "r1-distill"}
 LOSE_PART_OF_A_LOOP |= {"mistral-nemo", "fallback"}
 CAN_STOP_THINKING = {
@@ -88,16 +89,18 @@ SYSTEM, QUESTION = say("system", "#system"), say("user", "#question")
 
 @dataclass
 class Model:
+    """A served model with one chat template, and the APIs through which to call it."""
+
     name: str
     family: Family
     api: object
     is_vendors: bool
-    dialects: tuple
+    apis: tuple
 
     def conversations(self, *messages, tools=TOOLS, streams=(False, True)):
-        for dialect in self.dialects:
+        for conversation_type in self.apis:
             for stream in streams:
-                yield dialect(self.api, stream=stream, tools=tools).add(*messages)
+                yield conversation_type(self.api, stream=stream, tools=tools).add(*messages)
 
     def prompt(self, *messages, tools=TOOLS, think=True):
         """The prompt, which must be the same on every API."""
@@ -120,7 +123,7 @@ class Model:
         )
 
     def reply(self, conversation, output, **options):
-        """Play the output, less what the prompt already has of it."""
+        """Script `output` as the model's reply, without the start that the prompt already has."""
         opener = self.family.thought[0] if self.family.thought else "\0"
 
         def script(request):
@@ -162,9 +165,9 @@ def model(request):
         template = (("default", tiny_models.CHAT_TEMPLATE), ("tool_use", template))
     served = text_model(template, tokens, special=markers == "special", context=16_384)
     with scripted_api(served) as api:
-        # Whether a marker is a special token is nothing that one API sees and another does not.
-        dialects = (Chat, Messages, Responses) if markers == "special" else (Chat,)
-        yield Model(name, family, api, path is not None, dialects)
+        # All APIs treat special tokens alike, so one API is enough for the added tokens.
+        apis = (Chat, Messages, Responses) if markers == "special" else (Chat,)
+        yield Model(name, family, api, path is not None, apis)
 
 
 def test_status_names_the_format_and_warns_of_the_fallback(model):
@@ -173,12 +176,12 @@ def test_status_names_the_format_and_warns_of_the_fallback(model):
     assert ("fallback format" in status["warning"]) == (model.family.format == "fallback")
 
 
-def test_a_thought_and_an_answer_come_apart(model):
+def test_reasoning_and_the_answer_are_separated(model):
     output = model.family.write(thought=model.thought, text="It is mild.")
     assert model.answer(output) == Answer(model.thought, "It is mild.")
 
 
-def test_calls_arrive_as_written_with_the_schemas_types_and_in_pieces(model):
+def test_calls_arrive_as_written_with_the_schemas_types_and_in_fragments(model):
     calls = [AWKWARD, NOW, PARIS] if model.family.parallel else [AWKWARD]
     answers = model.answers(model.family.write(*calls, thought=model.thought, text="I look."))
     for answer in answers:
@@ -189,8 +192,9 @@ def test_calls_arrive_as_written_with_the_schemas_types_and_in_pieces(model):
         assert len(streamed.pieces[0]) > 10
 
 
-def test_a_call_that_a_thought_only_mentions_is_no_call(model):
-    if family := model.family.thought and model.family:
+def test_a_call_that_the_reasoning_only_mentions_is_no_call(model):
+    family = model.family
+    if family.thought:
         call = family.write(PARIS)
         thought = f"I could use a {call[:12]} tag, as in {call} here."
         assert model.answer(family.write(thought=thought, text="5")) == Answer(thought, "5")

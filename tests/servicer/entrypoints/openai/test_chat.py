@@ -1,3 +1,5 @@
+"""/v1/chat/completions, through OpenAI's SDK."""
+
 import json
 
 import openai
@@ -66,10 +68,10 @@ def test_usage_counts_the_prompt_once_and_every_choice(api, ask):
     assert reply.usage.prompt_tokens_details.cached_tokens == 4
 
 
-def test_usage_counts_the_thoughts_of_every_choice(api, ask):
+def test_usage_counts_the_reasoning_of_every_choice(api, ask):
     api.script("<think>\nwhy not\n</think>\n\nso")
-    thought = len(api.tokenizer.encode("<think>\nwhy not\n</think>"))
-    assert ask(n=2).usage.completion_tokens_details.reasoning_tokens == 2 * thought
+    reasoning_tokens = len(api.tokenizer.encode("<think>\nwhy not\n</think>"))
+    assert ask(n=2).usage.completion_tokens_details.reasoning_tokens == 2 * reasoning_tokens
 
 
 def test_stop_strings_wait_for_min_tokens(api, ask):
@@ -176,11 +178,11 @@ def test_what_cannot_be_honoured_is_refused_by_name_before_the_stream(api, optio
     assert refusal.value.param == param
 
 
-def test_reasoning_content_is_none_for_the_sdk_when_there_is_no_thought(api):
+def test_reasoning_content_is_none_for_the_sdk_when_there_is_no_reasoning(api):
     api.script("Hello.")
-    asked = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}]}
-    assert api.openai.chat.completions.create(**asked).choices[0].message.reasoning_content is None
-    chunks = api.openai.chat.completions.create(**asked, stream=True)
+    params = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}]}
+    assert api.openai.chat.completions.create(**params).choices[0].message.reasoning_content is None
+    chunks = api.openai.chat.completions.create(**params, stream=True)
     assert {chunk.choices[0].delta.reasoning_content for chunk in chunks} == {None}
 
 
@@ -190,8 +192,8 @@ def test_two_objects_between_one_pair_of_markers_are_two_calls(api, between, chu
     calls = [f'{{"name": "{name}", "arguments": {{"n": 1}}}}' for name in "ab"]
     api.script(f"<tool_call>\n{between.join(calls)}\n</tool_call>", chunk=chunk)
     tools = [{"type": "function", "function": {"name": name}} for name in "ab"]
-    asked = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "tools": tools}
-    message = api.openai.chat.completions.create(**asked).choices[0].message
+    params = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "tools": tools}
+    message = api.openai.chat.completions.create(**params).choices[0].message
     found = [(call.function.name, call.function.arguments) for call in message.tool_calls]
     assert (message.content, found) == (None, [("a", '{"n": 1}'), ("b", '{"n": 1}')])
 
@@ -202,11 +204,11 @@ def test_allowed_tools_are_the_only_ones_shown_and_the_only_ones_that_the_gramma
     api, path, mode
 ):
     def ask(*allowed):
-        def spelt(names):
+        def tools_named(names):
             flat = [{"type": "function", "name": name} for name in names]
             return [{"type": "function", "function": f} for f in flat] if "chat" in path else flat
 
-        subset = {"mode": mode, "tools": spelt(allowed)}
+        subset = {"mode": mode, "tools": tools_named(allowed)}
         choice = {
             "type": "allowed_tools",
             **({"allowed_tools": subset} if "chat" in path else subset),
@@ -214,7 +216,7 @@ def test_allowed_tools_are_the_only_ones_shown_and_the_only_ones_that_the_gramma
         body = {"messages" if "chat" in path else "input": [{"role": "user", "content": "Hi"}]}
         api.script("a")
         return api.http.post(
-            path, json={**body, "tools": spelt(["look", "burn"]), "tool_choice": choice}
+            path, json={**body, "tools": tools_named(["look", "burn"]), "tool_choice": choice}
         )
 
     assert ask("look").status_code == 200

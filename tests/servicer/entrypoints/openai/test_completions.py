@@ -1,3 +1,5 @@
+"""/v1/completions, through OpenAI's SDK."""
+
 import openai
 import pytest
 
@@ -5,7 +7,7 @@ from servicer.protocol.backend import EngineOutput, LogprobEntry
 from tests.support.http_server import scripted_api
 from tests.support.text_models import text_model
 
-# The SDK marks all of /v1/completions so.
+# OpenAI's SDK marks all of /v1/completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 
@@ -30,11 +32,13 @@ def test_a_stream_has_the_same_text_and_logprobs_as_a_whole_reply(api):
     (whole,) = api.openai.completions.create(**options).choices
     # The SDK's type for a chunk wrongly wants a finish reason in every one.
     lenient = openai.OpenAI(base_url=api.openai.base_url, api_key="unused")
-    pieces = [chunk.choices[0] for chunk in lenient.completions.create(**options, stream=True)]
-    assert "".join(piece.text for piece in pieces) == whole.text == " the 日本 is mild"
-    assert pieces[-1].finish_reason == whole.finish_reason == "stop"
+    streamed = [chunk.choices[0] for chunk in lenient.completions.create(**options, stream=True)]
+    assert "".join(choice.text for choice in streamed) == whole.text == " the 日本 is mild"
+    assert streamed[-1].finish_reason == whole.finish_reason == "stop"
     for column, values in whole.logprobs.to_dict().items():
-        assert [value for piece in pieces for value in getattr(piece.logprobs, column)] == values
+        assert [
+            value for choice in streamed for value in getattr(choice.logprobs, column)
+        ] == values
     for token, offset in zip(whole.logprobs.tokens, whole.logprobs.text_offset, strict=True):
         assert token.startswith("bytes:") or whole.text.startswith(token, offset)
 
@@ -42,15 +46,15 @@ def test_a_stream_has_the_same_text_and_logprobs_as_a_whole_reply(api):
 @pytest.mark.parametrize("output", ["", " and", " and END more"])
 def test_with_echo_every_counted_token_has_an_entry_whatever_ends_the_output(api, output):
     api.script(output)
-    asked = {"prompt": [70, 71, 72], "echo": True, "logprobs": 1, "stop": " END"}
+    params = {"prompt": [70, 71, 72], "echo": True, "logprobs": 1, "stop": " END"}
     api.backend.script.insert(
         0, EngineOutput(prompt_logprobs=(LogprobEntry(71, -1), LogprobEntry(72, -2)))
     )
-    whole = api.http.post("/v1/completions", json=asked).json()
+    whole = api.http.post("/v1/completions", json=params).json()
     table = whole["choices"][0]["logprobs"]
     assert {len(column) for column in table.values()} == {whole["usage"]["total_tokens"]}
     assert table["token_logprobs"][:3] == [None, -1, -2]
-    *chunks, _ = api.events("/v1/completions", **asked)
+    *chunks, _ = api.events("/v1/completions", **params)
     assert [t for c in chunks for t in c["choices"][0]["logprobs"]["tokens"]] == table["tokens"]
 
 

@@ -1,3 +1,5 @@
+"""/v1/responses, through OpenAI's SDK."""
+
 import itertools
 import json
 
@@ -74,11 +76,11 @@ def test_a_custom_tool_takes_one_text_which_can_be_sent_back(api, ask, key):
 
 def test_a_custom_tools_input_streams_as_text_and_is_not_done_when_cut_off(api):
     api.script(call_markup("apply_patch", input=PATCH), chunk=1)
-    asked = {"input": "hello", "tools": [CUSTOM]}
-    events = api.events("/v1/responses", **asked)
-    pieces = [e["delta"] for e in events if e["type"] == "response.custom_tool_call_input.delta"]
-    assert "".join(pieces) == PATCH and len(pieces) > 10
-    cut = api.events("/v1/responses", **asked, max_output_tokens=60)
+    params = {"input": "hello", "tools": [CUSTOM]}
+    events = api.events("/v1/responses", **params)
+    deltas = [e["delta"] for e in events if e["type"] == "response.custom_tool_call_input.delta"]
+    assert "".join(deltas) == PATCH and len(deltas) > 10
+    cut = api.events("/v1/responses", **params, max_output_tokens=60)
     assert not any(event["type"].endswith(".done") for event in cut)
     (call,) = cut[-1]["response"]["output"]
     assert call["status"] == "incomplete" and call["input"] and PATCH.startswith(call["input"])
@@ -152,10 +154,10 @@ def test_what_cannot_be_honoured_is_refused_by_name(ask, options, complaint):
 def test_input_tokens_counts_the_prompt_that_a_response_would_have(api):
     api.script("Yes.")
     first = api.openai.responses.create(model="tiny", input="One")
-    asked = {"model": "tiny", "input": "Two", "instructions": "Be brief."}
-    asked |= {"previous_response_id": first.id, "tools": [{"type": "function", "name": "look"}]}
-    counted = api.openai.responses.input_tokens.count(**asked).input_tokens
-    reply = api.openai.post("/responses", body=asked, cast_to=object)
+    params = {"model": "tiny", "input": "Two", "instructions": "Be brief."}
+    params |= {"previous_response_id": first.id, "tools": [{"type": "function", "name": "look"}]}
+    counted = api.openai.responses.input_tokens.count(**params).input_tokens
+    reply = api.openai.post("/responses", body=params, cast_to=object)
     assert counted == reply["usage"]["input_tokens"] == len(api.backend.requests[-1].prompt)
 
 

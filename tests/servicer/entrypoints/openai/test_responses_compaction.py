@@ -1,3 +1,5 @@
+"""Compaction in the Responses API: the trigger item and /v1/responses/compact."""
+
 import openai
 import pytest
 
@@ -19,7 +21,7 @@ TURN = [say("developer", "Be brief."), say("user", "Mend it."), *step("ls", "a.p
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_summary_takes_the_place_of_the_conversation(api, stream):
+def test_a_summary_replaces_the_conversation(api, stream):
     api.script("<think>hm</think>a.py is broken")
     create = api.openai.responses.create
     done = create(input=[*TURN, TRIGGER], tools=TOOLS, tool_choice="required", stream=stream)

@@ -1,3 +1,5 @@
+"""Stored responses: continuing from them, their privacy, and the store's limits."""
+
 import asyncio
 
 import openai
@@ -24,7 +26,7 @@ def create(api, output="a", **options):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_each_way_to_go_on_makes_the_prompt_of_the_whole_conversation(api, stream):
+def test_each_way_to_continue_makes_the_prompt_of_the_whole_conversation(api, stream):
     first = create(api, OUTPUT, input="hello", tools=TOOLS, instructions="Once.", stream=stream)
     first = list(first)[-1].response if stream else first
     result = {"type": "function_call_output", "call_id": first.output[2].call_id, "output": "dry"}
@@ -122,7 +124,7 @@ async def test_a_growing_conversation_is_held_once_and_wholly_freed():
     assert store.nbytes == 0 and store.item_finder("a")("msg_0") is None
 
 
-async def test_a_flood_stays_in_bounds_and_pushes_out_only_its_own_unused(monkeypatch):
+async def test_a_flood_stays_in_bounds_and_evicts_only_its_own_unused_responses(monkeypatch):
     monkeypatch.setattr(limits, "STORED_RESPONSES_BYTES", 100_000)
     store = ResponseStore()
     store.put("quiet", "old", b"{}", [item(0)])
@@ -138,10 +140,11 @@ async def test_an_idle_store_forgets(monkeypatch):
     now = [0]
     store = ResponseStore(lambda: now[0])
     store.put("a", "resp_1", b"{}", [item(1)])
-    for now[0], is_kept in [
+    for age_s, is_kept in [
         (limits.STORED_RESPONSE_S - 1, True),
         (limits.STORED_RESPONSE_S, False),
     ]:
+        now[0] = age_s
         for _ in range(3):
             await asyncio.sleep(0)
         assert bool(store.nbytes) == is_kept

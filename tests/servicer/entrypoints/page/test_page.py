@@ -55,12 +55,12 @@ def fleet(shared_fleet):
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:
-        places = [
+        candidates = [
             *map(shutil.which, BROWSERS),
             playwright.chromium.executable_path,
             CHROME_ON_MACOS,
         ]
-        found = next((place for place in places if place and Path(place).exists()), None)
+        found = next((path for path in candidates if path and Path(path).exists()), None)
         if found is None:
             pytest.skip("needs Chromium or Chrome: run `playwright install chromium`")
         yield playwright.chromium.launch(executable_path=found, args=QUIET)
@@ -138,25 +138,25 @@ PASTE = """async (box, url) => {
 def test_the_page_says_what_each_model_can_do_and_sends_pasted_images(page, tmp_path, tiny_model):
     folders = {
         "vectors": write_encoder(tmp_path / "a"),
-        "blind": tiny_model(),
-        "eyes": write_vision_model(tmp_path / "b", "qwen3_vl"),
+        "text": tiny_model(),
+        "vision": write_vision_model(tmp_path / "b", "qwen3_vl"),
     }
     models = [{"model": str(folder), "name": name} for name, folder in folders.items()]
     with serving({"models": models}, backend := ScriptedBackend()) as api:
         page.goto(api.server.url)
         abilities = [
             re.compile(text)
-            for text in ("vectors: embeddings$", "blind: chat(?!.*images)", "eyes: chat · images")
+            for text in ("vectors: embeddings$", "text: chat(?!.*images)", "vision: chat · images")
         ]
         expect(page.locator("#formats li")).to_have_text(abilities)
-        expect(page.locator("#model option")).to_have_text(["blind", "eyes"])
+        expect(page.locator("#model option")).to_have_text(["text", "vision"])
         for count in (1, 2):
             page.get_by_label("Message").evaluate(PASTE, data_url(picture(count)))
             expect(page.locator("#pasted img")).to_have_count(count)
         page.locator("#pasted button").first.click()
         say(page, "What is this?")
         expect(page.locator(".footnote")).to_contain_text("Not sent: The image at")
-        page.locator("#model").select_option("eyes")
+        page.locator("#model").select_option("vision")
         backend.script = [[300], [EOS]]
         page.locator("#send").click()
         expect(page.locator(".user img")).to_have_count(1)
@@ -211,8 +211,8 @@ def test_the_page_follows_a_worker_through_its_states_and_fits_a_phone(fleet, pa
     expect(page.locator("#health")).to_have_text("serving")
     expect(page.locator("#trouble")).to_have_text("studio in trouble")
     expect(page.locator("#events time")).to_contain_text(re.compile("Jan|Dec"))
-    for place in (".detail", "#events span", ".machine:last-child h2"):
-        expect(page.locator(place)).to_have_text(long)
+    for selector in (".detail", "#events span", ".machine:last-child h2"):
+        expect(page.locator(selector)).to_have_text(long)
     assert page.locator("html").evaluate("root => root.scrollWidth") == 360
 
     fleet.show(model="org/" + "A-Very-Long-Name-" * 4 + "Instruct-4bit")
