@@ -6,6 +6,8 @@ from typing import Any, Literal, Self, TypedDict
 
 
 class GenerationOptions(TypedDict, total=False):
+    """The keyword options for generating text. docs/python.md describes each one."""
+
     model: str
     request_id: str
     max_tokens: int
@@ -34,6 +36,8 @@ class GenerationOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call that the model made to one of the request's tools."""
+
     id: str
     name: str
     arguments: str  # JSON
@@ -41,6 +45,8 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class TokenLogprob:
+    """The log-probability of one generated token, and the top logprobs at its position."""
+
     token_id: int
     logprob: float
     # The likeliest tokens, from id to log-probability.
@@ -49,6 +55,11 @@ class TokenLogprob:
 
 @dataclass(frozen=True)
 class Usage:
+    """The token counts of a request.
+
+    `cached_tokens` are the prompt tokens from the prefix cache.
+    """
+
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
@@ -56,7 +67,10 @@ class Usage:
 
 @dataclass(frozen=True)
 class Output:
-    """A whole answer, or one new piece of a stream. Only the last piece has a reason and usage."""
+    """A complete answer, or one chunk of a stream.
+
+    In a stream, only the last chunk has a finish reason and usage.
+    """
 
     request_id: str
     model: str
@@ -67,7 +81,7 @@ class Output:
     logprobs: list[TokenLogprob]
     finish_reason: Literal["stop", "length", "abort"] | None
     usage: Usage | None
-    # What the request held that had no effect, such as an image or a keyword of its schema.
+    # The parts of the request that had no effect, such as an image or a keyword of its schema.
     ignored: list[str] = field(default_factory=list)
 
     @classmethod
@@ -88,6 +102,8 @@ class Output:
 
 
 class EmbedOptions(TypedDict, total=False):
+    """The keyword options of `Client.embed`."""
+
     model: str
     request_id: str
     truncate: bool
@@ -95,6 +111,8 @@ class EmbedOptions(TypedDict, total=False):
 
 
 class RerankOptions(TypedDict, total=False):
+    """The keyword options of `Client.rerank`."""
+
     model: str
     request_id: str
     truncate: bool
@@ -103,12 +121,14 @@ class RerankOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Embeddings:
+    """The result of `Client.embed`."""
+
     request_id: str
     model: str
-    # One for each input, in their order.
+    # One vector for each input, in the order of the inputs.
     vectors: list[list[float]]
     prompt_tokens: int
-    # What was cut though `truncate` was not given.
+    # The inputs that were truncated although the request did not set `truncate`.
     ignored: Sequence[str] = ()
 
     @classmethod
@@ -118,12 +138,16 @@ class Embeddings:
 
 @dataclass(frozen=True)
 class Ranked:
+    """One reranked document: its index in the request, and its relevance score from 0 to 1."""
+
     index: int
     score: float
 
 
 @dataclass(frozen=True)
 class Ranking:
+    """The result of `Client.rerank`."""
+
     request_id: str
     model: str
     # Best first.

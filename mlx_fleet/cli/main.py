@@ -45,14 +45,14 @@ app.add_typer(keys.app, name="keys")
 app.add_typer(service.app, name="service")
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(requested: bool) -> None:
+    if requested:
         typer.echo(f"mlx-fleet {metadata.version('mlx-fleet')}")
         raise typer.Exit
 
 
 @app.callback()
-def _describe(
+def _root(
     version: Annotated[
         bool, typer.Option("--version", help="Print the version.", callback=_print_version)
     ] = False,

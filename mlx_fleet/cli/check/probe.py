@@ -1,4 +1,4 @@
-"""One model of the fleet, as the trials call it."""
+"""The HTTP client with which the smoke tests call one model, and their result types."""
 
 import time
 from dataclasses import dataclass
@@ -9,20 +9,24 @@ import httpx
 from mlx_fleet.cli.terminal.http_client import TIMEOUT_S, call
 
 Json = dict[str, Any]
-# A model may have to be loaded first.
-PATIENCE_S = 600
+# The read timeout is long because a model may have to be loaded first.
+READ_TIMEOUT_S = 600
 
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    # A warning may be the model's own doing, and a failure is not.
+    """The result of one smoke test."""
+
+    # "warn" may be a weakness of the model itself. "fail" is not.
     level: Literal["ok", "warn", "fail", "skip"]
-    # It never quotes an answer.
+    # Never quotes the model's answer.
     detail: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class Answer:
+    """A chat completion: its message, finish reason, usage and duration."""
+
     message: Json
     finish: str
     usage: Json
@@ -35,22 +39,29 @@ class Answer:
 
 @dataclass(frozen=True, slots=True)
 class Probe:
+    """Sends requests to one model of the fleet."""
+
     client: httpx.Client
     model: str
 
     def post(self, path: str, **fields: Any) -> Json:
-        body, timeout = {"model": self.model, **fields}, httpx.Timeout(TIMEOUT_S, read=PATIENCE_S)
+        body = {"model": self.model, **fields}
+        timeout = httpx.Timeout(TIMEOUT_S, read=READ_TIMEOUT_S)
         with call(self.client, "POST", path, json=body, timeout=timeout) as response:
             response.read()
             return dict(response.json())
 
     def ask(self, *turns: str | list[Json] | Json, **fields: Any) -> Answer:
-        """A turn that is no message is the user's content. It is greedy, and thinks if it must."""
+        """Request a chat completion. A turn is a message, or else a user message's content.
+
+        Unless `fields` says otherwise, sampling is greedy and thinking is off. A model that always
+        thinks gets a small budget.
+        """
         messages = [t if isinstance(t, dict) else {"role": "user", "content": t} for t in turns]
-        usual = {"temperature": 0, "reasoning_effort": "none", "thinking_token_budget": 128}
+        defaults = {"temperature": 0, "reasoning_effort": "none", "thinking_token_budget": 128}
         started = time.monotonic()
         reply = self.post(
-            "v1/chat/completions", messages=messages, **{"max_tokens": 256, **usual, **fields}
+            "v1/chat/completions", messages=messages, **{"max_tokens": 256, **defaults, **fields}
         )
         (choice,) = reply["choices"]
         seconds = time.monotonic() - started

@@ -1,4 +1,4 @@
-"""`mlx-fleet chat`."""
+"""`mlx-fleet chat`: a terminal client for a served model."""
 
 import contextlib
 import importlib
@@ -15,13 +15,13 @@ from mlx_fleet.cli.terminal.display import duration, plural, printable
 from mlx_fleet.cli.terminal.http_client import (
     DEFAULT_URL,
     TIMEOUT_S,
-    EndpointError,
+    FleetHttpError,
     Url,
     call,
     check_served,
-    complain,
     connected,
     fetch_report,
+    print_error,
 )
 
 Json = dict[str, Any]
@@ -41,8 +41,9 @@ def chat(
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest reply.")] = None,
 ) -> None:
     """Talk to a model that the fleet serves."""
-    opening = [{"role": "system", "content": system}] if system else []
+    system_messages = [{"role": "system", "content": system}] if system else []
     with connected(url) as client:
+        # Models that generate text sort first, so that the default is one of them.
         listed = sorted(
             fetch_report(client)["models"], key=lambda m: m.get("task") in ("embed", "rerank")
         )
@@ -56,35 +57,36 @@ def chat(
         }
         settings = {name: value for name, value in options.items() if value is not None}
         if message is None and sys.stdin.isatty():
-            _converse(client, settings, opening)
+            _converse(client, settings, system_messages)
             return
         if message is None or message == "-":
             message = sys.stdin.buffer.read().decode(errors="replace")
         if not message.strip():
-            raise EndpointError("The message is empty.")
-        _reply(client, settings, [*opening, {"role": "user", "content": message}], [])
+            raise FleetHttpError("The message is empty.")
+        _reply(client, settings, [*system_messages, {"role": "user", "content": message}], [])
 
 
-def _converse(client: httpx.Client, settings: Json, opening: list[Json]) -> None:
+def _converse(client: httpx.Client, settings: Json, system_messages: list[Json]) -> None:
+    """Run an interactive conversation until the user leaves."""
     with contextlib.suppress(ImportError):
         importlib.import_module("readline")  # gives input() line editing and history
-    _aside(f"{settings['model']}\n{HINT}")
-    messages = list(opening)
+    _print_note(f"{settings['model']}\n{HINT}")
+    messages = list(system_messages)
     for line in _typed_lines():
         if line == "/clear":
-            messages = list(opening)
-            _aside("The conversation is forgotten.")
+            messages = list(system_messages)
+            _print_note("The conversation is forgotten.")
             continue
         question = {"role": "user", "content": line}
-        pieces: list[str] = []
+        fragments: list[str] = []
         try:
-            _aside(_reply(client, settings, [*messages, question], pieces))
+            _print_note(_reply(client, settings, [*messages, question], fragments))
         except KeyboardInterrupt:
-            _aside("Stopped.")
-        except EndpointError as error:
-            complain(error)
-        if pieces:
-            messages += [question, {"role": "assistant", "content": "".join(pieces)}]
+            _print_note("Stopped.")
+        except FleetHttpError as error:
+            print_error(error)
+        if fragments:
+            messages += [question, {"role": "assistant", "content": "".join(fragments)}]
 
 
 def _typed_lines() -> Iterator[str]:
@@ -101,10 +103,16 @@ def _typed_lines() -> Iterator[str]:
             yield line
 
 
-def _reply(client: httpx.Client, settings: Json, messages: list[Json], pieces: list[str]) -> str:
-    """Print a reply as it comes, keep its text in `pieces`, and return a line of figures."""
+def _reply(client: httpx.Client, settings: Json, messages: list[Json], fragments: list[str]) -> str:
+    """Stream a reply to the terminal, and return a line with its token count and timing.
+
+    The text is appended to `fragments`, so that the caller has it even after an interruption.
+    """
     body = {"messages": messages, "stream": True, "stream_options": {"include_usage": True}}
-    began, first_token_s, tokens, thinking = time.monotonic(), None, 0, False
+    began = time.monotonic()
+    first_token_s = None
+    tokens = 0
+    thinking = False
     try:
         for chunk in _chunks(client, settings | body):
             delta = chunk["choices"][0]["delta"] if chunk["choices"] else {}
@@ -120,7 +128,7 @@ def _reply(client: httpx.Client, settings: Json, messages: list[Json], pieces: l
                 if thinking:
                     thinking = False
                     typer.echo(err=True)
-                pieces.append(content)
+                fragments.append(content)
                 typer.echo(printable(content), nl=False)
             tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
     finally:
@@ -131,6 +139,7 @@ def _reply(client: httpx.Client, settings: Json, messages: list[Json], pieces: l
 
 
 def _chunks(client: httpx.Client, body: Json) -> Iterator[Json]:
+    """Request a streamed chat completion, and yield its chunks."""
     with call(
         client,
         "POST",
@@ -149,10 +158,11 @@ def _chunks(client: httpx.Client, body: Json) -> Iterator[Json]:
                     return
                 chunk = json.loads(payload)
                 if "error" in chunk:
-                    raise EndpointError(chunk["error"]["message"])
+                    raise FleetHttpError(chunk["error"]["message"])
                 yield chunk
-    raise EndpointError("The reply was cut off.")
+    raise FleetHttpError("The reply was cut off.")
 
 
-def _aside(text: str) -> None:
+def _print_note(text: str) -> None:
+    """Print a dim note to standard error, apart from the model's answer."""
     typer.secho(printable(text), dim=True, err=True)

@@ -31,25 +31,26 @@ def doctor(
     memory: options.Memory = None,
     head: Annotated[
         str | None,
-        typer.Option(help="Also check the way to this head and its nodes, and the fit on them."),
+        typer.Option(help="Also check that this head and its nodes answer, and the models fit."),
     ] = None,
 ) -> None:
     """Check the config, the memory and this Mac. Exit with 1 if something would fail."""
     endpoint = parse_endpoint(head, options.DEFAULT_RAY_PORT) if head else None
     failed = False
-    for finding in _examine(config, model, offered_memory(memory), endpoint):
+    for finding in _run_checks(config, model, offered_memory(memory), endpoint):
         level = typer.style(f"{finding.level:<4}", fg=_COLOURS[finding.level])
         typer.echo(f"{level}  {finding.topic:<12}  {plain(finding.message)}")
         if finding.remedy:
             typer.echo(f"{'':20}{finding.remedy}")
         failed = failed or finding.level == "fail"
-    raise typer.Exit(int(failed))
+    raise typer.Exit(1 if failed else 0)
 
 
-def _examine(
+def _run_checks(
     config: Path | None, model: str | None, memory: int, head: HostPort | None
 ) -> Iterator[Finding]:
-    address, offers = head_address(), []
+    address = head_address()
+    node_memory = []
     if head:
         try:
             route = find_route(head)
@@ -58,19 +59,20 @@ def _examine(
         else:
             address = route.local_address
             members = yield from _check_cluster(route.peer)
-            offers = [(member.name, member.memory) for member in members]
-    if all(name != machine_name() for name, _ in offers):
-        offers.append((machine_name(), memory))
+            node_memory = [(member.name, member.memory) for member in members]
+    if all(name != machine_name() for name, _ in node_memory):
+        node_memory.append((machine_name(), memory))
     yield from check_machine(address)
     try:
         settings = load_settings(config, Overrides(model))
     except ConfigError as error:
         yield Finding("fail", "Config", str(error))
     else:
-        yield from check_config(settings, offers, as_head=head is None)
+        yield from check_config(settings, node_memory, as_head=head is None)
 
 
 def _check_cluster(head: HostPort) -> Generator[Finding, None, tuple[Member, ...]]:
+    """Yield the findings about a head and its nodes, and return the cluster's members."""
     try:
         cluster = ask_head(head, token_file.known_token())
         check_versions(cluster)

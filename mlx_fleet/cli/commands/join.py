@@ -1,4 +1,4 @@
-"""`mlx-fleet join`: keeps this Mac in a cluster."""
+"""`mlx-fleet join`: runs a Ray node on this Mac, and keeps it in a cluster."""
 
 import getpass
 import sys
@@ -30,8 +30,9 @@ from mlx_fleet.cli.node.ray_node import (
 from mlx_fleet.cli.node.run import Run, running
 
 POLL_S = 2
-# A head that cannot call back drops a new node within about 20 s.
-SHORT_STAY_S = 45
+# A head that cannot connect back to a new node drops it within about 20 s. A membership shorter
+# than this suggests that cause.
+SHORT_MEMBERSHIP_S = 45
 
 
 def join(
@@ -63,13 +64,13 @@ def join(
                 token=token,
                 environment=environment,
             ) as node:
-                if cluster := _wait_for_entry(run, node, route.peer, token):
+                if cluster := _wait_until_joined(run, node, route.peer, token):
                     has_joined = True
-                    _stay(run, node, cluster, route.peer, token)
+                    _watch_membership(run, node, cluster, route.peer, token)
                 if run.stopping:
                     run.journal.say("Leaving once requests have moved. Ctrl-C again leaves now.")
                     break
-                # The cluster has no place for this node, so there is nothing to drain.
+                # The node is no longer in the cluster, so there is nothing to drain.
                 node.process.stop(grace_s=0)
             if not has_joined:
                 raise CommandError(f"Ray could not join the cluster:\n{run.journal.last_lines()}")
@@ -78,7 +79,10 @@ def join(
 
 
 def gain_entry(head: HostPort) -> str:
-    """Check that the head is reachable and alike, and return a token that it accepts."""
+    """Check that the head is reachable and has the same versions.
+
+    Return a token that it accepts.
+    """
     peer = find_route(head).peer
     token = token_file.known_token()
     try:
@@ -91,7 +95,8 @@ def gain_entry(head: HostPort) -> str:
                 "The head's token is needed. Type it at the prompt, pipe it in, or set "
                 f"{token_file.VARIABLE}. It is in ~/.ray/auth_token on the head."
             ) from None
-        token, cluster = typed, ask_head(peer, typed)
+        token = typed
+        cluster = ask_head(peer, token)
     check_versions(cluster)
     token_file.store_token(token)
     return token
@@ -104,26 +109,33 @@ def _read_token() -> str:
 
 
 def _wait_for_head(run: Run, head: HostPort, token: str) -> Route | None:
-    """The route is found anew each time, since a Mac may wake with another address."""
-    said = ""
+    """Wait until the head answers, and return the route to it. None if told to stop.
+
+    The route is looked up on every attempt, since a Mac may wake with another address.
+    """
+    last_error = ""
     while not run.stopping:
         try:
             peer = find_route(head).peer
-            check_versions(cluster := ask_head(peer, token))
+            cluster = ask_head(peer, token)
+            check_versions(cluster)
             route = find_route(cluster.control_store(peer))
         except UnreachableError as error:
-            if str(error) != said:
-                run.journal.say(f"Waiting for the head. {(said := str(error))}")
+            if str(error) != last_error:
+                last_error = str(error)
+                run.journal.say(f"Waiting for the head. {last_error}")
             run.pause(POLL_S)
         else:
             return route
     return None
 
 
-def _wait_for_entry(run: Run, node: RunningNode, head: HostPort, token: str) -> Cluster | None:
+def _wait_until_joined(run: Run, node: RunningNode, head: HostPort, token: str) -> Cluster | None:
+    """Wait until the head lists this node, and return the cluster. None if it never does."""
     deadline = time.monotonic() + START_TIMEOUT_S
     while node.process.is_running() and not run.stopping and time.monotonic() < deadline:
-        if (cluster := _look(head, token)) and cluster.has(node.launch):
+        cluster = _poll_head(head, token)
+        if cluster and cluster.has(node.launch):
             count = len(cluster.members)
             run.journal.say(f"Joined. The cluster has {count} nodes. Log: {run.journal.path}")
             return cluster
@@ -131,19 +143,21 @@ def _wait_for_entry(run: Run, node: RunningNode, head: HostPort, token: str) -> 
     return None
 
 
-def _stay(run: Run, node: RunningNode, joined: Cluster, head: HostPort, token: str) -> None:
-    """Return when told to stop, or when this node is no longer one of the cluster."""
+def _watch_membership(
+    run: Run, node: RunningNode, joined: Cluster, head: HostPort, token: str
+) -> None:
+    """Poll the head until told to stop, or until this node is no longer in the cluster."""
     # The wall clock counts sleep, which a Mac's monotonic clock does not.
     joined_at = time.time()
     while not run.stopping:
-        # A silent head may be only a gap in the network, which the node can ride out.
-        cluster = _look(head, token)
+        # A head that does not answer may be a brief network outage, which the node can survive.
+        cluster = _poll_head(head, token)
         if cluster and cluster.head != joined.head:
             run.journal.say("The head restarted. Rejoining.")
             return
         if cluster and not cluster.has(node.launch):
             run.journal.say("The head dropped this Mac, as it does after sleep. Rejoining.")
-            if time.time() - joined_at < SHORT_STAY_S:
+            if time.time() - joined_at < SHORT_MEMBERSHIP_S:
                 run.journal.say(
                     "If this repeats, the head cannot call this Mac: check the firewall here, "
                     "Local Network permission on the head, and --node-ip."
@@ -155,7 +169,8 @@ def _stay(run: Run, node: RunningNode, joined: Cluster, head: HostPort, token: s
         run.pause(POLL_S)
 
 
-def _look(head: HostPort, token: str) -> Cluster | None:
+def _poll_head(head: HostPort, token: str) -> Cluster | None:
+    """The cluster as the head describes it, or None if the head is unreachable."""
     try:
         return ask_head(head, token)
     except UnreachableError:

@@ -1,4 +1,4 @@
-"""`mlx-fleet keys`: edits the keys file, which a running fleet reads again by itself."""
+"""`mlx-fleet keys`: edits the keys file, which a running fleet rereads by itself."""
 
 import contextlib
 import fcntl
@@ -35,13 +35,14 @@ Config = Annotated[
 
 @app.command()
 def add(name: Name, config: Config = None) -> None:
-    """Make a key, and show it this once. The keys file gets only its digest."""
+    """Make an API key and show it once. The keys file stores only its digest."""
     if not name or read_line(f"key # {name}")[1] != name:
         raise CommandError(
             f"A name is up to {NAME_CHARACTERS} printable characters, with single spaces between "
             "its words."
         )
-    path, key = _keys_file(config), f"mlxf-{secrets.token_urlsafe(24)}"
+    path = _keys_file(config)
+    key = f"mlxf-{secrets.token_urlsafe(24)}"
     with _locked(path):
         lines = _read(path)
         if name in _names(lines):
@@ -55,7 +56,7 @@ def add(name: Name, config: Config = None) -> None:
 
 @app.command("list")
 def list_keys(config: Config = None) -> None:
-    """Show the names in the keys file, and never a key."""
+    """List the names in the keys file. The keys themselves are never shown."""
     path = _keys_file(config)
     names = _names(_read(path))
     for name in dict.fromkeys(filter(None, names)):
@@ -68,13 +69,15 @@ def list_keys(config: Config = None) -> None:
 
 @app.command()
 def revoke(name: Name, config: Config = None) -> None:
-    """Remove a name's keys. They stop working within seconds."""
+    """Remove every key with this name. The keys stop working within seconds."""
     path = _keys_file(config)
     with _locked(path):
         lines = _read(path)
         if not name or name not in _names(lines):
             raise CommandError(f"{path} has no key of that name. See `mlx-fleet keys list`.")
-        revoked = {hashed(key) for key, own in map(read_line, lines) if key and own == name}
+        revoked = {
+            hashed(key) for key, key_name in map(read_line, lines) if key and key_name == name
+        }
         _write(path, [line for line in lines if hashed(read_line(line)[0]) not in revoked])
     fleet = running_settings(config, Launch.find())[0].fleet
     if revoked & set(map(hashed, configured_keys(fleet))):

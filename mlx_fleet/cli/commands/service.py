@@ -31,6 +31,8 @@ _SECRET_VARIABLES = {KEYS_VARIABLE: "use api_keys_file", "HF_TOKEN": "run `hf au
 
 
 class Role(StrEnum):
+    """The command that the service runs."""
+
     UP = "up"
     JOIN = "join"
 
@@ -44,35 +46,37 @@ def install(
     ] = False,
 ) -> None:
     """Start the command now and at each boot, as in `service install join 192.168.1.20`."""
+    # Parse the remaining arguments as the command itself would.
     commands: Any = context.find_root().command
-    given = commands.commands[command.value].make_context(command.value, list(context.args)).params
+    params = commands.commands[command.value].make_context(command.value, list(context.args)).params
     pinned = []
-    if command is Role.UP and not given["node_ip"]:
-        # At boot there may be no network yet. A head with a named address fails and is retried,
-        # where one left to choose would settle for loopback.
-        given["node_ip"] = head_address()
-        pinned = [f"--node-ip={given['node_ip']}"]
+    if command is Role.UP and not params["node_ip"]:
+        # Pin the head's address, because at boot there may be no network yet. A head with a pinned
+        # address then fails and launchd retries it. A head left to choose would settle for
+        # loopback.
+        params["node_ip"] = head_address()
+        pinned = [f"--node-ip={params['node_ip']}"]
     content = launchd.job_file([command.value, *pinned, *context.args])
     if print_only:
         typer.echo(content.decode(), nl=False)
         return
     _check_machine()
 
-    # What would fail at every boot, with nobody watching, fails here instead.
-    offered_memory(given["memory"])
-    if given["node_ip"]:
-        check_own_address(given["node_ip"])
+    # Fail now on anything that would otherwise fail at every boot, with nobody watching.
+    offered_memory(params["memory"])
+    if params["node_ip"]:
+        check_own_address(params["node_ip"])
     paths = [Path.cwd(), Path(sys.prefix)]
     if command is Role.UP:
-        paths += _prepare_head(given)
+        paths += _prepare_head(params)
     else:
-        gain_entry(parse_endpoint(given["head"], options.DEFAULT_RAY_PORT))
+        gain_entry(parse_endpoint(params["head"], options.DEFAULT_RAY_PORT))
     _warn(paths)
 
     launchd.install_job(content)
     typer.echo(f"Installed {launchd.PLIST}. Logs are in {macos.log_folder()}.")
     if command is Role.UP:
-        typer.echo(join_instructions(HostPort(given["node_ip"], given["ray_port"])))
+        typer.echo(join_instructions(HostPort(params["node_ip"], params["ray_port"])))
 
 
 @app.command()
@@ -92,19 +96,20 @@ def _check_machine() -> None:
         raise CommandError("Run this without sudo, so that the service runs as you. It will ask.")
 
 
-def _prepare_head(given: Mapping[str, Any]) -> list[Path]:
-    """Return the paths that the head will read."""
-    overrides = Overrides(given["model"], given["host"], given["http_port"], given["grpc_port"])
-    settings = load_settings(Path(given["config"]) if given["config"] else None, overrides)
+def _prepare_head(params: Mapping[str, Any]) -> list[Path]:
+    """Check the head's config and ports, and create its token. Return the paths it will read."""
+    overrides = Overrides(params["model"], params["host"], params["http_port"], params["grpc_port"])
+    settings = load_settings(Path(params["config"]) if params["config"] else None, overrides)
     configured_keys(settings.fleet)
     check_model_folders(settings)
     if not launchd.is_loaded():
-        check_free_ports(listening_endpoints(settings, given["ray_port"]))
+        check_free_ports(listening_endpoints(settings, params["ray_port"]))
     token_file.head_token()
     return [settings.path, *(Path(model.model) for model in settings.fleet.models)]
 
 
 def _warn(paths: list[Path]) -> None:
+    """Warn about folders and environment variables that the service will not have access to."""
     for name in _PROTECTED_FOLDERS:
         if any(path.is_relative_to(Path.home() / name) for path in paths):
             typer.echo(

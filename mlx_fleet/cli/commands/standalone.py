@@ -1,4 +1,4 @@
-"""`mlx-fleet standalone`: the same fronts on one machine, without Ray."""
+"""`mlx-fleet standalone`: serves the same APIs on one machine, without Ray."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`mlx-fleet status`."""
+"""`mlx-fleet status`: shows the fleet's /status report, once or continuously."""
 
 import contextlib
 import json
@@ -13,11 +13,11 @@ from rich.live import Live
 
 from mlx_fleet.cli.terminal.http_client import (
     DEFAULT_URL,
-    EndpointError,
+    FleetHttpError,
     Url,
-    complain,
     connected,
     fetch_report,
+    print_error,
 )
 from mlx_fleet.cli.terminal.status_view import report_view, unreachable_view
 
@@ -50,24 +50,27 @@ def status(
         raise typer.Exit(1)
 
 
-Reports = Iterator[dict[str, Any] | EndpointError]
+Reports = Iterator[dict[str, Any] | FleetHttpError]
 
 
 def _reports(client: httpx.Client, first: dict[str, Any]) -> Reports:
-    """A watch outlives a restart of the fleet, so a failure is one more thing to show."""
+    """Yield a report every REFRESH_S.
+
+    An error is yielded and not raised, so that `--watch` survives a restart of the fleet.
+    """
     yield first
     while True:
         sleep(REFRESH_S)
         try:
             yield fetch_report(client)
-        except EndpointError as error:
+        except FleetHttpError as error:
             yield error
 
 
 def _watch_json(reports: Reports) -> None:
     for report in reports:
-        if isinstance(report, EndpointError):
-            complain(report)
+        if isinstance(report, FleetHttpError):
+            print_error(report)
         else:
             typer.echo(json.dumps(report))
 
@@ -75,7 +78,7 @@ def _watch_json(reports: Reports) -> None:
 def _watch(reports: Reports, console: Console) -> None:
     views = (
         unreachable_view(str(report))
-        if isinstance(report, EndpointError)
+        if isinstance(report, FleetHttpError)
         else report_view(report, width=console.width, height=console.height)
         for report in reports
     )

@@ -1,4 +1,4 @@
-"""Says how one config differs from another, and what that will do."""
+"""Describes how one config differs from another, and what a reload will do about it."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from servicer.config import FleetConfig, ModelConfig
 
 
 def describe_changes(old: FleetConfig, new: FleetConfig) -> list[str]:
-    """Keys are never shown, only that they have changed."""
+    """One line for each change. API keys are never shown, only that they have changed."""
     before = {model.name: model for model in old.models}
     lines = [f"- {name}: removed" for name in before if all(m.name != name for m in new.models)]
     for model in new.models:
@@ -28,8 +28,8 @@ def _describe_model(old: ModelConfig, new: ModelConfig) -> str:
     return f"~ {new.name}: {', '.join(_differences(old, new))}{effect}"
 
 
-def _differences(old: BaseModel, new: BaseModel, *left_out: str) -> list[str]:
-    before, after = (side.model_dump(mode="json", exclude=set(left_out)) for side in (old, new))
+def _differences(old: BaseModel, new: BaseModel, *excluded: str) -> list[str]:
+    before, after = (side.model_dump(mode="json", exclude=set(excluded)) for side in (old, new))
     return [
         f"{key} {_shown(before[key])} -> {_shown(value)}"
         for key, value in after.items()

@@ -17,6 +17,8 @@ MAX_FILE_BYTES = 1024 * 1024
 
 @dataclass(frozen=True, slots=True)
 class Overrides:
+    """The command-line options that override the config file."""
+
     model: str | None = None
     host: str | None = None
     http_port: int | None = None
@@ -26,9 +28,11 @@ class Overrides:
 
 @dataclass(frozen=True, slots=True)
 class Settings:
+    """A loaded config file: the fleet's config and Ray Serve's."""
+
     path: Path
     fleet: FleetConfig
-    # Everything for Ray Serve. Its one application has no `args`: those are `fleet`.
+    # Ray Serve's config. Its one application has no `args`: those are in `fleet`.
     serve: dict[str, Any]
 
     @property
@@ -48,16 +52,18 @@ class Settings:
         return bool(self.serve["http_options"].get("ssl_certfile"))
 
     def for_serve(self) -> dict[str, Any]:
+        """The complete config to deploy, with the fleet's `args` put back and API keys hashed."""
         (application,) = self.serve["applications"]
         return {**self.serve, "applications": [{**application, "args": shareable_args(self.fleet)}]}
 
 
 def default_path() -> Path:
-    """A copy of the repository's file, because that one is for users to edit."""
+    """The built-in config. It is a copy of the repository's file, which is for users to edit."""
     return Path(__file__).parents[2] / FILE_NAME
 
 
 def load_settings(path: Path | None, overrides: Overrides) -> Settings:
+    """Load `path`, or else ./serve_config.yaml, or else the built-in config."""
     if path is None:
         path = Path(FILE_NAME) if Path(FILE_NAME).exists() else default_path()
     path = path.expanduser().absolute()
@@ -69,7 +75,7 @@ def load_settings(path: Path | None, overrides: Overrides) -> Settings:
 
 def _settings(path: Path, overrides: Overrides) -> Settings:
     written = _read(path)
-    serve = _completed(written, _read(default_path()))
+    serve = _with_defaults(written, _read(default_path()))
     args = serve["applications"][0].pop("args")
     if overrides.model is not None:
         try:
@@ -82,13 +88,14 @@ def _settings(path: Path, overrides: Overrides) -> Settings:
     if overrides.enable_request_statistics:
         args["enable_request_statistics"] = True
     if "api_keys" in args:
-        # _Loader delivers a number only where it reads back exactly as it was written.
+        # The loader yields a number only if str() gives back exactly what was written.
         keys = as_list(args["api_keys"])
         args["api_keys"] = [str(key) if type(key) in (int, float) else key for key in keys]
     fleet = parse_config(args, folder=path.parent)
 
     if path != default_path():
-        # Ray takes seconds to import, and a test checks the default file.
+        # The built-in file skips this check, which imports Ray and so takes seconds. A test checks
+        # that file instead.
         from mlx_fleet.cli.config.serve_schema import check_serve_config
 
         check_serve_config(serve)
@@ -109,8 +116,10 @@ def _port(value: object, key: str) -> int:
     return port
 
 
-def _completed(written: dict[str, Any], default: dict[str, Any]) -> dict[str, Any]:
-    for key in written.keys() & FleetConfig.model_fields:
+def _with_defaults(written: dict[str, Any], default: dict[str, Any]) -> dict[str, Any]:
+    """Fill in what the user's file leaves out from the built-in file."""
+    if misplaced := written.keys() & FleetConfig.model_fields:
+        key = misplaced.pop()
         raise ConfigError(f"{key!r} belongs under `args`, in the entry of `applications`.")
     (default_application,) = default.pop("applications")
     match written.pop("applications", None):
@@ -129,7 +138,8 @@ def _completed(written: dict[str, Any], default: dict[str, Any]) -> dict[str, An
             )
     serve = {**_merged(written, default), "applications": [application]}
     grpc = serve["grpc_options"]
-    if isinstance(grpc, dict) and isinstance(functions := grpc["grpc_servicer_functions"], list):
+    functions = grpc["grpc_servicer_functions"] if isinstance(grpc, dict) else None
+    if isinstance(functions, list):
         needed = default["grpc_options"]["grpc_servicer_functions"]
         functions.extend([function for function in needed if function not in functions])
     return serve
@@ -152,9 +162,9 @@ def _read(path: Path) -> dict[str, Any]:
         raise ConfigError("This is not a config file: it is larger than 1 MiB.")
     try:
         # From bytes, PyYAML honours a byte-order mark, for UTF-16 too.
-        document = yaml.load(content, _Loader)
+        document = yaml.load(content, _StrictYamlLoader)
     except yaml.MarkedYAMLError as error:
-        # The error's own text quotes the line, which may hold a key.
+        # The error's own text quotes the line, which may hold an API key.
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         hint = _hint(content, error)
         raise ConfigError(f"Line {line} is not valid YAML: {error.problem}.{hint}") from None
@@ -168,7 +178,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _hint(content: bytes, error: yaml.MarkedYAMLError) -> str:
-    """Name the characters that cannot be seen in an editor."""
+    """A hint about a tab or a no-break space, which an editor does not show."""
     if "\\t" in str(error.problem):
         return " Indent with spaces, not tabs."
     before, found, _ = content.partition("\N{NO-BREAK SPACE}".encode())
@@ -176,8 +186,11 @@ def _hint(content: bytes, error: yaml.MarkedYAMLError) -> str:
     return f" Line {line} has a no-break space; type a plain one." if found else ""
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, and keeps as text what YAML would alter, as it does 0123 to 83."""
+class _StrictYamlLoader(yaml.SafeLoader):
+    """A YAML loader that refuses a repeated key and never alters a scalar.
+
+    A value that YAML would change, as it changes 0123 to 83, stays a string.
+    """
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -197,4 +210,6 @@ class _Loader(yaml.SafeLoader):
 
 
 for _kind in ("int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_exactly)
+    _StrictYamlLoader.add_constructor(
+        f"tag:yaml.org,2002:{_kind}", _StrictYamlLoader.construct_exactly
+    )

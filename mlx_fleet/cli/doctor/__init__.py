@@ -1,1 +1,1 @@
-"""The doctor's checks."""
+"""The checks of `mlx-fleet doctor`."""

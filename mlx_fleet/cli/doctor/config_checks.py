@@ -18,21 +18,25 @@ from servicer.protocol.errors import FleetError
 if TYPE_CHECKING:
     from servicer.processing.served_model import ServedModel
 
-# macOS ends a GPU dispatch after about 5 s, and a chunk's time is only an estimate.
+# macOS's watchdog ends a GPU dispatch after about 5 s, and the duration of a prefill chunk is only
+# an estimate.
 SAFE_CHUNK_S = 2.0
 
 
 def check_config(
-    settings: Settings, offers: list[tuple[str, int]], *, as_head: bool
+    settings: Settings, node_memory: list[tuple[str, int]], *, as_head: bool
 ) -> Iterator[Finding]:
-    """`offers` has the name and the memory of each Mac that is known."""
+    """Check access, ports, models, memory and GPU settings.
+
+    `node_memory` has the name of each known Mac and the memory that it offers to models.
+    """
     yield Finding("ok", "Config", f"{settings.path} is valid.")
     if as_head:
         yield _access(settings)
         yield _ports(settings)
     yield from _models(settings.fleet.models, as_head=as_head)
-    yield from check_fit(settings.fleet.models, offers)
-    yield from _gpu_hazards(settings.fleet.models, max(memory for _, memory in offers))
+    yield from check_fit(settings.fleet.models, node_memory)
+    yield from _gpu_hazards(settings.fleet.models, max(memory for _, memory in node_memory))
 
 
 def _access(settings: Settings) -> Finding:
@@ -72,7 +76,7 @@ def _models(models: list[ModelConfig], *, as_head: bool) -> Iterator[Finding]:
     for config in models:
         has_weights = source.find_local(config, weights=True) is not None
         if not (as_head or has_weights):
-            continue  # it comes from another node
+            continue  # the weights will come from another node
         try:
             if source.is_folder(config.model):
                 source.fetch(config, weights=True)
@@ -116,15 +120,16 @@ def _encoder(model: "ServedModel", *, has_weights: bool) -> Finding:
 
 
 def _gpu_hazards(models: list[ModelConfig], memory: int) -> Iterator[Finding]:
+    """Warn about settings that can crash or slow a Mac's GPU."""
     found = [finding for model in models for finding in _hazards_of(model, memory)]
-    yield from found or [
-        Finding(
+    yield from found
+    if not found:
+        yield Finding(
             "ok",
             "GPU",
             "Caches are not wired and prefill chunks are short. The engine bounds KV bytes "
             "and pooled buffers, and settles recurrent state.",
         )
-    ]
 
 
 def _hazards_of(model: ModelConfig, memory: int) -> Iterator[Finding]:

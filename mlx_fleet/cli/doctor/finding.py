@@ -1,4 +1,4 @@
-"""One line of the doctor's report."""
+"""The result type of the doctor's checks."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,7 +6,9 @@ from typing import Literal
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    # After a warning the fleet runs, though worse. After a failure it does not.
+    """One line of the doctor's report, with the remedy if something is wrong."""
+
+    # With "warn" the fleet runs, but worse. With "fail" it does not run.
     level: Literal["ok", "warn", "fail"]
     topic: str
     message: str

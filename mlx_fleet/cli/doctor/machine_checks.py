@@ -21,7 +21,7 @@ SAFE_WIRED_SHARE = 0.9
 
 
 def check_machine(address: str) -> Iterator[Finding]:
-    """`address` is the one at which this machine would be a node."""
+    """Check the platform, limits and network. `address` is this machine's address as a node."""
     yield _platform()
     yield Finding(
         "ok",
@@ -50,7 +50,7 @@ def _platform() -> Finding:
             "warn", "Machine", "Not a Mac, so models run on the CPU.", "Use a small model."
         )
     if platform.machine() != "arm64":
-        if macos.ask("sysctl", "-n", "sysctl.proc_translated") == "1":
+        if macos.tool_output("sysctl", "-n", "sysctl.proc_translated") == "1":
             return Finding(
                 "fail", "Machine", "Python runs under Rosetta.", "Reinstall with an arm64 Python."
             )
@@ -97,7 +97,7 @@ def _address(address: str) -> Finding:
 
 
 def _wifi(address: str) -> Iterator[Finding]:
-    ports = macos.ask("networksetup", "-listallhardwareports")
+    ports = macos.tool_output("networksetup", "-listallhardwareports")
     if local_addresses().get(address) in re.findall(r"Port: Wi-Fi\s+Device: (\S+)", ports):
         yield Finding(
             "warn",
@@ -118,7 +118,7 @@ def _wired_limit() -> Iterator[Finding]:
 
 
 def _sleep() -> Finding:
-    if "InternalBattery" in macos.ask("pmset", "-g", "batt"):
+    if "InternalBattery" in macos.tool_output("pmset", "-g", "batt"):
         return Finding(
             "warn",
             "Sleep",

@@ -1,1 +1,1 @@
-"""What runs a Ray node on this machine."""
+"""Starts, finds and stops the Ray node on this machine."""

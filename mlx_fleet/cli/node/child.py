@@ -16,7 +16,11 @@ from servicer import spawning
 
 
 class Child:
-    """The child must end when its standard input closes, as happens if the command is killed."""
+    """A subprocess that runs a Python module. Each line of its output goes to `on_line`.
+
+    The module must exit when its standard input closes, which also happens if the command is
+    killed.
+    """
 
     def __init__(
         self,
@@ -51,28 +55,31 @@ class Child:
             print(line, file=self._process.stdin, flush=True)
 
     def stop(self, *, grace_s: float, hurried: Callable[[], bool] = lambda: False) -> None:
-        """Ask the child to end, and after the grace kill what is left of it and its offspring."""
+        """Ask the child to exit, and then kill whatever is left of it and its descendants.
+
+        The kill comes after `grace_s`, or as soon as `hurried` returns true.
+        """
         assert self._process.stdin
         if self._process.stdin.closed:
             return
-        self._note_descendants()
+        self._record_descendants()
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.close()
         deadline = time.monotonic() + grace_s
         while self.is_running() and time.monotonic() < deadline and not hurried():
             time.sleep(0.05)
-        self._note_descendants()
+        self._record_descendants()
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         # Ray's workers have process groups of their own. psutil never signals a reused pid.
         for process in self._descendants:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        self._process.kill()  # it may not have had its own group yet
+        self._process.kill()  # the child may not have made its process group yet
         self._process.wait()
         self._reader.join(timeout=2)
 
-    def _note_descendants(self) -> None:
+    def _record_descendants(self) -> None:
         if self.is_running():
             with contextlib.suppress(psutil.Error):
                 self._descendants.update(psutil.Process(self._process.pid).children(recursive=True))

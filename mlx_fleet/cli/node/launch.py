@@ -1,4 +1,4 @@
-"""The note by which other commands find the `up` or `join` that runs on this Mac."""
+"""The pid file by which other commands find the `up` or `join` that runs on this Mac."""
 
 import contextlib
 import os
@@ -14,17 +14,20 @@ from mlx_fleet.cli.node import macos
 
 
 class Launch(BaseModel):
+    """The contents of the pid file: a running `up` or `join`, its head and its config."""
+
     format: Literal[1] = 1
     command: Literal["up", "join"]
     head: str
     config: Path | None = None
     overrides: Overrides = Overrides()
     pid: int = Field(default_factory=os.getpid)
-    # With the pid, this tells the process from a later one.
+    # Distinguishes the process from a later one that reuses its pid.
     started_at: float = Field(default_factory=lambda: psutil.Process().create_time())
 
     @classmethod
     def find(cls) -> Self | None:
+        """The `up` or `join` that is running on this Mac, if any."""
         for command in ("up", "join"):
             with contextlib.suppress(OSError, ValidationError):
                 launch = cls.model_validate_json(_path(command).read_bytes())
@@ -34,6 +37,7 @@ class Launch(BaseModel):
 
     @property
     def process(self) -> psutil.Process | None:
+        """The command's process, or None if it has ended."""
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(self.pid)
             is_same = abs(process.create_time() - self.started_at) < 2
@@ -46,6 +50,7 @@ class Launch(BaseModel):
 
     @contextlib.contextmanager
     def noted(self) -> Iterator[None]:
+        """Keep the pid file for the duration of the block."""
         self.save()
         try:
             yield

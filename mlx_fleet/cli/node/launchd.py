@@ -14,11 +14,12 @@ from mlx_fleet.cli.node import macos
 from servicer import spawning
 
 LABEL = "mlx-fleet"
-# A daemon, because macOS keeps an agent off the local network unless someone allows it.
+# A launch daemon, because macOS keeps a launch agent off the local network until someone allows it.
 PLIST = Path("/Library/LaunchDaemons") / f"{LABEL}.plist"
 EXIT_TIMEOUT_S = 60
 
-# Everyone can read the file, so variables that hold secrets are not among these.
+# The environment variables that the job inherits. Everyone can read the plist, so none of them may
+# hold a secret.
 _KEPT_VARIABLES = (
     "HF_HOME",
     "HF_HUB_CACHE",
@@ -32,6 +33,7 @@ _KEPT_VARIABLES = (
 
 
 def job_file(arguments: Sequence[str]) -> bytes:
+    """The plist of a job that runs `mlx-fleet` with these arguments."""
     kept = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
     job = {
         "Label": LABEL,
@@ -63,7 +65,7 @@ def error_log() -> Path:
 
 def install_job(content: bytes) -> None:
     error_log().parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    # A file that launchd made would belong to root.
+    # Create the log now: if launchd created it, it would belong to root.
     error_log().touch()
     stop_job()
     with tempfile.NamedTemporaryFile(suffix=".plist") as file:
@@ -75,7 +77,7 @@ def install_job(content: bytes) -> None:
 
 
 def uninstall_job() -> bool:
-    """Return whether there was a job."""
+    """Stop the job and remove its plist. Return whether there was a job."""
     was_loaded = stop_job()
     if not PLIST.exists():
         return was_loaded
@@ -84,11 +86,14 @@ def uninstall_job() -> bool:
 
 
 def is_loaded() -> bool:
-    return bool(macos.ask("launchctl", "print", f"system/{LABEL}"))
+    return bool(macos.tool_output("launchctl", "print", f"system/{LABEL}"))
 
 
 def stop_job() -> bool:
-    """Return whether it was loaded. Unless it is uninstalled, it starts again at boot."""
+    """Stop the job, and return whether it was loaded.
+
+    Unless it is uninstalled, it starts again at boot.
+    """
     if not is_loaded():
         return False
     _sudo("launchctl", "bootout", f"system/{LABEL}")

@@ -1,4 +1,4 @@
-"""What a Mac needs in order to serve. Each function does the sensible thing on Linux too."""
+"""macOS settings and tools that serving needs. Each function has a fallback for Linux."""
 
 import contextlib
 import os
@@ -21,8 +21,8 @@ def is_mac() -> bool:
     return sys.platform == "darwin"
 
 
-def ask(*command: str) -> str:
-    """What a system tool prints, or nothing when it is missing or fails."""
+def tool_output(*command: str) -> str:
+    """Run a system tool and return its output. Empty if the tool is missing or fails."""
     try:
         done = spawning.run(command, capture_output=True, text=True, timeout=10, check=True)
     except (OSError, subprocess.SubprocessError):
@@ -32,7 +32,7 @@ def ask(*command: str) -> str:
 
 @contextlib.contextmanager
 def kept_awake() -> Iterator[None]:
-    """Hold off idle sleep. With -w, the hold also ends if this process is killed."""
+    """Prevent idle sleep during the block. With -w, caffeinate ends if this process is killed."""
     if not is_mac():
         yield
         return
@@ -45,7 +45,7 @@ def kept_awake() -> Iterator[None]:
 
 
 def raise_open_file_limit() -> None:
-    """A Mac's shell allows 256 open files, fewer than Ray and its clients need."""
+    """Raise the soft limit on open files. A Mac's default of 256 is too low for Ray."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
     if soft != resource.RLIM_INFINITY and soft < wanted:
@@ -53,9 +53,11 @@ def raise_open_file_limit() -> None:
 
 
 def wired_limit() -> int | None:
-    """The GPU's share of memory, if the owner has changed it."""
-    megabytes = ask("sysctl", "-n", "iogpu.wired_limit_mb") if is_mac() else ""
-    return int(megabytes) * 1024**2 or None if megabytes.isdigit() else None
+    """The bytes that the GPU may wire, or None if the Mac has the default limit."""
+    megabytes = tool_output("sysctl", "-n", "iogpu.wired_limit_mb") if is_mac() else ""
+    if not megabytes.isdigit() or int(megabytes) == 0:
+        return None
+    return int(megabytes) * 1024**2
 
 
 def total_memory() -> int:

@@ -15,7 +15,7 @@ from mlx_fleet.cli.node import macos
 LOOPBACK = "127.0.0.1"
 CONNECT_TIMEOUT_S = 4
 # The range that Tailscale uses, which `ipaddress` does not call private.
-_SHARED = ipaddress.ip_network("100.64.0.0/10")
+_CGNAT_RANGE = ipaddress.ip_network("100.64.0.0/10")
 
 
 class UnreachableError(CommandError):
@@ -24,6 +24,8 @@ class UnreachableError(CommandError):
 
 @dataclass(frozen=True, slots=True)
 class HostPort:
+    """A host name or IP address, and a port."""
+
     host: str
     port: int
 
@@ -33,6 +35,8 @@ class HostPort:
 
 @dataclass(frozen=True, slots=True)
 class Route:
+    """A peer's resolved address, and the local address from which this machine reaches it."""
+
     local_address: str
     peer: HostPort
 
@@ -51,13 +55,13 @@ def parse_endpoint(text: str, default_port: int) -> HostPort:
 
 
 def find_route(peer: HostPort) -> Route:
-    """Connect to `peer`, and so learn which of this machine's addresses it can answer."""
+    """Connect to `peer`, to learn which of this machine's addresses reaches it."""
     try:
         found = socket.getaddrinfo(peer.host, peer.port, type=socket.SOCK_STREAM)
     except socket.gaierror:
         raise UnreachableError(f"The name {peer.host} is unknown. Use the IP address.") from None
     faults = []
-    # A .local name also gives link-local IPv6 addresses, which Ray cannot use.
+    # IPv4 goes first: a .local name also gives link-local IPv6 addresses, which Ray cannot use.
     for family, kind, _, _, address in sorted(found, key=lambda entry: entry[0] != socket.AF_INET):
         try:
             with socket.socket(family, kind) as probe:
@@ -91,7 +95,7 @@ def local_addresses() -> dict[str, str]:
         for entry in entries:
             if entry.family == socket.AF_INET and interface in states and states[interface].isup:
                 address = ipaddress.ip_address(entry.address)
-                if not address.is_loopback and (address.is_private or address in _SHARED):
+                if not address.is_loopback and (address.is_private or address in _CGNAT_RANGE):
                     found[entry.address] = interface
 
     def rank(item: tuple[str, str]) -> tuple[bool, bool, str]:
@@ -111,7 +115,10 @@ def check_own_address(address: str) -> None:
 
 
 def check_free_ports(endpoints: Mapping[str, HostPort]) -> None:
-    """`endpoints` is keyed by the option that changes each port."""
+    """Raise CommandError unless every endpoint can be bound.
+
+    `endpoints` is keyed by the option that changes each port.
+    """
     options: dict[int, str] = {}
     for option, endpoint in endpoints.items():
         if (other := options.setdefault(endpoint.port, option)) != option:

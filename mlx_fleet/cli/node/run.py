@@ -1,4 +1,4 @@
-"""What surrounds a command that runs until it is told to stop."""
+"""Signal handling, logging and sleep prevention for a command that runs until it is stopped."""
 
 import contextlib
 import signal
@@ -14,8 +14,10 @@ from mlx_fleet.cli.terminal.journal import Journal
 
 @dataclass(slots=True)
 class Run:
+    """The state of a long-running command: its journal and the stop signals it has received."""
+
     journal: Journal
-    # A count, because a signal handler that takes a lock can deadlock.
+    # A plain count and not an Event, because a signal handler that takes a lock can deadlock.
     signals: int = 0
 
     @property
@@ -24,10 +26,11 @@ class Run:
 
     @property
     def hurried(self) -> bool:
-        """A second signal means that running requests are not waited for."""
+        """Whether a second signal has come, which means: do not wait for running requests."""
         return self.signals > 1
 
     def pause(self, seconds: float) -> None:
+        """Sleep for `seconds`, or until a stop signal comes."""
         deadline = time.monotonic() + seconds
         while not self.stopping and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -35,16 +38,17 @@ class Run:
 
 @contextlib.contextmanager
 def running(command: str) -> Iterator[Run]:
+    """Set up a long-running command: its log file, signal handlers, file limit and caffeinate."""
     run = Run(Journal(macos.log_folder() / f"{command}.log"))
 
-    def count(number: int, frame: FrameType | None) -> None:
+    def count_signal(number: int, frame: FrameType | None) -> None:
         # A terminal that closes may send SIGHUP twice.
         run.signals = max(run.signals, 1) if number == signal.SIGHUP else run.signals + 1
 
-    stops = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-        stops.append(signal.SIGHUP)
-    previous = {number: signal.signal(number, count) for number in stops}
+    stop_signals = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores SIGHUP
+        stop_signals.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, count_signal) for number in stop_signals}
     macos.raise_open_file_limit()
     try:
         with macos.kept_awake():

@@ -24,8 +24,9 @@ from mlx_fleet.cli.node.private_file import write_private
 # Every certificate has this name, so that a caller can verify a head at any of its addresses.
 SERVER_NAME = "node.mlx-fleet.invalid"
 _NODE = x509.Name.from_rfc4514_string("CN=mlx-fleet node")
-# A certificate is as good as the token for as long as the token, whatever a Mac's clock says.
-_VALID_FROM, _VALID_UNTIL = datetime(2000, 1, 1, tzinfo=UTC), datetime(2200, 1, 1, tzinfo=UTC)
+# A certificate is valid for as long as the token is, whatever a Mac's clock says.
+_VALID_FROM = datetime(2000, 1, 1, tzinfo=UTC)
+_VALID_UNTIL = datetime(2200, 1, 1, tzinfo=UTC)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,18 +39,24 @@ class Credentials:
 
 
 def credentials(token: str, addresses: Iterable[str] = ()) -> Credentials:
+    """Derive the certificate authority from the token, and sign a certificate for `addresses`."""
     authority_key, node_key = _derive_keys(token)
-    # With its own name, another cluster's certificate fails as unknown, and not as corrupt.
+    # Each cluster's authority has its own name, so that another cluster's certificate fails as
+    # unknown and not as corrupt.
     fingerprint = x509.SubjectKeyIdentifier.from_public_key(authority_key.public_key()).digest
     issuer = x509.Name.from_rfc4514_string(f"CN=mlx-fleet CA {fingerprint.hex()}")
     names: list[x509.GeneralName] = [x509.DNSName(SERVER_NAME), x509.DNSName("localhost")]
     names += map(_subject_name, addresses)
 
-    def sign(subject: x509.Name, key: ec.EllipticCurvePrivateKey, use: x509.ExtensionType) -> str:
+    def sign(
+        subject: x509.Name, key: ec.EllipticCurvePrivateKey, extension: x509.ExtensionType
+    ) -> str:
         builder = x509.CertificateBuilder(
             issuer, subject, key.public_key(), 1, _VALID_FROM, _VALID_UNTIL
         )
-        signed = builder.add_extension(use, critical=True).sign(authority_key, hashes.SHA256())
+        signed = builder.add_extension(extension, critical=True).sign(
+            authority_key, hashes.SHA256()
+        )
         return signed.public_bytes(serialization.Encoding.PEM).decode()
 
     return Credentials(
@@ -64,20 +71,26 @@ def credentials(token: str, addresses: Iterable[str] = ()) -> Credentials:
 
 
 def tls_folder() -> Path:
-    """Not a temporary folder, which macOS empties while Ray may still start processes."""
+    """The folder for certificates and keys.
+
+    It is not a temporary folder, which macOS may empty while Ray still starts processes.
+    """
     return Path.home() / ".ray/mlx-fleet-tls"
 
 
 def tls_environment(token: str, addresses: Iterable[str]) -> dict[str, str]:
     """Write the files for a process that listens on `addresses`, and return Ray's variables."""
     addresses = sorted({*addresses, *local_addresses(), LOOPBACK, "::1"})
-    own = credentials(token, addresses)
+    node_credentials = credentials(token, addresses)
     # Running processes keep their files when another starts with a new token or address.
-    folder = tls_folder() / hashlib.sha256(repr([own.key, addresses]).encode()).hexdigest()[:16]
+    folder = (
+        tls_folder()
+        / hashlib.sha256(repr([node_credentials.key, addresses]).encode()).hexdigest()[:16]
+    )
     files = {
-        "RAY_TLS_CA_CERT": (folder / "ca.crt", own.authority),
-        "RAY_TLS_SERVER_KEY": (folder / "node.key", own.key),
-        "RAY_TLS_SERVER_CERT": (folder / "node.crt", own.certificate),
+        "RAY_TLS_CA_CERT": (folder / "ca.crt", node_credentials.authority),
+        "RAY_TLS_SERVER_KEY": (folder / "node.key", node_credentials.key),
+        "RAY_TLS_SERVER_CERT": (folder / "node.crt", node_credentials.certificate),
     }
     for path, text in files.values():
         write_private(path, text)

@@ -20,6 +20,7 @@ def known_token() -> str:
 
 
 def checked(text: str) -> str:
+    """Strip a token, and refuse it unless it is printable ASCII."""
     token = text.strip()
     if not (token.isascii() and token.isprintable()):
         raise CommandError(f"That is not a token. Copy the one line in the head's {token_path()}.")
@@ -27,6 +28,7 @@ def checked(text: str) -> str:
 
 
 def store_token(token: str) -> None:
+    """Save the token in a file that only its owner can read."""
     path = token_path()
     if _stored().strip() == token:
         if path.stat().st_mode & 0o077 and path.stat().st_uid == os.getuid():
@@ -36,7 +38,10 @@ def store_token(token: str) -> None:
 
 
 def head_token() -> str:
-    """The same across restarts, so that other Macs can rejoin."""
+    """The head's token, created on first use.
+
+    It stays the same across restarts, so that other Macs can rejoin.
+    """
     token = known_token() or secrets.token_hex(32)
     store_token(token)
     return token

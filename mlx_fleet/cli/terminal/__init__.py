@@ -1,1 +1,1 @@
-"""What commands show, and where they get it."""
+"""Terminal output, and the HTTP client that fetches what commands show."""

@@ -1,4 +1,4 @@
-"""Text and numbers as a terminal should show them."""
+"""Formats text and numbers for a terminal."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 
 
 def printable(text: str) -> str:
-    """Text that cannot command the terminal. Line breaks and tabs stay."""
+    """Replace the characters that could control a terminal. Line breaks and tabs stay."""
     return _UNSAFE.sub("\ufffd", text.replace("\r", ""))
 
 
@@ -37,16 +37,20 @@ def speed(per_second: float | None) -> str:
 
 
 def machines_of(worker: dict[str, Any]) -> list[dict[str, Any]]:
-    """Of a worker in a status report, which may be of a release that has no shards."""
-    return [shard["machine"] for shard in worker.get("shards", ())] or [worker["machine"]]
+    """The machines of a worker in a status report: one for each pipeline rank.
+
+    The report may come from a release that has no "shards" key.
+    """
+    return [rank["machine"] for rank in worker.get("shards", ())] or [worker["machine"]]
 
 
 def place_of(worker: dict[str, Any]) -> str:
+    """The names of a worker's machines, as in "studio+mini"."""
     return "+".join(machine["name"] for machine in machines_of(worker))
 
 
 def layer_range(layers: Sequence[int]) -> str:
-    return f"layers {layers[0]}–{layers[-1]}" if layers[1:] else f"layer {layers[0]}"
+    return f"layers {layers[0]}–{layers[-1]}" if len(layers) > 1 else f"layer {layers[0]}"
 
 
 def plural(count: int, noun: str) -> str:

@@ -22,54 +22,58 @@ Url = Annotated[
 ]
 
 
-class EndpointError(Exception):
-    """The fleet cannot be reached, or it refused. The message is for the user."""
+class FleetHttpError(Exception):
+    """The fleet is unreachable or refused a request. The message is for the user."""
 
 
 @contextlib.contextmanager
 def connected(url: str) -> Iterator[httpx.Client]:
-    """A client for the fleet. An EndpointError ends the command with one line and status 1."""
+    """An HTTP client for the fleet.
+
+    An `FleetHttpError` ends the command with one line and status 1.
+    """
     try:
         with _client(url) as client:
             yield client
-    except EndpointError as error:
-        complain(error)
+    except FleetHttpError as error:
+        print_error(error)
         raise typer.Exit(1) from None
 
 
-def complain(error: EndpointError) -> None:
+def print_error(error: FleetHttpError) -> None:
     typer.echo(f"Error: {printable(str(error))}", err=True)
 
 
 @contextlib.contextmanager
 def call(client: httpx.Client, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
-    """A successful response whose body is still to be read."""
+    """Send a request, and yield the response with its body unread. Raise unless it succeeded."""
     try:
         with client.stream(method, path, **options) as response:
             if not response.is_success:
-                raise EndpointError(_refusal(response))
+                raise FleetHttpError(_error_message(response))
             yield response
     except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-        raise EndpointError(
+        raise FleetHttpError(
             f"Nothing answers at {_address(client)} ({error}). "
             "Start the fleet, or give its address with --url."
         ) from None
     except httpx.HTTPError as error:
-        raise EndpointError(f"The connection to {_address(client)} failed: {error}") from None
+        raise FleetHttpError(f"The connection to {_address(client)} failed: {error}") from None
 
 
 def fetch_report(client: httpx.Client) -> dict[str, Any]:
+    """Fetch /status, and check that it comes from mlx-fleet."""
     with call(client, "GET", "status") as response, contextlib.suppress(ValueError):
         response.read()
         report = response.json()
         if isinstance(report, dict) and {"serving", "workers", "history"} <= report.keys():
             return report
-    raise EndpointError(f"The server at {_address(client)} is not mlx-fleet.")
+    raise FleetHttpError(f"The server at {_address(client)} is not mlx-fleet.")
 
 
 def check_served(model: str, served: Collection[str]) -> None:
     if model not in served:
-        raise EndpointError(f"{model!r} is not served. Served models: {', '.join(served)}.")
+        raise FleetHttpError(f"{model!r} is not served. Served models: {', '.join(served)}.")
 
 
 def _client(url: str) -> httpx.Client:
@@ -77,12 +81,12 @@ def _client(url: str) -> httpx.Client:
         # People paste the base URL that they give to an OpenAI client.
         base = httpx.URL((url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1"))
     except httpx.InvalidURL as error:
-        raise EndpointError(f"--url is not an address: {error}") from None
+        raise FleetHttpError(f"--url is not an address: {error}") from None
     if base.scheme not in ("http", "https") or not base.host or (base.port or 0) > 65_535:
-        raise EndpointError(f"--url must look like {DEFAULT_URL}, not {url!r}.")
+        raise FleetHttpError(f"--url must look like {DEFAULT_URL}, not {url!r}.")
     key = os.environ.get(KEY_VARIABLE, "").strip()
     if not (key.isascii() and key.isprintable()):
-        raise EndpointError(f"{KEY_VARIABLE} has a character that cannot be sent in a header.")
+        raise FleetHttpError(f"{KEY_VARIABLE} has a character that cannot be sent in a header.")
     return httpx.Client(
         base_url=base,
         headers={"authorization": f"Bearer {key}"} if key else {},
@@ -96,7 +100,8 @@ def _address(client: httpx.Client) -> str:
     return str(client.base_url.copy_with(userinfo=b"")).rstrip("/")
 
 
-def _refusal(response: httpx.Response) -> str:
+def _error_message(response: httpx.Response) -> str:
+    """The message for an error response."""
     response.read()
     try:
         message = str(response.json()["error"]["message"])

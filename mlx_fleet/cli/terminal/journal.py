@@ -16,6 +16,8 @@ _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class Journal:
+    """The log of a long-running command."""
+
     def __init__(self, path: Path, *, max_bytes: int = MAX_LOG_BYTES) -> None:
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         self.path = path
@@ -26,18 +28,20 @@ class Journal:
         self._recent: collections.deque[str] = collections.deque(maxlen=12)
 
     def say(self, message: str) -> None:
+        """Print a message to the terminal, and write it to the log file."""
         self._write(message)
         # A closed terminal or pipe must not stop the cluster.
         with contextlib.suppress(OSError):
             print(plain(message), flush=True)
 
     def record(self, line: str) -> None:
-        """Keep a line that is of use only when something goes wrong."""
+        """Write a line to the log file only. The latest such lines are kept for `last_lines`."""
         if line.strip():
             self._recent.append(plain(line))
             self._write(line)
 
     def last_lines(self) -> str:
+        """The latest recorded lines and the log's path, for an error message."""
         lines = "".join(f"  {line}\n" for line in list(self._recent))
         return f"{lines}The full log is {self.path}."
 
@@ -49,5 +53,8 @@ class Journal:
 
 
 def plain(text: str) -> str:
-    """Text from other machines and from models' files must not drive the terminal."""
+    """Remove colour codes and replace control characters.
+
+    Text from other machines and from models' files must not control the terminal.
+    """
     return printable(_COLOURS.sub("", text))

@@ -1,3 +1,5 @@
+"""Fixtures that run the command in this process, on stand-ins for a Mac and a head."""
+
 import io
 import os
 import platform
@@ -15,6 +17,8 @@ from tests.support.stand_ins import StandInHead, StandInMac
 
 
 class Outcome(NamedTuple):
+    """A command's exit code, and its standard output and error together."""
+
     code: int
     output: str
 
@@ -35,7 +39,10 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture
 def mlx_fleet(home, monkeypatch, capsys):
-    """Runs the command in this process. It must end by itself, before it starts Ray."""
+    """A function that runs the command in this process.
+
+    The command must end before it starts Ray.
+    """
 
     def refuse(*arguments, **options):
         pytest.fail("the command went on to start Ray")

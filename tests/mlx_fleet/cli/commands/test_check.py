@@ -21,7 +21,7 @@ from tests.support.watched_fleet import KEY, watched_fleet
 
 @pytest.fixture(scope="module")
 def vision_model(tmp_path_factory):
-    return {"model": str(write_vision_model(tmp_path_factory.mktemp("eyes"), "qwen3_vl"))}
+    return {"model": str(write_vision_model(tmp_path_factory.mktemp("vision"), "qwen3_vl"))}
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +43,7 @@ def test_models_that_work_pass_and_the_report_names_versions_but_no_folder_or_ma
     assert result.exit_code == 0, result.output
     passed = ("chat", "thinking", "schema", "cache", "seed", "speed", "embeddings", "reranking")
     assert {name: rows[name][0] for name in passed} == dict.fromkeys(passed, "ok")
-    # It was never taught to read one.
+    # The model was never trained to read a tool's result.
     assert rows["tool loop"] == ("warn", "it does not use the result")
     assert f"mlx-lm {metadata.version('mlx-lm')}" in result.stdout
     assert "| …/qwen3-tiny | on #1 | serving |" in result.stdout
@@ -51,7 +51,7 @@ def test_models_that_work_pass_and_the_report_names_versions_but_no_folder_or_ma
     assert f" {socket.gethostname()} " not in result.stdout
 
 
-def test_an_engine_that_is_wrong_fails_and_its_errors_keep_no_secret(tiny_model, monkeypatch):
+def test_an_engine_that_is_wrong_fails_and_its_errors_reveal_no_secret(tiny_model, monkeypatch):
     monkeypatch.setenv("MLX_FLEET_API_KEY", KEY)
     numbers = itertools.count(300)
     with watched_fleet(tiny_model()) as fleet:
@@ -84,7 +84,7 @@ def test_random_weights_get_through_the_engine_and_fail_only_by_their_answers(
     assert rows["completion"] == ("fail", "it cannot count")
 
 
-def test_the_image_trial_passes_only_a_model_that_tells_red_from_blue(vision_model):
+def test_the_image_smoke_test_passes_only_a_model_that_tells_red_from_blue(vision_model):
     def look(request):
         if not request.images:
             return api.scripted("Paris")

@@ -1,3 +1,5 @@
+"""`mlx-fleet doctor`, on a stand-in for a Mac."""
+
 import json
 import platform
 import plistlib
@@ -26,7 +28,10 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def doctor(mlx_fleet, mac, home, model):
-    """Returns the exit code, and the findings that are not ok, each with its remedy."""
+    """A function that runs the doctor.
+
+    It returns the exit code and the findings that are not ok.
+    """
 
     def run(*options, models=({},), host="127.0.0.1", **args):
         entries = [{"model": str(model), **keys} for keys in models]
@@ -44,7 +49,8 @@ def doctor(mlx_fleet, mac, home, model):
     return run
 
 
-def only(result, code, *phrases):
+def assert_one_finding(result, code, *phrases):
+    """Assert the exit code, and that there is exactly one finding, which has every phrase."""
     assert result[0] == code, result
     (finding,) = result[1]
     assert [phrase for phrase in phrases if phrase not in finding] == [], finding
@@ -73,13 +79,15 @@ def test_a_sound_mac_and_config_pass(doctor):
     ],
 )
 def test_a_hazard_in_a_models_settings_comes_with_its_remedy(doctor, keys, code, phrases):
-    only(doctor(models=[keys]), code, *phrases)
+    assert_one_finding(doctor(models=[keys]), code, *phrases)
 
 
 def test_the_format_is_named_and_the_fallback_gets_a_warning(doctor, mlx_fleet, tiny_model):
     doctor(models=[{"name": "mine"}])
     assert "mine has the hermes format" in mlx_fleet("doctor").output
-    only(doctor(models=[{"model": str(tiny_model())}]), 0, "warn Format", "docs/models.md")
+    assert_one_finding(
+        doctor(models=[{"model": str(tiny_model())}]), 0, "warn Format", "docs/models.md"
+    )
 
 
 @pytest.mark.parametrize(
@@ -89,13 +97,15 @@ def test_the_format_is_named_and_the_fallback_gets_a_warning(doctor, mlx_fleet, 
 def test_a_model_that_mlx_lm_cannot_load_fails(doctor, model, tmp_path, change, cause):
     config = shutil.copytree(model, tmp_path / "other") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
-    only(doctor(models=[{"model": str(config.parent)}]), 1, "fail Model", "cannot load", cause)
+    assert_one_finding(
+        doctor(models=[{"model": str(config.parent)}]), 1, "fail Model", "cannot load", cause
+    )
 
 
 def test_a_model_that_only_just_fits_gets_a_warning_and_not_a_refusal(doctor, model, monkeypatch):
     least = footprint(ModelConfig(model=str(model))).least
     monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": least})
-    only(doctor(), 0, "warn Memory", "Little is left")
+    assert_one_finding(doctor(), 0, "warn Memory", "Little is left")
 
 
 def test_a_model_that_fits_no_mac_gets_its_plan_or_what_is_missing(tmp_path):
@@ -111,67 +121,75 @@ def test_a_model_that_fits_no_mac_gets_its_plan_or_what_is_missing(tmp_path):
     assert short.message.endswith("split over the Macs, 6.4 GiB is missing.")
 
 
-def test_models_that_fit_only_apart_get_a_warning(doctor):
+def test_models_that_fit_only_one_at_a_time_get_a_warning(doctor):
     models = [{"name": name, "memory": "30GiB"} for name in "ab"]
-    only(doctor(models=models), 0, "b would not reach its min_replicas", "holds a (30.0 GiB")
+    assert_one_finding(
+        doctor(models=models), 0, "b would not reach its min_replicas", "holds a (30.0 GiB"
+    )
 
 
 def test_access_that_lets_in_nobody_or_everybody_gets_a_warning(doctor):
-    only(doctor(host="0.0.0.0"), 0, "would be refused", "Set api_keys")
-    only(doctor(trusted_networks=["0.0.0.0/0"]), 0, "Every address is trusted")
-    only(doctor(api_keys_file="absent"), 1, "api_keys_file cannot be read")
+    assert_one_finding(doctor(host="0.0.0.0"), 0, "would be refused", "Set api_keys")
+    assert_one_finding(doctor(trusted_networks=["0.0.0.0/0"]), 0, "Every address is trusted")
+    assert_one_finding(doctor(api_keys_file="absent"), 1, "api_keys_file cannot be read")
 
 
 def test_a_laptop_is_warned_about_its_lid(doctor, mac):
     mac.tool("pmset", "echo ' -InternalBattery-0 (id=1) 100%; charged'")
-    only(doctor(), 0, "warn Sleep", "Keep it open")
+    assert_one_finding(doctor(), 0, "warn Sleep", "Keep it open")
 
 
 def test_wifi_is_noticed_only_when_the_node_would_use_it(doctor, mac):
     del mac.addresses["192.168.1.20"]
-    only(doctor(), 0, "192.168.1.21 is on Wi-Fi", "Prefer a cable")
+    assert_one_finding(doctor(), 0, "192.168.1.21 is on Wi-Fi", "Prefer a cable")
 
 
 def test_a_wired_limit_near_all_memory_gets_a_warning(doctor, mac):
     mac.tool("sysctl", "echo 64000")
-    only(doctor(), 0, "warn Wired limit", "iogpu.wired_limit_mb=0")
+    assert_one_finding(doctor(), 0, "warn Wired limit", "iogpu.wired_limit_mb=0")
 
 
 def test_an_unfit_system_fails(doctor, mac, monkeypatch):
     monkeypatch.setattr(platform, "mac_ver", lambda: ("13.6", (), ""))
-    only(doctor(), 1, "macOS 13.6 is too old")
+    assert_one_finding(doctor(), 1, "macOS 13.6 is too old")
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
-    only(doctor(), 1, "Intel")
+    assert_one_finding(doctor(), 1, "Intel")
     mac.tool("sysctl", '[ "$2" = sysctl.proc_translated ] && echo 1')
-    only(doctor(), 1, "Rosetta", "arm64 Python")
+    assert_one_finding(doctor(), 1, "Rosetta", "arm64 Python")
 
 
 def test_a_low_hard_limit_on_open_files_fails(doctor, monkeypatch):
     monkeypatch.setattr(resource, "getrlimit", lambda kind: (256, 1024))
-    only(doctor(), 1, "The hard limit is 1024", "ulimit -n")
+    assert_one_finding(doctor(), 1, "The hard limit is 1024", "ulimit -n")
 
 
 def test_a_long_temporary_folder_fails(doctor, monkeypatch):
     monkeypatch.setenv("RAY_TMPDIR", "/var/folders/zz/zyxvpxvq6csfxvn_n0000000000000/T")
-    only(doctor(), 1, "fail Socket paths", "Unset it")
+    assert_one_finding(doctor(), 1, "fail Socket paths", "Unset it")
 
 
 def test_a_throttled_or_unloaded_service_gets_a_warning(doctor):
     launchd.PLIST.write_bytes(plistlib.dumps({"ProcessType": "Background"}))
-    only(doctor(), 0, "throttle", "service install")
+    assert_one_finding(doctor(), 0, "throttle", "service install")
     launchd.PLIST.write_bytes(launchd.job_file(["up"]))
-    only(doctor(), 0, "has not loaded it")
+    assert_one_finding(doctor(), 0, "has not loaded it")
 
 
 def test_the_head_and_each_node_are_probed(doctor, mac, head, monkeypatch):
     mac.addresses["127.0.0.1"] = "en7"
-    only(doctor("--head", head.address), 1, "refuses the token", "`mlx-fleet join` asks")
+    assert_one_finding(
+        doctor("--head", head.address), 1, "refuses the token", "`mlx-fleet join` asks"
+    )
     monkeypatch.setenv("RAY_AUTH_TOKEN", head.token)
     assert doctor("--head", head.address) == (0, [])
     head.memory = 96 << 30
     assert doctor("--head", head.address, models=[{"memory": "60GiB"}]) == (0, [])
-    only(doctor("--head", head.address, models=[{"nodes": "air"}]), 0, "may run only on air")
+    assert_one_finding(
+        doctor("--head", head.address, models=[{"nodes": "air"}]), 0, "may run only on air"
+    )
     head.other_node_ports = [port := free_port()]
-    only(doctor("--head", head.address), 1, f"fail Node 127.0.0.1:{port} cannot be reached")
+    assert_one_finding(
+        doctor("--head", head.address), 1, f"fail Node 127.0.0.1:{port} cannot be reached"
+    )
     head.ray_version = "2.1.0"
-    only(doctor("--head", head.address), 1, "Ray is 2.1.0 on the head")
+    assert_one_finding(doctor("--head", head.address), 1, "Ray is 2.1.0 on the head")

@@ -1,3 +1,5 @@
+"""`mlx-fleet service`, with stand-ins for launchd and sudo."""
+
 import getpass
 import plistlib
 import subprocess
@@ -10,7 +12,7 @@ from tests.support.waiting import free_port
 
 @pytest.fixture
 def mac(mac):
-    """The service checks that the head's address is really this machine's."""
+    """A Mac without made-up addresses, because the service checks that it can bind the head's."""
     mac.addresses.clear()
     return mac
 

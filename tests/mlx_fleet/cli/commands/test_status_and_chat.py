@@ -1,4 +1,4 @@
-"""`mlx-fleet status` and `mlx-fleet chat`, against the real HTTP front."""
+"""`mlx-fleet status` and `mlx-fleet chat`, against the real HTTP entrypoint."""
 
 import asyncio
 import json
@@ -22,8 +22,8 @@ from servicer.protocol.status import Health, Machine
 from tests.support.waiting import free_port, wait_until
 from tests.support.watched_fleet import KEY, SHARDS, watched_fleet
 
-TRICKS = "[red]a[/nope] :smile: \x1b]0;title\x07\x9b2J"
-TRICKS_AS_TEXT = "[red]a[/nope] :smile: �]0;title��2J"
+ESCAPES = "[red]a[/nope] :smile: \x1b]0;title\x07\x9b2J"
+ESCAPES_AS_TEXT = "[red]a[/nope] :smile: �]0;title��2J"
 
 
 @pytest.fixture(scope="module")
@@ -84,12 +84,12 @@ def test_status_says_why_a_fleet_is_not_serving_and_fails(fleet):
     assert json.loads(run(fleet.url, "status", "--json").stdout)["serving"] is False
 
 
-def test_text_from_the_fleet_cannot_command_the_terminal(fleet):
-    fleet.show(state="failed", detail=TRICKS, events=[TRICKS], idle=[Machine(TRICKS, "chip", 1)])
-    assert run(fleet.url, "status", columns=200).stdout.count(TRICKS_AS_TEXT) == 3
+def test_text_from_the_fleet_cannot_control_the_terminal(fleet):
+    fleet.show(state="failed", detail=ESCAPES, events=[ESCAPES], idle=[Machine(ESCAPES, "chip", 1)])
+    assert run(fleet.url, "status", columns=200).stdout.count(ESCAPES_AS_TEXT) == 3
     assert run(fleet.url, "status", "--json").stdout.replace("\n", "").isprintable()
-    fleet.reply(f"{TRICKS}\u2028end")
-    assert run(fleet.url, "chat", "hi").stdout == f"{TRICKS_AS_TEXT}\u2028end\n"
+    fleet.reply(f"{ESCAPES}\u2028end")
+    assert run(fleet.url, "chat", "hi").stdout == f"{ESCAPES_AS_TEXT}\u2028end\n"
 
 
 @given(st.text(st.characters(max_codepoint=0xFF) | st.characters(categories=["Cs"])))

@@ -1,3 +1,5 @@
+"""Reading serve_config.yaml: defaults, overrides, encodings and error messages."""
+
 import pytest
 
 from mlx_fleet.cli.config.config_file import Overrides, default_path, load_settings
@@ -103,7 +105,7 @@ def test_keys_that_yaml_would_alter_stay_as_written(load):
     ],
     ids=lambda value: str(value)[-24:],
 )
-def test_a_wrong_file_is_refused_with_the_place_and_no_secret(load, content, cause):
+def test_a_wrong_file_is_refused_with_the_location_and_no_secret(load, content, cause):
     with pytest.raises(ConfigError) as refusal:
         load(content)
     assert cause in str(refusal.value)

@@ -1,3 +1,5 @@
+"""What a process needs on macOS: no sleep, enough open files, GPU memory and no fork."""
+
 import os
 import resource
 import subprocess
@@ -58,7 +60,7 @@ def test_no_program_is_started_by_a_fork(mac, home, monkeypatch):
         pytest.fail("subprocess forked")
 
     monkeypatch.setattr(subprocess, "_fork_exec", fork)
-    assert macos.ask("sysctl", "-n", "anything") == "0"
+    assert macos.tool_output("sysctl", "-n", "anything") == "0"
     script = "import os; print(os.getsid(0) == os.getpid(), os.getcwd())"
     with spawning.start_detached(
         [sys.executable, "-c", script], folder=mac.folder, stdout=subprocess.PIPE, text=True

@@ -1,9 +1,9 @@
-"""What is tried on a model of each kind."""
+"""The smoke tests that `mlx-fleet check` runs on each kind of model."""
 
 import base64
-import itertools
 import json
 import math
+import os
 import secrets
 import struct
 import time
@@ -14,9 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 from mlx_fleet.cli.check.probe import Answer, Json, Probe, Verdict
 from mlx_fleet.cli.terminal.display import duration, speed
 
-Trial = Callable[[Probe], Verdict]
+SmokeTest = Callable[[Probe], Verdict]
 
-STREAMS, DECODED_TOKENS = 4, 48
+STREAMS = 4
+DECODED_TOKENS = 48
 WEATHER = {
     "name": "get_weather",
     "description": "Get the current weather in a city.",
@@ -33,19 +34,26 @@ TEXTS = [
 ]
 
 
-def trials_for(model: Json) -> dict[str, Trial]:
-    """`model` is its entry in the status report."""
+def smoke_tests_for(model: Json) -> dict[str, SmokeTest]:
+    """The smoke tests that apply to a model, by title. `model` is its entry in /status."""
     if model.get("task") == "embed":
         return {"embeddings": embeddings}
     if model.get("task") == "rerank":
         return {"reranking": reranking}
     if model.get("task") and not model["format"]:
         return {"completion": completion}
-    seeing: dict[str, Trial] = (
-        {"image": image} if "image" in (model.get("input_modalities") or ()) else {}
-    )
-    texts = {"chat": chat, "thinking": thinking, "tool loop": tool_loop, "schema": schema}
-    return {**texts, "cache": cache, "seed": seed, "speed": decoding, **seeing}
+    tests: dict[str, SmokeTest] = {
+        "chat": chat,
+        "thinking": thinking,
+        "tool loop": tool_loop,
+        "schema": schema,
+        "cache": cache,
+        "seed": seed,
+        "speed": decode_speed,
+    }
+    if "image" in (model.get("input_modalities") or ()):
+        tests["image"] = image
+    return tests
 
 
 def chat(probe: Probe) -> Verdict:
@@ -57,9 +65,9 @@ def chat(probe: Probe) -> Verdict:
 
 def completion(probe: Probe) -> Verdict:
     reply = probe.post("v1/completions", prompt="1, 2, 3, 4, 5, 6,", temperature=0, max_tokens=4)
-    return (
-        Verdict("ok") if "7" in reply["choices"][0]["text"] else Verdict("fail", "it cannot count")
-    )
+    if "7" not in reply["choices"][0]["text"]:
+        return Verdict("fail", "it cannot count")
+    return Verdict("ok")
 
 
 def thinking(probe: Probe) -> Verdict:
@@ -72,8 +80,11 @@ def thinking(probe: Probe) -> Verdict:
 
 
 def tool_loop(probe: Probe) -> Verdict:
-    question, tools = "What is the weather in Paris?", [{"type": "function", "function": WEATHER}]
-    answer, faults = probe.ask(question, tools=tools), []
+    """Check that the model calls a tool, and then uses the tool's result."""
+    question = "What is the weather in Paris?"
+    tools = [{"type": "function", "function": WEATHER}]
+    answer = probe.ask(question, tools=tools)
+    faults = []
     if not answer.message.get("tool_calls"):
         faults.append("it calls only when forced")
         answer = probe.ask(question, tools=tools, tool_choice="required", parallel_tool_calls=False)
@@ -91,32 +102,35 @@ def tool_loop(probe: Probe) -> Verdict:
 def schema(probe: Probe) -> Verdict:
     cities = ["Lyon", "Paris"]
     fields = {"city": {"enum": cities}, "rank": {"type": "integer", "minimum": 1, "maximum": 9}}
-    form = {
+    city_schema = {
         "type": "object",
         "properties": fields,
         "required": [*fields],
         "additionalProperties": False,
     }
-    asked = {"type": "json_schema", "json_schema": {"name": "city", "schema": form, "strict": True}}
-    answer = probe.ask("Name a French city and its rank by size, as JSON.", response_format=asked)
+    response_format = {
+        "type": "json_schema",
+        "json_schema": {"name": "city", "schema": city_schema, "strict": True},
+    }
+    answer = probe.ask(
+        "Name a French city and its rank by size, as JSON.", response_format=response_format
+    )
     allowed = [{"city": city, "rank": rank} for city in cities for rank in range(1, 10)]
     if answer.finish != "stop":
         return Verdict("warn", f"it ends with {answer.finish}")
-    return (
-        Verdict("ok")
-        if json.loads(answer.text) in allowed
-        else Verdict("fail", "it is not followed")
-    )
+    if json.loads(answer.text) not in allowed:
+        return Verdict("fail", "it is not followed")
+    return Verdict("ok")
 
 
 def cache(probe: Probe) -> Verdict:
+    """Check that a repeated prompt hits the prefix cache and gives the same token."""
     facts = " ".join(f"Shelf {number} holds {number * 7 % 23} books." for number in range(60))
     question = f"Stock list {secrets.token_hex(4)}. {facts} Which shelf is empty?"
-    cold, warm = (probe.ask(question, max_tokens=1) for _ in range(2))
-    tokens, cached = (
-        warm.usage["prompt_tokens"],
-        warm.usage["prompt_tokens_details"]["cached_tokens"],
-    )
+    cold = probe.ask(question, max_tokens=1)
+    warm = probe.ask(question, max_tokens=1)
+    tokens = warm.usage["prompt_tokens"]
+    cached = warm.usage["prompt_tokens_details"]["cached_tokens"]
     detail = (
         f"{cached:,} of {tokens:,} tokens cached; first token in {duration(cold.seconds)} "
         f"({speed(tokens / cold.seconds)} tokens/s), then {duration(warm.seconds)}"
@@ -127,24 +141,30 @@ def cache(probe: Probe) -> Verdict:
 
 
 def seed(probe: Probe) -> Verdict:
-    """In half precision, a near tie may fall the other way in a batch."""
-    alone, (batched, *others) = _story(probe, 0), _stories(probe)
-    first, second, *rest = (
-        str(own.message.get("reasoning_content") or "") + own.text
-        for own in (alone, batched, *others)
-    )
-    if first == second:
-        return Verdict("warn", "other seeds give the same") if first in rest else Verdict("ok")
-    same = len(list(itertools.takewhile(bool, map(str.__eq__, first, second))))
-    return Verdict("warn", f"in a batch it parts after {same} of {len(first)} characters")
+    """Check that a seed gives the same text alone and in a batch.
+
+    A difference is only a warning: in half precision, a near tie may fall the other way in a batch.
+    """
+    alone = _full_text(_story(probe, 0))
+    batched, *other_seeds = map(_full_text, _stories(probe))
+    if alone != batched:
+        same = len(os.path.commonprefix([alone, batched]))  # noqa: RUF071 (these are not paths)
+        return Verdict("warn", f"in a batch it parts after {same} of {len(alone)} characters")
+    if alone in other_seeds:
+        return Verdict("warn", "other seeds give the same")
+    return Verdict("ok")
 
 
-def decoding(probe: Probe) -> Verdict:
-    alone, started = _story(probe, 0), time.monotonic()
+def decode_speed(probe: Probe) -> Verdict:
+    """Measure tokens per second for one stream, and for several at once."""
+    alone = _story(probe, 0)
+    started = time.monotonic()
     tokens = sum(answer.usage["completion_tokens"] for answer in _stories(probe))
-    together = tokens / (time.monotonic() - started)
-    one = alone.usage["completion_tokens"] / alone.seconds
-    return Verdict("ok", f"{speed(one)} tokens/s alone, {speed(together)} in {STREAMS} streams")
+    batched_rate = tokens / (time.monotonic() - started)
+    single_rate = alone.usage["completion_tokens"] / alone.seconds
+    return Verdict(
+        "ok", f"{speed(single_rate)} tokens/s alone, {speed(batched_rate)} in {STREAMS} streams"
+    )
 
 
 def image(probe: Probe) -> Verdict:
@@ -159,10 +179,13 @@ def image(probe: Probe) -> Verdict:
 
 
 def embeddings(probe: Probe) -> Verdict:
+    """Check that similar texts are nearest, and that batching barely changes a vector."""
+
     def embed(texts: list[str]) -> list[list[float]]:
         return [entry["embedding"] for entry in probe.post("v1/embeddings", input=texts)["data"]]
 
-    (cat, tax, kitten), (alone,) = embed(TEXTS), embed(TEXTS[:1])
+    cat, tax, kitten = embed(TEXTS)
+    (alone,) = embed(TEXTS[:1])
     if math.dist(cat, kitten) >= math.dist(cat, tax):
         return Verdict("fail", "like texts are not the nearest")
     apart = math.dist(cat, alone) / math.hypot(*cat)
@@ -176,25 +199,31 @@ def reranking(probe: Probe) -> Verdict:
     return Verdict("ok")
 
 
+def _full_text(answer: Answer) -> str:
+    return str(answer.message.get("reasoning_content") or "") + answer.text
+
+
 def _story(probe: Probe, number: int) -> Answer:
+    """Sample a story. `number` is the seed, and also varies the prompt's length."""
     settings = {"temperature": 1, "seed": number, "ignore_eos": True, "max_tokens": DECODED_TOKENS}
     return probe.ask("Tell a story." + " Make it long." * number, **settings)
 
 
 def _stories(probe: Probe) -> list[Answer]:
+    """Sample STREAMS stories at once, so that the engine batches them."""
     with ThreadPoolExecutor(STREAMS) as threads:
         return list(threads.map(_story, [probe] * STREAMS, range(STREAMS)))
 
 
 def _plain_png(colour: bytes) -> str:
-    """The Mac that runs the check may have no library for images."""
+    """A PNG of one colour, as a data URL. Built by hand, since Pillow may not be installed."""
     width, height = 256, 64
     chunks = {
         b"IHDR": struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0),
         b"IDAT": zlib.compress((b"\0" + colour * width) * height),
         b"IEND": b"",
     }
-    parts = (len(d).to_bytes(4) + k + d + zlib.crc32(k + d).to_bytes(4) for k, d in chunks.items())
-    return (
-        "data:image/png;base64," + base64.b64encode(b"\x89PNG\r\n\x1a\n" + b"".join(parts)).decode()
-    )
+    png = b"\x89PNG\r\n\x1a\n"
+    for kind, data in chunks.items():
+        png += len(data).to_bytes(4) + kind + data + zlib.crc32(kind + data).to_bytes(4)
+    return "data:image/png;base64," + base64.b64encode(png).decode()
