@@ -1,1 +1,1 @@
-"""Finding the files of a model and reading facts from them, without loading it."""
+"""Finds a model's files and reads facts from them, without loading the model."""

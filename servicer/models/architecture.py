@@ -1,4 +1,4 @@
-"""What mlx-lm and transformers make of a config.json, with the defaults that it leaves out."""
+"""Reads a config.json through mlx-lm and transformers, to get the defaults that it leaves out."""
 
 import copy
 from typing import Any
@@ -11,11 +11,12 @@ Config = dict[str, Any]
 
 
 def text_sections(config: Config) -> list[Config]:
+    """Return the nested configs in which a multimodal checkpoint describes its language model."""
     return [config[name] for name in TEXT_SECTIONS if isinstance(config.get(name), dict)]
 
 
 def model_classes(config: Config) -> tuple[Any, Any] | None:
-    """mlx-lm's model and its arguments, if it has the architecture."""
+    """Return mlx-lm's model class and arguments class, or None if it lacks the architecture."""
     with libraries.first_use:
         from mlx_lm.utils import _get_classes
 
@@ -27,7 +28,11 @@ def model_classes(config: Config) -> tuple[Any, Any] | None:
 
 
 def inner_language_model(config: Config) -> Config | None:
-    """For a checkpoint that mlx-lm does not know: the language model in it, if it knows that."""
+    """Return the config of the language model inside a checkpoint that mlx-lm does not support.
+
+    Return None if mlx-lm supports the whole checkpoint, or does not support that language model
+    either.
+    """
     sections = text_sections(config)
     if not sections or "model_file" in config or model_classes(config):
         return None
@@ -39,24 +44,24 @@ def inner_language_model(config: Config) -> Config | None:
 
 
 def mlx_lm_defaults(config: Config) -> list[Config]:
-    """The arguments of the language model, and of the whole."""
+    """Return mlx-lm's arguments, with defaults: the language model's first, then the whole's."""
     if (classes := model_classes(config)) is None:
         return []
     try:
         whole = vars(classes[1].from_dict(copy.deepcopy(config)))
-    except Exception:  # loading the model names the fault
+    except Exception:  # the error is reported when the model is loaded
         return []
     inner = [whole[name] for name in TEXT_SECTIONS if whole.get(name)]
     return [*(dict(getattr(part, "__dict__", part)) for part in inner), whole]
 
 
 def transformers_defaults(config: Config) -> Config:
-    """The settings of the language model."""
+    """Return the language model's config with transformers' defaults, or {} if that fails."""
     with libraries.first_use:
         from transformers import AutoConfig
 
         try:
             whole = AutoConfig.for_model(**copy.deepcopy(config))
             return dict(whole.get_text_config().to_dict())
-        except Exception:  # it does not know every architecture, and checks more than mlx-lm does
+        except Exception:  # transformers lacks some architectures, and is stricter than mlx-lm
             return {}

@@ -1,4 +1,4 @@
-"""What a model's configuration files say about it."""
+"""Reads a model's vocabulary size, context length and defaults from its configuration files."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -29,6 +29,8 @@ FALLBACK_CONTEXT_LENGTH = 32_768
 
 @dataclass(frozen=True, slots=True)
 class ModelFacts:
+    """What the server needs to know from a model's config.json and generation_config.json."""
+
     folder: Path
     model_type: str
     architectures: tuple[str, ...]
@@ -44,24 +46,28 @@ class ModelFacts:
 def read_facts(
     folder: Path, *, tokenizer_eos: Iterable[int | None] = (), max_context_length: int | None = None
 ) -> ModelFacts:
+    """Read a model's facts. `tokenizer_eos` adds EOS ids; `max_context_length` caps the context."""
     config = read_json(folder / "config.json")
     generation_path = folder / "generation_config.json"
     generation = read_json(generation_path) if generation_path.exists() else {}
     sections = [*text_sections(config), config]
 
     vocab_size = _first_number(sections, VOCABULARY_KEYS)
-    stated = _first_number(sections, CONTEXT_KEYS)
-    if not (vocab_size and stated):
-        # mlx-lm's vocabulary is the one that gets built, but its lengths are often placeholders.
-        built, published = mlx_lm_defaults(config), transformers_defaults(config)
-        vocab_size = vocab_size or _first_number([*built, published], VOCABULARY_KEYS)
-        stated = stated or _first_number([published, *built], CONTEXT_KEYS)
+    stated_length = _first_number(sections, CONTEXT_KEYS)
+    if not (vocab_size and stated_length):
+        # Prefer mlx-lm's vocabulary size, because mlx-lm builds the model. Prefer transformers'
+        # context length, because mlx-lm's is often a placeholder.
+        from_mlx_lm, from_transformers = mlx_lm_defaults(config), transformers_defaults(config)
+        vocab_size = vocab_size or _first_number([*from_mlx_lm, from_transformers], VOCABULARY_KEYS)
+        stated_length = stated_length or _first_number(
+            [from_transformers, *from_mlx_lm], CONTEXT_KEYS
+        )
     if not vocab_size:
         raise UnavailableError(
             f"{folder / 'config.json'} gives no vocab_size, and no library has one for its "
             f"model_type, {config.get('model_type')!r}."
         )
-    lengths = [length for length in (stated, max_context_length) if length]
+    lengths = [length for length in (stated_length, max_context_length) if length]
     eos: set[Any] = set(tokenizer_eos)
     for section in (*sections, generation):
         value = section.get("eos_token_id")
@@ -80,6 +86,7 @@ def read_facts(
 
 
 def read_json(path: Path, kind: type = dict) -> Any:
+    """Read a JSON file that holds a `kind`, or raise UnavailableError."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -97,10 +104,12 @@ def _first_number(sections: list[dict[str, Any]], keys: tuple[str, ...]) -> int 
 
 
 def _sampling_defaults(generation: Mapping[str, Any]) -> SamplingDefaults:
-    """The model's own defaults, less any that a request could not ask for."""
+    """Return the model's sampling defaults, without any value that is invalid in a request."""
     values = {name: generation.get(name) for name in SamplingDefaults.model_fields}
     try:
         return SamplingDefaults.model_validate(values)
     except ValidationError as error:
-        wrong = {fault["loc"][0] for fault in error.errors()}
-        return SamplingDefaults.model_validate({k: v for k, v in values.items() if k not in wrong})
+        invalid = {detail["loc"][0] for detail in error.errors()}
+        return SamplingDefaults.model_validate(
+            {k: v for k, v in values.items() if k not in invalid}
+        )

@@ -1,4 +1,4 @@
-"""Turns an image file, as people save it, into what a model should see. It needs the extra."""
+"""Normalises an image file for a vision model. It needs Pillow, from the optional extra."""
 
 import io
 import math
@@ -11,11 +11,12 @@ from servicer.protocol import limits
 from servicer.protocol.errors import InvalidRequestError
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "AVIF", "BMP")
-# An image travels to a worker with every turn. A drawing or a screenshot stays exact within this.
-EXACT_BYTES = 1 * limits.MIB
+# An image is sent to a worker with every turn. It stays a lossless PNG up to this size, which suits
+# drawings and screenshots, and becomes a JPEG beyond it.
+MAX_PNG_BYTES = 1 * limits.MIB
 JPEG_QUALITY = 92
-# Pillow's name for what turns each EXIF orientation upright.
-_TURNS = {
+# The name of the Pillow transposition that makes each EXIF orientation upright.
+_TRANSPOSITIONS = {
     2: "FLIP_LEFT_RIGHT",
     3: "ROTATE_180",
     4: "FLIP_TOP_BOTTOM",
@@ -28,57 +29,65 @@ _TURNS = {
 
 @dataclass(frozen=True, slots=True)
 class NormalisedImage:
+    """An upright RGB image, encoded as PNG or JPEG, with facts about the original file."""
+
     data: bytes
-    # How many pixels the file had.
-    given_pixels: int
+    original_pixels: int
     is_animated: bool
 
 
-def normalised(data: bytes, most_pixels: int, place: str) -> NormalisedImage:
-    """The image's first frame: upright, on white, and scaled down to `most_pixels`."""
+def normalised(data: bytes, max_pixels: int, location: str) -> NormalisedImage:
+    """Return the image's first frame: upright, on white, and scaled down to `max_pixels`.
+
+    `location` is the image's path in the request, for error messages.
+    """
     from PIL import Image, UnidentifiedImageError
 
     try:
-        with warnings.catch_warnings(action="ignore"):  # of large images and odd metadata
+        with warnings.catch_warnings(action="ignore"):  # Pillow warns of large images and odd EXIF
             data, exif = split_metadata(data)
-            opened = _open(data, place)
+            opened = _open(data, location)
             orientation = read_orientation(exif or opened.info.get("exif", b""))
-        pixels, is_animated = math.prod(opened.size), getattr(opened, "is_animated", False)
-        scale = min(1, math.sqrt(most_pixels / pixels))
+        pixels = math.prod(opened.size)
+        is_animated = getattr(opened, "is_animated", False)
+        scale = min(1, math.sqrt(max_pixels / pixels))
         size = tuple(max(1, int(side * scale)) for side in opened.size)
         opened.draft(None, size)
-        picture = _flat(opened).resize(size, Image.Resampling.LANCZOS, reducing_gap=3)
+        image = _to_rgb(opened).resize(size, Image.Resampling.LANCZOS, reducing_gap=3)
     except InvalidRequestError:
         raise
     except UnidentifiedImageError:
         raise InvalidRequestError(
-            f"The image at {place} is not a PNG, JPEG, WebP, GIF, AVIF or BMP file.", place
+            f"The image at {location} is not a PNG, JPEG, WebP, GIF, AVIF or BMP file.", location
         ) from None
     except Image.DecompressionBombError:
         raise InvalidRequestError(
-            f"Too many pixels in the image at {place}; the limit is {limits.IMAGE_PIXELS:,}.", place
+            f"Too many pixels in the image at {location}; the limit is {limits.IMAGE_PIXELS:,}.",
+            location,
         ) from None
     except Exception as error:  # each decoder has errors of its own
         raise InvalidRequestError(
-            f"The image at {place} is broken: {error!s:.200}.", place
+            f"The image at {location} is broken: {error!s:.200}.", location
         ) from None
-    if orientation in _TURNS:
-        picture = picture.transpose(Image.Transpose[_TURNS[orientation]])
-    picture.info = {}
-    picture.save(file := io.BytesIO(), "PNG", compress_level=3)
-    if file.tell() > EXACT_BYTES:
-        picture.save(file := io.BytesIO(), "JPEG", quality=JPEG_QUALITY, subsampling=0)
+    if orientation in _TRANSPOSITIONS:
+        image = image.transpose(Image.Transpose[_TRANSPOSITIONS[orientation]])
+    image.info = {}
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=3)
+    if file.tell() > MAX_PNG_BYTES:
+        file = io.BytesIO()
+        image.save(file, "JPEG", quality=JPEG_QUALITY, subsampling=0)
     return NormalisedImage(file.getvalue(), pixels, is_animated)
 
 
 def decoded(data: bytes) -> Any:
-    """The PIL image of what `normalised` gave."""
+    """Decode the bytes of a NormalisedImage into a PIL image."""
     from PIL import Image
 
     return Image.open(io.BytesIO(data), formats=FORMATS).convert("RGB")
 
 
-def _open(data: bytes, place: str) -> Any:
+def _open(data: bytes, location: str) -> Any:
     """Read the header, and refuse too many pixels before any is decoded."""
     from PIL import Image, JpegImagePlugin
 
@@ -90,17 +99,21 @@ def _open(data: bytes, place: str) -> Any:
         opened = Image.open(io.BytesIO(data), formats=FORMATS)
     is_baseline_jpeg = opened.format == "JPEG" and not opened.info.get("progressive")
     limit = limits.JPEG_PIXELS if is_baseline_jpeg else limits.IMAGE_PIXELS
-    limits.require_at_most(math.prod(opened.size), limit, f"pixels in the image at {place}", place)
+    limits.require_at_most(
+        math.prod(opened.size), limit, f"pixels in the image at {location}", location
+    )
     return opened
 
 
-def _flat(picture: Any) -> Any:
+def _to_rgb(image: Any) -> Any:
+    """Convert an image to RGB, with any transparency composited onto white."""
     from PIL import Image
 
-    if picture.mode.startswith("I"):  # 16 bits of grey, which a conversion would clip
-        picture = picture.point(lambda level: level / 257).convert("L")
-    if not picture.has_transparency_data:
-        return picture.convert("RGB")
-    paper, drawn = Image.new("RGB", picture.size, "white"), picture.convert("RGBA")
-    paper.paste(drawn, mask=drawn)
-    return paper
+    if image.mode.startswith("I"):  # 16 bits of grey, which a conversion would clip
+        image = image.point(lambda level: level / 257).convert("L")
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    background = Image.new("RGB", image.size, "white")
+    foreground = image.convert("RGBA")
+    background.paste(foreground, mask=foreground)
+    return background

@@ -1,6 +1,6 @@
 """Separates an image file's pixels from its metadata.
 
-A browser shows an image whose metadata is damaged or huge, and Pillow refuses it.
+Pillow refuses an image whose metadata is damaged or huge, although a browser would show it.
 """
 
 import contextlib
@@ -8,7 +8,7 @@ import re
 
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 JPEG_SIGNATURE = b"\xff\xd8\xff"
-# A file with more chunks or segments than this has the rest left as it is.
+# Chunks or segments beyond this many are left as they are.
 MAX_SEGMENTS = 100_000
 
 _PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND", b"acTL", b"fcTL", b"fdAT")
@@ -20,28 +20,35 @@ _JPEG_MARKER = re.compile(rb"\xff[^\xff\0]..", re.DOTALL)
 
 
 def split_metadata(data: bytes) -> tuple[bytes, bytes]:
-    """The file without its metadata, and its EXIF block. WebP, GIF and BMP need no help."""
+    """Return the file without its metadata, and its EXIF block. WebP, GIF and BMP are unchanged."""
     if data[4:8] == b"ftyp":
-        # AVIF keeps its orientation elsewhere. An item of an unknown type is skipped.
+        # AVIF stores its orientation outside EXIF. The EXIF item gets an unknown type, which the
+        # decoder skips.
         return _AVIF_EXIF_ITEM.sub(rb"\1skip", data, count=1), b""
     if data.startswith(PNG_SIGNATURE):
         return _split_png(data)
-    return _split_jpeg(data) if data.startswith(JPEG_SIGNATURE) else (data, b"")
+    if data.startswith(JPEG_SIGNATURE):
+        return _split_jpeg(data)
+    return data, b""
 
 
 def read_orientation(exif: bytes) -> int:
-    """EXIF's orientation, from 1 for upright to 8. Metadata that cannot be read says upright."""
+    """Return the EXIF orientation, from 1 (upright) to 8. Unreadable metadata counts as upright."""
     from PIL import Image
 
     with contextlib.suppress(Exception):  # Pillow's parser raises errors of many kinds
-        (tags := Image.Exif()).load(exif)
-        if (orientation := int(tags[_ORIENTATION_TAG])) in range(1, 9):
+        tags = Image.Exif()
+        tags.load(exif)
+        orientation = int(tags[_ORIENTATION_TAG])
+        if 1 <= orientation <= 8:
             return orientation
     return 1
 
 
 def _split_png(data: bytes) -> tuple[bytes, bytes]:
-    kept, exif, start = [PNG_SIGNATURE], b"", len(PNG_SIGNATURE)
+    kept = [PNG_SIGNATURE]
+    exif = b""
+    start = len(PNG_SIGNATURE)
     for _ in range(MAX_SEGMENTS):
         if start + 12 > len(data):
             break
@@ -56,18 +63,21 @@ def _split_png(data: bytes) -> tuple[bytes, bytes]:
 
 
 def _split_jpeg(data: bytes) -> tuple[bytes, bytes]:
-    kept, exif, start = [data[:2]], b"", 2
+    kept = [data[:2]]
+    exif = b""
+    start = 2
     for _ in range(MAX_SEGMENTS):
         if (found := _JPEG_MARKER.search(data, start)) is None:
             break
         header, start = found[0], found.start()
-        if header[1] == _JPEG_SCAN:
+        marker = header[1]
+        if marker == _JPEG_SCAN:
             break
-        marker, end = header[1], start + 2 + max(2, int.from_bytes(header[2:]))
+        end = start + 2 + max(2, int.from_bytes(header[2:]))
         body = data[start + 4 : end]
         # Adobe's segment says in which colour space the samples are.
-        is_adobes = body.startswith(b"Adobe") and len(body) >= _ADOBE_SEGMENT_BYTES
-        if is_adobes or not (marker in _JPEG_APPLICATIONS or marker == _JPEG_COMMENT):
+        is_adobe_segment = body.startswith(b"Adobe") and len(body) >= _ADOBE_SEGMENT_BYTES
+        if is_adobe_segment or not (marker in _JPEG_APPLICATIONS or marker == _JPEG_COMMENT):
             kept.append(data[start:end])
         elif body.startswith(b"Exif\0\0") and not exif:
             exif = body

@@ -1,4 +1,4 @@
-"""Which of a model's tensors and files belong to which layers."""
+"""Maps a model's tensors and weight files to its layers, for pipeline parallelism."""
 
 import contextlib
 import json
@@ -16,13 +16,14 @@ from servicer.models.weight_files import Headers
 
 COUNT_KEYS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
-# mlx-lm drops the layers that predict further tokens. They have this name, or a number too high.
-_LOOKS_AHEAD = re.compile(r"(?:^|\.)mtp[._]")
+# mlx-lm drops multi-token prediction (MTP) layers. They have this name, or an index beyond the
+# layer count.
+_MTP_NAME = re.compile(r"(?:^|\.)mtp[._]")
 
 
 @dataclass(frozen=True, slots=True)
 class LayerSizes:
-    """In memory. The rest is the embeddings and the output layer."""
+    """The bytes in memory of each layer's weights, and of the rest: embeddings and output layer."""
 
     each: tuple[int, ...]
     rest: int
@@ -30,15 +31,22 @@ class LayerSizes:
 
 @dataclass(frozen=True, slots=True)
 class ModelPartition:
-    """The layers of a model that one Mac runs. The first part also has all that is in no layer."""
+    """The layers of a model that one pipeline rank runs.
+
+    The first partition also has the tensors that belong to no layer.
+    """
 
     manifest: Manifest
     layers: range
+    # The number of layers in the whole model.
     count: int
 
     @property
     def files(self) -> list[str]:
-        wanted = {*self.layers, *[None] * (self.layers.start == 0)}
+        """The files that hold this partition's tensors, and the top-level files without weights."""
+        wanted: set[int | None] = set(self.layers)
+        if self.layers.start == 0:
+            wanted.add(None)
         headers = self.manifest.headers
         needed = {file for file, _, layer in _tensors(headers, self.count) if layer in wanted}
         return [
@@ -49,42 +57,50 @@ class ModelPartition:
 
     @contextlib.contextmanager
     def as_whole_folder(self, folder: Path) -> Iterator[Path]:
-        """mlx-lm shapes a model by the names of all its tensors, so each other file is an outline.
+        """Yield a temporary folder that looks like the whole model, for mlx-lm to load.
 
-        An outline is emptied afterward. To read a tensor from it is then an error, and not zeros.
+        mlx-lm builds a model from the names of all its tensors, so each weight file that this
+        partition lacks is replaced by a stub with the same header and no data. The stubs are
+        emptied afterwards, so that reading a tensor from one is an error instead of giving zeros.
         """
-        own = self.files
-        with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as outlines:
+        own_files = self.files
+        with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stubs:
             whole = Path(name)
-            for file in own:
+            for file in own_files:
                 (whole / file).symlink_to((folder / file).resolve())
-            for file in self.manifest.headers.keys() - own:
+            for file in self.manifest.headers.keys() - own_files:
                 weight_files.write_outline(whole / file, self.manifest.headers[file])
-                outlines.callback(os.truncate, whole / file, 0)
+                stubs.callback(os.truncate, whole / file, 0)
             yield whole
 
 
 def layer_sizes(folder: Path, headers: Headers, *, float_bytes: int | None) -> LayerSizes:
-    """The folder has the model's config.json."""
-    count = _stated_count(json.loads((folder / "config.json").read_bytes()))
+    """Compute the sizes from the weight files' headers. `folder` must have the config.json.
+
+    If the layers are not numbered from 0 without gaps, no layer sizes are returned.
+    """
+    count = _layer_count(json.loads((folder / "config.json").read_bytes()))
     sizes: dict[int | None, int] = {None: 0}
     for file, name, layer in _tensors(headers, count):
         size = weight_files.tensor_bytes(headers[file][name], float_bytes)
         sizes[layer] = sizes.get(layer, 0) + size
     rest = sizes.pop(None)
-    is_numbered = sizes.keys() == set(range(len(sizes)))
-    return LayerSizes(tuple(sizes[layer] for layer in range(len(sizes) * is_numbered)), rest)
+    if sizes.keys() != set(range(len(sizes))):
+        return LayerSizes((), rest)
+    return LayerSizes(tuple(sizes[layer] for layer in range(len(sizes))), rest)
 
 
-def _stated_count(config: Config) -> int | None:
+def _layer_count(config: Config) -> int | None:
     values = (part.get(key) for part in [*text_sections(config), config] for key in COUNT_KEYS)
     return next((value for value in values if isinstance(value, int)), None)
 
 
 def _tensors(headers: Headers, count: int | None) -> Iterator[tuple[str, str, int | None]]:
-    """The file, the name and the layer of each tensor that is loaded."""
+    """Yield the file, the name and the layer index (or None) of each tensor that is loaded."""
     for file, tensors in headers.items():
         for name in filter(weight_files.is_of_language_model, tensors):
-            layer = int(found[1]) if (found := _LAYER.search(name)) else None
-            if not (_LOOKS_AHEAD.search(name) or (layer and count and layer >= count)):
+            match = _LAYER.search(name)
+            layer = int(match[1]) if match else None
+            is_mtp = _MTP_NAME.search(name) or (layer and count and layer >= count)
+            if not is_mtp:
                 yield file, name, layer

@@ -1,4 +1,4 @@
-"""The models on this machine's disk."""
+"""Lists and removes the models on this machine's disk."""
 
 import contextlib
 import json
@@ -19,15 +19,18 @@ from servicer.models.weight_files import WEIGHTS
 
 @dataclass(frozen=True, slots=True)
 class StoredModel:
+    """One model's files on this machine, with their size in bytes."""
+
     model: str
-    # A folder is the user's own, and the Hub's cache is shared with other programs.
+    # A folder belongs to the user, and the Hub cache is shared with other programs. A copy was
+    # fetched from another node.
     kind: Literal["folder", "Hub cache", "copy", "partial copy"]
     size: int
     path: str
 
 
 def stored_models(configs: Sequence[ModelConfig]) -> list[StoredModel]:
-    """Of folders, only those that `configs` name are known."""
+    """List the models in the Hub cache, the copies, and the local folders that `configs` name."""
     folders = dict.fromkeys(config.model for config in configs if is_folder(config.model))
     found = [
         StoredModel(f, "folder", _size(Path(f).glob("*")), f) for f in folders if Path(f).is_dir()
@@ -39,32 +42,37 @@ def stored_models(configs: Sequence[ModelConfig]) -> list[StoredModel]:
                 size = repository.size_on_disk
                 found.append(StoredModel(repository.repo_id, "Hub cache", size, str(path)))
     known = {copies.shelf_of(config): config.model for config in configs}
-    for shelf in copies.shelves().glob("*/"):
-        if versions := list(shelf.iterdir()):
-            is_whole = any(version.suffix != copies.PARTIAL for version in versions)
-            name, size = known.get(shelf) or _label(shelf), _size(shelf.rglob("*"))
+    for directory in copies.shelves().glob("*/"):
+        if versions := list(directory.iterdir()):
+            is_complete = any(version.suffix != copies.PARTIAL for version in versions)
+            name = known.get(directory) or _label(directory)
+            size = _size(directory.rglob("*"))
             found.append(
-                StoredModel(name, "copy" if is_whole else "partial copy", size, str(shelf))
+                StoredModel(name, "copy" if is_complete else "partial copy", size, str(directory))
             )
     return sorted(found, key=lambda stored: (stored.model, stored.kind))
 
 
 def remove(stored: StoredModel) -> None:
+    """Delete a model from the Hub cache, or a copy. A user's own folder is never deleted."""
     if stored.kind == "folder":
         raise ValueError("a user's own folder is never deleted")
     if stored.kind == "Hub cache":
         cache = huggingface_hub.scan_cache_dir()
-        own = [repo for repo in cache.repos if str(repo.repo_path) == stored.path]
-        cache.delete_revisions(*(r.commit_hash for repo in own for r in repo.revisions)).execute()
+        repos = [repo for repo in cache.repos if str(repo.repo_path) == stored.path]
+        cache.delete_revisions(*(r.commit_hash for repo in repos for r in repo.revisions)).execute()
     else:
         shutil.rmtree(stored.path)
 
 
-def _label(shelf: Path) -> str:
-    """A copy that release 0.1 made has none, and goes by its folder's name."""
+def _label(directory: Path) -> str:
+    """Return the model name in a copy's label file.
+
+    A copy made by release 0.1 has no label, and is named after its folder.
+    """
     with contextlib.suppress(OSError, ValueError, KeyError):
-        return str(json.loads(shelf.with_suffix(".json").read_bytes())["model"])
-    return shelf.name
+        return str(json.loads(directory.with_suffix(".json").read_bytes())["model"])
+    return directory.name
 
 
 def _size(paths: Iterable[Path]) -> int:

@@ -1,4 +1,4 @@
-"""A model's tokenizer."""
+"""The tokenizer of a generative model."""
 
 import functools
 import itertools
@@ -20,6 +20,8 @@ _BYTE_LEVEL_SPACE = "\u0120"
 
 
 class Tokenizer:
+    """Wraps a Hugging Face tokenizer, and adds the bytes of each token for detokenization."""
+
     def __init__(self, wrapper: Any) -> None:
         # mlx-lm's TokenizerWrapper, which has the templates that are written in Python.
         self.wrapper = wrapper
@@ -32,7 +34,7 @@ class Tokenizer:
         self._is_byte_level = _BYTE_LEVEL_SPACE in sample
         # Such a tokenizer writes a space before the first word of a text.
         self.is_sentencepiece = _SENTENCEPIECE_SPACE in sample
-        self._pieces = self._read_pieces()
+        self._token_bytes = self._read_token_bytes()
         self._grammar_tokenizers: dict[tuple[int, frozenset[int]], Any] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -42,80 +44,95 @@ class Tokenizer:
         return list(tokens)
 
     def encode_literally(self, text: str, *, continued: bool = False) -> list[int]:
-        """No marker is read in the text. If it is `continued`, no space is put before it."""
+        """Encode text without recognising added or special tokens in it.
+
+        With `continued`, a SentencePiece tokenizer does not put a space before the text.
+        """
         encode = self.wrapper._tokenizer._encode_without_added_tokens
-        lead = "\n" * (continued and self.is_sentencepiece)
-        return list(encode(lead + well_formed(text))[len(encode(lead)) :])
+        prefix = "\n" if continued and self.is_sentencepiece else ""
+        return list(encode(prefix + well_formed(text))[len(encode(prefix)) :])
 
     def token_id(self, text: str) -> int | None:
-        """The added token that is spelt so, if there is one."""
+        """Return the id of the added token with this text, if there is one."""
         return self._added_ids.get(text)
 
     def estimate_length(self, text: str, *, give_up_at: float = float("inf")) -> int:
-        """Count tokens slice by slice, which can be wrong by a token or two for each slice."""
+        """Count tokens slice by slice, until the count reaches `give_up_at`.
+
+        The count can be wrong by a token or two for each slice.
+        """
         count = 0
         for start in range(0, len(text), SLICE_CHARACTERS):
-            piece = text[start : start + SLICE_CHARACTERS]
-            count += len(self.encode(piece, add_special_tokens=False))
+            text_slice = text[start : start + SLICE_CHARACTERS]
+            count += len(self.encode(text_slice, add_special_tokens=False))
             if count >= give_up_at:
                 break
         return count
 
     def token_bytes(self, token: int) -> bytes:
-        """What a token spells. The ids that only pad a model's vocabulary spell nothing."""
-        return self._pieces[token] if 0 <= token < len(self._pieces) else b""
+        """Return a token's bytes, which are empty for an id that only pads the vocabulary."""
+        return self._token_bytes[token] if 0 <= token < len(self._token_bytes) else b""
 
     def spells_like(self, other: "Tokenizer") -> bool:
-        """Apart from added tokens, in which the models of one family may differ."""
+        """Whether two tokenizers have the same vocabulary.
+
+        Added tokens are not compared, because the models of one family may differ in them.
+        """
         added = self._added.keys() | other._added.keys()
-        pairs = enumerate(itertools.zip_longest(self._pieces, other._pieces, fillvalue=b""))
+        pairs = enumerate(
+            itertools.zip_longest(self._token_bytes, other._token_bytes, fillvalue=b"")
+        )
         return all(ours == theirs or token in added for token, (ours, theirs) in pairs)
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
 
     def grammar_tokenizer(self, vocab_size: int, eos_token_ids: frozenset[int]) -> Any:
-        """The vocabulary in the form that llguidance needs. The first call takes a second or so."""
+        """Return the vocabulary as an llguidance tokenizer. The first call takes about a second."""
         import llguidance.hf
 
         key = (vocab_size, eos_token_ids)
         if key not in self._grammar_tokenizers:
-            # It must cover a tokenizer that has more tokens than the model can write.
-            size = max(vocab_size, len(self._pieces))
+            # The tokenizer may have more tokens than the model can generate, and the size must
+            # cover them.
+            size = max(vocab_size, len(self._token_bytes))
             self._grammar_tokenizers[key] = llguidance.hf.from_tokenizer(
                 self.wrapper._tokenizer, n_vocab=size, eos_token=sorted(eos_token_ids)
             )
         return self._grammar_tokenizers[key]
 
-    def _read_pieces(self) -> list[bytes]:
+    def _read_token_bytes(self) -> list[bytes]:
         vocabulary: dict[str, int] = self.wrapper.get_vocab()
-        pieces = [b""] * (max([*vocabulary.values(), *self._added]) + 1)
-        spell = self._speller()
+        table = [b""] * (max([*vocabulary.values(), *self._added]) + 1)
+        to_bytes = self._entry_decoder()
         for name, token in vocabulary.items():
-            pieces[token] = spell(name)
+            table[token] = to_bytes(name)
         for token, text in self._added.items():
             if self.is_sentencepiece and token not in self.special_tokens:
-                pieces[token] = _sentencepiece_bytes(text)
+                table[token] = _sentencepiece_bytes(text)
             else:
-                pieces[token] = text.encode()
-        return pieces
+                table[token] = text.encode()
+        return table
 
-    def _speller(self) -> Callable[[str], bytes]:
+    def _entry_decoder(self) -> Callable[[str], bytes]:
+        """Return the function that turns a vocabulary entry into its bytes."""
         if self._is_byte_level:
             return _byte_level_bytes
         if self.is_sentencepiece:
             return _sentencepiece_bytes
-        # After another token, so that the decoder keeps the space that it drops at the start.
+        # Decode after another token, so that the decoder keeps the space that it drops at the start
+        # of a text.
         join = self.wrapper.convert_tokens_to_string
         return lambda name: str(join(["a", name]))[1:].encode()
 
 
 def well_formed(text: str) -> str:
-    """Replace halves of surrogate pairs, which clients leave when they cut a string short."""
+    """Replace lone surrogates, which clients leave when they truncate a string, with U+FFFD."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Tokenizer | None:
+    """Load a model's tokenizer, or return None if the folder has no tokenizer files."""
     if not has_tokenizer(folder):
         return None
     from mlx_lm.utils import load_tokenizer as load_wrapper

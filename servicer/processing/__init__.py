@@ -1,1 +1,1 @@
-"""Text to tokens and back: templates, stop strings, tool calls and reasoning."""
+"""Input and output processing: chat templates, images, structured output and output parsers."""

@@ -1,4 +1,7 @@
-"""Reads the fields of a client's JSON, with errors that name the place."""
+"""Typed access to the fields of a client's JSON, with errors that name the field.
+
+A `location` is a field's path in the request, such as `messages[0].content`.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
@@ -8,7 +11,7 @@ from servicer.protocol.errors import InvalidRequestError
 T = TypeVar("T")
 Json = dict[str, Any]
 
-_KIND_NAMES: dict[type, str] = {
+_TYPE_NAMES: dict[type, str] = {
     str: "a string",
     list: "an array",
     dict: "an object",
@@ -16,26 +19,28 @@ _KIND_NAMES: dict[type, str] = {
 }
 
 
-def expect(value: object, kind: type[T], place: str) -> T:
+def expect(value: object, kind: type[T], location: str) -> T:
+    """Return the value, or refuse the request if the value has another type."""
     if not isinstance(value, kind):
-        raise InvalidRequestError(f"{place} must be {_KIND_NAMES[kind]}.", place)
+        raise InvalidRequestError(f"{location} must be {_TYPE_NAMES[kind]}.", location)
     return value
 
 
-def required(owner: Mapping[str, Any], key: str, kind: type[T], place: str) -> T:
-    return expect(owner.get(key), kind, f"{place}.{key}")
+def required(owner: Mapping[str, Any], key: str, kind: type[T], location: str) -> T:
+    return expect(owner.get(key), kind, f"{location}.{key}")
 
 
-def optional(owner: Mapping[str, Any], key: str, kind: type[T], place: str) -> T:
-    """The field, or the empty value of its kind when it is null or absent."""
-    return kind() if owner.get(key) is None else required(owner, key, kind, place)
+def optional(owner: Mapping[str, Any], key: str, kind: type[T], location: str) -> T:
+    """Return the field, or the empty value of its type if the field is null or absent."""
+    return kind() if owner.get(key) is None else required(owner, key, kind, location)
 
 
-def objects(value: object, place: str) -> Iterator[tuple[Json, str]]:
-    """Each object of an array, with its place. Null is an empty array."""
-    for index, item in enumerate([] if value is None else expect(value, list, place)):
-        yield expect(item, dict, f"{place}[{index}]"), f"{place}[{index}]"
+def objects(value: object, location: str) -> Iterator[tuple[Json, str]]:
+    """Yield each object of an array with its location. Null counts as an empty array."""
+    for index, item in enumerate([] if value is None else expect(value, list, location)):
+        yield expect(item, dict, f"{location}[{index}]"), f"{location}[{index}]"
 
 
-def unsupported(value: object, place: str, choices: str) -> InvalidRequestError:
-    return InvalidRequestError(f"{place} cannot be {value!r:.80}. {choices}", place)
+def unsupported(value: object, location: str, choices: str) -> InvalidRequestError:
+    """Build the error for an unsupported value. `choices` is a sentence that says what to use."""
+    return InvalidRequestError(f"{location} cannot be {value!r:.80}. {choices}", location)

@@ -1,4 +1,4 @@
-"""Fill in the middle: the prompt from which a code model writes what stands between two texts."""
+"""Fill-in-the-middle (FIM) prompts: a code model writes the text between a prefix and a suffix."""
 
 from dataclasses import dataclass
 
@@ -10,60 +10,62 @@ PREFIX, SUFFIX = "$prefix", "$suffix"
 
 
 @dataclass(frozen=True, slots=True)
-class Infill:
-    # Tokens, and the places of the two texts.
+class InfillFormat:
+    """The FIM prompt layout of one model family."""
+
+    # Marker tokens in prompt order, with PREFIX and SUFFIX where the two texts go.
     order: tuple[str, ...]
-    # Tokens with which the model may end the middle, beside those that end a turn of chat.
-    ends: tuple[str, ...] = ()
+    # Tokens that may end the completion, in addition to the model's EOS tokens.
+    stop_tokens: tuple[str, ...] = ()
 
 
-_FORMS = (
+_FORMATS = (
     # Qwen and CodeGemma.
-    Infill(
+    InfillFormat(
         ("<|fim_prefix|>", PREFIX, "<|fim_suffix|>", SUFFIX, "<|fim_middle|>"),
         ("<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<|file_separator|>"),
     ),
     # StarCoder and Granite.
-    Infill(
+    InfillFormat(
         ("<fim_prefix>", PREFIX, "<fim_suffix>", SUFFIX, "<fim_middle>"),
         ("<fim_pad>", "<file_sep>", "<repo_name>"),
     ),
     # DeepSeek.
-    Infill(
+    InfillFormat(
         ("<｜fim▁begin｜>", PREFIX, "<｜fim▁hole｜>", SUFFIX, "<｜fim▁end｜>"),
         ("<｜end▁of▁sentence｜>", "<|EOT|>"),
     ),
     # Codestral.
-    Infill(("[SUFFIX]", SUFFIX, "[PREFIX]", PREFIX), ("[MIDDLE]",)),
+    InfillFormat(("[SUFFIX]", SUFFIX, "[PREFIX]", PREFIX), ("[MIDDLE]",)),
     # Code Llama.
-    Infill(("▁<PRE>", PREFIX, "▁<SUF>", SUFFIX, "▁<MID>"), ("▁<EOT>",)),
+    InfillFormat(("▁<PRE>", PREFIX, "▁<SUF>", SUFFIX, "▁<MID>"), ("▁<EOT>",)),
     # GLM.
-    Infill(("<|code_prefix|>", PREFIX, "<|code_suffix|>", SUFFIX, "<|code_middle|>")),
+    InfillFormat(("<|code_prefix|>", PREFIX, "<|code_suffix|>", SUFFIX, "<|code_middle|>")),
     # Seed-Coder.
-    Infill(("<[fim-suffix]>", SUFFIX, "<[fim-prefix]>", PREFIX, "<[fim-middle]>")),
+    InfillFormat(("<[fim-suffix]>", SUFFIX, "<[fim-prefix]>", PREFIX, "<[fim-middle]>")),
 )
 
 
 def infill_tokens(model: ServedModel, prefix: str, suffix: str) -> tuple[list[int], frozenset[int]]:
-    """The prompt, and the tokens that end its answer. A marker in either text stays text."""
+    """Return the FIM prompt and its stop token ids. A marker in either text is encoded as text."""
     tokenizer = model.tokenizer
-    form = _form_of(model)
-    tokens = _opening(tokenizer)
-    for piece in form.order:
-        if (marker := tokenizer.token_id(piece)) is not None:
+    format = _format_of(model)
+    tokens = _leading_tokens(tokenizer)
+    for item in format.order:
+        if (marker := tokenizer.token_id(item)) is not None:
             tokens.append(marker)
         else:
-            text = prefix if piece == PREFIX else suffix
-            tokens += tokenizer.encode_literally(text, continued=piece == SUFFIX)
-    ends = map(tokenizer.token_id, (*form.order, *form.ends, "<|endoftext|>"))
-    return tokens, frozenset(token for token in ends if token is not None)
+            text = prefix if item == PREFIX else suffix
+            tokens += tokenizer.encode_literally(text, continued=item == SUFFIX)
+    stop_tokens = map(tokenizer.token_id, (*format.order, *format.stop_tokens, "<|endoftext|>"))
+    return tokens, frozenset(token for token in stop_tokens if token is not None)
 
 
-def _form_of(model: ServedModel) -> Infill:
-    for form in _FORMS:
-        markers = set(form.order) - {PREFIX, SUFFIX}
+def _format_of(model: ServedModel) -> InfillFormat:
+    for format in _FORMATS:
+        markers = set(format.order) - {PREFIX, SUFFIX}
         if None not in map(model.tokenizer.token_id, markers):
-            return form
+            return format
     raise InvalidRequestError(
         f"suffix needs a model that can fill in the middle, and the tokenizer of {model.name} has "
         "no markers for that. Choose a code model, such as Qwen2.5-Coder.",
@@ -71,7 +73,7 @@ def _form_of(model: ServedModel) -> Infill:
     )
 
 
-def _opening(tokenizer: Tokenizer) -> list[int]:
-    """What the tokenizer puts before any text, such as BOS."""
+def _leading_tokens(tokenizer: Tokenizer) -> list[int]:
+    """Return the tokens that the tokenizer puts before any text, such as BOS."""
     whole, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
     return whole[: whole.index(bare[0])]

@@ -1,4 +1,4 @@
-"""Turns what a client wrote into a Prompt, without blocking the event loop."""
+"""Turns a client's text or chat messages into a tokenized Prompt, off the event loop."""
 
 import asyncio
 import functools
@@ -8,16 +8,16 @@ from typing import Any, TypeVar
 
 from servicer.models.tokenizer import SLICE_CHARACTERS
 from servicer.processing.chat.boundaries import find_boundaries
-from servicer.processing.chat.chat_format import Thinking, place_after
+from servicer.processing.chat.chat_format import Thinking, section_after
 from servicer.processing.chat.content import ImagePart
 from servicer.processing.chat.messages import read_messages
-from servicer.processing.chat.template import Chat, with_notes
+from servicer.processing.chat.template import TemplateInput, replace_image_markers
 from servicer.processing.chat.tools import Toolset, read_tools
 from servicer.processing.fields import Json, expect
 from servicer.processing.ignored import Ignored
 from servicer.processing.infill import infill_tokens
-from servicer.processing.multimodal.images import ReadImage, read_images, spread_out
-from servicer.processing.output_parsers.markup import Markup, Place, Spacing
+from servicer.processing.multimodal.images import ProcessedImage, expand_image_tokens, read_images
+from servicer.processing.output_parsers.markup import OutputSection, ParserConfig, TemplateSpacing
 from servicer.processing.output_parsers.parser import MarkupOutputParser
 from servicer.processing.output_parsers.parts import OutputParser
 from servicer.processing.served_model import ServedModel
@@ -27,33 +27,43 @@ from servicer.processing.structured_output.enforcing import (
     enforceable_answer,
     enforceable_arguments,
 )
-from servicer.processing.structured_output.grammar import ReplyRules, reply_grammar, text_grammar
+from servicer.processing.structured_output.grammar import (
+    ReasoningRule,
+    ReplyRules,
+    reply_grammar,
+    text_grammar,
+)
 from servicer.protocol import limits
 from servicer.protocol.backend import PoolingInputs
 from servicer.protocol.errors import ContextLengthError, InvalidRequestError
 from servicer.protocol.images import ImageInput
 
-# A text of more characters than this for each token of context is counted before it is encoded.
+# If a text has more characters than this per token of context, its token count is estimated before
+# it is encoded.
 LIKELY_CHARACTERS_PER_TOKEN = 4
-# Such a count settles the matter when it is this many times the context.
+# An estimate of at least this many times the context length proves that a text is too long.
 ESTIMATE_MARGIN = 1.1
-UNSAID = Thinking()
+DEFAULT_THINKING = Thinking()
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
+    """A tokenized prompt, with what is needed to constrain and to parse its output."""
+
     tokens: Sequence[int]
-    # See TokenRequest for these two.
+    # See GenerateRequest for these two.
     boundaries: Sequence[int] = ()
     grammar: str | None = None
-    # Makes a reader for each choice, given min_tokens. Without one, the choices are bare tokens.
+    # Creates the output parser of one choice, given min_tokens. With None, the output is token ids
+    # only.
     output_parser: Callable[[int], OutputParser] | None = None
-    # These end the output, beside the model's own.
+    # Tokens that end the output, in addition to the model's EOS tokens.
     stop_token_ids: frozenset[int] = frozenset()
     ignored: Sequence[Ignored] = ()
     images: Sequence[ImageInput] = ()
+    # Set for an embedding or rerank batch, whose tokens are several inputs end to end.
     inputs: PoolingInputs | None = None
 
 
@@ -66,23 +76,27 @@ async def text_prompt(
     constraint: Constraint | None = None,
     cache_salt: str = "",
 ) -> Prompt:
-    """A prompt to continue as it stands. Its output is text with no markup read from it."""
+    """Build a completion prompt. Its output is plain text: no reasoning or tool call is parsed."""
     stops = _read_stop(stop)
     ignored: list[Ignored] = []
     enforced = await enforceable_answer(constraint, ignored, cache_salt)
 
     def prepare() -> Prompt:
-        ends = frozenset[int]()
+        stop_token_ids = frozenset[int]()
         if suffix:
             _refuse_if_far_too_long(model, expect(prompt, str, "prompt") + suffix)
-            tokens, ends = infill_tokens(model, str(prompt), suffix)
+            tokens, stop_token_ids = infill_tokens(model, str(prompt), suffix)
+        elif isinstance(prompt, str):
+            tokens = _encode(model, prompt)
         else:
-            tokens = _encode(model, prompt) if isinstance(prompt, str) else _read_token_ids(prompt)
+            tokens = _read_token_ids(prompt)
         grammar = text_grammar(model, enforced) if enforced else None
         if model.optional_tokenizer is None and not stops:
             return Prompt(tokens)
-        output_parser = functools.partial(MarkupOutputParser, model.tokenizer, Markup(), stops)
-        return Prompt(tokens, (), grammar, output_parser, ends, ignored)
+        output_parser = functools.partial(
+            MarkupOutputParser, model.tokenizer, ParserConfig(), stops
+        )
+        return Prompt(tokens, (), grammar, output_parser, stop_token_ids, ignored)
 
     prepared = await asyncio.to_thread(prepare)
     if enforced and prepared.grammar:
@@ -99,61 +113,65 @@ async def chat_prompt(
     tools: list[Json] | None = None,
     tool_choice: str | Json | None = None,
     parallel_tool_calls: bool = True,
-    thinking: Thinking = UNSAID,
+    thinking: Thinking = DEFAULT_THINKING,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     add_generation_prompt: bool = True,
     continue_final_message: bool = False,
     stream_calls: bool = False,
     cache_salt: str = "",
 ) -> Prompt:
-    """The prompt for a reply to `messages`. Messages and tools have OpenAI's chat form."""
+    """Build the prompt for a reply to `messages`. Messages and tools are in OpenAI's chat form."""
     stops = _read_stop(stop)
     ignored: list[Ignored] = []
 
-    def prepare(given: Chat, images: Mapping[int, ReadImage]) -> tuple[Prompt, Markup, ReplyRules]:
+    def prepare(
+        given: TemplateInput, images: Mapping[int, ProcessedImage]
+    ) -> tuple[Prompt, ParserConfig, ReplyRules]:
         toolset = read_tools(tools, tool_choice, ignored, parallel=parallel_tool_calls)
         renderer = model.chat.renderer
-        asked = replace(
+        requested = replace(
             given,
             tools=toolset.definitions,
             variables=_variables(model, thinking, chat_template_kwargs),
             add_generation_prompt=add_generation_prompt and not continue_final_message,
             continue_final_message=continue_final_message,
         )
-        chat, rendered = renderer.prompt(asked)
+        chat, rendered = renderer.prompt(requested)
         _refuse_if_far_too_long(model, rendered)
         tokens = renderer.template.encode(rendered)
-        markup = replace(_markup(model, asked, toolset, rendered), stream_calls=stream_calls)
+        parser_config = replace(
+            _parser_config(model, requested, toolset, rendered), stream_calls=stream_calls
+        )
         if thinking.budget is not None:
-            markup = _with_budget(model, markup, thinking.budget)
-        thinks_anyway = markup.begins_in == "thought" or model.chat.format.channels
+            parser_config = _with_reasoning_budget(model, parser_config, thinking.budget)
+        thinks_anyway = parser_config.begins_in == "reasoning" or model.chat.format.channels
         if thinking.on is False and thinks_anyway:
             ignored.append(Ignored("thinking off", "this model always thinks"))
         boundaries = find_boundaries(renderer.template, chat, rendered, tokens)
-        placed: list[ImageInput] = []
+        image_inputs: list[ImageInput] = []
         if images:
             shown = [images[number] for number in renderer.template.order_of_images(chat)]
-            tokens, boundaries, placed = spread_out(model, tokens, boundaries, shown)
+            tokens, boundaries, image_inputs = expand_image_tokens(model, tokens, boundaries, shown)
         return (
-            Prompt(tokens, boundaries, images=placed),
-            markup,
-            _reply_rules(model, chat, markup, rendered),
+            Prompt(tokens, boundaries, images=image_inputs),
+            parser_config,
+            _reply_rules(model, chat, parser_config, rendered),
         )
 
-    prompt, markup, reply = await _with_chat(
+    prompt, parser_config, reply = await _with_chat(
         model, messages, prepare, ignored, cache_salt, has_tools=bool(tools)
     )
     grammar = None
     if constraint or reply.tools.required or reply.tools.strict or reply.tools.restricted:
         grammar = await _grammar(model, replace(reply, constraint=constraint), ignored, cache_salt)
         starts = {syntax.start for syntax in reply.syntaxes}
-        markup = replace(
-            markup,
-            syntaxes=tuple(s for s in markup.syntaxes if s.start in starts),
+        parser_config = replace(
+            parser_config,
+            syntaxes=tuple(s for s in parser_config.syntaxes if s.start in starts),
             constrained=True,
-            formal_answer=constraint is not None,
+            structured_answer=constraint is not None,
         )
-    output_parser = functools.partial(MarkupOutputParser, model.tokenizer, markup, stops)
+    output_parser = functools.partial(MarkupOutputParser, model.tokenizer, parser_config, stops)
     return replace(prompt, grammar=grammar, output_parser=output_parser, ignored=ignored)
 
 
@@ -163,66 +181,79 @@ async def count_chat_tokens(
     *,
     tools: list[Json] | None = None,
     tool_choice: str | Json | None = None,
-    thinking: Thinking = UNSAID,
+    thinking: Thinking = DEFAULT_THINKING,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     continue_final_message: bool = False,
     cache_salt: str = "",
 ) -> tuple[int, list[Ignored]]:
-    """The length of the prompt that `chat_prompt` makes, even if the model cannot hold it."""
+    """Count the tokens of the prompt that `chat_prompt` builds, even if it exceeds the context.
+
+    The count of a prompt that is far too long is an estimate.
+    """
     ignored: list[Ignored] = []
 
-    def count(given: Chat, images: Mapping[int, ReadImage]) -> int:
+    def count(given: TemplateInput, images: Mapping[int, ProcessedImage]) -> int:
         renderer = model.chat.renderer
-        asked = replace(
+        requested = replace(
             given,
             tools=read_tools(tools, tool_choice, ignored).definitions,
             variables=_variables(model, thinking, chat_template_kwargs),
             add_generation_prompt=not continue_final_message,
             continue_final_message=continue_final_message,
         )
-        _, rendered = renderer.prompt(asked)
-        of_images = sum(length - 1 for image in images.values() for length in image.spelling.runs)
+        _, rendered = renderer.prompt(requested)
+        image_tokens = sum(
+            length - 1 for image in images.values() for length in image.placeholder.runs
+        )
         if _is_long(model, rendered):
             estimate = model.tokenizer.estimate_length(rendered)
             if estimate >= ESTIMATE_MARGIN * model.facts.context_length:
-                return estimate + of_images
-        return len(renderer.template.encode(rendered)) + of_images
+                return estimate + image_tokens
+        return len(renderer.template.encode(rendered)) + image_tokens
 
-    return await _with_chat(
-        model, messages, count, ignored, cache_salt, has_tools=bool(tools)
-    ), ignored
+    total = await _with_chat(model, messages, count, ignored, cache_salt, has_tools=bool(tools))
+    return total, ignored
 
 
 async def _with_chat(
     model: ServedModel,
     given: list[Json],
-    use: Callable[[Chat, Mapping[int, ReadImage]], T],
+    use: Callable[[TemplateInput, Mapping[int, ProcessedImage]], T],
     ignored: list[Ignored],
     cache_salt: str,
     *,
     has_tools: bool,
 ) -> T:
-    """Read the messages and `use` them, in a thread. Only images take a return to the loop."""
+    """Validate the messages and call `use` on them, in a thread.
+
+    Without images this takes one trip to the thread. With images, it returns to the event loop in
+    between to load them.
+    """
 
     def read() -> tuple[list[Json], list[ImagePart], T | None]:
-        messages, pictures = read_messages(given, ignored, model, has_tools=has_tools)
-        return messages, pictures, None if pictures else use(Chat(messages), {})
+        messages, image_parts = read_messages(given, ignored, model, has_tools=has_tools)
+        return messages, image_parts, None if image_parts else use(TemplateInput(messages), {})
 
-    messages, pictures, result = await asyncio.to_thread(read)
+    messages, image_parts, result = await asyncio.to_thread(read)
     if result is not None:
         return result
-    found = await read_images(model, pictures, ignored, cache_salt)
+    loaded = await read_images(model, image_parts, ignored, cache_salt)
 
     def use_with_images() -> T:
         assert model.vision_processor
-        notes = {number: note for number, note in found.items() if isinstance(note, str)}
-        images = {n: image for n, image in found.items() if isinstance(image, ReadImage)}
-        texts = [images[n].spelling.text if n in images else "" for n in range(len(found))]
-        noted = [
-            {**message, "content": with_notes(message["content"], notes)} for message in messages
+        notes = {number: note for number, note in loaded.items() if isinstance(note, str)}
+        images = {n: image for n, image in loaded.items() if isinstance(image, ProcessedImage)}
+        texts = [images[n].placeholder.text if n in images else "" for n in range(len(loaded))]
+        with_image_notes = [
+            {**message, "content": replace_image_markers(message["content"], notes)}
+            for message in messages
         ]
         return use(
-            Chat(noted, images=texts, image_placeholder=model.vision_processor.family.placeholder),
+            TemplateInput(
+                with_image_notes,
+                images=texts,
+                image_placeholder=model.vision_processor.family.placeholder,
+            ),
             images,
         )
 
@@ -232,10 +263,13 @@ async def _with_chat(
 async def _grammar(
     model: ServedModel, reply: ReplyRules, ignored: list[Ignored], cache_salt: str
 ) -> str:
-    if isinstance(regex := reply.constraint, Regex):
-        # Behind a thought, one that matches nothing would show only in the middle of the reply.
-        alone = await asyncio.to_thread(text_grammar, model, regex)
-        await check_grammar(model, alone, regex.param, cache_salt)
+    """Build the grammar of a reply, and check that it compiles."""
+    regex = reply.constraint
+    if isinstance(regex, Regex):
+        # Check the regex by itself. After the reasoning, a regex that matches nothing would fail
+        # only in the middle of the reply.
+        regex_grammar = await asyncio.to_thread(text_grammar, model, regex)
+        await check_grammar(model, regex_grammar, regex.param, cache_salt)
     reply = replace(
         reply,
         arguments=await enforceable_arguments(reply.tools, ignored, cache_salt),
@@ -247,12 +281,14 @@ async def _grammar(
     return grammar
 
 
-def _with_budget(model: ServedModel, markup: Markup, budget: int) -> Markup:
+def _with_reasoning_budget(
+    model: ServedModel, parser_config: ParserConfig, budget: int
+) -> ParserConfig:
     closers = tuple(
         tuple(model.tokenizer.encode(closer, add_special_tokens=False))
-        for closer in model.chat.closers(may_call=bool(markup.tools.allowed))
+        for closer in model.chat.closers(may_call=bool(parser_config.tools.allowed))
     )
-    return replace(markup, thought_budget=budget, closers=closers)
+    return replace(parser_config, reasoning_budget=budget, closers=closers)
 
 
 def _variables(model: ServedModel, thinking: Thinking, given: Mapping[str, Any] | None) -> Json:
@@ -260,41 +296,54 @@ def _variables(model: ServedModel, thinking: Thinking, given: Mapping[str, Any] 
     return model.chat.variables(model.config.chat_template_kwargs, thinking, variables)
 
 
-def _markup(model: ServedModel, asked: Chat, tools: Toolset, rendered: str) -> Markup:
+def _parser_config(
+    model: ServedModel, requested: TemplateInput, tools: Toolset, rendered: str
+) -> ParserConfig:
     format = model.chat.format
-    begins_in: Place = place_after(format, rendered)
-    if asked.continue_final_message:
-        begun = asked.messages[-1]["content"].lstrip()
-        opener, closer = format.thought or ("", "")
-        begins_in = "thought" if begun.startswith(opener) and closer not in begun else "text"
-    calls = (call for message in asked.messages for call in message.get("tool_calls", ()))
-    # Such a thought is shown again only beside a call, so its white space matters only there.
-    is_loose = model.chat.renderer.habits.reasoning == "text" and not tools.allowed
-    return Markup(
+    begins_in: OutputSection = section_after(format, rendered)
+    if requested.continue_final_message:
+        partial_reply = requested.messages[-1]["content"].lstrip()
+        opener, closer = format.reasoning_markers or ("", "")
+        is_open = partial_reply.startswith(opener) and closer not in partial_reply
+        begins_in = "reasoning" if is_open else "text"
+    calls = (call for message in requested.messages for call in message.get("tool_calls", ()))
+    # Reasoning that we write into the text is rendered again only in a turn with tool calls.
+    # Without tools, its white space cannot affect the prefix cache.
+    ignores_spacing = model.chat.renderer.behaviour.reasoning == "text" and not tools.allowed
+    return ParserConfig(
         format,
         begins_in,
-        Spacing() if is_loose else model.chat.spacing,
+        TemplateSpacing() if ignores_spacing else model.chat.spacing,
         tools,
         model.chat.syntaxes if tools.allowed else (),
         used_ids=frozenset(call["id"] for call in calls),
         on_late_id=model.chat.renderer.note_late_id,
-        drop_first_space=model.tokenizer.is_sentencepiece and not asked.continue_final_message,
+        drop_first_space=model.tokenizer.is_sentencepiece and not requested.continue_final_message,
     )
 
 
-def _reply_rules(model: ServedModel, chat: Chat, markup: Markup, rendered: str) -> ReplyRules:
-    format, has_begun = model.chat.format, markup.begins_in == "text"
-    is_closed = format.thought is None or rendered.rstrip().endswith(format.thought[1])
-    # A model with channels has no way not to think.
+def _reply_rules(
+    model: ServedModel, chat: TemplateInput, parser_config: ParserConfig, rendered: str
+) -> ReplyRules:
+    format = model.chat.format
+    continues_answer = parser_config.begins_in == "text"
+    markers = format.reasoning_markers
+    is_closed = markers is None or rendered.rstrip().endswith(markers[1])
+    # A model with channels cannot turn reasoning off.
     is_off = chat.variables.get("enable_thinking") is False and not format.channels
+    reasoning: ReasoningRule
+    if parser_config.begins_in == "reasoning":
+        reasoning = "open"
+    elif continues_answer or is_closed or is_off:
+        reasoning = "no"
+    else:
+        reasoning = "allowed"
     return ReplyRules(
         format,
-        model.chat.renderer.habits.syntax,
-        markup.tools,
-        "open"
-        if markup.begins_in == "thought"
-        else ("no" if has_begun or is_closed or is_off else "allowed"),
-        has_begun,
+        model.chat.renderer.behaviour.syntax,
+        parser_config.tools,
+        reasoning,
+        continues_answer,
     )
 
 
@@ -312,7 +361,10 @@ def _is_long(model: ServedModel, text: str) -> bool:
 
 
 def _refuse_if_far_too_long(model: ServedModel, text: str) -> None:
-    """Encoding takes a hundred times a text's size in memory, so a hopeless one is spared it."""
+    """Refuse a text that clearly exceeds the context, without encoding all of it.
+
+    Encoding takes a hundred times the text's size in memory.
+    """
     if not _is_long(model, text):
         return
     context = model.facts.context_length

@@ -1,4 +1,4 @@
-"""The served models, with what the fronts need of each: its facts and its tokenizer."""
+"""A served model as the entrypoints see it: its config, facts, tokenizer and chat format."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -23,6 +23,8 @@ from servicer.protocol.errors import FleetError, PreconditionError, UnavailableE
 
 @dataclass(frozen=True)
 class ServedModel:
+    """Everything about a model that is needed to process its requests. It holds no weights."""
+
     config: ModelConfig
     facts: ModelFacts
     # None for an encoder, and for a folder without tokenizer files, which serves token ids only.
@@ -32,9 +34,11 @@ class ServedModel:
     # Both are None for a model that generates.
     encoder: EncoderFacts | None = None
     encoder_tokenizer: EncoderTokenizer | None = None
-    # None for a model that takes no images. If its checkpoint could, `blindness` says why not.
+    # None for a model that takes no images. If the checkpoint has a vision tower all the same,
+    # `vision_unsupported_reason` says why it is not used.
     vision_processor: ImageProcessor | None = None
     vision_unsupported_reason: str = ""
+    # Patterns of the hosts from which image URLs may be fetched.
     image_hosts: Sequence[str] = ()
 
     @property
@@ -54,13 +58,13 @@ class ServedModel:
     @property
     def chat(self) -> ChatFormat:
         if self.optional_chat is None:
-            lack = "chat template" if self.optional_tokenizer else "tokenizer files"
-            raise PreconditionError(f"The model has no {lack}. Send it a plain prompt.", "model")
+            missing = "chat template" if self.optional_tokenizer else "tokenizer files"
+            raise PreconditionError(f"The model has no {missing}. Send it a plain prompt.", "model")
         return self.optional_chat
 
 
 def open_model(config: ModelConfig) -> ServedModel:
-    """Fetch and read everything but the weights. This blocks."""
+    """Fetch and read all of a model's files but the weights. This call blocks."""
     folder = fetch(config, weights=False)
     with libraries.first_use:
         return _read_model(folder, config)
@@ -70,11 +74,14 @@ def _read_model(folder: Path, config: ModelConfig) -> ServedModel:
     if encoder := read_encoder(folder, config):
         facts = read_facts(folder, max_context_length=encoder.max_tokens)
         with _loading_tokenizer(config):
-            own = EncoderTokenizer(folder, encoder, trust_remote_code=config.trust_remote_code)
-        return ServedModel(config, facts, None, None, encoder, own)
+            encoder_tokenizer = EncoderTokenizer(
+                folder, encoder, trust_remote_code=config.trust_remote_code
+            )
+        return ServedModel(config, facts, None, None, encoder, encoder_tokenizer)
     with _loading_tokenizer(config):
         tokenizer = load_tokenizer(folder, trust_remote_code=config.trust_remote_code)
-    chat, eos = None, set[int | None](tokenizer.eos_token_ids if tokenizer else ())
+    chat = None
+    eos = set[int | None](tokenizer.eos_token_ids if tokenizer else ())
     if tokenizer and tokenizer.wrapper.has_chat_template:
         chat = find_chat_format(tokenizer)
         chat.renderer.template.check_variables(config.chat_template_kwargs)
@@ -90,6 +97,7 @@ def _read_model(folder: Path, config: ModelConfig) -> ServedModel:
 
 @contextlib.contextmanager
 def _loading_tokenizer(config: ModelConfig) -> Iterator[None]:
+    """Report any failure to load the tokenizer as an UnavailableError."""
     try:
         yield
     except FleetError:

@@ -1,4 +1,4 @@
-"""One conversation through any of the three chat APIs, by way of the vendors' SDKs."""
+"""Runs one conversation through any of the three chat APIs, using the vendors' SDKs."""
 
 import json
 from dataclasses import dataclass, field
@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Answer:
+    """One reply, in a form that is the same for every API."""
+
     thought: str = ""
     text: str = ""
-    # Each call that was offered as complete: its name and its arguments.
+    # The name and the arguments of each call that the API reported as complete.
     calls: list = field(default_factory=list)
     finish: str = "stop"
     ids: list = field(default_factory=list, compare=False)
-    # For each call that a stream began, the pieces of its arguments.
+    # The argument fragments of each call that a stream began.
     pieces: list = field(default_factory=list, compare=False)
 
     def add_call(self, call_id, name, arguments):
@@ -25,7 +27,7 @@ def say(role, content, **more):
 
 
 def calling(*calls, text="", thought=""):
-    """An earlier turn. Each call is an id, a name and arguments."""
+    """Return an earlier assistant turn with tool calls. Each is an id, a name and arguments."""
     tool_calls = [
         {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
         for call_id, name, arguments in calls
@@ -39,10 +41,17 @@ def result(call_id, content):
 
 
 class Conversation:
-    """`add` takes messages in the form that templates take. `ask` adds the reply as it came."""
+    """A conversation's history, in the form of one API.
+
+    `add` appends messages that are given in the form that chat templates take. A subclass's `ask`
+    requests a reply, appends it unchanged, and returns it as an Answer.
+    """
 
     def __init__(self, api, *, stream, tools=()):
-        self.api, self.stream, self.tools, self.items = api, stream, list(tools), []
+        self.api = api
+        self.stream = stream
+        self.tools = list(tools)
+        self.items = []
 
     def add(self, *messages):
         for message in messages:
@@ -51,11 +60,16 @@ class Conversation:
 
 
 class Chat(Conversation):
+    """A conversation through OpenAI's Chat Completions API."""
+
     def _items(self, message):
         calls = [
             {
                 **call,
-                "function": {**call["function"], "arguments": _text(call["function"]["arguments"])},
+                "function": {
+                    **call["function"],
+                    "arguments": _json_text(call["function"]["arguments"]),
+                },
             }
             for call in message.get("tool_calls", ())
         ]
@@ -72,43 +86,48 @@ class Chat(Conversation):
         )
         answer = Answer()
         if self.stream:
-            message, finish = self._gather(reply, answer.pieces)
+            message, finish = self._collect_stream(reply, answer.pieces)
         else:
             message, finish = reply.choices[0].message.to_dict(), reply.choices[0].finish_reason
         self.items.append(message)
-        answer.thought, answer.text = message["reasoning_content"] or "", message["content"] or ""
+        answer.thought = message["reasoning_content"] or ""
+        answer.text = message["content"] or ""
         answer.finish = finish
         for call in message.get("tool_calls", ()):
             if (arguments := _parsed(call["function"]["arguments"])) is not None:
                 answer.add_call(call["id"], call["function"]["name"], arguments)
         return answer
 
-    def _gather(self, chunks, pieces):
+    def _collect_stream(self, chunks, fragments):
         message = say("assistant", "", reasoning_content="", tool_calls=[])
         for chunk in chunks:
             delta = chunk.choices[0].delta.to_dict()
             for key in ("content", "reasoning_content"):
                 message[key] += delta.get(key) or ""
             for call in delta.get("tool_calls", ()):
-                if call["index"] == len(pieces):
+                if call["index"] == len(fragments):
                     assert call["function"]["name"] and call["function"]["arguments"] == ""
                     message["tool_calls"].append(call)
-                    pieces.append([])
+                    fragments.append([])
                 else:
-                    pieces[call["index"]].append(call["function"]["arguments"])
-        for call, arguments in zip(message["tool_calls"], pieces, strict=True):
+                    fragments[call["index"]].append(call["function"]["arguments"])
+        for call, arguments in zip(message["tool_calls"], fragments, strict=True):
             call["function"]["arguments"] = "".join(arguments)
         return message, chunk.choices[0].finish_reason
 
 
 class Messages(Conversation):
+    """A conversation through Anthropic's Messages API."""
+
     def _items(self, message):
         if message["role"] == "tool":
             block = {"tool_use_id": message["tool_call_id"], "content": message["content"]}
             return [say("user", [{"type": "tool_result", **block}])]
-        thought, text = message.get("reasoning_content"), message["content"]
-        blocks = [{"type": "thinking", "thinking": thought, "signature": "a"}] * bool(thought)
-        blocks += [{"type": "text", "text": text}] * bool(text)
+        blocks = []
+        if reasoning := message.get("reasoning_content"):
+            blocks.append({"type": "thinking", "thinking": reasoning, "signature": "a"})
+        if message["content"]:
+            blocks.append({"type": "text", "text": message["content"]})
         for call in message.get("tool_calls", ()):
             name, arguments = call["function"]["name"], call["function"]["arguments"]
             blocks.append({"type": "tool_use", "id": call["id"], "name": name, "input": arguments})
@@ -130,13 +149,15 @@ class Messages(Conversation):
                 for f in functions
             ],
         }
-        answer, unfinished = Answer(), set()
+        answer = Answer()
+        unfinished = set()
         if self.stream:
             with self.api.anthropic.messages.stream(**request) as events:
                 for event in events:
                     if event.type == "content_block_start":
                         unfinished.add(event.index)
-                        answer.pieces += [[]] * (event.content_block.type == "tool_use")
+                        if event.content_block.type == "tool_use":
+                            answer.pieces.append([])
                     elif event.type == "content_block_stop":
                         unfinished.remove(event.index)
                     elif event.type == "input_json":
@@ -156,15 +177,20 @@ class Messages(Conversation):
 
 
 class Responses(Conversation):
+    """A conversation through OpenAI's Responses API."""
+
     def _items(self, message):
         if message["role"] == "tool":
             output = {"call_id": message["tool_call_id"], "output": message["content"]}
             return [{"type": "function_call_output", **output}]
-        thought = [{"type": "reasoning_text", "text": message.get("reasoning_content")}]
-        items = [{"type": "reasoning", "content": thought}] * bool(thought[0]["text"])
-        items += [say(message["role"], message["content"])] * bool(message["content"])
+        items = []
+        if reasoning := message.get("reasoning_content"):
+            content = [{"type": "reasoning_text", "text": reasoning}]
+            items.append({"type": "reasoning", "content": content})
+        if message["content"]:
+            items.append(say(message["role"], message["content"]))
         for call in message.get("tool_calls", ()):
-            function = {**call["function"], "arguments": _text(call["function"]["arguments"])}
+            function = {**call["function"], "arguments": _json_text(call["function"]["arguments"])}
             items.append({"type": "function_call", "call_id": call["id"], **function})
         return items
 
@@ -178,13 +204,7 @@ class Responses(Conversation):
             tools=[{"type": "function", **tool["function"]} for tool in self.tools],
         )
         answer = Answer()
-        for event in reply if self.stream else ():
-            if event.type == "response.output_item.added" and event.item.type == "function_call":
-                assert event.item.name and event.item.arguments == ""
-                answer.pieces.append([])
-            elif event.type == "response.function_call_arguments.delta":
-                answer.pieces[-1].append(event.delta)
-        response = event.response if self.stream else reply
+        response = self._collect_stream(reply, answer.pieces) if self.stream else reply
         self.items += [item.to_dict() for item in response.output]
         for item in response.output:
             if item.type == "reasoning":
@@ -196,8 +216,17 @@ class Responses(Conversation):
         answer.finish = ended if response.status == "completed" else "length"
         return answer
 
+    def _collect_stream(self, events, fragments):
+        for event in events:
+            if event.type == "response.output_item.added" and event.item.type == "function_call":
+                assert event.item.name and event.item.arguments == ""
+                fragments.append([])
+            elif event.type == "response.function_call_arguments.delta":
+                fragments[-1].append(event.delta)
+        return event.response
 
-def _text(arguments):
+
+def _json_text(arguments):
     return json.dumps(arguments)
 
 

@@ -1,6 +1,7 @@
-"""A small chat template for each syntax of each family, written apart from the server's entries.
+"""A small chat template for each tool call syntax of each model family.
 
-A family's `turn` is also how the tests write that family's output.
+The templates are written independently of `servicer/processing/formats/families.py`. The tests also
+render a family's `turn` to produce that family's model output.
 """
 
 import functools
@@ -17,7 +18,7 @@ _END = "{% endfor %}"
 _JSON = "{{ c.arguments | tojson }}"
 _OBJECT = '{"name": {{ c.name | tojson }}, "arguments": ' + _JSON + "}"
 _RAW = "{{ v if v is string else v | tojson }}"
-_WORDS = "{{ v if v is string or v is boolean or v is none else v | tojson }}"
+_PYTHON_LITERALS = "{{ v if v is string or v is boolean or v is none else v | tojson }}"
 _TYPE = (
     "{{ 'string' if v is string else 'boolean' if v is boolean else 'null' if v is none "
     "else 'number' if v is number else 'object' if v is mapping else 'array' }}"
@@ -33,8 +34,8 @@ _QUOTED = (
 
 
 def _each(call, between="", opening="", closing=""):
-    joint = "{{ '' if loop.last else " + json.dumps(between) + " }}"
-    return f"{opening}{_CALLS}{call}{joint}{_END}{closing}"
+    separator = "{{ '' if loop.last else " + json.dumps(between) + " }}"
+    return f"{opening}{_CALLS}{call}{separator}{_END}{closing}"
 
 
 def _invokes(start, end, prefix="", attribute=""):
@@ -51,7 +52,7 @@ def _keys(prefix, gap):
 
 
 def _function(marker, pad):
-    parameter = f"<parameter={{{{ k }}}}>{pad}{_WORDS}{pad}</parameter>\n"
+    parameter = f"<parameter={{{{ k }}}}>{pad}{_PYTHON_LITERALS}{pad}</parameter>\n"
     call = f"<{marker}>\n<function={{{{ c.name }}}}>\n{_EACH}{parameter}{_END}</function>\n"
     return _each(f"{call}</{marker}>", "\n")
 
@@ -62,21 +63,26 @@ def _gemma(start, end, quote):
 
 @dataclass(frozen=True)
 class Family:
+    """The markup of one model family, from which its test template and output are built."""
+
     format: str
+    # Jinja source that renders a message's tool calls.
     calls: str
-    # The markup before and after a thought.
+    # The markup before and after reasoning.
     thought: tuple[str, str] | None = None
-    # The markup round text that calls follow, and before any other.
+    # The markup around text that precedes tool calls, and the markup before any other text.
     preamble: tuple[str, str] = ("", "")
     answer: str = ""
-    # The id that the model itself gives its call of this number.
+    # The format of the id that the model itself gives a call, from the tool's name and the call's
+    # number.
     own_id: str = ""
     parallel: bool = True
-    # Whether its strings have escapes, so that a value may hold any markup at all.
+    # Whether strings have escape sequences, so that a value may hold any markup.
     escapes: bool = True
 
     @property
     def turn(self):
+        """The Jinja source of one assistant turn."""
         opener, closer = self.thought or ("", "")
         thought = opener + "{{ m.reasoning_content }}" + closer if self.thought else ""
         before, after = self.preamble
@@ -89,6 +95,7 @@ class Family:
 
     @property
     def template(self):
+        """The Jinja source of the whole chat template."""
         header = "<|start|>assistant" if self.answer else "<|im_start|>assistant{{ '\\n' }}"
         return (
             "{% if tools %}<|im_start|>tools {{ tools | tojson }}<|im_end|>{% endif %}"
@@ -99,7 +106,7 @@ class Family:
         )
 
     def write(self, *calls, thought="", text="", number=0):
-        """A reply, in which each call is a name and its arguments."""
+        """Render a reply as the model would write it. Each call is a name and its arguments."""
         tool_calls = [
             {"id": self.own_id.format(name, n), "function": {"name": name, "arguments": arguments}}
             for n, (name, arguments) in enumerate(calls, number)
@@ -116,7 +123,7 @@ def _compiled(source):
 
 
 def markers_in(text):
-    """All that a vendor might have made a token of."""
+    """Return each marker in the text that a vendor might have made an added token."""
     tags = r"<\|[\w\"]+\|?>|<\w+\|>|</?｜[^<>]+｜>|｜DSML｜|\[/?[A-Z_]{4,}\]|<(?:start|end)_\w+>"
     names = r"</?(?:\w+[:_])?(?:think|tool_call|arg_key|arg_value|tool_response)>|<escape>"
     return tuple(dict.fromkeys(re.findall(f"{tags}|{names}", text)))
@@ -124,7 +131,7 @@ def markers_in(text):
 
 _THINK, _SPACED = ("<think>", "</think>"), ("<think>\n", "\n</think>\n\n")
 _NEXT = "<|start|>assistant"
-_NINE = "abcdefgh{1}"
+_NINE_CHARACTER_ID = "abcdefgh{1}"
 _HERMES = Family(
     "hermes", _each(f"<tool_call>\n{_OBJECT}\n</tool_call>", "\n"), _SPACED, ("", "\n")
 )
@@ -146,6 +153,7 @@ def _deepseek(call, between):
 
 
 def _raw(*args, **options):
+    """Return a family whose strings have no escape sequences."""
     return Family(*args, **options, escapes=False)
 
 
@@ -173,12 +181,12 @@ FAMILIES = {
     "mistral-id": Family(
         "mistral",
         _each("[TOOL_CALLS]{{ c.name }}[CALL_ID]{{ call.id }}[ARGS]" + _JSON),
-        own_id=_NINE,
+        own_id=_NINE_CHARACTER_ID,
     ),
     "mistral-list": Family(
         "mistral",
         _each(_OBJECT[:-1] + ', "id": "{{ call.id }}"}', ", ", "[TOOL_CALLS][", "]"),
-        own_id=_NINE,
+        own_id=_NINE_CHARACTER_ID,
     ),
     "glm": _raw("glm", _keys("", ""), _THINK),
     "glm-lines": _raw("glm", _keys("", "\n"), _THINK, ("", "\n")),
@@ -267,7 +275,7 @@ FAMILIES = {
 }
 FALLBACK = replace(_HERMES, format="fallback", thought=None)
 
-# For each of the vendors' templates: how its model writes.
+# The family that writes the model's output, for each vendor's real chat template.
 VENDORS = {
     "qwen2.5": replace(_HERMES, thought=None),
     "qwen3": _HERMES,

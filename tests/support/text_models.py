@@ -1,4 +1,4 @@
-"""Models that have a tokenizer and a template but no weights, for tests of text alone."""
+"""Models with a tokenizer and a chat template but no weights, for tests of text processing."""
 
 import atexit
 import functools
@@ -19,13 +19,14 @@ CONTEXT = 4096
 
 @functools.cache
 def text_model(template=CHAT_TEMPLATE, markers=MARKERS, *, special=False, context=CONTEXT):
-    """By default it has Qwen3's markup for thinking and tool calls."""
+    """Open a model without weights. By default it has Qwen3's markup for reasoning and tools."""
     folder = model_folder(context)
     write_tokenizer(folder, chat_template=template, markers=markers, special=special)
     return open_model(ModelConfig(model=str(folder), name="tiny"))
 
 
 def model_folder(context=CONTEXT):
+    """Create a temporary model folder that holds only a config.json."""
     folder = Path(tempfile.mkdtemp(prefix="mlx-fleet-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     config = {
@@ -38,8 +39,11 @@ def model_folder(context=CONTEXT):
     return folder
 
 
-def transcribe(prompt, tokens, *, cut_off=False):
-    """What the tokens say, with each tool call as its name and arguments, and the stop string."""
+def parse_output(prompt, tokens, *, cut_off=False):
+    """Run the prompt's output parser over the tokens. Return the parts and the stop string.
+
+    Each tool call is returned as its name and its arguments.
+    """
     output_parser = prompt.output_parser()
     parts = []
     for token in tokens:
@@ -54,7 +58,11 @@ def transcribe(prompt, tokens, *, cut_off=False):
 
 
 def family_model(name, markers="special", context=CONTEXT):
-    """A model with that family's small template. Its markers are special, added or plain text."""
+    """Open a model with a family's test template.
+
+    `markers` says how its markers are tokenized: as "special" tokens, "added" tokens or "plain"
+    text.
+    """
     template = FAMILIES[name].template
     tokens = () if markers == "plain" else markers_in(template)
     return text_model(template, tokens, special=markers == "special", context=context)

@@ -1,4 +1,8 @@
-"""Finds a model's format from its template and tokenizer, and confirms it by a round trip."""
+"""Detects a model's output format from its chat template and tokenizer.
+
+A round trip confirms the format: the template renders a turn with reasoning and a tool call, and
+the output parser must read the same turn back.
+"""
 
 import json
 import re
@@ -9,19 +13,26 @@ from typing import Any
 from servicer.models.tokenizer import Tokenizer
 from servicer.processing.chat import probes
 from servicer.processing.chat.renderer import ChatRenderer, TemplateBehaviour
-from servicer.processing.chat.template import Chat, Template, unshielded
+from servicer.processing.chat.template import ChatTemplate, TemplateInput, unescaped
 from servicer.processing.chat.tools import Toolset
 from servicer.processing.fields import Json
 from servicer.processing.formats.call_writer import write_calls
 from servicer.processing.formats.families import FALLBACK, FAMILIES
-from servicer.processing.formats.format import JSON, THINK, Format, Syntax, in_markers, pieces_of
-from servicer.processing.output_parsers.markup import Markup, Place, Spacing
-from servicer.processing.output_parsers.parser import ReplyReader
+from servicer.processing.formats.format import (
+    JSON,
+    THINK,
+    OutputFormat,
+    ToolCallSyntax,
+    json_fallback_syntax,
+    split_pattern,
+)
+from servicer.processing.output_parsers.markup import OutputSection, ParserConfig, TemplateSpacing
+from servicer.processing.output_parsers.parser import ReplyParser
 from servicer.processing.output_parsers.parts import ParsedToolCall, Part, Reasoning, joined
 from servicer.protocol.errors import InvalidRequestError
 
-# A prompt that opens a thought does so within this many characters of its end.
-_TAIL = 64
+# A prompt that opens a reasoning block does so within this many characters of its end.
+_TAIL_CHARACTERS = 64
 _QUESTION = {"role": "user", "content": "probequestion"}
 _TEXT = "probetext"
 _ARGUMENTS = {"count": 7, "sure": True, "text": "  probevalue\n"}
@@ -32,125 +43,161 @@ _TOOLS = Toolset((_TOOL,), frozenset([probes.TOOL_NAME]))
 
 @dataclass(frozen=True, slots=True)
 class Thinking:
-    """What a request says about thinking, apart from the template's own variables."""
+    """A request's reasoning options, apart from its `chat_template_kwargs`."""
 
     on: bool | None = None
     effort: str | None = None
-    # What its API does when neither the request nor the model's configuration says.
+    # The API's default, for when neither the request nor the model's config sets `on`.
     by_default: bool | None = None
-    # The thought is closed when it has this many tokens.
+    # The reasoning block is closed by force once it has this many tokens.
     budget: int | None = None
 
 
 @dataclass(frozen=True)
 class ChatFormat:
+    """How one model's chat prompts are rendered and its replies are parsed."""
+
     renderer: ChatRenderer
-    spacing: Spacing
-    # Why the model has the fallback, if it has.
+    spacing: TemplateSpacing
+    # Why the model has the fallback format. Empty if it has another.
     warning: str = ""
 
     @property
-    def format(self) -> Format:
-        return self.renderer.habits.format
+    def format(self) -> OutputFormat:
+        return self.renderer.behaviour.format
 
     @property
-    def syntaxes(self) -> tuple[Syntax, ...]:
-        own = self.renderer.habits.syntax
-        needs_json = own.arguments != JSON and not self.format.channels
-        return self.format.syntaxes + (in_markers(own),) * needs_json
+    def syntaxes(self) -> tuple[ToolCallSyntax, ...]:
+        """The tool call syntaxes to parse, including the JSON fallback that a grammar may force."""
+        native = self.renderer.behaviour.syntax
+        if native.arguments != JSON and not self.format.channels:
+            return (*self.format.syntaxes, json_fallback_syntax(native))
+        return self.format.syntaxes
 
     def closers(self, *, may_call: bool) -> tuple[str, ...]:
-        """What ends a thought that is over its budget: the first time, and from then on."""
+        """Return the texts that close reasoning at its budget.
+
+        The first text closes the first reasoning block, and the last text closes any later one.
+        """
         format = self.format
-        if format.thought is None:
+        if format.reasoning_markers is None:
             return ()
         if not format.channels:
-            gap = self.spacing.after_thought
-            return (("\n" if gap is None else gap) + format.thought[1],)
-        # The next header could open another thought.
-        to_answer = format.thought[1] + format.channels.next + format.channels.answer
-        return (format.thought[1], to_answer) if may_call else (to_answer,)
+            gap = self.spacing.after_reasoning
+            return (("\n" if gap is None else gap) + format.reasoning_markers[1],)
+        # Also write the answer's header, or the model could open another reasoning block.
+        to_answer = format.reasoning_markers[1] + format.channels.next + format.channels.answer
+        return (format.reasoning_markers[1], to_answer) if may_call else (to_answer,)
 
     def variables(self, configured: Mapping[str, Any], thinking: Thinking, given: Json) -> Json:
-        """The request's own variables win, then its switch, then the model's configuration."""
+        """Merge the template's variables.
+
+        From highest priority to lowest: the request's `chat_template_kwargs` (`given`), its
+        thinking options, the model's config, and the API's default.
+        """
         format = self.format
-        asked: Json = {} if thinking.on is None else {"enable_thinking": thinking.on}
-        if effort := thinking.effort or (thinking.on is False and format.efforts.get("none")):
-            asked["reasoning_effort"] = format.efforts.get(effort, effort)
+        requested: Json = {} if thinking.on is None else {"enable_thinking": thinking.on}
+        effort = thinking.effort
+        if not effort and thinking.on is False:
+            effort = format.effort_names.get("none")
+        if effort:
+            requested["reasoning_effort"] = format.effort_names.get(effort, effort)
         default = {} if thinking.by_default is None else {"enable_thinking": thinking.by_default}
         variables: Json = {}
-        for layer in (default, configured, asked, given):
+        for layer in (default, configured, requested, given):
             if isinstance(on := layer.get("enable_thinking"), bool):
-                for name in format.switch.get(not on, ()):
+                for name in format.thinking_switch.get(not on, ()):
                     variables.pop(name, None)
-                variables.update(format.switch.get(on, {}))
-            elif format.switch and isinstance(layer.get("thinking"), bool):
+                variables.update(format.thinking_switch.get(on, {}))
+            elif format.thinking_switch and isinstance(layer.get("thinking"), bool):
                 variables["enable_thinking"] = layer["thinking"]
             variables.update(layer)
         return variables
 
 
 def find_chat_format(tokenizer: Tokenizer) -> ChatFormat:
-    template = Template(tokenizer)
+    """Return the first candidate format that passes the round trip, or else the fallback format."""
+    template = ChatTemplate(tokenizer)
     reason = "its template shows no calls in a known format"
-    for habits in _candidates(template):
-        renderer = _with_reasoning(template, habits)
-        if _survives_a_round_trip(renderer):
+    for behaviour in _candidates(template):
+        renderer = _renderer_for(template, behaviour)
+        if _passes_round_trip(renderer):
             return ChatFormat(renderer, _spacing(renderer))
-        reason = f"a turn in the {habits.format.name} format does not read back"
-    habits = TemplateBehaviour(
-        _with_thought(FALLBACK, template), FALLBACK.syntaxes[0], writes_calls=False
+        reason = f"a turn in the {behaviour.format.name} format does not read back"
+    behaviour = TemplateBehaviour(
+        _with_reasoning_markers(FALLBACK, template), FALLBACK.syntaxes[0], writes_calls=False
     )
-    renderer = _with_reasoning(template, habits)
+    renderer = _renderer_for(template, behaviour)
     warning = f"The model has the fallback format, because {reason}. It may call tools badly."
     return ChatFormat(renderer, _spacing(renderer), warning)
 
 
-def place_after(format: Format, rendered: str) -> Place:
-    """Whether a prompt leaves a thought open."""
-    tail = rendered[-_TAIL:]
-    opener, closer = format.thought or ("", "")
-    return "thought" if tail.rfind(opener) > tail.rfind(closer) else "reply"
+def section_after(format: OutputFormat, rendered: str) -> OutputSection:
+    """Return the section in which the output begins: "reasoning" if the prompt leaves that open."""
+    tail = rendered[-_TAIL_CHARACTERS:]
+    opener, closer = format.reasoning_markers or ("", "")
+    return "reasoning" if tail.rfind(opener) > tail.rfind(closer) else "reply"
 
 
-def _candidates(template: Template) -> Iterator[TemplateBehaviour]:
-    """The families that read the template's calls, or if it writes none, those that it names."""
+def _candidates(template: ChatTemplate) -> Iterator[TemplateBehaviour]:
+    """Yield the families that can parse the tool calls that the template renders.
+
+    If the template renders no tool calls, yield the families whose hints are in the template or the
+    tokenizer.
+    """
     writes_calls = False
     for as_text in (False, True):
         for family in FAMILIES:
-            habits = TemplateBehaviour(family, family.syntaxes[0], arguments_as_text=as_text)
-            renderer = ChatRenderer(template, habits)
+            behaviour = TemplateBehaviour(family, family.syntaxes[0], arguments_as_text=as_text)
+            renderer = ChatRenderer(template, behaviour)
             rendered = renderer.probe(_exchange())
             writes_calls = writes_calls or "probevalue" in rendered
-            written = [s for s in family.syntaxes if _reads_call(renderer, s, rendered)]
-            if written:
-                exact = [s for s in written if _head(s) in rendered] or written
-                # One template opens only the first calls of a conversation.
-                start, second = exact[0].start, renderer.probe(_exchange() + _exchange()[1:])
-                again = not start or second.count(start) > rendered.count(start)
-                yield TemplateBehaviour(_with_thought(family, template), exact[0], again, as_text)
-    for family in () if writes_calls else FAMILIES:
-        if any(sign in template.source for sign in family.signs) or any(
-            template.tokenizer.token_id(sign) is not None for sign in family.token_signs
-        ):
+            parsed_by = [s for s in family.syntaxes if _parses_call(renderer, s, rendered)]
+            if parsed_by:
+                exact = [s for s in parsed_by if _call_prefix(s) in rendered] or parsed_by
+                syntax = exact[0]
+                # One template writes the start marker only for a conversation's first calls.
+                two_turns = renderer.probe(_exchange() + _exchange()[1:])
+                start = syntax.start
+                writes_every_turn = not start or two_turns.count(start) > rendered.count(start)
+                yield TemplateBehaviour(
+                    _with_reasoning_markers(family, template),
+                    syntax,
+                    writes_calls=writes_every_turn,
+                    arguments_as_text=as_text,
+                )
+    if writes_calls:
+        return
+    for family in FAMILIES:
+        if _has_hint(family, template):
             yield TemplateBehaviour(
-                _with_thought(family, template), _named_syntax(family, template), False
+                _with_reasoning_markers(family, template),
+                _hinted_syntax(family, template),
+                writes_calls=False,
             )
 
 
+def _has_hint(family: OutputFormat, template: ChatTemplate) -> bool:
+    if any(hint in template.source for hint in family.template_hints):
+        return True
+    return any(template.tokenizer.token_id(hint) is not None for hint in family.token_hints)
+
+
 def _exchange(**turn: Any) -> list[Json]:
+    """Return a probe conversation: a question, a turn with one tool call, and the call's result."""
     calls = [probes.call("probeid00", _ARGUMENTS)]
     result = {"role": "tool", "content": "a", "tool_call_id": "probeid00", "name": probes.TOOL_NAME}
     return [_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls, **turn}, result]
 
 
-def _head(syntax: Syntax) -> str:
-    """How a call begins in this syntax, to the letter."""
+def _call_prefix(syntax: ToolCallSyntax) -> str:
+    """Return the exact text with which the probe's call begins in this syntax."""
     return write_calls(syntax, [probes.call("probeid00", _ARGUMENTS)]).partition("count")[0]
 
 
-def _reads_call(renderer: ChatRenderer, syntax: Syntax, rendered: str) -> bool:
-    if syntax.only_read or "probevalue" not in rendered:
+def _parses_call(renderer: ChatRenderer, syntax: ToolCallSyntax, rendered: str) -> bool:
+    """Whether the probe's call can be parsed out of `rendered` in this syntax."""
+    if syntax.parse_only or "probevalue" not in rendered:
         return False
     if syntax.start:
         turn = rendered.partition(_QUESTION["content"])[2]
@@ -159,57 +206,66 @@ def _reads_call(renderer: ChatRenderer, syntax: Syntax, rendered: str) -> bool:
         reply = turn[start:]
     else:
         reply = rendered.removeprefix(renderer.probe([_QUESTION]))
-    markup = Markup(renderer.habits.format, tools=_TOOLS, syntaxes=(syntax,))
-    return _has_the_call(_read(markup, reply))
+    config = ParserConfig(renderer.behaviour.format, tools=_TOOLS, syntaxes=(syntax,))
+    return _has_probe_call(_parse(config, reply))
 
 
-def _named_syntax(family: Format, template: Template) -> Syntax:
-    def pieces_in_template(syntax: Syntax) -> int:
-        pieces = [piece for piece in pieces_of(syntax.call) if piece[0] != "$"]
-        return len(pieces) if all(piece in template.source for piece in pieces) else 0
+def _hinted_syntax(family: OutputFormat, template: ChatTemplate) -> ToolCallSyntax:
+    """Return the family's syntax that has the most markers, all of which are in the template."""
 
-    written = [syntax for syntax in family.syntaxes if not syntax.only_read]
-    # A JSON object's keys are in any template.
-    return max(written, key=lambda syntax: 0 if syntax.is_object else pieces_in_template(syntax))
+    def markers_in_template(syntax: ToolCallSyntax) -> int:
+        markers = [element for element in split_pattern(syntax.call) if element[0] != "$"]
+        return len(markers) if all(element in template.source for element in markers) else 0
+
+    writable = [syntax for syntax in family.syntaxes if not syntax.parse_only]
+    # A JSON object's keys are no evidence, because they occur in any template.
+    return max(writable, key=lambda syntax: 0 if syntax.is_object else markers_in_template(syntax))
 
 
-def _with_thought(family: Format, template: Template) -> Format:
+def _with_reasoning_markers(family: OutputFormat, template: ChatTemplate) -> OutputFormat:
+    """Return the family with the reasoning markers that this model knows, or with none."""
+
     def is_known(markers: tuple[str, str]) -> bool:
-        closer = pieces_of(markers[1])[0]
+        closer = split_pattern(markers[1])[0]
         return markers[1] in template.source or template.tokenizer.token_id(closer) is not None
 
-    # A model of another family's making may still think in markers that no other uses.
-    others = [f.thought for f in FAMILIES if not f.channels and family.name == FALLBACK.name]
-    known = [m for m in (family.thought, THINK, *others) if m and is_known(m)]
-    # The template tells more than a vocabulary, which a model may only have inherited.
+    if family.channels:
+        return family
+    candidates = [family.reasoning_markers, THINK]
+    if family.name == FALLBACK.name:
+        # A model whose tool calls match no family may still use one family's reasoning markers.
+        candidates += [other.reasoning_markers for other in FAMILIES if not other.channels]
+    known = [markers for markers in candidates if markers and is_known(markers)]
+    # The template is better evidence than the vocabulary, which may be inherited from a base model.
     known.sort(key=lambda markers: markers[1] not in template.source)
-    return family if family.channels else replace(family, thought=next(iter(known), None))
+    return replace(family, reasoning_markers=known[0] if known else None)
 
 
-def _with_reasoning(template: Template, habits: TemplateBehaviour) -> ChatRenderer:
-    """Find where the template reads an earlier thought."""
-    if thought := habits.format.thought:
-        for place in ("field", "block", "text"):
-            renderer = ChatRenderer(template, replace(habits, reasoning=place))
-            question, rendered = _turns(renderer, reasoning_content=probes.THOUGHT)
-            is_shown = re.search(re.escape(thought[0]) + r"\s*" + probes.THOUGHT, rendered)
-            # Markup in the text helps only if the turn is then what the model wrote.
-            fits = place != "text" or (
-                thought[0] in template.source
+def _renderer_for(template: ChatTemplate, behaviour: TemplateBehaviour) -> ChatRenderer:
+    """Return a renderer that passes earlier reasoning to the template in the way that it reads."""
+    if markers := behaviour.format.reasoning_markers:
+        for style in ("field", "block", "text"):
+            renderer = ChatRenderer(template, replace(behaviour, reasoning=style))
+            question, rendered = _render_turns(renderer, reasoning_content=probes.REASONING)
+            is_shown = re.search(re.escape(markers[0]) + r"\s*" + probes.REASONING, rendered)
+            # Writing the markers into the text helps only if the rendered turn then equals what the
+            # model generated.
+            is_usable = style != "text" or (
+                markers[0] in template.source
                 and rendered.startswith(question)
-                and not any(marker in question[-_TAIL:] for marker in thought)
+                and not any(marker in question[-_TAIL_CHARACTERS:] for marker in markers)
             )
-            if is_shown and fits:
+            if is_shown and is_usable:
                 return renderer
-    return ChatRenderer(template, habits)
+    return ChatRenderer(template, behaviour)
 
 
-def _turns(renderer: ChatRenderer, **turn: Any) -> tuple[str, str]:
-    """The prompts before and after a turn that calls the tool."""
-    variables = {"enable_thinking": True, **renderer.habits.format.switch.get(True, {})}
+def _render_turns(renderer: ChatRenderer, **turn: Any) -> tuple[str, str]:
+    """Return the prompts before and after a turn with a tool call, or "" twice on a refusal."""
+    variables = {"enable_thinking": True, **renderer.behaviour.format.thinking_switch.get(True, {})}
     try:
         question, rendered = (
-            unshielded(renderer.prompt(Chat(messages, [_TOOL], variables))[1])
+            unescaped(renderer.prompt(TemplateInput(messages, [_TOOL], variables))[1])
             for messages in ([_QUESTION], _exchange(**turn))
         )
     except InvalidRequestError:
@@ -217,49 +273,61 @@ def _turns(renderer: ChatRenderer, **turn: Any) -> tuple[str, str]:
     return question, rendered
 
 
-def _survives_a_round_trip(renderer: ChatRenderer) -> bool:
-    format, syntax = renderer.habits.format, renderer.habits.syntax
-    question, rendered = _turns(renderer, reasoning_content=probes.THOUGHT)
+def _passes_round_trip(renderer: ChatRenderer) -> bool:
+    format, syntax = renderer.behaviour.format, renderer.behaviour.syntax
+    question, rendered = _render_turns(renderer, reasoning_content=probes.REASONING)
     if rendered.startswith(question):
-        reply, begins_in = rendered.removeprefix(question), place_after(format, question)
+        reply = rendered.removeprefix(question)
+        begins_in = section_after(format, question)
     else:
         turn = rendered.partition(_QUESTION["content"])[2]
-        opener = format.thought[0] if format.thought and probes.THOUGHT in turn else syntax.start
-        reply, begins_in = turn[turn.find(opener) :], "reply"
-    parts = _read(Markup(format, begins_in, tools=_TOOLS, syntaxes=format.syntaxes), reply)
-    return _has_the_call(parts) and (
-        probes.THOUGHT not in reply or Reasoning(probes.THOUGHT) in parts
+        opener = (
+            format.reasoning_markers[0]
+            if format.reasoning_markers and probes.REASONING in turn
+            else syntax.start
+        )
+        reply = turn[turn.find(opener) :]
+        begins_in = "reply"
+    parts = _parse(ParserConfig(format, begins_in, tools=_TOOLS, syntaxes=format.syntaxes), reply)
+    return _has_probe_call(parts) and (
+        probes.REASONING not in reply or Reasoning(probes.REASONING) in parts
     )
 
 
-def _read(markup: Markup, reply: str) -> list[Part]:
-    reader = ReplyReader(markup)
-    return joined(reader.feed(reply) + reader.finish(cut_off=False))
+def _parse(config: ParserConfig, reply: str) -> list[Part]:
+    parser = ReplyParser(config)
+    return joined(parser.feed(reply) + parser.finish(cut_off=False))
 
 
-def _has_the_call(parts: list[Part]) -> bool:
+def _has_probe_call(parts: list[Part]) -> bool:
     calls = [(p.name, json.loads(p.arguments)) for p in parts if isinstance(p, ParsedToolCall)]
     return calls[:1] == [(probes.TOOL_NAME, _ARGUMENTS)]
 
 
-def _spacing(renderer: ChatRenderer) -> Spacing:
-    format = renderer.habits.format
+def _spacing(renderer: ChatRenderer) -> TemplateSpacing:
+    """Measure the white space that the template puts around reasoning and text.
+
+    A gap counts only if the template keeps further white space there. If it trims, the gap is None.
+    """
+    format = renderer.behaviour.format
     plain, padded = (
-        _turns(renderer, reasoning_content=pad + probes.THOUGHT + pad, content=pad + _TEXT + pad)[1]
+        _render_turns(
+            renderer, reasoning_content=pad + probes.REASONING + pad, content=pad + _TEXT + pad
+        )[1]
         for pad in ("", "\n")
     )
 
     def gap(pattern: str) -> str | None:
-        own, with_more = (re.search(pattern, rendered) for rendered in (plain, padded))
-        return own[1] if own and with_more and len(with_more[1]) > len(own[1]) else None
+        minimal, with_more = (re.search(pattern, rendered) for rendered in (plain, padded))
+        return minimal[1] if minimal and with_more and len(with_more[1]) > len(minimal[1]) else None
 
-    shows_thought = probes.THOUGHT in plain
+    shows_reasoning = probes.REASONING in plain
     before_calls = gap(_TEXT + r"(\s*)")
     if before_calls == "" and format.before_calls.endswith("\n"):
         before_calls = format.before_calls.removeprefix("$text")
-    return Spacing(
-        before_thought=gap(r"(\s*)" + probes.THOUGHT),
-        after_thought=gap(probes.THOUGHT + r"(\s*)"),
-        before_text=gap(r"(\s*)" + _TEXT) if shows_thought else None,
+    return TemplateSpacing(
+        before_reasoning=gap(r"(\s*)" + probes.REASONING),
+        after_reasoning=gap(probes.REASONING + r"(\s*)"),
+        before_text=gap(r"(\s*)" + _TEXT) if shows_reasoning else None,
         before_calls=before_calls,
     )

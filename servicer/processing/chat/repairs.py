@@ -1,8 +1,8 @@
-"""Rewrites a conversation into an order and form of which a template loses nothing.
+"""Rewrites a conversation into an order and a form that its chat template preserves.
 
-Each repair asks whether the template keeps a small conversation of some shape, in the letters of
-`probes.conversation`, and changes only the places that have that shape. So a later turn leaves
-the earlier ones as they were cached.
+Each repair asks whether the template preserves a probe conversation of some shape, written in the
+letters of `probes.conversation`, and changes only the messages that have that shape. A later turn
+therefore leaves the earlier turns as they are in the prefix cache.
 """
 
 import itertools
@@ -12,17 +12,19 @@ from servicer.processing.chat.probes import TEXT_BEFORE_CALLS
 from servicer.processing.chat.template import FILLER
 from servicer.processing.fields import Json
 from servicer.processing.formats.call_writer import write_calls
-from servicer.processing.formats.format import Format, Syntax, fill
+from servicer.processing.formats.format import OutputFormat, ToolCallSyntax, fill
 from servicer.processing.formats.values import as_json
 
-Keeps = Callable[[str], bool]
+# Given a shape such as "UCT", says whether the template preserves a conversation of that shape.
+PreservesShape = Callable[[str], bool]
 
 
-def repaired(messages: list[Json], keeps: Keeps) -> list[Json]:
-    messages = list(_results_in_place(messages, keeps))
-    messages = _system_in_place(messages, keeps)
-    messages = list(_alternating(_merged(messages, keeps), keeps))
-    if keeps("UBT") and keeps("UBTAU"):
+def repaired(messages: list[Json], preserves: PreservesShape) -> list[Json]:
+    """Apply each repair that the template needs."""
+    messages = list(_repair_results(messages, preserves))
+    messages = _repair_system(messages, preserves)
+    messages = list(_with_fillers(_merge_repeated_roles(messages, preserves), preserves))
+    if preserves("UBT") and preserves("UBTAU"):
         return messages
     return [
         {**m, "content": "", TEXT_BEFORE_CALLS: m["content"]} if m.get("tool_calls") else m
@@ -30,7 +32,10 @@ def repaired(messages: list[Json], keeps: Keeps) -> list[Json]:
     ]
 
 
-def with_tools_described(messages: list[Json], tools: Sequence[Json], syntax: Syntax) -> list[Json]:
+def with_tools_described(
+    messages: list[Json], tools: Sequence[Json], syntax: ToolCallSyntax
+) -> list[Json]:
+    """Describe the tools and the call syntax in the system prompt."""
     listing = "\n".join(as_json(tool["function"]) for tool in tools)
     function = {"name": "FUNCTION", "arguments": {"PARAMETER": "VALUE"}}
     example = write_calls(syntax, [{"id": "a1b2c3d4e", "function": function}])
@@ -38,14 +43,17 @@ def with_tools_described(messages: list[Json], tools: Sequence[Json], syntax: Sy
         f"You can call these functions:\n{listing}\n\n"
         f"To call one, write this and wait for the result:\n{example}"
     )
-    count = _leading_system(messages)
+    count = _count_leading_system(messages)
     return [_merge([*messages[:count], {"role": "system", "content": text}]), *messages[count:]]
 
 
 def with_calls_as_text(
-    messages: list[Json], format: Format, syntax: Syntax, *, keep_results: bool
+    messages: list[Json], format: OutputFormat, syntax: ToolCallSyntax, *, keep_results: bool
 ) -> list[Json]:
-    """For a template that does not write calls."""
+    """Write tool calls into the message text, for a template that does not render them.
+
+    Tool results become user messages, unless `keep_results` is set.
+    """
 
     def rewritten(message: Json) -> Json:
         if message["role"] == "tool" and not keep_results:
@@ -60,31 +68,36 @@ def with_calls_as_text(
 
 
 def with_results_in_order(messages: list[Json]) -> list[Json]:
-    """For a template that shows no ids, where only its place ties a result to its call."""
+    """Sort tool results into the order of their calls.
+
+    If a template shows no call ids, only the order ties a result to its call.
+    """
     ordered = []
     for turn, results in _exchanges(messages):
-        places = {call["id"]: place for place, call in enumerate(_calls(turn))}
-        results.sort(key=lambda result: places.get(result["tool_call_id"], len(places)))
+        indexes = {call["id"]: index for index, call in enumerate(_calls(turn))}
+        results.sort(key=lambda result: indexes.get(result["tool_call_id"], len(indexes)))
         ordered += [turn, *results] if turn else results
     return ordered
 
 
-def _results_in_place(messages: list[Json], keeps: Keeps) -> Iterator[Json]:
+def _repair_results(messages: list[Json], preserves: PreservesShape) -> Iterator[Json]:
+    """Rewrite the unnamed results, parallel calls and results without a call that would be lost."""
     names: dict[str, str] = {}
     for turn, results in _exchanges(messages):
         calls = _calls(turn)
         names.update((call["id"], call["function"]["name"]) for call in calls)
-        if not keeps("UCt"):
+        if not preserves("UCt"):
             results = [{"name": names.get(r["tool_call_id"], "tool"), **r} for r in results]
-        if turn and len(calls) > 1 and not keeps("UDTT"):
-            yield from _one_call_a_turn(turn, results)
+        if turn and len(calls) > 1 and not preserves("UDTT"):
+            yield from _one_call_per_turn(turn, results)
             continue
-        if not (calls or (keeps("UAT") and keeps("UT") and turn)):
+        if not calls and not (preserves("UAT") and preserves("UT") and turn):
             results = [_result_as_user(result) for result in results]
         yield from [turn, *results] if turn else results
 
 
-def _one_call_a_turn(turn: Json, results: list[Json]) -> Iterator[Json]:
+def _one_call_per_turn(turn: Json, results: list[Json]) -> Iterator[Json]:
+    """Split a turn with parallel calls into turns of one call, each followed by its result."""
     by_id: dict[str, list[Json]] = {}
     for result in results:
         by_id.setdefault(result["tool_call_id"], []).append(result)
@@ -97,31 +110,34 @@ def _one_call_a_turn(turn: Json, results: list[Json]) -> Iterator[Json]:
         yield from map(_result_as_user, others)
 
 
-def _system_in_place(messages: list[Json], keeps: Keeps) -> list[Json]:
-    count = _leading_system(messages)
+def _repair_system(messages: list[Json], preserves: PreservesShape) -> list[Json]:
+    """Merge, move or relabel the system messages that the template would drop or refuse."""
+    count = _count_leading_system(messages)
     system, rest = messages[:count], messages[count:]
-    if not (keeps("UASU") and keeps("USA")):
+    if not (preserves("UASU") and preserves("USA")):
         rest = [{**m, "role": "user"} if m["role"] == "system" else m for m in rest]
-    if count > 1 and not keeps("SSU"):
+    if count > 1 and not preserves("SSU"):
         system = [_merge(system)]
-    if system and not (keeps("SU") and (rest or keeps("S"))):
+    if system and not (preserves("SU") and (rest or preserves("S"))):
         return [{**_merge(system), "role": "user"}, *rest]
     begins_with_user = not rest or rest[0]["role"] == "user"
-    if not (begins_with_user or (keeps("AU") and keeps("SA") and keeps("CTU"))):
+    if not (begins_with_user or (preserves("AU") and preserves("SA") and preserves("CTU"))):
         rest.insert(0, {"role": "user", "content": FILLER})
-    users = [place for place, message in enumerate(rest) if message["role"] == "user"]
-    if system and users and users[-1] < len(rest) - 1 and not keeps("SUA"):
-        # This template shows the system prompt only within a user's message that comes last.
+    users = [index for index, message in enumerate(rest) if message["role"] == "user"]
+    if system and users and users[-1] < len(rest) - 1 and not preserves("SUA"):
+        # This template shows the system prompt only inside a user message that comes last.
         rest[users[-1]] = _merge([*system, rest[users[-1]]])
         return rest
     return system + rest
 
 
-def _merged(messages: list[Json], keeps: Keeps) -> list[Json]:
-    repeatable = {"user": keeps("UU"), "assistant": keeps("UAAU")}
+def _merge_repeated_roles(messages: list[Json], preserves: PreservesShape) -> list[Json]:
+    """Merge consecutive messages of one role, if the template needs the roles to alternate."""
+    repeatable = {"user": preserves("UU"), "assistant": preserves("UAAU")}
     runs: list[list[Json]] = []
     for message in messages:
-        last, role = runs[-1][-1] if runs else {}, message["role"]
+        last = runs[-1][-1] if runs else {}
+        role = message["role"]
         if last.get("role") == role and not (repeatable.get(role, True) or _calls(last)):
             runs[-1].append(message)
         else:
@@ -129,11 +145,12 @@ def _merged(messages: list[Json], keeps: Keeps) -> list[Json]:
     return [_merge(run) for run in runs]
 
 
-def _alternating(messages: list[Json], keeps: Keeps) -> Iterator[Json]:
+def _with_fillers(messages: list[Json], preserves: PreservesShape) -> Iterator[Json]:
+    """Add the assistant messages that the template demands, and fill those that are empty."""
     last: Json = {}
     for message in messages:
         after_call = last.get("role") == "tool" or _calls(last)
-        if message["role"] == "user" and after_call and not keeps("UCTU"):
+        if message["role"] == "user" and after_call and not preserves("UCTU"):
             yield {"role": "assistant", "content": FILLER}
         is_empty = message["role"] == "assistant" and not (message["content"] or _calls(message))
         yield {**message, "content": FILLER} if is_empty else message
@@ -141,7 +158,10 @@ def _alternating(messages: list[Json], keeps: Keeps) -> Iterator[Json]:
 
 
 def _exchanges(messages: list[Json]) -> list[tuple[Json | None, list[Json]]]:
-    """Each message that is no result, with the results that follow it."""
+    """Pair each message that is not a tool result with the results that follow it.
+
+    The first pair has None, and the results that come before any other message.
+    """
     exchanges: list[tuple[Json | None, list[Json]]] = [(None, [])]
     for message in messages:
         if message["role"] == "tool":
@@ -155,7 +175,7 @@ def _calls(message: Json | None) -> list[Json]:
     return list(message.get("tool_calls", ())) if message else []
 
 
-def _leading_system(messages: list[Json]) -> int:
+def _count_leading_system(messages: list[Json]) -> int:
     return len(list(itertools.takewhile(lambda message: message["role"] == "system", messages)))
 
 

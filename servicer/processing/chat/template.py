@@ -1,6 +1,7 @@
-"""Runs a model's chat template, and keeps the client's text from passing for markup."""
+"""Runs a model's chat template, and keeps a client's text from being taken for markup."""
 
 import inspect
+import itertools
 import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,89 +12,102 @@ from servicer.models.tokenizer import Tokenizer, well_formed
 from servicer.processing.fields import Json
 from servicer.protocol.errors import InvalidRequestError
 
-# Unicode keeps these three for a program's own use.
-# Stands inside a marker that a client has spelt, so that it is not taken for one.
-SHIELD = "\ufdd0"
-# Stands on both sides of an insert's number, before the name of the call that it precedes.
+# The next three are Unicode noncharacters, which are reserved for a program's internal use.
+# Put inside a marker that occurs in a client's text, so that it is not recognised as a marker.
+ESCAPE = "\ufdd0"
+# Put on both sides of a TextInsertion's index, before the name of the call that the text precedes.
 INSERT = "\ufdd1"
-# The content of a message that only a template's rules ask for.
+# The content of a message that exists only to satisfy the template. It is removed after rendering.
 FILLER = "\ufdd2"
-_OWN_CHARACTERS = re.compile(f"[{SHIELD}{INSERT}{FILLER}]")
-# No client can spell an image's mark, and no template changes it.
-_MARK = f"image{secrets.token_hex(12)}n"
-_IMAGE_MARK = re.compile(rf"({_MARK}(\d+)x)")
+_RESERVED_CHARACTERS = re.compile(f"[{ESCAPE}{INSERT}{FILLER}]")
+# An image's marker is random, so no client can write it, and alphanumeric, so no template alters
+# it.
+_MARKER_PREFIX = f"image{secrets.token_hex(12)}n"
+_IMAGE_MARKER = re.compile(rf"({_MARKER_PREFIX}(\d+)x)")
 
 
-def image_mark(number: int) -> str:
-    return f"{_MARK}{number}x"
+def image_marker(number: int) -> str:
+    """Return the text that stands for the image with this index until the prompt is rendered."""
+    return f"{_MARKER_PREFIX}{number}x"
 
 
-def with_notes(text: str, notes: Mapping[int, str]) -> str:
-    """The text with a note in place of the mark of each image that has one."""
-    return _IMAGE_MARK.sub(lambda mark: notes.get(int(mark[2]), mark[0]), text)
+def replace_image_markers(text: str, notes: Mapping[int, str]) -> str:
+    """Replace the marker of each image that has a note with that note."""
+    return _IMAGE_MARKER.sub(lambda match: notes.get(int(match[2]), match[0]), text)
 
 
 @dataclass(frozen=True, slots=True)
-class Insert:
-    """Text that goes before a turn's calls, where the template would drop or move it."""
+class TextInsertion:
+    """Text to put before a turn's tool calls after rendering, if the template would misplace it.
+
+    Some templates drop such text, and some move it.
+    """
 
     text: str
-    # What the markup of the calls begins with.
+    # The marker with which the calls begin.
     before: str
 
 
 @dataclass(frozen=True, slots=True)
-class Chat:
-    """All that a template is given."""
+class TemplateInput:
+    """The input of one rendering of a chat template."""
 
     messages: list[Json]
     tools: Sequence[Json] = ()
     variables: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    inserts: Sequence[Insert] = ()
-    # What each image's mark becomes, and what the template itself writes for an image.
+    inserts: Sequence[TextInsertion] = ()
+    # The text that replaces each image's marker, and the text that the template itself writes for
+    # an image.
     images: Sequence[str] = ()
     image_placeholder: str = ""
 
 
-class Template:
+class ChatTemplate:
+    """A model's chat template: renders a conversation to text, and encodes that text."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        wrapper = self._wrapper = tokenizer.wrapper
+        wrapper = tokenizer.wrapper
+        self._wrapper = wrapper
         sources = wrapper.chat_template or ""
         # Some models have one template for chat and another for tools.
         self.source = "\n".join(sources.values()) if isinstance(sources, dict) else str(sources)
-        own_arguments = inspect.signature(wrapper._tokenizer.apply_chat_template).parameters
-        self._reserved = {*own_arguments, "self", "messages", "conversations"} - {"thinking"}
+        arguments = inspect.signature(wrapper._tokenizer.apply_chat_template).parameters
+        self._reserved = {*arguments, "self", "messages", "conversations"} - {"thinking"}
         special = tokenizer.special_tokens.values()
-        self._shielded_token = _any_of(token[0] + SHIELD + token[1:] for token in special)
+        self._escaped_token = _any_of(token[0] + ESCAPE + token[1:] for token in special)
         self._filler = re.compile(FILLER)
         hello = [{"role": "user", "content": "probehello"}]
         # The template of a vision model may show only content that is a list of parts.
         self._wants_parts = False
-        self._wants_parts = "probehello" not in self.try_render(Chat(hello)) and (
-            "probehello" in self.try_render(Chat(list(map(_in_parts, hello))))
-        )
-        if self.try_render(Chat(hello)) == self.try_render(Chat(hello, (), {}, False)):
-            # A turn has no header here, so an empty one can go altogether.
+        if "probehello" not in self.try_render(TemplateInput(hello)):
+            self._wants_parts = "probehello" in self.try_render(
+                TemplateInput(list(map(_with_content_parts, hello)))
+            )
+        without_header = TemplateInput(hello, add_generation_prompt=False)
+        if self.try_render(TemplateInput(hello)) == self.try_render(without_header):
+            # An assistant turn has no header in this template, so a filler turn can be removed
+            # whole, with its EOS.
             self._filler = re.compile(f"{FILLER}({re.escape(wrapper.eos_token or '')})?")
 
     def check_variables(self, variables: Iterable[str]) -> None:
-        for name in self._reserved.intersection(variables):
+        """Refuse variables that would override an argument of `apply_chat_template`."""
+        if reserved := self._reserved.intersection(variables):
             raise InvalidRequestError(
-                f"chat_template_kwargs cannot set {name}.", "chat_template_kwargs"
+                f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs"
             )
 
-    def render(self, chat: Chat) -> str:
-        """The prompt, with its shields still in it."""
+    def render(self, chat: TemplateInput) -> str:
+        """Return the prompt text. It still has the ESCAPE characters, which `encode` removes."""
         options = {"continue_final_message": True} if chat.continue_final_message else {}
         messages = chat.messages
         if chat.images and self._writes_images(chat.image_placeholder):
             messages = list(map(_with_image_parts, messages))
         try:
             rendered = self._wrapper.apply_chat_template(
-                list(map(_in_parts, messages)) if self._wants_parts else messages,
+                list(map(_with_content_parts, messages)) if self._wants_parts else messages,
                 tools=list(chat.tools) or None,
                 add_generation_prompt=chat.add_generation_prompt,
                 tokenize=False,
@@ -107,84 +121,101 @@ class Template:
                 f"The model's chat template refuses this conversation: {error!s:.300}", "messages"
             ) from None
 
-    def try_render(self, chat: Chat) -> str:
+    def try_render(self, chat: TemplateInput) -> str:
+        """Like `render`, but return "" if the template refuses the conversation."""
         try:
             return self.render(chat)
         except InvalidRequestError:
             return ""
 
-    def order_of_images(self, chat: Chat) -> list[int]:
-        """A template may move a message, or show it twice."""
-        marks = [image_mark(number) for number in range(len(chat.images))]
-        return [int(n) for _, n in _IMAGE_MARK.findall(self.render(replace(chat, images=marks)))]
+    def order_of_images(self, chat: TemplateInput) -> list[int]:
+        """Return the images' indexes in prompt order. A template may move or repeat a message."""
+        markers = [image_marker(number) for number in range(len(chat.images))]
+        return [
+            int(n) for _, n in _IMAGE_MARKER.findall(self.render(replace(chat, images=markers)))
+        ]
 
     def _writes_images(self, placeholder: str) -> bool:
         parts = [{"type": "image"}, {"type": "text", "text": "probehello"}]
-        rendered = self.try_render(Chat([{"role": "user", "content": parts}]))
+        rendered = self.try_render(TemplateInput([{"role": "user", "content": parts}]))
         return rendered.count(placeholder) == 1 and "probehello" in rendered
 
     def encode(self, rendered: str) -> list[int]:
-        """A special token that the client has spelt is encoded as plain text."""
+        """Tokenize a rendered prompt. A special token in the client's text is encoded as text."""
         from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
 
         whole = re.compile(".+", re.DOTALL)
-        marked, count = self._shielded_token.subn(
-            lambda token: mark_control_tokens(unshielded(token[0]), whole), rendered
+        marked, count = self._escaped_token.subn(
+            lambda token: mark_control_tokens(unescaped(token[0]), whole), rendered
         )
         if count:
             try:
-                return list(encode_marked_chat(self._wrapper._tokenizer, unshielded(marked)))
+                return list(encode_marked_chat(self._wrapper._tokenizer, unescaped(marked)))
             except (NotImplementedError, TypeError, ValueError):
-                # This tokenizer has no other spelling for the token, so the text is broken up.
-                rendered = self._shielded_token.sub(
-                    lambda token: token[0].replace(SHIELD, "\N{ZERO WIDTH SPACE}"), rendered
+                # This tokenizer cannot encode the token as text, so a zero-width space breaks the
+                # token up.
+                rendered = self._escaped_token.sub(
+                    lambda token: token[0].replace(ESCAPE, "\N{ZERO WIDTH SPACE}"), rendered
                 )
         # The template writes BOS itself if the model wants one.
-        return self.tokenizer.encode(unshielded(rendered), add_special_tokens=False)
+        return self.tokenizer.encode(unescaped(rendered), add_special_tokens=False)
 
 
-class Shield:
-    """Templates cut a message at a marker that it only mentions, or refuse it."""
+class MarkerEscaper:
+    """Puts ESCAPE inside each marker that occurs in a string or in nested JSON.
+
+    Otherwise a template may cut a message at a marker that the message only mentions, or refuse it.
+    """
 
     def __init__(self, markers: Iterable[str]) -> None:
         self._marker = _any_of(markers)
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, str):
-            text = value if value.isascii() else _OWN_CHARACTERS.sub("\ufffd", value)
+            text = value if value.isascii() else _RESERVED_CHARACTERS.sub("\ufffd", value)
             while self._marker.search(text):  # again only where two markers overlap
-                text = self._marker.sub(lambda found: found[0][0] + SHIELD + found[0][1:], text)
+                text = self._marker.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], text)
             return text
         if isinstance(value, dict):
             return {self(key): self(item) for key, item in value.items()}
-        return [self(item) for item in value] if isinstance(value, list | tuple) else value
+        if isinstance(value, list | tuple):
+            return [self(item) for item in value]
+        return value
 
 
-def unshielded(text: str) -> str:
-    return text.replace(SHIELD, "")
+def unescaped(text: str) -> str:
+    return text.replace(ESCAPE, "")
 
 
-def _in_parts(message: Json) -> Json:
+def _with_content_parts(message: Json) -> Json:
     text = message["content"]
-    return (
-        {**message, "content": [{"type": "text", "text": text}]} if type(text) is str else message
-    )
+    if type(text) is not str:
+        return message
+    return {**message, "content": [{"type": "text", "text": text}]}
 
 
 def _with_image_parts(message: Json) -> Json:
-    """Each mark follows its image as a part of its own. In other roles, templates drop images."""
+    """Split a user message into parts, with an image part before each image's marker.
+
+    Other roles are left as text, because templates drop their image parts.
+    """
     text = message["content"]
-    if message["role"] != "user" or type(text) is not str or _MARK not in text:
+    if message["role"] != "user" or type(text) is not str or _MARKER_PREFIX not in text:
         return message
     parts: list[Json] = []
-    for number, piece in enumerate(_IMAGE_MARK.split(text)):
-        parts += [{"type": "image"}] * (number % 3 == 1)
-        parts += [{"type": "text", "text": piece}] * (number % 3 < 2 and piece != "")
+    # The split repeats three items: text, a marker, and that marker's number.
+    items = _IMAGE_MARKER.split(text)
+    for before, marker in itertools.zip_longest(items[0::3], items[1::3]):
+        if before:
+            parts.append({"type": "text", "text": before})
+        if marker:
+            parts += [{"type": "image"}, {"type": "text", "text": marker}]
     return {**message, "content": parts}
 
 
-def _with_images(rendered: str, chat: Chat) -> str:
-    written = rf"(?:{re.escape(chat.image_placeholder)}(\s*))?{_MARK}(\d+)x"
+def _with_images(rendered: str, chat: TemplateInput) -> str:
+    """Replace each marker, and the template's placeholder before it, with the image's text."""
+    written = rf"(?:{re.escape(chat.image_placeholder)}(\s*))?{_MARKER_PREFIX}(\d+)x"
     return re.sub(written, lambda found: chat.images[int(found[2])] + (found[1] or ""), rendered)
 
 
@@ -193,13 +224,16 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
-def _with_inserts(rendered: str, inserts: Sequence[Insert]) -> str:
-    pieces, done = rendered.split(INSERT), set()
-    for place in range(1, len(pieces), 2):
-        number, pieces[place] = int(pieces[place]), ""
+def _with_inserts(rendered: str, inserts: Sequence[TextInsertion]) -> str:
+    """Put each insertion's text before its tool calls, and remove the INSERT references."""
+    segments = rendered.split(INSERT)
+    done = set()
+    for index in range(1, len(segments), 2):
+        number = int(segments[index])
+        segments[index] = ""
         if number not in done:  # a template may name a call again beside its result
             done.add(number)
-            earlier, insert = pieces[place - 1], inserts[number]
+            earlier, insert = segments[index - 1], inserts[number]
             at = earlier.rindex(insert.before)
-            pieces[place - 1] = earlier[:at] + insert.text + earlier[at:]
-    return "".join(pieces)
+            segments[index - 1] = earlier[:at] + insert.text + earlier[at:]
+    return "".join(segments)

@@ -1,4 +1,4 @@
-"""Checks the tools that a request offers, and its choice among them."""
+"""Validates a request's `tools` and `tool_choice`."""
 
 import json
 import re
@@ -19,9 +19,12 @@ _HOSTED = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Toolset:
-    # What the model is shown, in OpenAI's chat form.
+    """A request's tools, and the rules by which the model may call them."""
+
+    # The tools that the model is shown, in OpenAI's chat form.
     definitions: tuple[Json, ...] = ()
-    # The names that it may call, and those of them whose schema binds even a free choice.
+    # The names of the tools that the model may call, and of those whose schema is enforced even if
+    # `tool_choice` is "auto".
     allowed: frozenset[str] = frozenset()
     strict: frozenset[str] = frozenset()
     required: bool = False
@@ -31,16 +34,18 @@ class Toolset:
 
     @property
     def parameters(self) -> dict[str, Json]:
+        """The parameter schema of each tool, by name."""
         return {t["function"]["name"]: t["function"]["parameters"] for t in self.definitions}
 
 
 def is_hosted(kind: object) -> bool:
+    """Whether a tool of this type runs on its vendor's servers."""
     return isinstance(kind, str) and _HOSTED.fullmatch(kind) is not None
 
 
-def described(tool: Json, field: str, heading: str, place: str) -> str:
-    """A tool's description, followed by a field that templates have no place for."""
-    lines = [optional(tool, "description", str, place)]
+def described(tool: Json, field: str, heading: str, location: str) -> str:
+    """Return a tool's description, followed by a field of the tool that templates do not render."""
+    lines = [optional(tool, "description", str, location)]
     if tool.get(field):
         lines.append(f"{heading}: {json.dumps(tool[field], ensure_ascii=False)}")
     return "\n".join(filter(None, lines))
@@ -49,23 +54,23 @@ def described(tool: Json, field: str, heading: str, place: str) -> str:
 def read_tools(
     tools: object, choice: object, ignored: list[Ignored], *, parallel: bool = True
 ) -> Toolset:
-    """A hosted tool is left out, unless the request insists on it."""
+    """Validate the tools and the choice. A hosted tool is ignored, or refused if it is forced."""
     if isinstance(tools, list):
         limits.require_at_most(len(tools), limits.TOOLS, "tools", "tools")
     definitions: dict[str, Json] = {}
     strict = set()
     hosted: dict[str, str] = {}
-    for tool, place in objects(tools, "tools"):
+    for tool, location in objects(tools, "tools"):
         if is_hosted(kind := tool.get("type")):
-            hosted[optional(tool, "name", str, place) or place] = str(kind)
+            hosted[optional(tool, "name", str, location) or location] = str(kind)
             ignored.append(Ignored(str(kind), "tools"))
             continue
-        function = _function(tool, place)
+        function = _function(tool, location)
         name = function["name"]
         if name in definitions:
             raise InvalidRequestError(f"Two tools are named {name!r:.80}.", "tools")
         definitions[name] = {"type": "function", "function": function}
-        if optional(tool["function"], "strict", bool, f"{place}.function"):
+        if optional(tool["function"], "strict", bool, f"{location}.function"):
             strict.add(name)
 
     restricted = False
@@ -83,7 +88,9 @@ def read_tools(
             if name in hosted:
                 raise _cannot_force(hosted[name])
             raise _not_offered(name)
-        choice, allowed, parallel = "required", frozenset([name]), False
+        choice = "required"
+        allowed = frozenset([name])
+        parallel = False
     if choice == "none":
         return Toolset()
     if choice not in (None, "", "auto", "required"):
@@ -91,22 +98,36 @@ def read_tools(
             choice, "tool_choice", "Use none, auto, required, a named function or allowed_tools."
         )
     if choice == "required" and not definitions:
-        for kind in hosted.values():
-            raise _cannot_force(kind)
+        if hosted:
+            raise _cannot_force(next(iter(hosted.values())))
         raise InvalidRequestError("tool_choice asks for a call, but tools is empty.", "tool_choice")
-    shown = tuple(definitions.values())
-    return Toolset(shown, allowed, allowed & strict, choice == "required", parallel, restricted)
+    return Toolset(
+        definitions=tuple(definitions.values()),
+        allowed=allowed,
+        strict=allowed & strict,
+        required=choice == "required",
+        parallel=parallel,
+        restricted=restricted,
+    )
 
 
 def _allowed_tools(choice: Json, offered: Collection[str]) -> tuple[str, set[str]]:
     """The mode of an `allowed_tools` choice, and the names of its functions."""
-    place, names = "tool_choice.allowed_tools", set()
+    location = "tool_choice.allowed_tools"
+    names = set()
     subset = required(choice, "allowed_tools", dict, "tool_choice")
     if (mode := subset.get("mode") or "auto") not in ("auto", "required"):
-        raise unsupported(mode, f"{place}.mode", "Use auto or required.")
-    for tool, at in objects(required(subset, "tools", list, place), f"{place}.tools"):
+        raise unsupported(mode, f"{location}.mode", "Use auto or required.")
+    for tool, tool_location in objects(
+        required(subset, "tools", list, location), f"{location}.tools"
+    ):
         if not is_hosted(tool.get("type")):
-            name = required(required(tool, "function", dict, at), "name", str, f"{at}.function")
+            name = required(
+                required(tool, "function", dict, tool_location),
+                "name",
+                str,
+                f"{tool_location}.function",
+            )
             if name not in offered:
                 raise _not_offered(name)
             names.add(name)
@@ -127,17 +148,17 @@ def _cannot_force(kind: str) -> InvalidRequestError:
     )
 
 
-def _function(tool: Json, place: str) -> Json:
+def _function(tool: Json, location: str) -> Json:
     if (kind := tool.get("type") or "function") != "function":
-        raise unsupported(kind, f"{place}.type", "Only function tools are supported.")
-    function = required(tool, "function", dict, place)
-    place = f"{place}.function"
-    if not (name := required(function, "name", str, place)):
-        raise InvalidRequestError(f"{place}.name is empty.", f"{place}.name")
-    # Templates read both of these without asking whether they are there.
+        raise unsupported(kind, f"{location}.type", "Only function tools are supported.")
+    function = required(tool, "function", dict, location)
+    location = f"{location}.function"
+    if not (name := required(function, "name", str, location)):
+        raise InvalidRequestError(f"{location}.name is empty.", f"{location}.name")
+    # Templates read `description` and `parameters` without checking that they exist.
     return {
         "name": name,
-        "description": optional(function, "description", str, place),
-        "parameters": optional(function, "parameters", dict, place)
+        "description": optional(function, "description", str, location),
+        "parameters": optional(function, "parameters", dict, location)
         or {"type": "object", "properties": {}},
     }

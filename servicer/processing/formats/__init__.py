@@ -1,1 +1,4 @@
-"""How each family of models writes thoughts, text and calls. `families.py` has the entries."""
+"""The output format of each model family: its markup for reasoning, text and tool calls.
+
+`format.py` has the types that describe a format, and `families.py` has one entry per family.
+"""

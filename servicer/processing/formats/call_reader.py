@@ -1,4 +1,4 @@
-"""Reads calls in a family's syntaxes while they are being written."""
+"""Parses tool calls in a family's syntaxes incrementally, while the model generates them."""
 
 import functools
 import json
@@ -15,72 +15,96 @@ from servicer.processing.formats.cursor import (
     ignore,
     read_whole,
 )
-from servicer.processing.formats.format import JSON, Bracketed, Syntax, Tagged, pieces_of
-from servicer.processing.formats.values import ValueReader, as_json, open_string, read_name, typed
+from servicer.processing.formats.format import (
+    JSON,
+    BracketedArguments,
+    TaggedArguments,
+    ToolCallSyntax,
+    split_pattern,
+)
+from servicer.processing.formats.values import (
+    ValueReader,
+    as_json,
+    open_string,
+    read_name,
+    typed_json,
+)
 from servicer.processing.structured_output.schema_reading import Types, properties, types_of
 
+# How far the parser looks for the end of a channel header.
 HEADER_CHARACTERS = 256
 
 _NAME = re.compile(r"[\w./-]*")
 _KEY = re.compile(r'[^\n<>"]*')
 _SCALAR_CHARACTERS = re.compile(r"[\w.+-]*")
 
-# What stood for each `$` in a call's patterns.
-Found = dict[str, str]
+# The text that matched each `$variable` of a call's patterns, by the variable's name.
+Captures = dict[str, str]
 
 
 class CallSink(Protocol):
-    def begin(self, found: Found) -> None:
-        """A call has a name, and its arguments have opened."""
+    """Receives the events of each tool call that a CallReader parses."""
+
+    def begin(self, captures: Captures) -> None:
+        """Start a call. Its name is known, and its arguments have opened."""
 
     def write(self, arguments: str) -> None:
-        """More of the JSON between the braces of the arguments."""
+        """Append to the JSON between the braces of the arguments."""
 
-    def end(self, found: Found) -> None: ...
+    def end(self, captures: Captures) -> None:
+        """Finish the call."""
 
     def abandon(self, text: str) -> None:
-        """The call that has begun is malformed or cut off. `text` is all of it, as written."""
+        """Drop the open call, which is malformed or cut off. `text` is its raw text."""
 
 
 class CallReader:
+    """Parses tool calls from a cursor, and reports them to a sink."""
+
     def __init__(
-        self, cursor: Cursor, syntaxes: Sequence[Syntax], tools: Mapping[str, Json], sink: CallSink
+        self,
+        cursor: Cursor,
+        syntaxes: Sequence[ToolCallSyntax],
+        tools: Mapping[str, Json],
+        sink: CallSink,
     ) -> None:
-        """`tools` has the parameters of each tool that is offered."""
+        """`tools` maps the name of each offered tool to its parameter schema."""
         self._cursor = cursor
         self._syntaxes = syntaxes
         self._tools = tools
         self._sink = sink
-        self._open = False
-        self._call_from = 0
+        self._in_call = False
+        self._call_mark = 0
         self._parameters: Json = {}
         self._properties: Json = {}
 
     def read(self, *, unmarked: bool) -> Reading[bool]:
-        """Read the calls that begin here. If none does, nothing is taken.
+        """Parse the calls that begin at the cursor. If none does, consume nothing and return False.
 
-        `unmarked` says that a syntax without a marker may begin here too.
+        With `unmarked`, syntaxes that have no start marker are tried too.
         """
         cursor = self._cursor
-        start = self._call_from = cursor.mark()
+        start = cursor.mark()
+        self._call_mark = start
         for syntax in self._syntaxes:
             if not (syntax.start or unmarked):
                 continue
             try:
                 yield from self._section(syntax)
             except MalformedError:
-                if self._open:
+                if self._in_call:
                     if cursor.cut_off:
                         yield from cursor.until((), ignore)
-                    self._open = False
-                    self._sink.abandon(cursor.since(self._call_from))
+                    self._in_call = False
+                    self._sink.abandon(cursor.since(self._call_mark))
                     return True
-                cursor.rewind(self._call_from)
-            if self._call_from != start:
+                cursor.rewind(self._call_mark)
+            if self._call_mark != start:
                 return True
         return False
 
-    def _section(self, syntax: Syntax) -> Reading[None]:
+    def _section(self, syntax: ToolCallSyntax) -> Reading[None]:
+        """Parse one start marker, and the call or calls that it introduces."""
         if not (yield from self._match(syntax.start + " " + syntax.opening, {})):
             raise MalformedError
         yield from self._any_call(syntax)
@@ -89,46 +113,49 @@ class CallReader:
             yield from self._cursor.take(*",;")
             yield from self._any_call(syntax)
 
-    def _any_call(self, syntax: Syntax) -> Reading[None]:
-        """Within one section, each call may be in any syntax that has such sections."""
+    def _any_call(self, syntax: ToolCallSyntax) -> Reading[None]:
+        """Parse one call. In a shared section it may use any syntax with the same markers."""
         mark = self._cursor.mark()
-        for other in self._syntaxes if syntax.shared else [syntax]:
-            if (other.start, other.opening, other.end) == (
-                syntax.start,
-                syntax.opening,
-                syntax.end,
-            ):
+        markers = (syntax.start, syntax.opening, syntax.end)
+        candidates = self._syntaxes if syntax.shared else [syntax]
+        for other in candidates:
+            if (other.start, other.opening, other.end) == markers:
                 try:
                     return (yield from self._call(other))
                 except MalformedError:
-                    if self._open:
+                    if self._in_call:
                         raise
                     self._cursor.rewind(mark)
         raise MalformedError
 
-    def _call(self, syntax: Syntax) -> Reading[None]:
-        found: Found = {}
+    def _call(self, syntax: ToolCallSyntax) -> Reading[None]:
+        captures: Captures = {}
         head, _, tail = syntax.call.partition("$arguments")
-        tail = ("" if syntax.is_object else tail) + ("" if syntax.shared else syntax.end)
         if syntax.is_object:
-            yield from self._object(syntax, found)
+            tail = ""
+        if not syntax.shared:
+            tail += syntax.end
+        if syntax.is_object:
+            yield from self._object(syntax, captures)
             # A model may write several calls between one pair of markers.
             while syntax.start and not syntax.shared and (yield from self._another_object()):
-                self._end(found)
-                yield from self._object(syntax, found := {})
-        elif not (yield from self._match(head, found)):
+                self._end(captures)
+                captures = {}
+                yield from self._object(syntax, captures)
+        elif not (yield from self._match(head, captures)):
             raise MalformedError
-        elif isinstance(syntax.arguments, Tagged):
-            yield from self._tagged(syntax, syntax.arguments, tail, found)
+        elif isinstance(syntax.arguments, TaggedArguments):
+            yield from self._tagged(syntax, syntax.arguments, tail, captures)
         else:
-            yield from self._bracketed(self._cursor, syntax, syntax.arguments, found)
+            yield from self._bracketed(self._cursor, syntax, syntax.arguments, captures)
         # A model may stop, or go on to its next call, without closing this one.
         if not (yield from self._closes(tail, or_before=syntax.start)):
             raise MalformedError
-        self._end(found)
+        self._end(captures)
 
     def _another_object(self) -> Reading[bool]:
-        cursor, mark = self._cursor, self._cursor.mark()
+        cursor = self._cursor
+        mark = cursor.mark()
         yield from cursor.space()
         yield from cursor.take(",")
         yield from cursor.space()
@@ -137,79 +164,102 @@ class CallReader:
         cursor.rewind(mark)
         return False
 
-    def _end(self, found: Found) -> None:
-        self._open = False
-        self._call_from = self._cursor.mark()
-        self._sink.end(found)
+    def _end(self, captures: Captures) -> None:
+        self._in_call = False
+        self._call_mark = self._cursor.mark()
+        self._sink.end(captures)
 
-    def _begin(self, syntax: Syntax, found: Found) -> None:
-        # Without a sure marker, only the name of a tool tells a call from an answer.
-        is_sure = syntax.start.endswith((">", "]")) or "<|message|>" in syntax.opening + syntax.call
-        if self._open or not found.get("name") or not (is_sure or found["name"] in self._tools):
+    def _begin(self, syntax: ToolCallSyntax, captures: Captures) -> None:
+        # Without an unambiguous marker, only a known tool name distinguishes a call from an answer.
+        is_unambiguous = (
+            syntax.start.endswith((">", "]")) or "<|message|>" in syntax.opening + syntax.call
+        )
+        if (
+            self._in_call
+            or not captures.get("name")
+            or not (is_unambiguous or captures["name"] in self._tools)
+        ):
             raise MalformedError
-        self._parameters = self._tools.get(found["name"], {})
+        self._parameters = self._tools.get(captures["name"], {})
         self._properties = properties(self._parameters)
-        self._open = True
-        self._sink.begin(found)
+        self._in_call = True
+        self._sink.begin(captures)
 
     def _types(self, key: str) -> Types:
         schema = self._properties.get(key, self._parameters.get("additionalProperties"))
         return types_of(schema, self._parameters)
 
     def _bracketed(
-        self, cursor: Cursor, syntax: Syntax, notation: Bracketed, found: Found
+        self,
+        cursor: Cursor,
+        syntax: ToolCallSyntax,
+        notation: BracketedArguments,
+        captures: Captures,
     ) -> Reading[None]:
         opener, closer = tuple(notation.brackets)
         yield from cursor.expect(opener)
-        self._begin(syntax, found)
+        self._begin(syntax, captures)
         reader = ValueReader(cursor, self._sink.write, raw_quote=notation.raw_quote)
         yield from reader.members(closer, self._types, self._properties)
 
-    def _object(self, syntax: Syntax, found: Found) -> Reading[None]:
-        cursor, pieces = self._cursor, list[str]()
-        reader = ValueReader(cursor, pieces.append)
+    def _object(self, syntax: ToolCallSyntax, captures: Captures) -> Reading[None]:
+        """Parse a call that is one JSON object, with its keys in any order."""
+        cursor = self._cursor
+        chunks: list[str] = []
+        reader = ValueReader(cursor, chunks.append)
 
         def value() -> Reading[object]:
-            pieces.clear()
+            chunks.clear()
             yield from reader.value()
-            return json.loads("".join(pieces))
+            return json.loads("".join(chunks))
 
-        # Arguments that cannot be handed on as they come: those before the name, or in a string.
-        held = "{}" if syntax.start else None
+        # Arguments that cannot be streamed are buffered: those that come before the name, or that
+        # are encoded as a string.
+        buffered = "{}" if syntax.start else None
         yield from cursor.expect("{")
         first = True
-        while (yield from reader.more("}", first=first)):
-            key, first = (yield from value()), False
+        while (yield from reader.next_entry("}", first=first)):
+            key = yield from value()
+            first = False
             yield from cursor.expect(":")
             yield from cursor.space()
             if key in ("name", "id", "type"):
-                found[str(key)] = text if isinstance(text := (yield from value()), str) else ""
-            elif key not in ("arguments", "parameters") or self._open:
+                text = yield from value()
+                captures[str(key)] = text if isinstance(text, str) else ""
+            elif key not in ("arguments", "parameters") or self._in_call:
                 raise MalformedError
-            elif "name" in found and (yield from cursor.peek("{")):
-                yield from self._bracketed(cursor, syntax, JSON, found)
+            elif "name" in captures and (yield from cursor.peek("{")):
+                yield from self._bracketed(cursor, syntax, JSON, captures)
             else:
                 given = (yield from value()) or "{}"
-                held = given if isinstance(given, str) else "".join(pieces)
-        if not self._open:
-            read_whole(held or "", lambda whole: self._bracketed(whole, syntax, JSON, found))
+                buffered = given if isinstance(given, str) else "".join(chunks)
+        if not self._in_call:
+            read_whole(buffered or "", lambda whole: self._bracketed(whole, syntax, JSON, captures))
 
-    def _tagged(self, syntax: Syntax, tags: Tagged, tail: str, found: Found) -> Reading[None]:
+    def _tagged(
+        self, syntax: ToolCallSyntax, tags: TaggedArguments, tail: str, captures: Captures
+    ) -> Reading[None]:
         cursor, write = self._cursor, self._sink.write
         yield from cursor.space()
-        if not (yield from cursor.peek(pieces_of(tags.opening)[0], pieces_of(tail)[0])) and (
-            cursor.cut_off or found["name"] not in self._tools or not (yield from cursor.at_end())
+        has_tag = yield from cursor.peek(split_pattern(tags.opening)[0], split_pattern(tail)[0])
+        # Without a tag, it is a call only if the model stops right after a known tool's name.
+        if not has_tag and (
+            cursor.cut_off
+            or captures["name"] not in self._tools
+            or not (yield from cursor.at_end())
         ):
             raise MalformedError
-        self._begin(syntax, found)
+        self._begin(syntax, captures)
         keys: set[str] = set()
         while True:
-            mark, tag = cursor.mark(), Found()
+            mark = cursor.mark()
+            tag: Captures = {}
             opened = yield from self._match(tags.opening, tag)
             if "key" in tag and (opened or cursor.cut_off):
                 write((", " if keys else "") + as_json(tag["key"]) + ": ")
             if not opened:
-                return cursor.rewind(mark)
+                cursor.rewind(mark)
+                return
             keys.add(tag["key"])
             types = self._types(tag["key"])
             if "type" in tag:
@@ -219,52 +269,69 @@ class CallReader:
             yield from _TaggedValue(cursor, tags, types, write).read(ends)
 
     def _value_ends(
-        self, syntax: Syntax, tags: Tagged, tail: str, keys: set[str], quotes_a_call: bool
+        self,
+        syntax: ToolCallSyntax,
+        tags: TaggedArguments,
+        tail: str,
+        keys: set[str],
+        quotes_a_call: bool,
     ) -> Reading[bool]:
-        """Nothing is escaped in a value, so what follows a closing tag shows whether it is one."""
-        cursor, mark = self._cursor, self._cursor.mark()
+        """Whether the closing tag that was just consumed ends the value, or is part of it.
 
-        def goes_on() -> Reading[str]:
-            start, tag = cursor.mark(), Found()
+        Tagged values have no escapes, so only the text after the tag can tell.
+        """
+        cursor = self._cursor
+        mark = cursor.mark()
+
+        def what_follows() -> Reading[str]:
+            """Return what validly comes next: "argument", "end", or "" for neither."""
+            start = cursor.mark()
+            tag: Captures = {}
             if (yield from self._match(tags.opening, tag)):
-                foreign = quotes_a_call and tag["key"] not in self._properties
-                return "" if foreign or tag["key"] in keys else "argument"
+                is_unknown_key = quotes_a_call and tag["key"] not in self._properties
+                return "" if is_unknown_key or tag["key"] in keys else "argument"
             cursor.rewind(start)
             return "end" if (yield from self._closes(tail, or_before=syntax.start)) else ""
 
-        following = yield from goes_on()
+        following = yield from what_follows()
         ends = bool(following) or cursor.cut_off
         if following == "end":
             # If the call is closed once more before another begins, this end was only quoted.
-            markers = (tags.closing, pieces_of(syntax.start)[0], pieces_of(syntax.call)[0])
+            markers = (tags.closing, split_pattern(syntax.start)[0], split_pattern(syntax.call)[0])
             while ends and (yield from cursor.until(markers, ignore)) == tags.closing:
                 yield from cursor.take(tags.closing)
-                ends = not (yield from goes_on())
+                ends = not (yield from what_follows())
         cursor.rewind(mark)
         return ends
 
-    def _match(self, pattern: str, found: Found) -> Reading[bool]:
-        cursor, pieces = self._cursor, pieces_of(pattern)
-        for place, piece in enumerate(pieces):
+    def _match(self, pattern: str, captures: Captures) -> Reading[bool]:
+        """Consume text that matches a pattern, and record its variables in `captures`."""
+        cursor = self._cursor
+        elements = split_pattern(pattern)
+        for index, element in enumerate(elements):
             yield from cursor.space()
-            if piece == "$rest":
-                yield from cursor.until((pieces[place + 1],), ignore, limit=HEADER_CHARACTERS)
-            elif piece[0] == "$":
-                known = {"$name": self._tools, "$key": self._properties}.get(piece, {})
-                word = yield from read_name(cursor, _KEY if piece == "$key" else _NAME, known)
+            if element == "$rest":
+                yield from cursor.until((elements[index + 1],), ignore, limit=HEADER_CHARACTERS)
+            elif element[0] == "$":
+                known = {"$name": self._tools, "$key": self._properties}.get(element, {})
+                word = yield from read_name(cursor, _KEY if element == "$key" else _NAME, known)
                 if not word:
                     return False
-                found[piece[1:]] = word
-            elif not (yield from cursor.take(piece)):
+                captures[element[1:]] = word
+            elif not (yield from cursor.take(element)):
                 return False
         return True
 
     def _closes(self, pattern: str, *, or_before: str = "") -> Reading[bool]:
-        """Take closing markup. The model's own stop does for the rest of it."""
-        cursor, mark = self._cursor, self._cursor.mark()
-        for piece in pieces_of(pattern):
+        """Consume closing markup, and return whether it was there.
+
+        The rest of the markup may be missing if the model stops, or if `or_before` comes next.
+        """
+        cursor = self._cursor
+        mark = cursor.mark()
+        for element in split_pattern(pattern):
             yield from cursor.space()
-            if (yield from cursor.take(piece)):
+            if (yield from cursor.take(element)):
                 continue
             if (yield from cursor.at_end()) and not cursor.cut_off:
                 return True
@@ -276,43 +343,47 @@ class CallReader:
 
 
 class _TaggedValue:
-    """Hands a string on as it comes, and holds back what may turn out to be of another type."""
+    """Parses one tagged value. It streams a string, and buffers what may have another type."""
 
-    def __init__(self, cursor: Cursor, tags: Tagged, types: Types, emit: Sink) -> None:
+    def __init__(self, cursor: Cursor, tags: TaggedArguments, types: Types, emit: Sink) -> None:
         self._cursor = cursor
         self._tags = tags
         self._types = types
         self._emit = emit
-        self._held: list[str] | None = []
+        # None once the value is known to be a string.
+        self._buffered: list[str] | None = []
 
     def read(self, ends: Callable[[bool], Reading[bool]]) -> Reading[None]:
         cursor, tags = self._cursor, self._tags
         yield from cursor.take(tags.padding)
         wrapped = tags.wrapper[1] if (yield from cursor.take(tags.wrapper[0])) else ""
         if wrapped or (yield from self._is_string()):
-            self._held = None
+            self._buffered = None
             self._emit('"')
         closers = (wrapped + tags.padding + tags.closing, wrapped + tags.closing)
-        opener, quotes_a_call = pieces_of(tags.opening)[0], False
+        opener = split_pattern(tags.opening)[0]
+        quotes_a_call = False
         while marker := (yield from cursor.until((*closers, opener), self._add)):
             yield from cursor.take(marker)
             quotes_a_call = quotes_a_call or marker == opener
             if marker != opener and (yield from ends(quotes_a_call)):
-                if self._held is None:
+                if self._buffered is None:
                     self._emit('"')
                 else:
-                    text = "".join(self._held)
-                    self._emit(typed(text, self._types, python_words=tags.python_words))
+                    text = "".join(self._buffered)
+                    self._emit(typed_json(text, self._types, python_literals=tags.python_literals))
                 return
             self._add(marker)
-        if self._held is not None:
-            self._emit(open_string("".join(self._held)))
+        if self._buffered is not None:
+            self._emit(open_string("".join(self._buffered)))
         raise MalformedError
 
     def _is_string(self) -> Reading[bool]:
+        """Whether the schema and the first characters show that the value is a string."""
         if "string" not in self._types or len(self._types) == 1:
             return "string" in self._types
-        cursor, mark = self._cursor, self._cursor.mark()
+        cursor = self._cursor
+        mark = cursor.mark()
         if (yield from cursor.run(_SCALAR_CHARACTERS)):
             may_be_other = yield from cursor.peek("<", self._tags.padding + self._tags.closing)
         else:
@@ -323,7 +394,7 @@ class _TaggedValue:
         return not may_be_other
 
     def _add(self, text: str) -> None:
-        if self._held is None:
+        if self._buffered is None:
             self._emit(as_json(text)[1:-1])
         else:
-            self._held.append(text)
+            self._buffered.append(text)

@@ -1,49 +1,61 @@
-"""Writes calls as their family does, for a template that does not."""
+"""Writes tool calls in a family's syntax, for a chat template that does not render them."""
 
 import re
 from collections.abc import Sequence
 
 from servicer.processing.fields import Json
-from servicer.processing.formats.format import Bracketed, Syntax, Tagged, fill
+from servicer.processing.formats.format import (
+    BracketedArguments,
+    TaggedArguments,
+    ToolCallSyntax,
+    fill,
+)
 from servicer.processing.formats.values import as_json
 from servicer.processing.structured_output.schema_reading import type_of
 
 
-def write_calls(syntax: Syntax, calls: Sequence[Json]) -> str:
-    """The calls have OpenAI's form, with an object as their arguments."""
+def write_calls(syntax: ToolCallSyntax, calls: Sequence[Json]) -> str:
+    """Render calls that are in OpenAI's chat form, with an object as their arguments."""
     start, end = syntax.start + syntax.opening, syntax.end
     between = syntax.between if syntax.shared else end + syntax.between + start
     return start + between.join(_call(syntax, call, n) for n, call in enumerate(calls)) + end
 
 
-def spelt_name(syntax: Syntax, name: str) -> str:
+def written_name(syntax: ToolCallSyntax, name: str) -> str:
+    """Return a tool's name as it is written in a call: escaped if the call is a JSON object."""
     return as_json(name)[1:-1] if syntax.is_object else name
 
 
-def _call(syntax: Syntax, call: Json, position: int) -> str:
+def _call(syntax: ToolCallSyntax, call: Json, position: int) -> str:
     name, arguments = call["function"]["name"], call["function"]["arguments"]
     notation = syntax.arguments
-    if isinstance(notation, Tagged):
+    if isinstance(notation, TaggedArguments):
         written = "".join(_tagged(notation, key, value) for key, value in arguments.items())
     else:
-        written = _members(notation, arguments).join(notation.brackets)
+        written = notation.brackets[0] + _members(notation, arguments) + notation.brackets[1]
     numbered = re.search(r":(\d+)$", call["id"])
     number = numbered[1] if numbered else position
     return fill(
-        syntax.call, name=spelt_name(syntax, name), arguments=written, id=call["id"], number=number
+        syntax.call,
+        name=written_name(syntax, name),
+        arguments=written,
+        id=call["id"],
+        number=number,
     )
 
 
-def _tagged(tags: Tagged, key: str, value: object) -> str:
+def _tagged(tags: TaggedArguments, key: str, value: object) -> str:
     if not isinstance(value, str):
-        text = _json(value, python_words=tags.python_words)
+        text = _json(value, python_literals=tags.python_literals)
+    elif re.search("[<&\n]", value):
+        text = tags.wrapper[0] + value + tags.wrapper[1]
     else:
-        text = value.join(tags.wrapper) if re.search("[<&\n]", value) else value
+        text = value
     opening = fill(tags.opening, key=key, type=tags.types.get(type_of(value)))
     return f"{opening}{tags.padding}{text}{tags.padding}{tags.closing}{tags.after}"
 
 
-def _members(notation: Bracketed, members: Json) -> str:
+def _members(notation: BracketedArguments, members: Json) -> str:
     keys = sorted(members, key=str.lower) if notation.sorted_keys else members
     return notation.comma.join(
         (key if notation.bare_keys else as_json(key))
@@ -53,7 +65,7 @@ def _members(notation: Bracketed, members: Json) -> str:
     )
 
 
-def _value(notation: Bracketed, value: object) -> str:
+def _value(notation: BracketedArguments, value: object) -> str:
     if notation.raw_quote:
         if isinstance(value, str):
             return notation.raw_quote + value + notation.raw_quote
@@ -61,8 +73,8 @@ def _value(notation: Bracketed, value: object) -> str:
             return f"{{{_members(notation, value)}}}"
         if isinstance(value, list):
             return f"[{notation.comma.join(_value(notation, item) for item in value)}]"
-    return _json(value, python_words=notation.python_words)
+    return _json(value, python_literals=notation.python_literals)
 
 
-def _json(value: object, *, python_words: bool) -> str:
-    return str(value) if python_words and isinstance(value, bool | None) else as_json(value)
+def _json(value: object, *, python_literals: bool) -> str:
+    return str(value) if python_literals and isinstance(value, bool | None) else as_json(value)

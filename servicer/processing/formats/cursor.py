@@ -1,7 +1,7 @@
-"""Text that arrives in pieces, for readers that are written as if it were all there.
+"""A cursor over streamed text, so that a parser can be written as if it had the whole text.
 
-A reader is a generator that yields when it needs more text. Every step here waits until its
-result is certain, so how the text is split changes nothing.
+A parser is a generator that yields when it needs more text. Each cursor operation waits until its
+result is certain, so the result does not depend on how the text is split into chunks.
 """
 
 import functools
@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator
 from typing import TypeVar
 
 T = TypeVar("T")
+# A parsing step: a generator that yields to wait for more text, and returns a T.
 Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
 
@@ -17,86 +18,101 @@ _SPACE = re.compile(r"\s*")
 
 
 class MalformedError(Exception):
-    """The text does not go on as the reader needs, or it ends too soon."""
+    """The text does not continue as the parser expects, or it ends too soon."""
 
 
 class Cursor:
+    """A position in streamed text. `mark` and `rewind` let a parser backtrack."""
+
     def __init__(self) -> None:
         self.closed = False
-        # The model did not choose to stop.
+        # Whether the output ended without the model choosing to stop, as at max_tokens.
         self.cut_off = False
         self._text = ""
-        self._at = 0
+        self._position = 0
         self._taken: list[str] = []
 
-    def feed(self, piece: str) -> None:
-        self._text, self._at = self._text[self._at :] + piece, 0
+    def feed(self, chunk: str) -> None:
+        self._text = self._text[self._position :] + chunk
+        self._position = 0
 
     def close(self, *, cut_off: bool) -> None:
-        self.closed, self.cut_off = True, cut_off
+        self.closed = True
+        self.cut_off = cut_off
 
     def mark(self) -> int:
+        """Return a handle to the current position, for `since` and `rewind`."""
         return len(self._taken)
 
     def since(self, mark: int) -> str:
+        """Return the text that has been consumed since the mark."""
         return "".join(self._taken[mark:])
 
     def rewind(self, mark: int) -> None:
         back = self.since(mark)
         del self._taken[mark:]
-        if len(back) <= self._at:
-            self._at -= len(back)
+        if len(back) <= self._position:
+            self._position -= len(back)
         else:
-            self._text, self._at = back + self._text[self._at :], 0
+            self._text = back + self._text[self._position :]
+            self._position = 0
 
     def at_end(self) -> Reading[bool]:
-        while self._at == len(self._text) and not self.closed:
+        while self._position == len(self._text) and not self.closed:
             yield
-        return self._at == len(self._text)
+        return self._position == len(self._text)
 
     def peek(self, *literals: str) -> Reading[str]:
-        """The longest of these that comes next, or nothing."""
+        """Return the longest of the literals that comes next, or "". Consume nothing."""
         while not self.closed and any(map(self._may_become, literals)):
             yield
-        present = (literal for literal in literals if self._text.startswith(literal, self._at))
+        present = (
+            literal for literal in literals if self._text.startswith(literal, self._position)
+        )
         return max(present, key=len, default="")
 
     def take(self, *literals: str) -> Reading[str]:
+        """Consume and return the longest of the literals that comes next, or ""."""
         return self._advance(len((yield from self.peek(*literals))))
 
     def expect(self, *literals: str) -> Reading[str]:
+        """Skip white space and consume one of the literals, or raise MalformedError."""
         yield from self.space()
         if found := (yield from self.take(*literals)):
             return found
         raise MalformedError
 
     def run(self, characters: re.Pattern[str]) -> Reading[str]:
-        """Take all that matches a pattern of the form `[...]*`."""
+        """Consume and return all the text that matches a pattern of the form `[...]*`."""
         mark = self.mark()
         while True:
-            match = characters.match(self._text, self._at)
+            match = characters.match(self._text, self._position)
             assert match is not None
-            self._advance(match.end() - self._at)
-            if self.closed or self._at < len(self._text):
+            self._advance(match.end() - self._position)
+            if self.closed or self._position < len(self._text):
                 return self.since(mark)
             yield
 
     def space(self) -> Reading[str]:
+        """Consume and return any white space."""
         return self.run(_SPACE)
 
     def until(self, markers: tuple[str, ...], sink: Sink, *, limit: float = 1e18) -> Reading[str]:
-        """Hand on the text before the first marker, and name that marker without taking it."""
-        initials = _initials(markers)
+        """Pass the text before the first marker to `sink`, and return that marker unconsumed.
+
+        Return "" at the end of the text, or once more than `limit` characters have been passed.
+        """
+        first_characters = _first_characters(markers)
         while limit >= 0:
-            found = initials.search(self._text, self._at)
-            clear = (found.start() if found else len(self._text)) - self._at
-            if found and not clear:
+            found = first_characters.search(self._text, self._position)
+            plain_length = (found.start() if found else len(self._text)) - self._position
+            if found and not plain_length:
                 if marker := (yield from self.peek(*markers)):
                     return marker
-                clear = 1
-            if clear:
-                sink(self._advance(clear))
-                limit -= clear
+                plain_length = 1
+            if plain_length:
+                sink(self._advance(plain_length))
+                limit -= plain_length
             elif self.closed:
                 break
             else:
@@ -104,23 +120,24 @@ class Cursor:
         return ""
 
     def _may_become(self, literal: str) -> bool:
-        left = len(self._text) - self._at
-        return left < len(literal) and literal.startswith(self._text[self._at :])
+        """Whether the unread text is a proper prefix of the literal."""
+        left = len(self._text) - self._position
+        return left < len(literal) and literal.startswith(self._text[self._position :])
 
     def _advance(self, count: int) -> str:
-        taken = self._text[self._at : self._at + count]
+        taken = self._text[self._position : self._position + count]
         if taken:
-            self._at += count
+            self._position += count
             self._taken.append(taken)
         return taken
 
 
 def ignore(text: str) -> None:
-    """The sink for text that is only looked through."""
+    """A sink that discards its text, for looking ahead."""
 
 
 def read_whole(text: str, reader: Callable[[Cursor], Reading[object]]) -> None:
-    """Run a reader that must use up the text."""
+    """Run a parser over a complete text. Raise MalformedError unless it consumes all of it."""
     cursor = Cursor()
     cursor.feed(text)
     cursor.close(cut_off=False)
@@ -135,6 +152,6 @@ def read_whole(text: str, reader: Callable[[Cursor], Reading[object]]) -> None:
 
 
 @functools.cache
-def _initials(markers: tuple[str, ...]) -> re.Pattern[str]:
-    initials = "".join({re.escape(marker[0]) for marker in markers})
-    return re.compile(f"[{initials}]" if initials else "(?!)")
+def _first_characters(markers: tuple[str, ...]) -> re.Pattern[str]:
+    first_characters = "".join({re.escape(marker[0]) for marker in markers})
+    return re.compile(f"[{first_characters}]" if first_characters else "(?!)")

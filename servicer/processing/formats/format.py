@@ -1,7 +1,10 @@
-"""The terms in which a family's markup is described. One description is read, written and enforced.
+"""The types that describe a model family's output format.
 
-A pattern is markup as the family's template writes it, with `$name`, `$arguments`, `$key`, `$id`,
-`$number` and `$type` for what varies. Its white space is written as it stands, and read loosely.
+One description drives three things: parsing output (`call_reader`), writing earlier tool calls into
+a prompt (`call_writer`), and the grammar that enforces a call (`call_grammar`).
+
+A pattern is markup as the family's template writes it, with the variables `$name`, `$arguments`,
+`$key`, `$id`, `$number` and `$type`. Its white space is written exactly, and parsed leniently.
 """
 
 import functools
@@ -12,56 +15,66 @@ from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
-class Bracketed:
-    """Arguments as one literal. The default is JSON."""
+class BracketedArguments:
+    """Tool call arguments that are written as one bracketed literal. The defaults give JSON."""
 
     brackets: str = "{}"
     comma: str = ", "
     assign: str = ": "
     bare_keys: bool = False
-    # Stands on both sides of a string, which then has no escapes.
+    # The delimiter of a raw string, which has no escape sequences.
     raw_quote: str = ""
-    python_words: bool = False
+    # Whether True, False and None are written as in Python.
+    python_literals: bool = False
     sorted_keys: bool = False
 
 
 @dataclass(frozen=True, slots=True)
-class Tagged:
-    """Each argument between tags of its own. A string has no quotes, so the schema tells types."""
+class TaggedArguments:
+    """Tool call arguments that are each written between a pair of tags.
+
+    Strings have no quotes, so the tool's schema decides the type of a value.
+    """
 
     opening: str
     closing: str
-    # Stands on both sides of a value, and is no part of it.
+    # Written on both sides of a value, and not part of the value.
     padding: str = ""
+    # Written after each closing tag.
     after: str = ""
-    python_words: bool = False
+    python_literals: bool = False
     # What `$type` is for each JSON type.
     types: Mapping[str, str] = field(default_factory=dict, hash=False)
-    # What may stand round a string that holds markup.
+    # Optional delimiters around a string that contains markup, as with CDATA.
     wrapper: tuple[str, str] = ("", "")
 
 
-JSON = Bracketed()
+JSON = BracketedArguments()
 
 
 @dataclass(frozen=True, slots=True)
-class Syntax:
-    """One way to write calls: `start`, `opening`, a call or several, and `end`."""
+class ToolCallSyntax:
+    """One way to write tool calls: `start`, `opening`, one or more calls, and `end`."""
 
-    # The marker that is looked for in text. Without one, a call can only begin the answer.
+    # The marker that the parser searches the text for. If it is empty, a call is recognised only at
+    # the start of the answer.
     start: str
-    # A pattern that begins with a brace is a JSON object, whose keys may come in any order.
+    # The pattern of one call. If it begins with a brace it is a JSON object, whose keys may come in
+    # any order.
     call: str
     end: str = ""
-    arguments: Bracketed | Tagged = JSON
+    arguments: BracketedArguments | TaggedArguments = JSON
     opening: str = ""
+    # The separator between calls.
     between: str = ""
     # Whether calls share one `start` and `end`, or each has its own.
     shared: bool = False
-    # Models write this although their templates do not, so a grammar allows it too.
-    natural: bool = False
-    # A slip or a rare variant. Its patterns may have `$rest`, which skips to the next marker.
-    only_read: bool = False
+    # Whether models write this syntax although their templates do not. A grammar then allows it
+    # too.
+    is_trained_variant: bool = False
+    # Whether this is a common mistake or a rare variant, which is parsed but never written or
+    # enforced. Its patterns may use `$rest`, which skips to the next marker.
+    parse_only: bool = False
 
     @property
     def is_object(self) -> bool:
@@ -70,69 +83,83 @@ class Syntax:
 
 @dataclass(frozen=True, slots=True)
 class Channels:
-    """A reply is a row of messages, each under a header that says what it is."""
+    """The markers of a format whose reply is a series of messages, as in gpt-oss's Harmony.
 
-    # What a header begins and ends with.
+    Each message has a header that says whether it is reasoning, a tool call or the answer.
+    """
+
+    # The markers that can begin a header, and the marker that ends it and begins the body.
     starts: tuple[str, ...]
     body: str
     # The headers of the answer, and of text before a call.
     answer: str
     preamble: str
-    # What ends a message. A grammar asks for the first.
+    # The markers that can end a message. A grammar requires the first.
     ends: tuple[str, ...]
+    # The marker that begins each further message.
     next: str = "<|start|>assistant"
 
 
 @dataclass(frozen=True, slots=True)
-class Ids:
-    """The call ids that a template needs. Any other is replaced in the prompt."""
+class CallIdFormat:
+    """The form of tool call id that a template requires. Other ids are replaced in the prompt."""
 
-    fitting: str
-    # May have `$digest`, nine hex digits that come from the client's id.
-    made: str
+    # A regular expression that an id must match.
+    pattern: str
+    # The pattern of a replacement id. It may use `$digest`: nine hex digits of the hash of the
+    # client's id.
+    replacement: str
 
-    def fits(self, call_id: str) -> bool:
-        return re.fullmatch(self.fitting, call_id) is not None
+    def accepts(self, call_id: str) -> bool:
+        return re.fullmatch(self.pattern, call_id) is not None
 
 
 THINK = ("<think>", "</think>")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Format:
+class OutputFormat:
+    """The output format of one model family."""
+
     name: str
-    syntaxes: tuple[Syntax, ...]
-    # Tell the family where its template writes no calls: text in the template, or a token.
-    signs: tuple[str, ...] = ()
-    token_signs: tuple[str, ...] = ()
-    # The markers round a thought. A model that has neither these nor THINK does not think.
-    thought: tuple[str, str] | None = THINK
-    # Markers round the answer that follows a thought, and markers that mean nothing to a client.
-    frame: tuple[str, str] = ("", "")
-    noise: tuple[str, ...] = ()
+    syntaxes: tuple[ToolCallSyntax, ...]
+    # Texts in the template, and tokens in the vocabulary, that identify the family if its template
+    # renders no tool calls.
+    template_hints: tuple[str, ...] = ()
+    token_hints: tuple[str, ...] = ()
+    # The markers around reasoning. A model that knows neither these nor THINK does not reason.
+    reasoning_markers: tuple[str, str] | None = THINK
+    # The markers around the answer that follows reasoning, and markers to drop from the output
+    # because they mean nothing to a client.
+    answer_markers: tuple[str, str] = ("", "")
+    ignored_markers: tuple[str, ...] = ()
     channels: Channels | None = None
-    # How text stands before calls.
+    # The pattern of text that comes before tool calls.
     before_calls: str = "$text"
-    ids: Ids | None = None
+    ids: CallIdFormat | None = None
     # Tokens that end a turn, which some checkpoints leave out of their EOS list.
     stop_tokens: tuple[str, ...] = ()
-    # The template's variables for thinking on and off, beside `enable_thinking`.
-    switch: Mapping[bool, Mapping[str, Any]] = field(default_factory=dict)
-    # The template's words for those of the APIs' levels of effort that it does not know.
-    efforts: Mapping[str, str] = field(default_factory=dict)
+    # The template variables that turn thinking on and off, in addition to `enable_thinking`.
+    thinking_switch: Mapping[bool, Mapping[str, Any]] = field(default_factory=dict)
+    # The template's name for each of the APIs' reasoning effort levels that it does not know.
+    effort_names: Mapping[str, str] = field(default_factory=dict)
 
 
 @functools.cache
-def pieces_of(pattern: str) -> tuple[str, ...]:
-    """Its tags, words and variables. White space may stand before each."""
+def split_pattern(pattern: str) -> tuple[str, ...]:
+    """Split a pattern into tags, words and variables. The parser allows white space before each."""
     return tuple(re.findall(r"\$[a-z]+|<[^\s<>$]*>|<[^\s<$]*|[^\s<$]+", pattern))
 
 
 def fill(pattern: str, **values: object) -> str:
+    """Substitute values for a pattern's variables. A variable without a value is left as it is."""
     return re.sub(r"\$([a-z]+)", lambda match: str(values.get(match[1], match[0])), pattern)
 
 
-def in_markers(syntax: Syntax) -> Syntax:
-    """A JSON object between a syntax's markers, for a schema that no grammar can say in it."""
+def json_fallback_syntax(syntax: ToolCallSyntax) -> ToolCallSyntax:
+    """Return a syntax that has a JSON object between the markers of `syntax`.
+
+    It is enforced for a schema that no grammar can express in `syntax` itself.
+    """
     call = '\n{"name": "$name", "arguments": $arguments}\n'
-    return Syntax(syntax.start, call, syntax.end.removeprefix("]"), between="\n")
+    return ToolCallSyntax(syntax.start, call, syntax.end.removeprefix("]"), between="\n")

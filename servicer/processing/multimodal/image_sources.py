@@ -1,4 +1,4 @@
-"""Gets an image's bytes: from the request, or from a host that the config allows."""
+"""Gets an image's bytes: inline from the request, or from a host that the config allows."""
 
 import asyncio
 import base64
@@ -17,19 +17,19 @@ from servicer.protocol.errors import InvalidRequestError
 _NUMERIC = re.compile(r"[\d.*]+")
 
 
-def is_address(picture: ImagePart) -> bool:
-    return isinstance(picture.source, str) and picture.source[:8].lower().startswith(
-        ("http:", "https:")
-    )
+def is_url(part: ImagePart) -> bool:
+    return isinstance(part.source, str) and part.source[:8].lower().startswith(("http:", "https:"))
 
 
-def given_bytes(picture: ImagePart) -> bytes:
-    source, place = picture.source, picture.place
+def inline_bytes(part: ImagePart) -> bytes:
+    """Return the bytes of an image that was sent as bytes, base64 or a data URL."""
+    source = part.source
+    location = part.place
     if isinstance(source, bytes):
-        _require_size(len(source), place)
+        _require_size(len(source), location)
         return source
     encoded = source.partition(";base64,")[2] if source[:5].lower() == "data:" else source
-    _require_size(len(encoded) * 3 // 4, place)
+    _require_size(len(encoded) * 3 // 4, location)
     joined = "".join(encoded.split())
     try:
         if data := base64.b64decode(joined + "=" * (-len(joined) % 4), "-_", validate=True):
@@ -37,36 +37,38 @@ def given_bytes(picture: ImagePart) -> bytes:
     except ValueError:
         pass
     raise InvalidRequestError(
-        f"The image at {place} has no base64 data. Send it as data:image/png;base64,…", place
+        f"The image at {location} has no base64 data. Send it as data:image/png;base64,…", location
     )
 
 
-async def fetch(picture: ImagePart, hosts: Sequence[str]) -> bytes:
-    place = picture.place
+async def fetch(part: ImagePart, hosts: Sequence[str]) -> bytes:
+    """Download an image from one of `hosts`, within the limits of size and time."""
+    location = part.place
 
     def refusal(cause: str) -> InvalidRequestError:
-        return InvalidRequestError(f"The image at {place} cannot be fetched: {cause}.", place)
+        return InvalidRequestError(f"The image at {location} cannot be fetched: {cause}.", location)
 
     try:
-        url = httpx.URL(str(picture.source))
+        url = httpx.URL(str(part.source))
         if not _is_allowed(url, hosts):
             raise refusal(
                 f"{url.host[:200]!r} is not in the server's image_hosts. Send the image as data"
             )
-        # Nothing is unpacked, as a small reply could grow without bound.
-        headers, verify = {"accept-encoding": "identity"}, await asyncio.to_thread(_certificates)
+        # Nothing is decompressed, because a small response could grow without bound.
+        headers = {"accept-encoding": "identity"}
+        verify = await asyncio.to_thread(_ssl_context)
         async with (
             asyncio.timeout(limits.IMAGE_FETCH_S),
             httpx.AsyncClient(verify=verify, trust_env=False, timeout=None) as client,
             client.stream("GET", url, headers=headers) as response,
         ):
             if response.status_code != 200:
-                redirect = ", and redirects are not followed" * response.is_redirect
+                redirect = ", and redirects are not followed" if response.is_redirect else ""
                 raise refusal(f"its host answers with status {response.status_code}{redirect}")
             data = bytearray()
             async for chunk in response.aiter_raw():
                 data += chunk
-                _require_size(len(data), place)
+                _require_size(len(data), location)
             return bytes(data)
     except TimeoutError:
         raise refusal(f"it took over {limits.IMAGE_FETCH_S:g} s") from None
@@ -75,25 +77,29 @@ async def fetch(picture: ImagePart, hosts: Sequence[str]) -> bytes:
 
 
 def _is_allowed(url: httpx.URL, hosts: Sequence[str]) -> bool:
-    """An entry without a port allows only the scheme's own, and one of digits no name."""
-    host, port = _split(url.netloc.decode())
+    """Whether the URL matches an entry of `hosts`.
+
+    An entry without a port allows only the scheme's default port. A numeric entry, such as `10.*`,
+    matches no host name.
+    """
+    host, port = _split_host_port(url.netloc.decode())
     is_numeric = _NUMERIC.fullmatch(host)
     return any(
-        fnmatch.fnmatchcase(host, pattern) and own in (port, "*")
-        for pattern, own in map(_split, hosts)
+        fnmatch.fnmatchcase(host, pattern) and allowed_port in (port, "*")
+        for pattern, allowed_port in map(_split_host_port, hosts)
         if is_numeric or pattern == "*" or not _NUMERIC.fullmatch(pattern)
     )
 
 
-def _split(authority: str) -> tuple[str, str]:
+def _split_host_port(authority: str) -> tuple[str, str]:
     host, *port = re.split(r":(?=[\d*]+$)", authority)
     return host.strip("[]"), "".join(port)
 
 
 @functools.cache
-def _certificates() -> ssl.SSLContext:
+def _ssl_context() -> ssl.SSLContext:
     return httpx.create_ssl_context()
 
 
-def _require_size(size: int, place: str) -> None:
-    limits.require_at_most(size, limits.IMAGE_BYTES, f"bytes in the image at {place}", place)
+def _require_size(size: int, location: str) -> None:
+    limits.require_at_most(size, limits.IMAGE_BYTES, f"bytes in the image at {location}", location)

@@ -1,4 +1,4 @@
-"""Reads a conversation's images off the event loop, and gives each its place among the tokens."""
+"""Loads a conversation's images off the event loop, and finds their positions in the prompt."""
 
 import asyncio
 import bisect
@@ -22,173 +22,191 @@ from servicer.protocol import limits
 from servicer.protocol.errors import InvalidRequestError
 from servicer.protocol.images import ImageInput
 
-# Every turn of a conversation brings its images again.
-REMEMBERED_BYTES = 128 * limits.MIB
-# Past the limits, the oldest images go this many at a time, since each change costs a prefill.
+# Processed images are cached, because every turn of a conversation sends its images again.
+CACHE_BYTES = 128 * limits.MIB
+# Beyond the limits, the oldest images are dropped this many at a time, because each change to the
+# prompt's prefix costs a prefill.
 DROP_STEP = 32
-ROUNDING = 0.85
-# The notes name no cause, which may differ from turn to turn and would then miss the prefix cache.
+# An image that keeps this share of its pixels counts as rounded by the processor, not as shrunk.
+ROUNDING_TOLERANCE = 0.85
+# The notes name no cause: it may differ from turn to turn, and the prompt would then miss the
+# prefix cache.
 UNUSABLE_NOTE = "[Image left out: it could not be read.]"
 TOO_MANY_NOTE = "[Image left out: the conversation has too many.]"
-# They are apart from the threads that tokenise, and bound the memory for pixels.
+# A pool apart from the threads that tokenize. Its size bounds the memory for decoded pixels.
 _threads = ThreadPoolExecutor(2, "images")
 
 
 @dataclass(frozen=True, slots=True)
-class ReadImage:
+class ProcessedImage:
+    """A normalised image file, with the placeholder that represents it in the prompt."""
+
     data: bytes
     digest: bytes
-    spelling: ImagePlaceholder
+    placeholder: ImagePlaceholder
     low_detail: bool
-    given_pixels: int
+    original_pixels: int
     is_animated: bool
 
 
-_remembered = LRUCache[tuple[object, ...], ReadImage](
-    REMEMBERED_BYTES, getsizeof=lambda image: len(image.data) + 4096
+_cache = LRUCache[tuple[object, ...], ProcessedImage](
+    CACHE_BYTES, getsizeof=lambda image: len(image.data) + 4096
 )
 
 
 async def read_images(
-    model: ServedModel, given: Sequence[ImagePart], ignored: list[Ignored], cache_salt: str
-) -> dict[int, ReadImage | str]:
-    """By each image's number: the image, or the note that the model reads in its place.
+    model: ServedModel, parts: Sequence[ImagePart], ignored: list[Ignored], cache_salt: str
+) -> dict[int, ProcessedImage | str]:
+    """Return, by index, each processed image or the note that the model reads in its place.
 
-    An agent sends its images again in every turn, so only those of a plain question are refused.
+    An agent sends its images again in every turn, so a bad image fails the request only if it is
+    essential (see `ImagePart.is_essential`).
     """
-    essential = [number for number, picture in enumerate(given) if picture.is_essential]
-    kept_from = essential[0] if essential else len(given) - 1
-    limits.require_at_most(len(given) - kept_from, limits.IMAGES, "images", "messages")
-    dropped = min(_round_up(max(0, len(given) - limits.IMAGES), DROP_STEP), kept_from)
-    found: dict[int, ReadImage | str] = {}
+    essential = [index for index, part in enumerate(parts) if part.is_essential]
+    first_protected = essential[0] if essential else len(parts) - 1
+    limits.require_at_most(len(parts) - first_protected, limits.IMAGES, "images", "messages")
+    dropped = min(_round_up(max(0, len(parts) - limits.IMAGES), DROP_STEP), first_protected)
+    results: dict[int, ProcessedImage | str] = {}
     total = 0
-    for number in reversed(range(dropped, len(given))):
-        picture = given[number]
+    for index in reversed(range(dropped, len(parts))):
+        part = parts[index]
         try:
-            data = await _obtain(model, picture)
+            data = await _load_bytes(model, part)
             total += len(data)
-            if total > limits.ALL_IMAGES_BYTES and number < kept_from:
-                step = min(DROP_STEP, 1 << number.bit_length())
-                dropped = min(_round_up(number + 1, step), kept_from)
+            if total > limits.ALL_IMAGES_BYTES and index < first_protected:
+                step = min(DROP_STEP, 1 << index.bit_length())
+                dropped = min(_round_up(index + 1, step), first_protected)
                 break
-            limits.require_at_most(total, limits.ALL_IMAGES_BYTES, "bytes of images", picture.place)
-            image = found[number] = await _read_once(model, picture, data, cache_salt)
-            if picture.must_fit and (loss := _shrinking(model, picture, image)):
+            limits.require_at_most(total, limits.ALL_IMAGES_BYTES, "bytes of images", part.place)
+            image = await _process_cached(model, part, data, cache_salt)
+            results[index] = image
+            if part.refuse_if_oversized and (loss := _describe_downscaling(model, part, image)):
                 raise InvalidRequestError(
-                    f"The image at {picture.place} has {loss}, and oversized_image is error.",
-                    picture.place,
+                    f"The image at {part.place} has {loss}, and oversized_image is error.",
+                    part.place,
                 )
         except InvalidRequestError:
-            if picture.is_essential:
+            if part.is_essential:
                 raise
-            found[number] = UNUSABLE_NOTE
-    found |= dict.fromkeys(range(dropped), TOO_MANY_NOTE)
-    for number, picture in enumerate(given):
-        ignored += _losses(model, picture, found[number])
-    return found
+            results[index] = UNUSABLE_NOTE
+    results |= dict.fromkeys(range(dropped), TOO_MANY_NOTE)
+    for index, part in enumerate(parts):
+        ignored += _losses(model, part, results[index])
+    return results
 
 
 def _round_up(count: int, step: int) -> int:
     return math.ceil(count / step) * step
 
 
-async def _obtain(model: ServedModel, picture: ImagePart) -> bytes:
-    if image_sources.is_address(picture):
-        return await image_sources.fetch(picture, model.image_hosts)
-    return await asyncio.to_thread(image_sources.given_bytes, picture)
+async def _load_bytes(model: ServedModel, part: ImagePart) -> bytes:
+    if image_sources.is_url(part):
+        return await image_sources.fetch(part, model.image_hosts)
+    return await asyncio.to_thread(image_sources.inline_bytes, part)
 
 
-async def _read_once(
-    model: ServedModel, picture: ImagePart, data: bytes, cache_salt: str
-) -> ReadImage:
+async def _process_cached(
+    model: ServedModel, part: ImagePart, data: bytes, cache_salt: str
+) -> ProcessedImage:
     assert model.vision_processor
-    most_pixels, low_detail = model.config.max_image_pixels, picture.detail == "low"
+    max_pixels = model.config.max_image_pixels
+    low_detail = part.detail == "low"
     if low_detail:
-        most_pixels = min(most_pixels, limits.LOW_DETAIL_PIXELS)
+        max_pixels = min(max_pixels, limits.LOW_DETAIL_PIXELS)
     digest = (await asyncio.to_thread(hashlib.sha256, data)).digest()
-    key = (model.vision_processor, cache_salt, digest, most_pixels, low_detail)
-    if (image := _remembered.get(key)) is None:
+    key = (model.vision_processor, cache_salt, digest, max_pixels, low_detail)
+    if (image := _cache.get(key)) is None:
         image = await asyncio.get_running_loop().run_in_executor(
-            _threads, _read, model.vision_processor, picture, data, most_pixels
+            _threads, _process, model.vision_processor, part, data, max_pixels
         )
-        with contextlib.suppress(ValueError):  # it alone is larger than the cache
-            _remembered[key] = image
+        with contextlib.suppress(ValueError):  # the image is larger than the whole cache
+            _cache[key] = image
     return image
 
 
-def _losses(model: ServedModel, picture: ImagePart, image: ReadImage | str) -> Iterator[Ignored]:
-    """What the model does not get to see of an image."""
+def _losses(model: ServedModel, part: ImagePart, image: ProcessedImage | str) -> Iterator[Ignored]:
+    """Yield an entry for each part of an image that the model does not see."""
     if isinstance(image, str):
-        yield Ignored(
-            "unusable image" if image == UNUSABLE_NOTE else "oldest images", picture.place
-        )
+        yield Ignored("unusable image" if image == UNUSABLE_NOTE else "oldest images", part.place)
         return
     if image.is_animated:
-        yield Ignored("frames after the first", picture.place)
-    if loss := _shrinking(model, picture, image):
-        yield Ignored(loss, picture.place)
+        yield Ignored("frames after the first", part.place)
+    if loss := _describe_downscaling(model, part, image):
+        yield Ignored(loss, part.place)
 
 
-def _shrinking(model: ServedModel, picture: ImagePart, image: ReadImage) -> str:
-    """The pixels that the image loses though its sender did not ask for that, if any."""
-    most_pixels = model.config.max_image_pixels
-    # Every processor rounds the sides a little. Its own size matters to who asks for the original.
-    wants_all = picture.detail == "original" or picture.must_fit
-    if wants_all and image.spelling.pixels < ROUNDING * min(image.given_pixels, most_pixels):
-        return f"pixels beyond the model limit {image.spelling.pixels}"
-    if image.given_pixels > most_pixels and not image.low_detail:
-        return f"pixels beyond max_image_pixels {most_pixels}"
+def _describe_downscaling(model: ServedModel, part: ImagePart, image: ProcessedImage) -> str:
+    """Describe a downscaling that the client did not ask for. Return "" if there is none."""
+    max_pixels = model.config.max_image_pixels
+    # Every processor rounds the sides a little. The processor's own size limit is reported only to
+    # a client that asks for the original size.
+    wants_original = part.detail == "original" or part.refuse_if_oversized
+    if wants_original and image.placeholder.pixels < ROUNDING_TOLERANCE * min(
+        image.original_pixels, max_pixels
+    ):
+        return f"pixels beyond the model limit {image.placeholder.pixels}"
+    if image.original_pixels > max_pixels and not image.low_detail:
+        return f"pixels beyond max_image_pixels {max_pixels}"
     return ""
 
 
-def spread_out(
-    model: ServedModel, tokens: list[int], boundaries: list[int], images: list[ReadImage]
+def expand_image_tokens(
+    model: ServedModel, tokens: list[int], boundaries: list[int], images: list[ProcessedImage]
 ) -> tuple[list[int], list[int], list[ImageInput]]:
-    """Each soft token becomes its run. The images are in the order of the prompt."""
+    """Repeat each image token to the length of its run. `images` must be in prompt order.
+
+    Return the expanded tokens, the boundaries shifted to match, and the images with their
+    positions.
+    """
     assert model.vision_processor
     soft_token = model.vision_processor.family.soft_token
-    soft = model.tokenizer.token_id(soft_token)
-    places = [place for place, token in enumerate(tokens) if token == soft]
-    lengths = [length for image in images for length in image.spelling.runs]
-    if len(places) != len(lengths):
+    soft_token_id = model.tokenizer.token_id(soft_token)
+    positions = [position for position, token in enumerate(tokens) if token == soft_token_id]
+    lengths = [length for image in images for length in image.placeholder.runs]
+    if len(positions) != len(lengths):
         raise InvalidRequestError(
             f"A message spells {soft_token}, which this model takes for an image.", "messages"
         )
+    # added[i] is the number of tokens that expanding the first i image tokens adds.
     added = list(itertools.accumulate((length - 1 for length in lengths), initial=0))
-    counts = dict(zip(places, lengths, strict=True))
-    runs = ((p + before, p + before + counts[p]) for p, before in zip(places, added, strict=False))
-    is_mutual = bool(model.vision_processor.mutual_layers)
-    return (
-        [token for place, token in enumerate(tokens) for _ in range(counts.get(place, 1))],
-        [place + added[bisect.bisect_left(places, place)] for place in boundaries],
-        [
-            ImageInput(
-                image.data, image.digest, own, image.spelling.grid, is_mutual, image.low_detail
-            )
-            for image in images
-            for own in [tuple(itertools.islice(runs, len(image.spelling.runs)))]
-        ],
-    )
+    counts = dict(zip(positions, lengths, strict=True))
+    expanded = [token for index, token in enumerate(tokens) for _ in range(counts.get(index, 1))]
+    shifted = [boundary + added[bisect.bisect_left(positions, boundary)] for boundary in boundaries]
+
+    starts = [position + shift for position, shift in zip(positions, added, strict=False)]
+    all_runs = ((start, start + length) for start, length in zip(starts, lengths, strict=True))
+    is_bidirectional = bool(model.vision_processor.mutual_layers)
+    inputs = []
+    for image in images:
+        runs = tuple(itertools.islice(all_runs, len(image.placeholder.runs)))
+        grid = image.placeholder.grid
+        inputs.append(
+            ImageInput(image.data, image.digest, runs, grid, is_bidirectional, image.low_detail)
+        )
+    return expanded, shifted, inputs
 
 
-def _read(
-    vision_processor: ImageProcessor, picture: ImagePart, given: bytes, most_pixels: int
-) -> ReadImage:
-    image, low_detail = (
-        image_files.normalised(given, most_pixels, picture.place),
-        picture.detail == "low",
-    )
+def _process(
+    vision_processor: ImageProcessor, part: ImagePart, data: bytes, max_pixels: int
+) -> ProcessedImage:
+    image = image_files.normalised(data, max_pixels, part.place)
+    low_detail = part.detail == "low"
     try:
-        _, spelling = vision_processor.preprocess(
+        _, placeholder = vision_processor.preprocess(
             image_files.decoded(image.data), low_detail=low_detail
         )
     except ValueError as error:
         raise InvalidRequestError(
-            f"The model cannot take the image at {picture.place}: {error!s:.200}", picture.place
+            f"The model cannot take the image at {part.place}: {error!s:.200}", part.place
         ) from None
     digest = hashlib.sha256(image.data)
     if low_detail and vision_processor.family.is_tiled:
         digest.update(b"whole")
-    return ReadImage(
-        image.data, digest.digest(), spelling, low_detail, image.given_pixels, image.is_animated
+    return ProcessedImage(
+        image.data,
+        digest.digest(),
+        placeholder,
+        low_detail,
+        image.original_pixels,
+        image.is_animated,
     )

@@ -1,49 +1,53 @@
-"""What a transcriber must know in order to read one reply."""
+"""The configuration of an output parser for one request."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
 from servicer.processing.chat.tools import Toolset
-from servicer.processing.formats.format import Format, Syntax
+from servicer.processing.formats.format import OutputFormat, ToolCallSyntax
 
-# Where a prompt leaves off: before the reply, or within its thought or its text.
-Place = Literal["reply", "thought", "text"]
+# Where the output begins: at the start of the reply, inside its reasoning, or inside its text.
+OutputSection = Literal["reply", "reasoning", "text"]
 
 
 @dataclass(frozen=True, slots=True)
-class Spacing:
-    """The white space that a template itself puts at each seam of a turn.
+class TemplateSpacing:
+    """The white space that a chat template itself writes between the sections of a turn.
 
-    A client gets whatever more the model wrote there, so that the turn comes back as it was cached.
-    With None the template would trim that anyway, and the client gets none.
+    The client gets only the white space that the model wrote beyond this. When the client sends the
+    turn back, it then renders to the same tokens and hits the prefix cache. None means that the
+    template would trim the extra white space anyway, so the client gets none.
     """
 
-    before_thought: str | None = None
-    after_thought: str | None = None
+    before_reasoning: str | None = None
+    after_reasoning: str | None = None
     before_text: str | None = None
     before_calls: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Markup:
-    """The default has no markers: all of the output is text."""
+class ParserConfig:
+    """What the output parser looks for in one reply. With the defaults, all output is text."""
 
-    format: Format | None = None
-    begins_in: Place = "reply"
-    spacing: Spacing = Spacing()
+    format: OutputFormat | None = None
+    begins_in: OutputSection = "reply"
+    spacing: TemplateSpacing = TemplateSpacing()
     tools: Toolset = field(default_factory=Toolset)
     # Empty when no tool may be called.
-    syntaxes: tuple[Syntax, ...] = ()
-    # Under a grammar a thought is always closed, and an answer of a given form holds no call.
+    syntaxes: tuple[ToolCallSyntax, ...] = ()
+    # Whether a grammar constrains the output. Reasoning is then always closed by its marker.
     constrained: bool = False
-    formal_answer: bool = False
+    # Whether the answer has a schema or a regex. A tool call marker inside it is then text.
+    structured_answer: bool = False
     stream_calls: bool = False
-    thought_budget: int | None = None
-    # The tokens that end a thought at its budget. The last of these serves for any later thought.
+    reasoning_budget: int | None = None
+    # The tokens that close each reasoning block at the budget. The last entry is used for all
+    # further blocks.
     closers: tuple[tuple[int, ...], ...] = ()
     # The ids of the conversation's calls, which a new call must not repeat.
     used_ids: frozenset[str] = frozenset()
-    # Is told a streamed call's id, and the one that the model gave it afterwards.
+    # Called with a streamed call's generated id, and the id that the model wrote afterwards.
     on_late_id: Callable[[str, str], None] = lambda given, written: None
+    # Whether to drop the space that a SentencePiece tokenizer puts before the first word.
     drop_first_space: bool = False

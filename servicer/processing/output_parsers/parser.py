@@ -1,4 +1,4 @@
-"""Reads one sequence's tokens into text, reasoning and tool calls."""
+"""Parses one sequence's tokens into text, reasoning and tool calls."""
 
 import codecs
 import functools
@@ -6,198 +6,241 @@ import re
 from collections.abc import Sequence
 
 from servicer.models.tokenizer import Tokenizer
-from servicer.processing.formats.call_reader import HEADER_CHARACTERS, CallReader, Found
+from servicer.processing.formats.call_reader import HEADER_CHARACTERS, CallReader, Captures
 from servicer.processing.formats.cursor import Cursor, Reading, Sink, ignore
-from servicer.processing.formats.format import Channels, Format
-from servicer.processing.output_parsers.markup import Markup
+from servicer.processing.formats.format import Channels, OutputFormat
+from servicer.processing.output_parsers.markup import ParserConfig
 from servicer.processing.output_parsers.parts import Part
-from servicer.processing.output_parsers.reply_writer import EnoughError, ReplyWriter
+from servicer.processing.output_parsers.reply_writer import ReplyWriter, StopParsingError
 
 
 class MarkupOutputParser:
-    """Special tokens that are neither markup nor part of a call are not shown."""
+    """The OutputParser for every format: detokenizes incrementally, and feeds a ReplyParser.
+
+    A special token is dropped, unless it is part of the format's markup, a stop string or a tool
+    call.
+    """
 
     def __init__(
-        self, tokenizer: Tokenizer, markup: Markup, stop: Sequence[str] = (), min_tokens: int = 0
+        self,
+        tokenizer: Tokenizer,
+        config: ParserConfig,
+        stop: Sequence[str] = (),
+        min_tokens: int = 0,
     ) -> None:
         self.reasoning_tokens = 0
-        self._markup = markup
-        self._owed_tokens = min_tokens
-        self._closings = 0
+        self._config = config
+        self._min_tokens_left = min_tokens
+        self._forced_closes = 0
         self._tokenizer = tokenizer
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._sought = "\0".join([*stop, _all_markup(markup.format)])
-        self._drop_space = markup.drop_first_space
-        self._reader = ReplyReader(markup, stop)
+        self._searched_text = "\0".join([*stop, _all_markup(config.format)])
+        self._drop_space = config.drop_first_space
+        self._parser = ReplyParser(config, stop)
 
     @property
     def stopped(self) -> bool:
-        return self._reader.stopped
+        return self._parser.stopped
 
     @property
     def stop_string(self) -> str | None:
-        return self._reader.writer.stop_string
+        return self._parser.writer.stop_string
 
     def feed(self, token: int) -> list[Part]:
-        reader, parts = self._reader, []
-        was_thinking = reader.thinking
-        reader.writer.may_stop, self._owed_tokens = self._owed_tokens <= 0, self._owed_tokens - 1
+        parser = self._parser
+        parts = []
+        was_reasoning = parser.in_reasoning
+        parser.writer.may_stop = self._min_tokens_left <= 0
+        self._min_tokens_left -= 1
         special = self._tokenizer.special_tokens.get(token)
-        if special is None or reader.writer.in_call or special in self._sought:
+        if special is None or parser.writer.in_call or special in self._searched_text:
             text = self._decoder.decode(self._tokenizer.token_bytes(token))
             if text and self._drop_space:
-                text, self._drop_space = text.removeprefix(" "), False
-            parts = reader.feed(text)
-        self.reasoning_tokens += was_thinking or reader.thinking
+                text = text.removeprefix(" ")
+                self._drop_space = False
+            parts = parser.feed(text)
+        if was_reasoning or parser.in_reasoning:
+            self.reasoning_tokens += 1
         return parts
 
     def interruption(self) -> tuple[int, ...]:
-        budget, closers, reader = self._markup.thought_budget, self._markup.closers, self._reader
-        if budget is None or not reader.thinking or self.reasoning_tokens < budget:
+        parser = self._parser
+        budget = self._config.reasoning_budget
+        if budget is None or not parser.in_reasoning or self.reasoning_tokens < budget:
             return ()
-        is_in_character = bool(self._decoder.getstate()[0])
-        if is_in_character or reader.in_header:
+        is_mid_character = bool(self._decoder.getstate()[0])
+        if is_mid_character or parser.in_header:
             return ()
-        self._closings += 1
-        return closers[min(self._closings, len(closers)) - 1]
+        closers = self._config.closers
+        self._forced_closes += 1
+        return closers[min(self._forced_closes, len(closers)) - 1]
 
     def finish(self, *, cut_off: bool) -> list[Part]:
-        rest = self._reader.feed(self._decoder.decode(b"", final=True))
-        return rest + self._reader.finish(cut_off=cut_off)
+        rest = self._parser.feed(self._decoder.decode(b"", final=True))
+        return rest + self._parser.finish(cut_off=cut_off)
 
 
-class ReplyReader:
-    """The result depends on the text alone, not on how it is divided."""
+class ReplyParser:
+    """Parses a reply's streamed text into parts.
 
-    def __init__(self, markup: Markup, stop: Sequence[str] = ()) -> None:
+    The result does not depend on how the text is split into chunks.
+    """
+
+    def __init__(self, config: ParserConfig, stop: Sequence[str] = ()) -> None:
         self.stopped = False
-        self.thinking = markup.begins_in == "thought"
-        # With channels, a thought is known to be over only when the next header is whole.
+        self.in_reasoning = config.begins_in == "reasoning"
+        # With channels, the reasoning is known to be over only once the next header is complete.
         self.in_header = False
-        self._markup = markup
+        self._config = config
         self._cursor = Cursor()
-        self.writer = ReplyWriter(self._cursor, markup, stop)
-        self._tools = markup.tools.parameters
-        self._calls = CallReader(self._cursor, markup.syntaxes, self._tools, self.writer)
-        self._call_markers = tuple({s.start: None for s in markup.syntaxes if s.start})
+        self.writer = ReplyWriter(self._cursor, config, stop)
+        self._tools = config.tools.parameters
+        self._calls = CallReader(self._cursor, config.syntaxes, self._tools, self.writer)
+        self._call_markers = tuple(dict.fromkeys(s.start for s in config.syntaxes if s.start))
         self._reading = self._reply()
 
     def feed(self, text: str) -> list[Part]:
         self._cursor.feed(text)
-        return self._go_on()
+        return self._resume()
 
     def finish(self, *, cut_off: bool) -> list[Part]:
         self._cursor.close(cut_off=cut_off)
-        return self._go_on()
+        return self._resume()
 
-    def _go_on(self) -> list[Part]:
+    def _resume(self) -> list[Part]:
         try:
             next(self._reading, None)
-        except EnoughError:
+        except StopParsingError:
             self.stopped = True
         return self.writer.take()
 
     def _reply(self) -> Reading[None]:
-        cursor, begins_in, format = self._cursor, self._markup.begins_in, self._markup.format
+        cursor = self._cursor
+        begins_in = self._config.begins_in
+        format = self._config.format
         if format is None:
             yield from cursor.until((), self.writer.text)
         elif format.channels:
             yield from self._messages(format, format.channels)
-        elif format.thought and begins_in != "text":
+        elif format.reasoning_markers and begins_in != "text":
             mark = cursor.mark()
             if begins_in == "reply":
                 yield from cursor.space()
-                self.thinking = bool((yield from cursor.take(format.thought[0])))
-            if thought := self.thinking:
-                yield from self._thought(format.thought[1])
+                self.in_reasoning = bool((yield from cursor.take(format.reasoning_markers[0])))
+            has_reasoning = self.in_reasoning
+            if has_reasoning:
+                yield from self._reasoning(format.reasoning_markers[1])
             else:
                 cursor.rewind(mark)
-            yield from self._answer(format, after_marker=thought)
+            yield from self._answer(format, after_marker=has_reasoning)
         else:
             yield from self._answer(format, after_marker=False)
         self.writer.end_text()
 
-    def _thought(self, closer: str) -> Reading[None]:
-        cursor, writer, spacing = self._cursor, self.writer, self._markup.spacing
-        writer.thought(_beyond((yield from cursor.space()), spacing.before_thought) or "")
-        markers = (closer, *(() if self._markup.constrained else self._call_markers))
-        while (marker := (yield from cursor.until(markers, writer.thought))) not in ("", closer):
-            # Some models begin a call without ending their thought. If it does end, the call
-            # was only mentioned.
+    def _reasoning(self, closer: str) -> Reading[None]:
+        cursor, writer = self._cursor, self.writer
+        spacing = self._config.spacing
+        yield from self._start_reasoning()
+        markers = (closer,) if self._config.constrained else (closer, *self._call_markers)
+        while (marker := (yield from cursor.until(markers, writer.reasoning))) not in ("", closer):
+            # Some models begin a tool call without closing their reasoning. If the reasoning is
+            # closed later, the call was only mentioned.
             mark = cursor.mark()
             if (yield from self._call_begins()):
                 if not ((yield from cursor.until((closer,), ignore)) or cursor.cut_off):
                     cursor.rewind(mark)
                     break
-                writer.thought(cursor.since(mark))
+                writer.reasoning(cursor.since(mark))
             else:
-                writer.thought((yield from cursor.take(marker)))
-        writer.end_thought(spacing.after_thought if (yield from cursor.take(closer)) else None)
-        self.thinking = False
+                writer.reasoning((yield from cursor.take(marker)))
+        is_closed = yield from cursor.take(closer)
+        writer.end_reasoning(spacing.after_reasoning if is_closed else None)
+        self.in_reasoning = False
+
+    def _start_reasoning(self) -> Reading[None]:
+        """Consume leading white space, and keep what the template would not write itself."""
+        space = yield from self._cursor.space()
+        self.writer.reasoning(_space_after_gap(space, self._config.spacing.before_reasoning) or "")
 
     def _call_begins(self) -> Reading[bool]:
+        """Whether a tool call begins at the cursor. Consume nothing."""
         mark = self._cursor.mark()
         try:
-            probe = CallReader(self._cursor, self._markup.syntaxes, self._tools, _FirstSign())
+            probe = CallReader(self._cursor, self._config.syntaxes, self._tools, _CallDetector())
             return (yield from probe.read(unmarked=False))
-        except EnoughError:
+        except StopParsingError:
             return True
         finally:
             self._cursor.rewind(mark)
 
-    def _answer(self, format: Format, *, after_marker: bool) -> Reading[None]:
-        cursor, writer, markup = self._cursor, self.writer, self._markup
-        gap, noise = markup.spacing.before_text, format.noise
-        has_begun = markup.begins_in == "text"
+    def _answer(self, format: OutputFormat, *, after_marker: bool) -> Reading[None]:
+        """Parse text and tool calls up to the end of the output.
+
+        `after_marker` means that markup precedes the cursor, so leading white space may be the
+        template's own.
+        """
+        cursor, writer, config = self._cursor, self.writer, self._config
+        gap = config.spacing.before_text
+        ignored_markers = format.ignored_markers
+        in_text = config.begins_in == "text"
         while True:
-            while not has_begun:
+            while not in_text:
                 space = yield from cursor.space()
-                if opener := (yield from cursor.take(format.frame[0], *format.noise)):
-                    noise += (format.frame[1],) * (opener == format.frame[0])
+                opener = yield from cursor.take(format.answer_markers[0], *format.ignored_markers)
+                if opener:
+                    if opener == format.answer_markers[0]:
+                        ignored_markers += (format.answer_markers[1],)
                     after_marker = True
                 elif (yield from self._calls.read(unmarked=True)):
-                    gap, after_marker = None, True
+                    gap = None
+                    after_marker = True
                 elif after_marker and (yield from cursor.at_end()):
                     return
                 else:
-                    kept = _beyond(space, gap) if after_marker else space
+                    kept = _space_after_gap(space, gap) if after_marker else space
                     # The indentation of the first line stays.
                     writer.text(space.rpartition("\n")[2] if kept is None else kept)
-                    has_begun = True
-            markers = noise + (() if markup.formal_answer else self._call_markers)
+                    in_text = True
+            markers = ignored_markers + (() if config.structured_answer else self._call_markers)
             if not (marker := (yield from cursor.until(markers, writer.text))):
                 return
-            if marker in noise:
+            if marker in ignored_markers:
                 yield from cursor.take(marker)
             elif (yield from self._calls.read(unmarked=False)):
-                gap, after_marker, has_begun = None, True, False
+                gap = None
+                after_marker = True
+                in_text = False
             elif cursor.cut_off:
                 yield from cursor.until((), writer.markup_as_text)
             else:
                 writer.text((yield from cursor.take(marker)))
 
-    def _messages(self, format: Format, channels: Channels) -> Reading[None]:
+    def _messages(self, format: OutputFormat, channels: Channels) -> Reading[None]:
+        """Parse a reply that is a series of channel messages."""
         cursor, writer = self._cursor, self.writer
-        sink: Sink = writer.thought if self.thinking else writer.text
-        if self._markup.begins_in == "reply":
+        sink: Sink = writer.reasoning if self.in_reasoning else writer.text
+        if self._config.begins_in == "reply":
             sink = (yield from self._header(format, channels)) or sink
         while marker := (yield from cursor.until((*channels.ends, channels.next), sink)):
             mark = cursor.mark()
             self.in_header = True
             yield from cursor.take(*channels.ends)
-            # A marker that no header follows is only mentioned.
+            # If no header follows the marker, the model only mentioned it.
             if following := (yield from self._header(format, channels)):
                 sink = following
             else:
                 cursor.rewind(mark)
                 sink((yield from cursor.take(marker)))
             self.in_header = False
-        if self.thinking:
-            writer.end_thought(None)
+        if self.in_reasoning:
+            writer.end_reasoning(None)
 
-    def _header(self, format: Format, channels: Channels) -> Reading[Sink | None]:
-        """Read a header, and a call's body too. Return where the text after it belongs."""
-        cursor, writer, spacing = self._cursor, self.writer, self._markup.spacing
+    def _header(self, format: OutputFormat, channels: Channels) -> Reading[Sink | None]:
+        """Parse a channel header, and the body too if it is a tool call.
+
+        Return the sink for the text that follows, or None if no header is at the cursor.
+        """
+        cursor, writer = self._cursor, self.writer
         start = cursor.mark()
         yield from cursor.space()
         yield from cursor.take(channels.next)
@@ -205,22 +248,24 @@ class ReplyReader:
         mark = cursor.mark()
         if (yield from cursor.peek(*channels.starts)):
             yield from cursor.until((channels.body, "\n"), ignore, limit=HEADER_CHARACTERS)
-            whole = bool((yield from cursor.take(channels.body)))
+            is_complete = bool((yield from cursor.take(channels.body)))
         else:
-            whole = False
+            is_complete = False
         header = cursor.since(mark)
-        assert format.thought is not None
-        known = [h.strip() for h in (format.thought[0], channels.answer, channels.preamble)]
-        cut_short = (yield from cursor.at_end()) if not whole else False
-        if not (whole or cut_short):
+        assert format.reasoning_markers is not None
+        known = [
+            h.strip() for h in (format.reasoning_markers[0], channels.answer, channels.preamble)
+        ]
+        cut_short = not is_complete and (yield from cursor.at_end())
+        if not (is_complete or cut_short):
             cursor.rewind(start)
             return None
-        if self.thinking:
-            writer.end_thought(spacing.after_thought)
-        self.thinking = header == known[0]
-        if self.thinking:
-            writer.thought(_beyond((yield from cursor.space()), spacing.before_thought) or "")
-            return writer.thought
+        if self.in_reasoning:
+            writer.end_reasoning(self._config.spacing.after_reasoning)
+        self.in_reasoning = header == known[0]
+        if self.in_reasoning:
+            yield from self._start_reasoning()
+            return writer.reasoning
         is_known = any(other.startswith(header) for other in known)
         if not is_known and (cut_short or re.search(r"\bto=", header)):
             cursor.rewind(mark)
@@ -231,26 +276,33 @@ class ReplyReader:
         elif not is_known and not header.startswith(
             tuple(h.removesuffix(channels.body) for h in known)
         ):
-            # What stands in the place of a channel's name may be the answer.
+            # The text where a channel's name belongs may be the answer, so it is kept.
             writer.markup_as_text(header)
         return writer.text
 
 
-class _FirstSign:
-    """A sink that stops the reading as soon as a call begins."""
+class _CallDetector:
+    """A CallSink that stops the parsing as soon as a call begins."""
 
-    def begin(self, found: Found) -> None:
-        raise EnoughError
+    def begin(self, captures: Captures) -> None:
+        raise StopParsingError
 
-    end = begin
-    write = abandon = staticmethod(ignore)
+    def write(self, arguments: str) -> None:
+        pass
+
+    def end(self, captures: Captures) -> None:
+        raise StopParsingError
+
+    def abandon(self, text: str) -> None:
+        pass
 
 
-def _beyond(space: str, gap: str | None) -> str | None:
+def _space_after_gap(space: str, gap: str | None) -> str | None:
+    """Return the white space after the template's `gap`, or None if it does not start with it."""
     return space.removeprefix(gap) if gap is not None and space.startswith(gap) else None
 
 
 @functools.cache
-def _all_markup(format: Format | None) -> str:
-    """Text in which every marker of the format stands."""
+def _all_markup(format: OutputFormat | None) -> str:
+    """Return a text that contains every marker of the format, for substring tests."""
     return repr(format) if format else ""

@@ -1,4 +1,4 @@
-"""The pieces that a model's output is read into."""
+"""The parts that a model's output is parsed into, and the output parser's interface."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,30 +7,39 @@ from typing import Protocol
 
 @dataclass(frozen=True, slots=True)
 class Text:
+    """A fragment of the answer's text."""
+
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class Reasoning:
+    """A fragment of the model's reasoning."""
+
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class CallStart:
+    """The start of a tool call."""
+
     id: str
     name: str
 
 
 @dataclass(frozen=True, slots=True)
 class Arguments:
-    """More of the JSON of the call that has started."""
+    """A fragment of the JSON arguments of the tool call that has started."""
 
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class ParsedToolCall:
-    """Ends the call that has started. If anything else follows its arguments, it is unfinished."""
+    """A complete tool call, which ends the call that has started.
+
+    If any other part follows a call's arguments, that call is unfinished.
+    """
 
     id: str
     name: str
@@ -41,7 +50,7 @@ Part = Text | Reasoning | CallStart | Arguments | ParsedToolCall
 
 
 def joined(parts: Iterable[Part]) -> list[Part]:
-    """The same parts, with each run of text, reasoning or arguments made into one."""
+    """Merge each run of consecutive text, reasoning or argument fragments into one part."""
     result: list[Part] = []
     for part in parts:
         last = result[-1] if result else None
@@ -53,29 +62,31 @@ def joined(parts: Iterable[Part]) -> list[Part]:
 
 
 class OutputParser(Protocol):
-    """Reads one sequence's tokens into parts. It never sees the stop token."""
+    """Parses one sequence's tokens into parts, incrementally. It is never fed the stop token."""
 
     @property
     def stopped(self) -> bool:
-        """Whether the output has all that was asked for, after which no more tokens are fed."""
+        """Whether the parser has ended the output, as at a stop string. Feed it no more then."""
         ...
 
     @property
     def stop_string(self) -> str | None:
-        """The stop string that has stopped it, if one has."""
+        """The stop string that ended the output, if any."""
         ...
 
     @property
     def reasoning_tokens(self) -> int:
-        """How many of the tokens were thinking or its markers."""
+        """The number of tokens so far that were reasoning or its markers."""
         ...
 
-    def feed(self, token: int) -> list[Part]: ...
+    def feed(self, token: int) -> list[Part]:
+        """Parse one token, and return the parts that have become certain."""
+        ...
 
     def interruption(self) -> tuple[int, ...]:
-        """Tokens to write in the model's place now, as at the end of a thought's budget."""
+        """Return tokens to force into the output now, as when the reasoning budget runs out."""
         ...
 
     def finish(self, *, cut_off: bool) -> list[Part]:
-        """Release what was held back. `cut_off` says that the model did not choose to stop."""
+        """Return the buffered parts. `cut_off` means that the model did not choose to stop."""
         ...

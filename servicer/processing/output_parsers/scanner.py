@@ -1,41 +1,49 @@
-"""Finds strings in text that arrives in pieces."""
+"""Finds stop strings in streamed text."""
 
 import bisect
 import re
 from collections.abc import Iterable
 
 
-class Scanner:
-    """Holds back only what could begin a needle. How the text is split changes nothing."""
+class StopStringScanner:
+    """Searches streamed text for stop strings, and buffers only what could begin one.
 
-    def __init__(self, needles: Iterable[str]) -> None:
-        self._needles = sorted(set(needles))
-        initials = "".join(sorted({re.escape(needle[0]) for needle in self._needles}))
-        self._initial = re.compile(f"[{initials}]" if initials else "(?!)")
-        self._held = ""
+    The result does not depend on how the text is split into chunks.
+    """
 
-    def feed(self, piece: str) -> tuple[str, str | None, str]:
-        """Return the text that is clear, the needle that follows it if any, and what is left.
+    def __init__(self, stop_strings: Iterable[str]) -> None:
+        self._stop_strings = sorted(set(stop_strings))
+        first_characters = "".join(sorted({re.escape(stop[0]) for stop in self._stop_strings}))
+        self._first_character = re.compile(f"[{first_characters}]" if first_characters else "(?!)")
+        self._buffered = ""
 
-        The needle that ends first wins, and of those that end together the longest.
+    def feed(self, chunk: str) -> tuple[str, str | None, str]:
+        """Return the text that is safe to emit, the stop string after it if any, and the rest.
+
+        The stop string that ends first wins. Of those that end together, the longest wins.
         """
-        text, self._held = self._held + piece, ""
-        if not self._initial.search(text):
+        text = self._buffered + chunk
+        self._buffered = ""
+        if not self._first_character.search(text):
             return text, None, ""
-        found = [(at + len(n), at, n) for n in self._needles if (at := text.find(n)) >= 0]
+        found = []
+        for stop in self._stop_strings:
+            if (start := text.find(stop)) >= 0:
+                found.append((start + len(stop), start, stop))
         if found:
-            end, start, needle = min(found)
-            return text[:start], needle, text[end:]
-        for initial in self._initial.finditer(text):
-            if self._begins_needle(tail := text[initial.start() :]):
-                self._held = tail
-                return text[: initial.start()], None, ""
+            end, start, stop = min(found)
+            return text[:start], stop, text[end:]
+        for match in self._first_character.finditer(text):
+            if self._begins_stop_string(tail := text[match.start() :]):
+                self._buffered = tail
+                return text[: match.start()], None, ""
         return text, None, ""
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
+        """Return the buffered text, and empty the buffer."""
+        buffered, self._buffered = self._buffered, ""
+        return buffered
 
-    def _begins_needle(self, text: str) -> bool:
-        place = bisect.bisect_left(self._needles, text)
-        return place < len(self._needles) and self._needles[place].startswith(text)
+    def _begins_stop_string(self, text: str) -> bool:
+        index = bisect.bisect_left(self._stop_strings, text)
+        return index < len(self._stop_strings) and self._stop_strings[index].startswith(text)

@@ -1,1 +1,1 @@
-"""Clients' JSON schemas: what they say, and how much of that a grammar can enforce."""
+"""Structured output: turns JSON schemas, regexes and tool choices into llguidance grammars."""

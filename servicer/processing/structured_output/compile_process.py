@@ -1,7 +1,7 @@
-"""The process in which a client's schemas and grammars first meet the compiler.
+"""The subprocess in which a client's schemas and grammars are first compiled.
 
-A thread cannot be stopped, and a stack overflow in one ends the server. A process can do both.
-It reads one job as JSON, and writes its answer as JSON.
+A thread would not do: it cannot be stopped, and a stack overflow in it would end the server. The
+process reads one job as JSON from stdin, and writes the result as JSON to stdout.
 """
 
 import json
@@ -18,23 +18,27 @@ from llguidance import LLMatcher
 from servicer.processing.fields import Json
 from servicer.processing.structured_output.schema_fitting import fit
 
+# Exit codes.
 TOO_SLOW, TOO_LARGE = 70, 71
-# Less than any thread of a worker has.
+# Smaller than the stack of any worker thread, so what compiles here compiles there too.
 STACK_BYTES = 2 << 20
 
 
 def main() -> None:
+    """Run the job in a thread, and exit early if it exceeds its CPU time or memory limit."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     job = json.load(sys.stdin.buffer)
     threading.stack_size(STACK_BYTES)
-    unit = 1 if sys.platform == "darwin" else 1024
-    start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    rss_unit = 1 if sys.platform == "darwin" else 1024
+    initial_rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     done = threading.Event()
-    work = ThreadPoolExecutor(1).submit(_answer, job)
+    work = ThreadPoolExecutor(1).submit(_run_job, job)
     work.add_done_callback(lambda _: done.set())
-    # The processor's time, so that a busy machine is not held against the schema.
+    # CPU time, not wall time, so that a busy machine does not count against the schema.
     while time.process_time() < job["seconds"]:
-        if (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - start) * unit > job["bytes"]:
+        if (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - initial_rss) * rss_unit > job[
+            "bytes"
+        ]:
             os._exit(TOO_LARGE)
         if done.wait(0.01):
             if isinstance(work.exception(), RecursionError):
@@ -44,9 +48,12 @@ def main() -> None:
     os._exit(TOO_SLOW)
 
 
-def _answer(job: Json) -> Any:
+def _run_job(job: Json) -> Any:
     if "grammar" in job:
         failed, messages = LLMatcher.validate_grammar_with_warnings(job["grammar"])
         return messages[0] if failed else ""
-    fits = (fit(json.loads(schema), job["seconds"] / 2) for schema in job["schemas"])
-    return [(schema, [(*keyword, why) for keyword, why in out.items()]) for schema, out in fits]
+    results = []
+    for text in job["schemas"]:
+        schema, removed = fit(json.loads(text), job["seconds"] / 2)
+        results.append((schema, [(*keyword, reason) for keyword, reason in removed.items()]))
+    return results

@@ -1,4 +1,4 @@
-"""The forms that a request can impose on its answer."""
+"""The constraints that a request can put on its answer: a JSON schema or a regex."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,25 +11,27 @@ from servicer.protocol.errors import InvalidRequestError
 
 @dataclass(frozen=True, slots=True)
 class Schema:
+    """A JSON schema that the answer must satisfy."""
+
     schema: Json
-    # The field that asked for it.
+    # The request field that gave the schema, for error messages.
     param: str = "json_schema"
-    # Refuse it rather than leave a keyword unenforced.
+    # Whether to refuse the request if a keyword cannot be enforced.
     strict: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Regex:
-    """The whole answer matches it."""
+    """A regular expression that the whole answer must match."""
 
     pattern: str
     param: str = "regex"
 
     @classmethod
     def of_choices(cls, choices: object, param: str) -> Self:
-        texts = [
-            expect(c, str, f"{param}[{i}]") for i, c in enumerate(expect(choices, list, param))
-        ]
+        """Return a regex that matches exactly the strings in `choices`."""
+        items = expect(choices, list, param)
+        texts = [expect(item, str, f"{param}[{index}]") for index, item in enumerate(items)]
         if not texts:
             raise InvalidRequestError(f"{param} must hold at least one choice.", param)
         return cls("|".join(map(escaped, texts)), param)
@@ -39,8 +41,9 @@ Constraint = Schema | Regex
 
 
 def sole(constraints: Iterable[Constraint | None]) -> Constraint | None:
+    """Return the one constraint that is given, if any. Refuse a request that gives several."""
     given = [constraint for constraint in constraints if constraint]
-    if given[1:]:
+    if len(given) > 1:
         raise InvalidRequestError(
             f"{given[0].param} and {given[1].param} both constrain the answer. Give only one.",
             given[0].param,

@@ -1,4 +1,4 @@
-"""llguidance's matcher, with the same limits for the check of a grammar and for its use."""
+"""Creates llguidance matchers, with the same limits for checking a grammar and for enforcing it."""
 
 from typing import Any
 

@@ -1,11 +1,11 @@
-"""Finds the way through a JSON schema, and what it says about types."""
+"""Helpers that read a JSON schema: references, properties and allowed types."""
 
 from collections.abc import Iterable, Iterator
 from urllib.parse import unquote
 
 from servicer.processing.fields import Json
 
-# The steps from a schema's root to a part of it.
+# The keys that lead from a schema's root to a part of it.
 Path = tuple[str, ...]
 Types = frozenset[str]
 # Keywords that say nothing about which values are valid.
@@ -32,16 +32,18 @@ _PYTHON_TYPES: dict[type, str] = {
 
 
 def type_of(value: object) -> str:
+    """Return the JSON Schema type name of a value."""
     return _PYTHON_TYPES.get(type(value), "null")
 
 
 def resolve(reference: object, root: Json) -> object:
-    """What a `$ref` into the same schema points at. Any other points at nothing."""
+    """Return the target of a `$ref` into the same schema, or None for any other reference."""
     path = path_of(reference)
     return None if path is None else follow(path, root)
 
 
 def path_of(reference: object) -> Path | None:
+    """Parse a local `$ref` into a path. Return None for any other reference."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
     steps = reference.split("/")[1:]
@@ -49,40 +51,47 @@ def path_of(reference: object) -> Path | None:
 
 
 def pointer(path: Iterable[str]) -> str:
+    """Format a path as a JSON pointer, such as `#/properties/a`."""
     return "#" + "".join("/" + step.replace("~", "~0").replace("/", "~1") for step in path)
 
 
 def follow(path: Path, root: Json) -> object:
+    """Return the part of the schema at a path, or None if there is none."""
     node: object = root
     for key in path:
         if isinstance(node, list):
             node = node[int(key)] if key.isdecimal() and int(key) < len(node) else None
+        elif isinstance(node, dict):
+            node = node.get(key)
         else:
-            node = node.get(key) if isinstance(node, dict) else None
+            return None
     return node
 
 
 def as_arguments(parameters: Json) -> Json:
-    """A function takes the parameters that its schema names and no others, unless that says so."""
+    """Return a tool's parameter schema as an object schema that allows only the keys it names.
+
+    A schema with a keyword that may need or allow more keys is left open.
+    """
     target = resolve(parameters.get("$ref"), parameters)
     if parameters.keys() - ANNOTATIONS - {"type"} == {"$ref"} and isinstance(target, dict):
         shared: Json = {
             key: parameters[key] for key in ("$defs", "definitions") if key in parameters
         }
         parameters = {**target, **shared}
-    listed, needed = parameters.get("properties"), parameters.get("required", [])
+    listed, required = parameters.get("properties"), parameters.get("required", [])
     if (
         parameters.keys().isdisjoint(_MORE_KEYS)
         and isinstance(listed, dict)
-        and isinstance(needed, list)
+        and isinstance(required, list)
     ):
-        unlisted = {name: True for name in needed if isinstance(name, str) and name not in listed}
+        unlisted = {name: True for name in required if isinstance(name, str) and name not in listed}
         parameters = {**parameters, "properties": listed | unlisted, "additionalProperties": False}
     return parameters if "$ref" in parameters else {**parameters, "type": "object"}
 
 
 def properties(parameters: Json) -> Json:
-    """The schema of each argument that the parameters name, wherever they name it."""
+    """Return the schema of each named parameter, following references and unions."""
     found: Json = {}
     for schema in alternatives(parameters, parameters):
         if isinstance(listed := schema.get("properties"), dict):
@@ -92,7 +101,7 @@ def properties(parameters: Json) -> Json:
 
 
 def types_of(schema: object, root: Json) -> Types:
-    """The types that a value may have: all of them where the schema does not say."""
+    """Return the types that a schema allows: all of them if it names none."""
     types: set[str] = set()
     for option in alternatives(schema, root):
         declared, values = option.get("type"), option.get("enum")
@@ -111,13 +120,15 @@ def types_of(schema: object, root: Json) -> Types:
 
 
 def alternatives(schema: object, root: Json) -> Iterator[Json]:
-    """The schema and all that it is composed of, each once, since references can form a ring."""
-    waiting, seen = [schema], set()
-    while waiting:
-        if isinstance(node := waiting.pop(), dict) and id(node) not in seen:
+    """Yield the schema and each schema that it is composed of, once even if references cycle."""
+    pending = [schema]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if isinstance(node, dict) and id(node) not in seen:
             seen.add(id(node))
             yield node
-            waiting.append(resolve(node.get("$ref"), root))
+            pending.append(resolve(node.get("$ref"), root))
             for keyword in ("anyOf", "oneOf", "allOf"):
                 if isinstance(options := node.get(keyword), list):
-                    waiting += options
+                    pending += options

@@ -1,3 +1,5 @@
+"""Reading a model's facts from its configuration files."""
+
 import json
 
 import pytest
@@ -50,7 +52,7 @@ def test_what_a_config_leaves_out_comes_from_the_libraries(tmp_path, config, voc
     assert (facts.vocab_size, facts.context_length) == (vocabulary, context)
 
 
-def test_a_vocabulary_that_nobody_knows_is_an_error(tmp_path):
+def test_an_unknown_vocabulary_size_is_an_error(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "unheard_of"}')
     with pytest.raises(UnavailableError, match=r"no vocab_size.*unheard_of"):
         read_facts(tmp_path)

@@ -1,3 +1,5 @@
+"""Encoding and detokenization, with byte-level and SentencePiece tokenizers."""
+
 import json
 
 import pytest
@@ -9,12 +11,12 @@ from servicer.config import ModelConfig
 from servicer.processing.output_parsers.parts import Text
 from servicer.processing.prompts import chat_prompt, text_prompt
 from servicer.processing.served_model import open_model
-from tests.support.text_models import model_folder, text_model, transcribe
+from tests.support.text_models import model_folder, parse_output, text_model
 
 
 @pytest.fixture(scope="module")
 def sentencepiece():
-    """A tokenizer in the manner of Llama 2: BOS, a space before the text, and byte fallback."""
+    """A model with a tokenizer like Llama 2's: BOS, a space before the text, and byte fallback."""
     names = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abhi", "▁h"]
     vocabulary = {name: token for token, name in enumerate(names)}
     backend = tokenizers.Tokenizer(
@@ -43,7 +45,7 @@ def test_any_tokens_decode_as_they_do_in_transformers(tokens):
     assert tokenizer.decode(tokens) == tokenizer.wrapper.decode(tokens)
 
 
-def test_an_id_that_only_pads_the_vocabulary_spells_nothing():
+def test_an_id_that_only_pads_the_vocabulary_has_no_bytes():
     assert text_model().tokenizer.token_bytes(100_000) == b""
 
 
@@ -56,8 +58,8 @@ async def test_a_completion_keeps_its_leading_space_and_a_chat_drops_it(sentence
     tokens = sentencepiece.tokenizer.encode("hi 日本", add_special_tokens=False)
     completion = await text_prompt(sentencepiece, "a")
     chat = await chat_prompt(sentencepiece, [{"role": "user", "content": "a"}])
-    assert transcribe(completion, tokens)[0] == [Text(" hi 日本")]
-    assert transcribe(chat, tokens)[0] == [Text("hi 日本")]
+    assert parse_output(completion, tokens)[0] == [Text(" hi 日本")]
+    assert parse_output(chat, tokens)[0] == [Text("hi 日本")]
 
 
 async def test_a_prompt_has_one_bos_whoever_writes_it(sentencepiece):

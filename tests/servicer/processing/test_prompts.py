@@ -1,3 +1,5 @@
+"""Building prompts from chat messages and text: rendering, repairs and validation."""
+
 import re
 
 import pytest
@@ -76,7 +78,7 @@ async def test_the_billing_line_of_claude_code_is_left_out():
 
 
 @pytest.mark.parametrize("template", [CHAT_TEMPLATE, STRICT_TEMPLATE, HOISTING_TEMPLATE])
-async def test_a_late_system_message_stays_in_its_place(template):
+async def test_a_late_system_message_keeps_its_position(template):
     roles = ["system", "developer", "user", "assistant", "system", "user"]
     messages = [say(role, f"#{number}") for number, role in enumerate(roles)]
     assert re.findall(r"#(\d)", await rendered(messages, text_model(template))) == list("012345")
@@ -111,7 +113,7 @@ async def test_text_that_spells_a_special_token_cannot_end_a_turn():
     assert prompt.tokens.count(tiny_models.EOS) == 1
 
 
-async def test_boundaries_are_where_other_prompts_branch_off():
+async def test_boundaries_are_where_other_prompts_diverge():
     model, system = text_model(), say("system", "Réponds en 日本語.")
     first = await chat_prompt(model, [system, say("user", "one")], tools=[WEATHER_TOOL])
     preamble, last_message = first.boundaries
@@ -159,6 +161,6 @@ async def test_a_model_without_a_template_says_so():
         await rendered([say("user", "a")], text_model(None))
 
 
-async def test_a_hopelessly_long_text_is_refused_before_all_of_it_is_encoded():
+async def test_a_text_far_beyond_the_context_is_refused_before_all_of_it_is_encoded():
     with pytest.raises(ContextLengthError, match=f"> {CONTEXT - 1} maximum, and counting stopped"):
         await text_prompt(text_model(), "word " * 2_000_000)

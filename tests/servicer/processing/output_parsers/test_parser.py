@@ -1,3 +1,5 @@
+"""The output parser: reasoning, text, tool calls and stop strings, in every family's format."""
+
 import asyncio
 import functools
 import itertools
@@ -25,7 +27,7 @@ from servicer.serving.choice import Choice
 from tests.support.conversations import calling, result
 from tests.support.families import FAMILIES
 from tests.support.model_cases import WEATHER_TOOL
-from tests.support.text_models import family_model, text_model, transcribe
+from tests.support.text_models import family_model, parse_output, text_model
 from tests.support.trained_model import CHAT_TEMPLATE, call_markup
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -36,7 +38,7 @@ IN_PARIS, IN_ROME = ("get_weather", {"city": "Paris"}), ("get_weather", {"city":
 async def read(output, *, model=None, cut_off=False, **options):
     model = model or text_model()
     prompt = await chat_prompt(model, HELLO, **{"tools": [WEATHER_TOOL], **options})
-    return transcribe(prompt, model.tokenizer.encode(output), cut_off=cut_off)[0]
+    return parse_output(prompt, model.tokenizer.encode(output), cut_off=cut_off)[0]
 
 
 @pytest.mark.parametrize(
@@ -77,11 +79,11 @@ async def read(output, *, model=None, cut_off=False, **options):
         ),
     ],
 )  # fmt: skip
-async def test_output_is_read_into_its_parts(output, parts):
+async def test_output_is_parsed_into_reasoning_text_and_tool_calls(output, parts):
     assert await read(output) == parts
 
 
-async def test_a_call_that_is_cut_off_comes_as_text_in_a_whole_reply():
+async def test_a_call_that_is_cut_off_comes_as_text_without_streaming():
     assert await read(f"{PARIS}\n{ROME[:60]}", cut_off=True) == [IN_PARIS, Text(ROME[:60])]
 
 
@@ -89,7 +91,7 @@ async def test_a_stop_string_does_not_hide_that_a_call_was_cut_off():
     prompt = await chat_prompt(text_model(), HELLO, tools=[WEATHER_TOOL], stop=["\n"])
     for length in (15, 60):
         tokens = text_model().tokenizer.encode(ROME[:length])
-        assert follow(prompt, [tokens], "length") == ([Text(ROME[:length])], "length", None)
+        assert run_choice(prompt, [tokens], "length") == ([Text(ROME[:length])], "length", None)
 
 
 async def test_generation_stops_at_a_second_call_when_parallel_calls_are_off():
@@ -108,11 +110,11 @@ async def test_generation_stops_at_a_second_call_when_parallel_calls_are_off():
 async def test_a_streamed_call_that_turns_out_malformed_is_left_open_and_comes_as_text():
     output = '<tool_call>{"name": "f", "arguments": {"a": 1 2}}</tool_call>'
     prompt = await chat_prompt(text_model(), HELLO, tools=[WEATHER_TOOL], stream_calls=True)
-    said, _, _ = follow(prompt, [text_model().tokenizer.encode(output)], "stop")
-    assert said == ["f", Arguments('{"a": 1'), Text(output)]
+    parsed, _, _ = run_choice(prompt, [text_model().tokenizer.encode(output)], "stop")
+    assert parsed == ["f", Arguments('{"a": 1'), Text(output)]
 
 
-async def test_no_call_is_read_when_the_choice_is_none():
+async def test_no_call_is_parsed_when_tool_choice_is_none():
     assert await read(PARIS, tool_choice="none") == [Text(PARIS)]
 
 
@@ -121,12 +123,12 @@ async def test_markers_inside_a_json_answer_are_text():
     assert await read(answer, constraint=Schema({"type": "object"})) == [Text(answer)]
 
 
-async def test_a_template_may_open_the_thought_itself():
+async def test_a_template_may_open_the_reasoning_block_itself():
     model = text_model(CHAT_TEMPLATE + "<think>\n")
     assert await read("why\n</think>\n\nso", model=model) == [Reasoning("why"), Text("so")]
 
 
-async def test_stop_strings_end_the_answer_but_not_a_thought_or_a_call():
+async def test_stop_strings_end_the_answer_but_not_reasoning_or_a_call():
     output = f"<think>\na\nb\n</think>\n\n{PARIS}one\ntwo"
     assert await read(output, stop=["\n"]) == [Reasoning("a\nb"), IN_PARIS, Text("one")]
 
@@ -191,7 +193,9 @@ _XML = "<function=get_weather>\n<parameter=city>\nParis\n</parameter>\n</functio
          [IN_PARIS]),
     ],
 )  # fmt: skip
-async def test_what_models_write_and_their_templates_do_not(family, output, parts, markers):
+async def test_variants_that_models_write_but_their_templates_do_not_are_parsed(
+    family, output, parts, markers
+):
     assert await read(output, model=family_model(family, markers)) == parts
 
 
@@ -227,10 +231,10 @@ def one_parameter(schema):
 async def test_a_value_without_quotes_gets_the_schemas_type(schema, written, value):
     model, family = family_model("qwen-xml"), FAMILIES["qwen-xml"]
     prompt = await chat_prompt(model, HELLO, tools=one_parameter(schema))
-    said, _, _ = follow(
+    parsed, _, _ = run_choice(
         prompt, [model.tokenizer.encode(family.write(("f", {"a": written})))], "stop"
     )
-    assert said[-1] == ("f", f'{{"a": {value}}}')
+    assert parsed[-1] == ("f", f'{{"a": {value}}}')
 
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if "gemma" not in name])
@@ -269,14 +273,14 @@ async def test_white_space_that_the_template_would_not_put_back_is_kept():
 async def test_a_completion_shows_markup_as_it_is():
     model, output = text_model(), f" <think>a</think>{PARIS}"
     prompt = await text_prompt(model, "hello")
-    assert transcribe(prompt, model.tokenizer.encode(output))[0] == [Text(output)]
+    assert parse_output(prompt, model.tokenizer.encode(output))[0] == [Text(output)]
 
 
 WORDS = ["<tool", "</", "\n", " ", "the ", "END", "EN", "é", "日本", "🙂", *"\"'\\{}[],"]
 
 
 def fragments(name):
-    """Whole calls, each half of one, and all of the family's markup."""
+    """Return building blocks for random output: a call, its halves, the markers and odd words."""
     family = FAMILIES[name]
     call = family.write(("get_weather", {"city": "Paris", "days": [1, True]}))
     markup = re.findall(r"<[^<>]+>|\[/?[A-Z_]+\]", family.write(IN_ROME, thought="a", text="b"))
@@ -293,23 +297,34 @@ def prompt_with(name, markers, *, stop=(), stream=True):
     return asyncio.run(chat_prompt(model, HELLO, tools=tools, stop=stop, stream_calls=stream))
 
 
-def cut(sequence, places):
-    edges = sorted({0, len(sequence), *(place % (len(sequence) + 1) for place in places)})
+def split_at(sequence, positions):
+    edges = sorted({0, len(sequence), *(position % (len(sequence) + 1) for position in positions)})
     return [sequence[start:end] for start, end in itertools.pairwise(edges)]
 
 
-def follow(prompt, chunks, finish):
+def run_choice(prompt, chunks, finish):
+    """Feed token chunks to a Choice. Return its parts, its finish reason and its stop string.
+
+    A CallStart becomes the tool's name, and a complete call becomes its name and arguments.
+    """
     choice = Choice(ChoiceTrace(0, 0, 1), prompt.output_parser(), 10**6)
     last = EngineOutput((2,), finish="stop") if finish == "stop" else EngineOutput(finish="length")
     parts = []
-    for update in [*(EngineOutput(tuple(chunk)) for chunk in chunks), last]:
-        delta = choice.read(update)
+    for engine_output in [*(EngineOutput(tuple(chunk)) for chunk in chunks), last]:
+        delta = choice.read(engine_output)
         parts += delta.parts
         if delta.finish:
             break
-    without_id = {ParsedToolCall: lambda p: (p.name, p.arguments), CallStart: lambda p: p.name}
-    said = [without_id.get(type(part), lambda p: p)(part) for part in joined(parts)]
-    return said, delta.finish.reason, delta.finish.stop_string
+    parsed = [without_id(part) for part in joined(parts)]
+    return parsed, delta.finish.reason, delta.finish.stop_string
+
+
+def without_id(part):
+    if isinstance(part, ParsedToolCall):
+        return part.name, part.arguments
+    if isinstance(part, CallStart):
+        return part.name
+    return part
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -328,41 +343,41 @@ def test_how_the_output_is_split_into_tokens_and_chunks_changes_nothing(
     output = "".join(data.draw(st.lists(st.sampled_from(fragments(name)), max_size=12)))
     prompt = prompt_with(name, markers, stop=stop, stream=stream)
     encode = family_model(name, markers).tokenizer.encode
-    whole = follow(prompt, [encode(output)], finish)
-    tokens = [token for piece in cut(output, text_cuts) for token in encode(piece)]
+    whole = run_choice(prompt, [encode(output)], finish)
+    tokens = [token for segment in split_at(output, text_cuts) for token in encode(segment)]
     characters = [encode(character) for character in output]
-    assert follow(prompt, cut(tokens, token_cuts), finish) == whole
-    assert follow(prompt, characters, finish) == whole
+    assert run_choice(prompt, split_at(tokens, token_cuts), finish) == whole
+    assert run_choice(prompt, characters, finish) == whole
     # In a call's header, a word is read as the name of the call's channel.
     in_a_header = re.search(r"<\|channel\|>(?:(?!<\|message).)*日本.* to=", output)
     if not (stop or stream or in_a_header):
-        assert shown(whole).count("日本") == output.count("日本")
+        assert visible_text(whole).count("日本") == output.count("日本")
 
 
-def shown(followed):
-    """A finished call repeats its name and the pieces of its arguments."""
-    return repr([part for part in followed[0] if not isinstance(part, str | Arguments)])
+def visible_text(outcome):
+    """Return the parts as text, without the names and fragments that a complete call repeats."""
+    return repr([part for part in outcome[0] if not isinstance(part, str | Arguments)])
 
 
 @pytest.mark.parametrize("rest", ["<|message|>", "<|channel|>final<|message|>"])
 def test_text_in_the_place_of_a_channels_name_is_not_lost(rest):
     tokens = family_model("gpt-oss", "added").tokenizer.encode(f"<|channel|>日本{rest}Paris")
-    said = shown(follow(prompt_with("gpt-oss", "added"), [tokens], "stop"))
-    assert "日本" in said and "Paris" in said
+    parsed = visible_text(run_choice(prompt_with("gpt-oss", "added"), [tokens], "stop"))
+    assert "日本" in parsed and "Paris" in parsed
 
 
 @given(st.lists(st.sampled_from(WORDS)).map("".join), st.sampled_from(["END", "本🙂", "e E", "\n"]))
 def test_text_ends_before_the_first_stop_string(output, stop):
     prompt = prompt_with("hermes", "added", stop=(stop,))
-    said, _, matched = follow(
+    parsed, _, matched = run_choice(
         prompt, [family_model("hermes", "added").tokenizer.encode(output)], "stop"
     )
-    assert "".join(part.text for part in said) == output.partition(stop)[0]
+    assert "".join(part.text for part in parsed) == output.partition(stop)[0]
     assert matched == (stop if stop in output else None)
 
 
 def is_ambiguous(name, text):
-    """Without escapes, a value cannot hold its own end and then what may follow that."""
+    """Whether a family without escapes would take part of this text for the end of the value."""
     if FAMILIES[name].escapes:
         return False
     if "gemma" in name:
@@ -375,30 +390,33 @@ def is_ambiguous(name, text):
 @pytest.mark.parametrize("name", FAMILIES)
 @given(data=st.data(), markers=st.sampled_from(["special", "plain"]), stream=st.booleans())
 def test_arguments_with_any_text_in_them_survive_a_round_trip(name, data, markers, stream):
-    pieces = st.lists(st.sampled_from(fragments(name)) | st.text(max_size=5), max_size=6)
-    text = data.draw(pieces.map("".join).filter(lambda text: not is_ambiguous(name, text)))
+    segments = st.lists(st.sampled_from(fragments(name)) | st.text(max_size=5), max_size=6)
+    text = data.draw(segments.map("".join).filter(lambda text: not is_ambiguous(name, text)))
     calls = [("f", {"a": text}), ("get_weather", {"city": text, "days": [1, None]})]
     calls = calls if FAMILIES[name].parallel else calls[:1]
     tokens = family_model(name, markers).tokenizer.encode(FAMILIES[name].write(*calls))
-    said, _, _ = follow(prompt_with(name, markers, stream=stream), [tokens], "stop")
-    assert [(call[0], json.loads(call[1])) for call in said[2::3]] == calls
-    assert [part.text for part in said[1::3]] == [call[1] for call in said[2::3]]
+    parsed, _, _ = run_choice(prompt_with(name, markers, stream=stream), [tokens], "stop")
+    assert [(call[0], json.loads(call[1])) for call in parsed[2::3]] == calls
+    assert [part.text for part in parsed[1::3]] == [call[1] for call in parsed[2::3]]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_wherever_a_call_is_cut_off_what_was_written_arrives_and_is_not_json(name):
+def test_a_call_cut_off_at_any_point_keeps_its_text_and_is_not_valid_json(name):
     arguments = {"city": "日本 " * 3, "days": ["日本", 12]}
     output = FAMILIES[name].write(("get_weather", arguments))
     encode = family_model(name).tokenizer.encode
     for length in range(len(output)):
         for stream in (False, True):
             prompt = prompt_with(name, "special", stream=stream)
-            said, _, _ = follow(prompt, [encode(output[:length])], "length")
-            written = "".join(part.text for part in said if isinstance(part, Text | Arguments))
+            parsed, _, _ = run_choice(prompt, [encode(output[:length])], "length")
+            written = "".join(part.text for part in parsed if isinstance(part, Text | Arguments))
             assert written.count("日") == output[:length].count("日")
-            calls = [json.loads(part[1]) for part in said if isinstance(part, tuple)]
+            calls = [json.loads(part[1]) for part in parsed if isinstance(part, tuple)]
             assert calls in ([], [arguments])
-            for part in () if calls else (p for p in said if isinstance(p, Arguments)):
-                pydantic_core.from_json(part.text, allow_partial=True)
-                with pytest.raises(json.JSONDecodeError):
-                    json.loads(part.text)
+            if calls:
+                continue
+            for part in parsed:
+                if isinstance(part, Arguments):
+                    pydantic_core.from_json(part.text, allow_partial=True)
+                    with pytest.raises(json.JSONDecodeError):
+                        json.loads(part.text)

@@ -1,3 +1,5 @@
+"""Fitting a JSON schema to llguidance removes only the keywords that cannot be enforced."""
+
 import copy
 import json
 import random
@@ -10,7 +12,7 @@ from servicer.processing.structured_output.grammar import text_grammar
 from servicer.processing.structured_output.schema_fitting import fit
 from servicer.processing.structured_output.schema_reading import as_arguments, pointer
 from servicer.protocol import limits
-from tests.support.grammars import accepts, walk
+from tests.support.grammars import accepts, sample_output
 from tests.support.text_models import text_model
 
 TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
@@ -18,31 +20,31 @@ NODE = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node", "type"
 
 
 def fitted(schema):
-    """The grammar, and where each keyword stood that is out."""
-    result, out = fit(json.loads(json.dumps(schema)))
-    return text_grammar(text_model(), Schema(result)), [pointer((*path, k)) for path, k in out]
+    """Return the fitted schema's grammar, and the JSON pointer of each removed keyword."""
+    result, removed = fit(json.loads(json.dumps(schema)))
+    return text_grammar(text_model(), Schema(result)), [pointer((*path, k)) for path, k in removed]
 
 
-def holding(**properties):
+def object_with(**properties):
     return {"type": "object", "properties": properties}
 
 
 @pytest.mark.parametrize(
-    ("schema", "out", "valid", "invalid"),
+    ("schema", "removed", "valid", "invalid"),
     [
         (
-            holding(a={**TEXT, "pattern": "^(?!x)", "maxLength": 2}),
+            object_with(a={**TEXT, "pattern": "^(?!x)", "maxLength": 2}),
             ["#/properties/a/pattern"],
             {"a": "ab"},
             {"a": "abc"},
         ),
         (
-            holding(uniqueItems={**TEXT, "format": "path"}),
+            object_with(uniqueItems={**TEXT, "format": "path"}),
             ["#/properties/uniqueItems/format"],
             {},
             [],
         ),
-        ({"oneOf": [holding(a=TEXT), holding(b=TEXT)]}, ["#/oneOf"], {"a": ""}, 1),
+        ({"oneOf": [object_with(a=TEXT), object_with(b=TEXT)]}, ["#/oneOf"], {"a": ""}, 1),
         ({"oneOf": [TEXT, NUMBER]}, [], 1, None),
         ({"type": "array", "uniqueItems": False, "$schema": "x"}, [], [1, 1], {}),
         ({**TEXT, "$defs": {"unused": {"not": TEXT}}}, [], "", 1),
@@ -63,8 +65,9 @@ def holding(**properties):
             1,
         ),
         (
-            holding(
-                a={"oneOf": [holding(b=NUMBER), holding()]}, c={"$ref": "#/properties/a/oneOf/0"}
+            object_with(
+                a={"oneOf": [object_with(b=NUMBER), object_with()]},
+                c={"$ref": "#/properties/a/oneOf/0"},
             ),
             ["#/properties/a/oneOf"],
             {"c": {"b": 1}},
@@ -72,7 +75,7 @@ def holding(**properties):
         ),
         (
             {
-                **holding(a=TEXT),
+                **object_with(a=TEXT),
                 "patternProperties": {"^a$": {"maxLength": 1}},
                 "additionalProperties": False,
             },
@@ -81,36 +84,44 @@ def holding(**properties):
             {"a": "bb"},
         ),
         (
-            {**holding(a={"$ref": "#/$defs/b"}), "$defs": {"b": {"$ref": "#/$defs/b"}}},
+            {**object_with(a={"$ref": "#/$defs/b"}), "$defs": {"b": {"$ref": "#/$defs/b"}}},
             ["#/$defs/b/$ref"],
             {"a": 1},
             1,
         ),
-        (holding(**{f"a{n}": NUMBER for n in range(700)}), [], {"a5": 1}, {"a5": ""}),
+        (object_with(**{f"a{n}": NUMBER for n in range(700)}), [], {"a5": 1}, {"a5": ""}),
         (
-            holding(**{f"a{n}": NUMBER for n in range(limits.SCHEMA_CHOICES + 1)}),
+            object_with(**{f"a{n}": NUMBER for n in range(limits.SCHEMA_CHOICES + 1)}),
             ["#/properties"],
             {"a5": 1},
             1,
         ),
     ],
 )
-def test_only_what_cannot_be_enforced_is_taken_out(schema, out, valid, invalid):
-    (grammar, taken), model, pick = fitted(schema), text_model(), random.Random(0)
-    assert taken == out
+def test_only_what_cannot_be_enforced_is_removed(schema, removed, valid, invalid):
+    grammar, pointers = fitted(schema)
+    model = text_model()
+    rng = random.Random(0)
+    assert pointers == removed
     assert accepts(model, grammar, json.dumps(valid))
     assert not accepts(model, grammar, json.dumps(invalid))
     for _ in range(8):
-        walk(model, grammar, pick, prefer='"{},a', limit=20)
+        sample_output(model, grammar, rng, prefer='"{},a', limit=20)
 
 
 @pytest.mark.parametrize(
     ("parameters", "valid"),
     [
-        ({**holding(host=TEXT), "required": ["port"]}, {"port": 1}),
-        ({**holding(), "minProperties": 1}, {"a": 1}),
-        ({**holding(a=TEXT), "required": ["a"], "dependencies": {"a": ["b"]}}, {"a": "", "b": 1}),
-        ({"$ref": "#/$defs/a", "$defs": {"a": holding(b={"$ref": "#/$defs/a"})}}, {"b": {"b": {}}}),
+        ({**object_with(host=TEXT), "required": ["port"]}, {"port": 1}),
+        ({**object_with(), "minProperties": 1}, {"a": 1}),
+        (
+            {**object_with(a=TEXT), "required": ["a"], "dependencies": {"a": ["b"]}},
+            {"a": "", "b": 1},
+        ),
+        (
+            {"$ref": "#/$defs/a", "$defs": {"a": object_with(b={"$ref": "#/$defs/a"})}},
+            {"b": {"b": {}}},
+        ),
     ],
 )
 def test_closing_a_tools_parameters_leaves_them_satisfiable(parameters, valid):
@@ -118,21 +129,21 @@ def test_closing_a_tools_parameters_leaves_them_satisfiable(parameters, valid):
     assert accepts(text_model(), fitted(as_arguments(parameters))[0], json.dumps(valid))
 
 
-def any_value(pick, depth=2):
-    kind = pick.randrange(6 if depth else 4)
+def random_value(rng, depth=2):
+    kind = rng.randrange(6 if depth else 4)
     if kind == 4:
-        return [any_value(pick, depth - 1) for _ in range(pick.randrange(3))]
+        return [random_value(rng, depth - 1) for _ in range(rng.randrange(3))]
     if kind == 5:
-        return {key: any_value(pick, depth - 1) for key in pick.sample("abx", pick.randrange(4))}
-    return pick.choice([[None, True], [0, 1, 7], ["", "a", "ab", "xa"], [1.5]][kind])
+        return {key: random_value(rng, depth - 1) for key in rng.sample("abx", rng.randrange(4))}
+    return rng.choice([[None, True], [0, 1, 7], ["", "a", "ab", "xa"], [1.5]][kind])
 
 
-def any_schema(pick, depth=2):
+def random_schema(rng, depth=2):
     def inner():
-        return any_schema(pick, depth - 1)
+        return random_schema(rng, depth - 1)
 
     def child():
-        return {"$ref": "#", **inner()} if pick.random() < 0.1 else inner()
+        return {"$ref": "#", **inner()} if rng.random() < 0.1 else inner()
 
     plain = {
         "type": ["object", "object", "array", "string", ["integer", "null"]],
@@ -149,27 +160,28 @@ def any_schema(pick, depth=2):
         },
     }
     nested = {
-        "properties": lambda: {key: child() for key in pick.sample("abx", 2)},
-        "patternProperties": lambda: {pick.choice(["^a$", "^(a|b)$", "^x", "(?!a)"]): inner()},
+        "properties": lambda: {key: child() for key in rng.sample("abx", 2)},
+        "patternProperties": lambda: {rng.choice(["^a$", "^(a|b)$", "^x", "(?!a)"]): inner()},
         "prefixItems": lambda: [child()],
         **dict.fromkeys(("items", "additionalProperties"), child),
         **dict.fromkeys(("not", "propertyNames", "contains"), inner),
         **dict.fromkeys(("anyOf", "oneOf", "allOf"), lambda: [inner(), inner()]),
     }
-    schema = {key: copy.deepcopy(pick.choice(plain[key])) for key in pick.sample([*plain], 2)}
-    return schema | {key: nested[key]() for key in pick.sample([*nested], 2 * bool(depth))}
+    schema = {key: copy.deepcopy(rng.choice(plain[key])) for key in rng.sample([*plain], 2)}
+    return schema | {key: nested[key]() for key in rng.sample([*nested], 2 if depth else 0)}
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_a_fitted_schema_keeps_every_valid_value_and_never_fails_in_an_answer(seed):
-    pick, model = random.Random(seed), text_model()
-    schema = any_schema(pick)
-    result, out = fit(copy.deepcopy(schema))
+def test_a_fitted_schema_keeps_every_valid_value_and_never_fails_during_generation(seed):
+    rng = random.Random(seed)
+    model = text_model()
+    schema = random_schema(rng)
+    result, removed = fit(copy.deepcopy(schema))
     before, after = map(jsonschema.Draft202012Validator, (schema, result))
-    for value in filter(before.is_valid, (any_value(pick) for _ in range(60))):
+    for value in filter(before.is_valid, (random_value(rng) for _ in range(60))):
         assert after.is_valid(value), value
     grammar = text_grammar(model, Schema(result))
     for _ in range(6):
-        tokens = walk(model, grammar, pick, prefer='"{}[],abx1', limit=40)
-        if tokens and not out:
+        tokens = sample_output(model, grammar, rng, prefer='"{}[],abx1', limit=40)
+        if tokens and not removed:
             assert before.is_valid(json.loads(model.tokenizer.decode(tokens)))

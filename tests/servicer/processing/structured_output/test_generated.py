@@ -1,4 +1,4 @@
-"""Schemas as pydantic and zod write them, through the whole preparation of a prompt."""
+"""Schemas that pydantic and zod generate, tested through the whole preparation of a prompt."""
 
 import datetime
 import decimal
@@ -18,8 +18,8 @@ from pydantic import BaseModel, Field
 from servicer.processing.prompts import chat_prompt, text_prompt
 from servicer.processing.structured_output.constraints import Schema
 from tests.support.families import FAMILIES
-from tests.support.grammars import HELLO, accepts, walk
-from tests.support.text_models import family_model, text_model, transcribe
+from tests.support.grammars import HELLO, accepts, sample_output
+from tests.support.text_models import family_model, parse_output, text_model
 
 
 class Cat(BaseModel):
@@ -72,32 +72,38 @@ for name, (kind, value) in PYDANTIC.items():
     whole.model_validate({"value": value})
     CASES[f"pydantic-{name}"] = (whole.model_json_schema(), {"value": value})
 CASES["pydantic-root-tree"] = (Tree.model_json_schema(), PYDANTIC["tree"][1])
-SIGNS = '"{}[],a1'
+JSON_CHARACTERS = '"{}[],a1'
 
 
 @pytest.mark.parametrize("name", CASES)
-async def test_a_response_schema_allows_a_valid_value_and_enforces_all_that_is_not_named(name):
-    (schema, value), model, pick = CASES[name], text_model(), random.Random(0)
+async def test_a_response_schema_allows_a_valid_value_and_enforces_every_unreported_keyword(name):
+    schema, value = CASES[name]
+    model = text_model()
+    rng = random.Random(0)
     prompt = await text_prompt(model, "a", constraint=Schema(schema))
     assert accepts(model, prompt.grammar, json.dumps(value, ensure_ascii=False))
     assert not accepts(model, prompt.grammar, "[]")
-    named = {entry.what for entry in prompt.ignored}
+    reported = {entry.what for entry in prompt.ignored}
     validator = jsonschema.validators.validator_for(schema)(schema)
     for _ in range(4):
-        tokens = walk(model, prompt.grammar, pick, prefer=SIGNS, limit=150)
-        # Python's regular expressions lack the classes of Unicode that this one has.
+        tokens = sample_output(model, prompt.grammar, rng, prefer=JSON_CHARACTERS, limit=150)
+        # Python's `re` lacks the Unicode classes that the emoji schemas use.
         if tokens and "emoji" not in name:
             for error in validator.iter_errors(json.loads(model.tokenizer.decode(tokens))):
                 # In binary floating point, 1.11 is no multiple of 0.01.
-                assert {*error.absolute_schema_path} & {*named, "multipleOf", "anyOf"}, error
+                assert {*error.absolute_schema_path} & {*reported, "multipleOf", "anyOf"}, error
 
 
 @pytest.mark.parametrize("family", ["hermes", "qwen-xml", "gemma-4", "gpt-oss", "muse"])
-async def test_all_of_them_together_can_be_tools_of_which_one_must_be_called(family):
+async def test_all_the_schemas_work_together_as_tools_with_a_required_call(family):
     tools = [{"function": {"name": name, "parameters": case[0]}} for name, case in CASES.items()]
-    model, pick = family_model(family, context=100_000), random.Random(0)
+    model = family_model(family, context=100_000)
+    rng = random.Random(0)
     prompt = await chat_prompt(model, HELLO, tools=tools, tool_choice="required")
     assert accepts(model, prompt.grammar, FAMILIES[family].write(("pydantic-set", {"value": [1]})))
-    outputs = [walk(model, prompt.grammar, pick, prefer=SIGNS, limit=200) for _ in range(40)]
-    calls = [call for tokens in filter(None, outputs) for call in transcribe(prompt, tokens)[0]]
+    outputs = [
+        sample_output(model, prompt.grammar, rng, prefer=JSON_CHARACTERS, limit=200)
+        for _ in range(40)
+    ]
+    calls = [call for tokens in filter(None, outputs) for call in parse_output(prompt, tokens)[0]]
     assert calls and all(isinstance(call, tuple) and call[0] in CASES for call in calls)

@@ -1,3 +1,5 @@
+"""The grammar of a reply: schemas, regexes, forced tool calls and the reasoning budget."""
+
 import random
 import re
 
@@ -13,9 +15,9 @@ from servicer.protocol.backend import EngineOutput
 from servicer.serving.choice import Choice
 from tests.support import tiny_models
 from tests.support.families import FAMILIES
-from tests.support.grammars import HELLO, allows, walk
+from tests.support.grammars import HELLO, allows, sample_output
 from tests.support.model_cases import WEATHER_TOOL
-from tests.support.text_models import family_model, text_model, transcribe
+from tests.support.text_models import family_model, parse_output, text_model
 from tests.support.trained_model import CHAT_TEMPLATE, call_markup
 
 SCHEMA = {
@@ -27,28 +29,28 @@ SCHEMA = {
 }
 ORDER_TOOL = {"type": "function", "function": {"name": "order", "parameters": SCHEMA}}
 STRICT_TOOL = {"type": "function", "function": {**ORDER_TOOL["function"], "strict": True}}
-THOUGHT = "<think>\nwhy {not} é\n</think>\n\n"
+REASONING = "<think>\nwhy {not} é\n</think>\n\n"
 ANSWER, ORDER = '{"size": "small"}', call_markup("order", size="small")
 WEATHER = call_markup("get_weather", city="Paris")
 
 
-async def test_a_schema_binds_the_answer_and_not_the_thinking():
+async def test_a_schema_constrains_the_answer_and_not_the_reasoning():
     allowed = await allows(text_model(), constraint=Schema(SCHEMA))
-    assert all(map(allowed, [ANSWER, THOUGHT + ANSWER, '{"size":"large"}']))
-    assert not any(map(allowed, ['{"size": "huge"}', THOUGHT, "Sure! " + ANSWER]))
+    assert all(map(allowed, [ANSWER, REASONING + ANSWER, '{"size":"large"}']))
+    assert not any(map(allowed, ['{"size": "huge"}', REASONING, "Sure! " + ANSWER]))
 
 
-async def test_ordinary_tokens_cannot_spell_the_end_of_a_thought():
+async def test_ordinary_tokens_cannot_spell_the_reasoning_end_marker():
     model = text_model()
-    pieces = ["<think>a</th", f"ink>b</think>{ANSWER}"]
+    segments = ["<think>a</th", f"ink>b</think>{ANSWER}"]
     allowed = await allows(model, constraint=Schema(SCHEMA))
-    assert not allowed([token for piece in pieces for token in model.tokenizer.encode(piece)])
+    assert not allowed([token for segment in segments for token in model.tokenizer.encode(segment)])
 
 
 async def test_the_grammar_follows_what_the_template_did_with_thinking():
     off = {"enable_thinking": False}
     closed = await allows(text_model(), constraint=Schema(SCHEMA), chat_template_kwargs=off)
-    assert closed(ANSWER) and not closed(THOUGHT + ANSWER)
+    assert closed(ANSWER) and not closed(REASONING + ANSWER)
     opened = await allows(text_model(CHAT_TEMPLATE + "<think>\n"), constraint=Schema(SCHEMA))
     assert opened("why</think>" + ANSWER) and not opened(ANSWER)
 
@@ -56,14 +58,14 @@ async def test_the_grammar_follows_what_the_template_did_with_thinking():
 async def test_required_allows_any_calls_and_a_named_function_allows_one():
     tools = [ORDER_TOOL, WEATHER_TOOL]
     required = await allows(text_model(), tools=tools, tool_choice="required")
-    assert all(map(required, [ORDER, f"{THOUGHT}{WEATHER}\n{ORDER}"]))
+    assert all(map(required, [ORDER, f"{REASONING}{WEATHER}\n{ORDER}"]))
     assert not any(map(required, ["No.", call_markup("other"), call_markup("order", size=1)]))
     choice = {"type": "function", "function": {"name": "order"}}
     named = await allows(text_model(), tools=tools, tool_choice=choice)
     assert named(ORDER) and not named(WEATHER) and not named(ORDER + ORDER)
 
 
-async def test_a_strict_tool_binds_a_call_in_the_fallback_format():
+async def test_a_strict_tool_constrains_a_call_in_the_fallback_format():
     allowed = await allows(text_model(tiny_models.CHAT_TEMPLATE, ()), tools=[STRICT_TOOL])
     assert all(map(allowed, ["Just <b>text</b>.", ORDER, f"I will order.\n{ORDER}"]))
     assert not allowed(call_markup("order", size="huge"))
@@ -120,8 +122,9 @@ RICH_TOOLS = [strict("my.tool", RICH), strict("now", {"type": "object", "propert
 async def test_calls_are_enforced_in_the_familys_own_syntax(name, markers, choice):
     family = FAMILIES[name]
     allowed = await allows(family_model(name, markers), tools=RICH_TOOLS, tool_choice=choice)
-    least, thought = {"code": "ab", "size": 7}, "why {not} é" if family.thought else ""
-    calls = [("my.tool", VALID), ("now", {}), ("my.tool", least)]
+    minimal = {"code": "ab", "size": 7}
+    thought = "why {not} é" if family.thought else ""
+    calls = [("my.tool", VALID), ("now", {}), ("my.tool", minimal)]
     for call in calls:
         assert allowed(family.write(call, thought=thought)) and allowed(family.write(call))
     assert allowed(family.write(*calls)) or not family.parallel
@@ -133,37 +136,38 @@ async def test_calls_are_enforced_in_the_familys_own_syntax(name, markers, choic
 
 
 @EVERY_FAMILY
-async def test_a_schema_binds_the_answer_in_every_family(name):
+async def test_a_schema_constrains_the_answer_in_every_family(name):
     family, model = FAMILIES[name], family_model(name)
     allowed = await allows(model, constraint=Schema(SCHEMA))
     output = family.write(text=ANSWER, thought="why" if family.thought else "")
     assert allowed(output) and not allowed(output.replace("small", "huge"))
     prompt = await chat_prompt(model, HELLO, constraint=Schema(SCHEMA))
-    assert transcribe(prompt, model.tokenizer.encode(output))[0][-1] == Text(ANSWER)
+    assert parse_output(prompt, model.tokenizer.encode(output))[0][-1] == Text(ANSWER)
 
 
 @EVERY_FAMILY
 @ANY_MARKERS
-async def test_whatever_the_grammar_allows_is_read_as_a_valid_call(name, markers):
-    model, pick = family_model(name, markers), random.Random(0)
+async def test_whatever_the_grammar_allows_is_parsed_as_a_valid_call(name, markers):
+    model = family_model(name, markers)
+    rng = random.Random(0)
     prompt = await chat_prompt(model, HELLO, tools=RICH_TOOLS, tool_choice="required")
     schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in RICH_TOOLS}
     for _ in range(6):
-        tokens = walk(model, prompt.grammar, pick)
-        calls = transcribe(prompt, tokens)[0]
+        tokens = sample_output(model, prompt.grammar, rng)
+        calls = parse_output(prompt, tokens)[0]
         assert calls and all(isinstance(c, tuple) for c in calls), model.tokenizer.decode(tokens)
         for called, arguments in calls:
             jsonschema.validate(arguments, schemas[called])
 
 
 @pytest.mark.parametrize("name", ["qwen-xml", "glm", "gemma-4", "minimax"])
-async def test_a_schema_that_the_own_syntax_cannot_say_is_enforced_as_json(name):
+async def test_a_schema_that_the_familys_syntax_cannot_express_is_enforced_as_json(name):
     dated = {"properties": {"day": {"type": "string", "format": "date"}}, "required": ["day"]}
     model, tools = family_model(name), [strict("book", dated), RICH_TOOLS[1]]
     prompt = await chat_prompt(model, HELLO, tools=tools, tool_choice="required")
-    pick = random.Random(0)
-    outputs = [walk(model, prompt.grammar, pick) for _ in range(10)]
-    calls = [call for tokens in outputs for call in transcribe(prompt, tokens)[0]]
+    rng = random.Random(0)
+    outputs = [sample_output(model, prompt.grammar, rng) for _ in range(10)]
+    calls = [call for tokens in outputs for call in parse_output(prompt, tokens)[0]]
     days = [arguments["day"] for called, arguments in calls if called == "book"]
     assert days and all(re.fullmatch(r"\d{4}-\d\d-\d\d", day) for day in days)
     allowed = await allows(model, tools=tools, tool_choice="required")
@@ -175,14 +179,16 @@ async def test_gpt_oss_may_write_a_forced_call_as_it_was_trained_to():
     assert allowed(f"<|channel|>commentary to=functions.order <|constrain|>json<|message|>{ANSWER}")
 
 
-async def test_a_regex_binds_the_answer_and_not_the_thinking():
+async def test_a_regex_constrains_the_answer_and_not_the_reasoning():
     allowed = await allows(text_model(), constraint=Regex("a+/b"))
-    assert allowed("aa/b") and allowed(THOUGHT + "a/b") and not allowed("a/bb")
+    assert allowed("aa/b") and allowed(REASONING + "a/b") and not allowed("a/bb")
 
 
 @pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.thought])
 @ANY_MARKERS
-async def test_the_tokens_that_close_a_thought_suit_the_reader_and_the_grammar(name, markers):
+async def test_the_tokens_forced_at_the_reasoning_budget_suit_the_parser_and_the_grammar(
+    name, markers
+):
     family, model = FAMILIES[name], family_model(name, markers)
     options = {"constraint": Schema(SCHEMA), "thinking": Thinking(True, budget=60)}
     prompt = await chat_prompt(model, HELLO, **options)
@@ -191,7 +197,7 @@ async def test_the_tokens_that_close_a_thought_suit_the_reader_and_the_grammar(n
     thought = choice.read(EngineOutput(tuple(endless)))
     assert choice.is_diverted and {type(part) for part in thought.parts} == {Reasoning}
     assert re.fullmatch("é+", "".join(part.text for part in thought.parts).strip())
-    # Of the markup between a thought and its answer, what the closer has left to the model.
+    # The closer wrote part of the markup between reasoning and answer. The model writes the rest.
     written = model.tokenizer.decode(choice.tokens).rpartition("é")[2].strip()
     rest = family.write(text=ANSWER, thought="é").rpartition("é")[2].strip().removeprefix(written)
     answer = choice.read(
@@ -201,7 +207,7 @@ async def test_the_tokens_that_close_a_thought_suit_the_reader_and_the_grammar(n
     assert (await allows(model, **options))(choice.tokens[:-1])
 
 
-async def test_a_second_thought_past_the_budget_leads_to_the_answer():
+async def test_a_second_reasoning_block_past_the_budget_leads_to_the_answer():
     model, thought = family_model("gpt-oss"), "<|channel|>analysis<|message|>" + "a " * 20
     prompt = await chat_prompt(model, HELLO, tools=[ORDER_TOOL], thinking=Thinking(budget=12))
     choice = Choice(ChoiceTrace(0, 0, 1), prompt.output_parser(0), 10**6)
