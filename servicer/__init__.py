@@ -1,4 +1,4 @@
-"""Everything that needs no Ray: the engine, the request pipeline and the fronts."""
+"""Everything that needs no Ray: the engine, request processing and the entrypoints."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""One model on this machine, as the event loop sees it."""
+"""The event loop's interface to one model on this node."""
 
 import asyncio
 import contextlib
@@ -35,14 +35,18 @@ from servicer.protocol.kv_transfer import KVPeer, Prefix
 from servicer.protocol.prefix_keys import CachedPrefixes, Tokens, prefix_keys
 from servicer.protocol.status import EngineLoad, WorkerState, WorkerStatus
 
+# Gets a model's files onto this node, and returns their folder.
 Obtain = Callable[[ModelConfig, Progress], Awaitable[Path]]
 # A prompt's tokens, its prefix keys, and its compiled grammar if it has one.
 Prepared = tuple[Tokens, list[int], Any]
 
+# A longer prompt is hashed in a thread, so that it does not block the event loop.
 INLINE_TOKENS = 8192
 
 
 class AsyncEngine:
+    """Loads one model, and streams requests through its EngineCore on the MLX thread."""
+
     def __init__(self, config: ModelConfig, *, worker_id: str) -> None:
         self._config = config
         self._worker_id = worker_id
@@ -54,94 +58,116 @@ class AsyncEngine:
         self._progress: float | None = None
         self._model: ServedModel | None = None
         self._thread: EngineCoreThread | None = None
-        # None until the model is loaded, and for one whose states cannot leave the engine.
+        # None until the model is loaded, and for a model whose KV cache cannot be serialised.
         self.kv_store: TieredKVStore | None = None
-        self._fetcher: KVLoader | None = None
-        self._post: deque[tuple[OutputCollector, EngineOutput | FleetError]] = deque()
+        self._kv_loader: KVLoader | None = None
+        # Outputs from the MLX thread that the event loop has yet to deliver.
+        self._outbox: deque[tuple[OutputCollector, EngineOutput | FleetError]] = deque()
         self._delivery_due = False
         # By prompt_id, for as long as a choice of that prompt runs.
         self._prepared = weakref.WeakValueDictionary[str, asyncio.Future[Prepared]]()
 
     async def start(self, obtain: Obtain = download, group: PipelineSetup | None = None) -> None:
-        """Fetch, load and warm up the model. After a failure this may be called again."""
-        config, thread = self._config, None
+        """Fetch, load and warm up the model. After a failure this may be called again.
+
+        With `group`, this engine is rank 0 of a pipeline.
+        """
+        config = self._config
+        thread = None
         try:
             folders = [await obtain(part, self._note_download) for part in config.parts]
-            self._state, self._detail, self._progress = "loading", "", None
-            model = await asyncio.to_thread(_open, config, folders)
-            files = await asyncio.to_thread(_version, config, folders[0], group)
+            self._set_state("loading")
+            model = await asyncio.to_thread(_open_model, config, folders)
+            digest = await asyncio.to_thread(_content_digest, config, folders[0], group)
             memory_limits = self._memory_limits_at_start = self._memory_limits
-            node = self._machine.name
-            thread = EngineCoreThread(
-                lambda: (
-                    PoolingEngineCore(model, folders[0], node=node, grant=memory_limits[0])
-                    if model.encoder
-                    else EngineCore(
-                        model, folders, node=node, memory_limits=memory_limits, group=group
-                    )
-                )
-            )
+            thread = EngineCoreThread(lambda: self._make_core(model, folders, memory_limits, group))
             await asyncio.wrap_future(thread.loaded)
-            if not files or files != await asyncio.to_thread(_version, config, folders[0], group):
+            if not digest or digest != await asyncio.to_thread(
+                _content_digest, config, folders[0], group
+            ):
                 raise UnavailableError(f"The files of {config.model} changed while it was loading.")
             if thread.capabilities.portable:
-                await self._open_kv_store(thread, _fingerprint(config, files))
+                await self._open_kv_store(thread, _fingerprint(config, digest))
         except Exception as error:
             if thread:
                 await asyncio.to_thread(thread.stop)
-            self._state, self._detail, self._progress = "failed", str(error), None
+            self._set_state("failed", str(error))
             raise UnavailableError(self._detail) from error
-        self._model, self._thread, self._state = model, thread, "serving"
+        self._model = model
+        self._thread = thread
+        self._state = "serving"
         self._detail = " ".join(filter(None, (thread.note, self._detail)))
         if self._memory_limits != memory_limits:
-            thread.call(lambda loop: loop.set_memory_limits(self._memory_limits))
+            thread.call(lambda core: core.set_memory_limits(self._memory_limits))
+
+    def _set_state(self, state: WorkerState, detail: str = "") -> None:
+        self._state = state
+        self._detail = detail
+        self._progress = None
+
+    def _make_core(
+        self,
+        model: ServedModel,
+        folders: list[Path],
+        memory_limits: tuple[int, ...],
+        pipeline: PipelineSetup | None,
+    ) -> EngineCore | PoolingEngineCore:
+        node = self._machine.name
+        if model.encoder:
+            return PoolingEngineCore(model, folders[0], node=node, memory_limit=memory_limits[0])
+        return EngineCore(model, folders, node=node, memory_limits=memory_limits, pipeline=pipeline)
 
     async def _open_kv_store(self, thread: EngineCoreThread, fingerprint: str) -> None:
-        kv_store = self.kv_store = await asyncio.to_thread(
-            TieredKVStore, self._config, fingerprint, thread
-        )
-        self._fetcher, self._detail = KVLoader(kv_store, thread), kv_store.note
+        kv_store = await asyncio.to_thread(TieredKVStore, self._config, fingerprint, thread)
+        self.kv_store = kv_store
+        self._kv_loader = KVLoader(kv_store, thread)
+        self._detail = kv_store.note
         kv_store.start_writing()
 
     def set_memory_limits(self, *sizes: int) -> None:
-        """Set the memory that each shard may use. At first it is all that the device recommends."""
-        changed, self._memory_limits = sizes != self._memory_limits, sizes
+        """Set each pipeline rank's memory limit. The default is the device's recommended size."""
+        changed = sizes != self._memory_limits
+        self._memory_limits = sizes
         if changed and self._thread:
-            self._thread.call(lambda loop: loop.set_memory_limits(sizes))
+            self._thread.call(lambda core: core.set_memory_limits(sizes))
 
     @property
     def held(self) -> tuple[int, ...]:
+        """The bytes that each rank may be using. A lowered limit shows once it is in force."""
         earlier = self._thread.held if self._thread else self._memory_limits_at_start
         return tuple(map(max, self._memory_limits, earlier or self._memory_limits))
 
     @property
     def least(self) -> tuple[int, ...]:
+        """The lowest memory limit at which each rank can serve. Empty until the model is loaded."""
         return self._thread.least if self._thread else ()
 
     async def stop(self) -> None:
+        """Finish the pending writes to the disk cache, and stop the MLX thread."""
         if self.kv_store:
             await self.kv_store.finish_writing()
         if self._thread:
             await asyncio.to_thread(self._thread.stop)
 
     async def abandon(self, cause: str) -> None:
-        """Its streams end with this cause, and it frees its memory."""
+        """Stop without finishing disk writes. Every stream fails with `cause`."""
         if self._thread:
             await asyncio.to_thread(self._thread.stop, cause)
 
     @property
     def fault(self) -> str | None:
-        """Why an engine that once served no longer can."""
+        """Why the engine can no longer serve, if it failed after it had loaded."""
         return self._thread.fault if self._thread else None
 
     def status(self) -> WorkerStatus:
-        fault, load = self.fault, self._thread.load if self._thread else EngineLoad()
-        if self.kv_store and (fetcher := self._fetcher):
+        fault = self.fault
+        load = self._thread.load if self._thread else EngineLoad()
+        if self.kv_store and (kv_loader := self._kv_loader):
             load = dataclasses.replace(
                 load,
                 disk_cache_bytes=self.kv_store.disk.cache.nbytes if self.kv_store.disk else 0,
-                tokens_from_disk=fetcher.tokens_from_disk,
-                tokens_from_workers=fetcher.tokens_from_workers,
+                tokens_from_disk=kv_loader.tokens_from_disk,
+                tokens_from_workers=kv_loader.tokens_from_workers,
             )
         return WorkerStatus(
             worker_id=self._worker_id,
@@ -159,9 +185,13 @@ class AsyncEngine:
         self,
         request: GenerateRequest,
         kv_peer: KVPeer | None = None,
-        must_leave: Callable[[], bool] = bool,
+        must_leave: Callable[[], bool] = lambda: False,
     ) -> AsyncGenerator[EngineOutput, None]:
-        """`donor` may have its opening. Once it `must_leave`, it ends with a ReleasedError."""
+        """Stream a sequence's outputs, with an empty one as a heartbeat while it waits.
+
+        `kv_peer` is a worker that may have the prompt's prefix. Once `must_leave` returns true, the
+        stream ends with a MigrationError, so that it can continue on another worker.
+        """
         thread = self._serving_thread()
         if request.images and not thread.takes_images:
             raise PreconditionError(f"On {self._machine.name}: {thread.note}")
@@ -177,45 +207,48 @@ class AsyncEngine:
         send = functools.partial(self._send, asyncio.get_running_loop(), collector)
         sequence = Sequence(request, prompt, keys, send)
         with contextlib.ExitStack() as stack:
-            stack.callback(setattr, sequence, "over", True)
+            stack.callback(setattr, sequence, "is_finished", True)
             has_connector = kv_peer or (self.kv_store and self.kv_store.disk)
-            if self._fetcher and has_connector and request.prompt_logprobs is None:
-                tokens, salt = sequence.to_prefill, request.cache_salt
-                prefix = Prefix(
-                    tokens, prefix_keys(tokens, self._config.cache_namespace, salt, keys), salt
-                )
+            if self._kv_loader and has_connector and request.prompt_logprobs is None:
+                tokens = sequence.to_prefill
+                salt = request.cache_salt
+                prefill_keys = prefix_keys(tokens, self._config.cache_namespace, salt, keys)
+                prefix = Prefix(tokens, prefill_keys, salt)
                 finding = asyncio.create_task(
-                    self._fetcher.find(prefix, sequence.reply_start, kv_peer)
+                    self._kv_loader.find(prefix, sequence.reply_start, kv_peer)
                 )
                 stack.callback(finding.cancel)
                 while not (await asyncio.wait([finding], timeout=HEARTBEAT_INTERVAL_S))[0]:
                     yield EngineOutput()
-                stack.enter_context(self._fetcher.supplying(sequence, finding.result()))
-            thread.call(lambda loop: loop.add(sequence, grammar))
+                stack.enter_context(self._kv_loader.loading(sequence, finding.result()))
+            thread.call(lambda core: core.add(sequence, grammar))
             while True:
-                update = await collector.take()
-                yield update
-                if update.finish:
+                output = await collector.take()
+                yield output
+                if output.finish:
                     return
-                sequence.leaving = must_leave()
-                if not update.tokens:
+                sequence.must_migrate = must_leave()
+                if not output.tokens:
                     self._serving_thread()
 
     async def flush_cache(self) -> int:
+        """Empty the prefix cache in memory and on disk, and return the bytes freed."""
         if self._thread is None:
             return 0
-        flushing = asyncio.wrap_future(self._thread.call(lambda loop: loop.scheduler.flush_cache()))
+        flushing = asyncio.wrap_future(self._thread.call(lambda core: core.scheduler.flush_cache()))
         while not (await asyncio.wait([flushing], timeout=HEARTBEAT_INTERVAL_S))[0]:
             self._serving_thread()
         return flushing.result() + (await self.kv_store.flush() if self.kv_store else 0)
 
     @property
     def cached(self) -> CachedPrefixes:
+        """The prefixes that this engine can restore, from memory or disk."""
         if self.kv_store:
             return self.kv_store.listed
         return self._thread.cached if self._thread else CachedPrefixes()
 
     def _serving_thread(self) -> EngineCoreThread:
+        """Return the MLX thread, or raise UnavailableError if the engine cannot serve."""
         if self._thread is None or self._thread.fault:
             status = self.status()
             cause = status.detail or f"it is still {status.state}"
@@ -223,14 +256,17 @@ class AsyncEngine:
         return self._thread
 
     def _note_download(self, progress: float) -> None:
-        self._state, self._progress = "downloading", progress
+        self._state = "downloading"
+        self._progress = progress
 
     async def _prepare(self, request: GenerateRequest) -> Prepared:
         def prepare() -> Prepared:
             prompt = with_image_hashes(request.prompt, request.images)
-            grammar = request.grammar and compile_grammar(self._grammar_tokenizer, request.grammar)
+            grammar = None
+            if request.grammar:
+                grammar = compile_grammar(self._grammar_tokenizer, request.grammar)
             keys = prefix_keys(prompt, self._config.cache_namespace, request.cache_salt)
-            return prompt, keys, grammar or None
+            return prompt, keys, grammar
 
         is_quick = not request.grammar and len(request.prompt) < INLINE_TOKENS
         return prepare() if is_quick else await asyncio.to_thread(prepare)
@@ -243,28 +279,33 @@ class AsyncEngine:
 
     def _send(
         self,
-        events: asyncio.AbstractEventLoop,
+        event_loop: asyncio.AbstractEventLoop,
         collector: OutputCollector,
         item: EngineOutput | FleetError,
     ) -> None:
-        """Runs on the MLX thread. The rows of one step share one wake-up of the event loop."""
-        self._post.append((collector, item))
+        """Queue an output from the MLX thread. A step's outputs share one event loop wake-up."""
+        self._outbox.append((collector, item))
         if not self._delivery_due:
             self._delivery_due = True
-            call_soon(events, self._deliver)
+            call_soon(event_loop, self._deliver)
 
     def _deliver(self) -> None:
         self._delivery_due = False
-        while self._post:
-            collector, item = self._post.popleft()
+        while self._outbox:
+            collector, item = self._outbox.popleft()
             collector.put(item)
 
 
-def _open(config: ModelConfig, folders: list[Path]) -> ServedModel:
+def _open_model(config: ModelConfig, folders: list[Path]) -> ServedModel:
+    """Open the model's config and tokenizer, and check that a draft model shares the tokenizer."""
     model = open_model(config.model_copy(update={"model": str(folders[0])}))
     for folder in folders[1:]:
-        theirs = load_tokenizer(folder, trust_remote_code=config.trust_remote_code)
-        if not (theirs and model.optional_tokenizer and theirs.spells_like(model.tokenizer)):
+        draft_tokenizer = load_tokenizer(folder, trust_remote_code=config.trust_remote_code)
+        if not (
+            draft_tokenizer
+            and model.optional_tokenizer
+            and draft_tokenizer.spells_like(model.tokenizer)
+        ):
             raise UnavailableError(
                 f"The draft model {config.draft_model} does not have the tokenizer of "
                 f"{config.model}. Choose a small model of the same family."
@@ -272,14 +313,19 @@ def _open(config: ModelConfig, folders: list[Path]) -> ServedModel:
     return model
 
 
-def _version(config: ModelConfig, folder: Path, group: PipelineSetup | None) -> str:
-    """A shard has only some of the files. Empty if those are not the manifest's."""
-    if group is None:
+def _content_digest(config: ModelConfig, folder: Path, pipeline: PipelineSetup | None) -> str:
+    """Return the content digest of the model's files.
+
+    A pipeline rank has only some of the files, so it checks those against the manifest. The result
+    is empty if they differ.
+    """
+    if pipeline is None:
         return content_version(folder, config)
-    return group.part.manifest.version * has_files(folder, group.part.manifest, group.part.files)
+    part = pipeline.part
+    return part.manifest.version if has_files(folder, part.manifest, part.files) else ""
 
 
-def _fingerprint(config: ModelConfig, files: str) -> str:
-    """Engines with the same one compute the same states, but for rounding."""
-    code = importlib.metadata.version("mlx-lm")
-    return f"{files} {code} {device.dtype_for(config.dtype)} {config.kv_cache_bits}"
+def _fingerprint(config: ModelConfig, digest: str) -> str:
+    """Return a string that is equal for engines that compute the same KV cache, up to rounding."""
+    mlx_lm_version = importlib.metadata.version("mlx-lm")
+    return f"{digest} {mlx_lm_version} {device.dtype_for(config.dtype)} {config.kv_cache_bits}"

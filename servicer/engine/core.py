@@ -1,4 +1,4 @@
-"""Joins a scheduler to an executor. It lives on the MLX thread."""
+"""The engine's step loop: it schedules, executes and updates, on the MLX thread."""
 
 import logging
 import math
@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from servicer.engine.distributed.executor import PipelineExecutor
-from servicer.engine.distributed.messages import Grants
-from servicer.engine.distributed.profiling import try_stage
+from servicer.engine.distributed.messages import MemoryLimits
+from servicer.engine.distributed.profiling import self_test_stage
 from servicer.engine.model_runner import device
 from servicer.engine.model_runner.draft_model import DraftModel
 from servicer.engine.model_runner.loading import load_weights
 from servicer.engine.model_runner.runner import ModelRunner
-from servicer.engine.model_runner.self_test import NOT_QUANTISED, try_model
+from servicer.engine.model_runner.self_test import NOT_QUANTISED, run_self_test
 from servicer.engine.scheduler import rank_profile
 from servicer.engine.scheduler.capabilities import GROWTH_TOKENS, ModelCapabilities
 from servicer.engine.scheduler.output import SchedulerOutput
@@ -48,13 +48,15 @@ NOT_PORTABLE = "This architecture's cache cannot be written to disk or sent to a
 
 @dataclass(frozen=True, slots=True)
 class PipelineSetup:
-    """For an engine that is the first shard of a split model."""
+    """What makes an engine rank 0 of a pipeline: its layers, and its channel to the other ranks."""
 
     part: ModelPartition
-    ring: PipelineChannel
+    channel: PipelineChannel
 
 
 class EngineCore:
+    """Connects the scheduler to the executor, and divides the memory limits between them."""
+
     def __init__(
         self,
         model: ServedModel,
@@ -62,35 +64,40 @@ class EngineCore:
         *,
         node: str,
         memory_limits: tuple[int, ...],
-        group: PipelineSetup | None = None,
+        pipeline: PipelineSetup | None = None,
     ) -> None:
-        """Load the model, try it, and warm it up. A grant is all the memory for one shard."""
-        self._served, self._group = model, group
+        """Load, self-test and warm up the model.
+
+        `folders` has the model's folder and then the draft model's, if any. `memory_limits` has all
+        the memory that each pipeline rank may use.
+        """
+        self._served = model
+        self._pipeline = pipeline
         self.held = self._memory_limits = memory_limits
-        self._export_s, self.takes_images, self._vision_unsupported_reason = (
-            0.0,
-            False,
-            model.vision_unsupported_reason,
-        )
+        self.takes_images = False
+        self._vision_unsupported_reason = model.vision_unsupported_reason
+        self._export_s = 0.0
         self._grammars: dict[int, Any] = {}
-        self._listed, self._listed_at = CachedPrefixes(), 0.0
+        self._listed = CachedPrefixes()
+        self._listed_at = 0.0
         config = model.config
-        self.executor, self.capabilities, surveys = self._load(folders)
+        self.executor, self.capabilities, profiles = self._load(folders)
         if config.draft_model and not self.capabilities.verifies:
             raise UnavailableError(f"{NO_SPECULATION} Remove draft_model.")
         if config.disk_cache_size and not self.capabilities.portable:
             raise UnavailableError(f"{NOT_PORTABLE} Remove disk_cache_size.")
         if config.kv_cache_bits and not self.capabilities.cost.span_bytes:
             raise UnavailableError(NOT_QUANTISED)
-        # Of each shard: its weights, and the most that it holds of the caches.
-        self._shards = [
+        # For each rank: the bytes of its weights, and its largest share of the KV cache.
+        self._ranks = [
             (
-                own.weight_bytes,
-                rank_profile.cache_share(own.capabilities.cost, self.capabilities.cost),
+                profile.weight_bytes,
+                rank_profile.cache_share(profile.capabilities.cost, self.capabilities.cost),
             )
-            for own in surveys
+            for profile in profiles
         ]
-        limits, shortest = self._limits(), self.capabilities.cost.row_bytes(4 + GROWTH_TOKENS)
+        limits = self._limits()
+        shortest = self.capabilities.cost.row_bytes(4 + GROWTH_TOKENS)
         if limits.budget_bytes < shortest:
             raise UnavailableError(
                 f"The KV cache budget of {model.name} is {limits.budget_bytes:,} bytes, and the "
@@ -98,10 +105,9 @@ class EngineCore:
                 "smaller model."
             )
         self.least = tuple(
-            memory_limit_for(math.ceil(shortest * share), weights)
-            for weights, share in self._shards
+            memory_limit_for(math.ceil(shortest * share), weights) for weights, share in self._ranks
         )
-        pace = PrefillPace(rank_profile.prefill_tokens_per_s(surveys))
+        pace = PrefillPace(rank_profile.prefill_tokens_per_s(profiles))
         speculates = config.speculation and self.capabilities.verifies
         speculator = Speculator(has_draft_model=bool(config.draft_model)) if speculates else None
         self.scheduler = Scheduler(
@@ -109,21 +115,21 @@ class EngineCore:
             limits,
             pace,
             node=node,
-            weights=config.cache_namespace,
+            namespace=config.cache_namespace,
             speculator=speculator,
         )
         self._warm_up(model.name)
 
     @property
     def note(self) -> str:
-        """What this model lacks here."""
-        notes = (
-            FALLBACK_NOTES[self.capabilities.decoding],
-            NO_SPECULATION * (self._served.config.speculation and not self.capabilities.verifies),
-            NOT_PORTABLE * (not self.capabilities.portable),
-            self._vision_unsupported_reason
-            and f"It takes no images: {self._vision_unsupported_reason}.",
-        )
+        """The features that this model lacks on this worker, for its status."""
+        notes = [FALLBACK_NOTES[self.capabilities.decoding]]
+        if self._served.config.speculation and not self.capabilities.verifies:
+            notes.append(NO_SPECULATION)
+        if not self.capabilities.portable:
+            notes.append(NOT_PORTABLE)
+        if self._vision_unsupported_reason:
+            notes.append(f"It takes no images: {self._vision_unsupported_reason}.")
         return " ".join(filter(None, notes))
 
     def add(self, sequence: Sequence, grammar: Any = None) -> None:
@@ -132,19 +138,20 @@ class EngineCore:
         self.scheduler.add(sequence)
 
     def set_memory_limits(self, sizes: tuple[int, ...]) -> None:
-        """`held` follows once the running sequences allow it."""
+        """Set each rank's memory limit. `held` falls to it once the running sequences fit."""
         self._memory_limits = tuple(map(max, sizes, self.least))
         self.held = tuple(map(max, self.held, self._memory_limits))
-        self._tell_followers()
-        device.limit_pool(divide_memory_limit(self._memory_limits[0], self._shards[0][0])[1])
+        self._send_memory_limits()
+        device.limit_pool(divide_memory_limit(self._memory_limits[0], self._ranks[0][0])[1])
         self.scheduler.resize(self._limits())
 
     def step(self) -> bool:
-        """Say whether there was anything to do. Sequences may all be waiting for their pieces."""
+        """Run one step, and return whether it had work. All sequences may be awaiting KV chunks."""
         step = self.scheduler.schedule()
         result = self.executor.run(step)
-        # An export waits for the pass in the background, which would then seem to take no time.
-        result.decode_s, self._export_s = result.decode_s + self._export_s, 0.0
+        # An export waits for the pass in flight, which would then seem to have taken no time.
+        result.decode_s += self._export_s
+        self._export_s = 0.0
         self.scheduler.update(result)
         for ended in self._grammars.keys() - {s.id for s in self.scheduler.sequences}:
             del self._grammars[ended]
@@ -153,16 +160,22 @@ class EngineCore:
         return bool(self.scheduler.running) or step != SchedulerOutput(eager=step.eager)
 
     def list_prefixes(self) -> CachedPrefixes:
-        """While there is work the list may lag, as making it walks the whole index."""
-        index, now = self.scheduler.index, time.monotonic()
+        """Return the cached prefixes.
+
+        The list lags while busy, as making it walks the whole tree.
+        """
+        prefix_cache = self.scheduler.prefix_cache
+        now = time.monotonic()
         is_due = now > self._listed_at + LIST_PREFIXES_EVERY_S or not self.scheduler.has_work
-        if index.version != self._listed.version and is_due:
-            self._listed, self._listed_at = CachedPrefixes(index.version, index.keys()), now
+        if prefix_cache.version != self._listed.version and is_due:
+            self._listed = CachedPrefixes(prefix_cache.version, prefix_cache.keys())
+            self._listed_at = now
         return self._listed
 
     def export(self, prefix: Prefix, start: int, end: int) -> KVChunk | None:
-        """A piece of the state of all these tokens, if that is in memory."""
-        if (source := self.scheduler.find(prefix.tokens, prefix.cache_salt)).length < len(prefix):
+        """Return the KV chunk from `start` to `end`, if all of `prefix` is cached in memory."""
+        source = self.scheduler.find(prefix.tokens, prefix.cache_salt)
+        if source.length < len(prefix):
             return None
         started = time.monotonic()
         try:
@@ -170,7 +183,7 @@ class EngineCore:
         except Exception as error:
             if device.is_fatal(error):
                 raise
-            logger.warning("A state could not be copied out", exc_info=error)
+            logger.warning("A KV chunk could not be exported", exc_info=error)
             return None
         finally:
             self._export_s += time.monotonic() - started
@@ -178,46 +191,56 @@ class EngineCore:
     def _load(
         self, folders: list[Path]
     ) -> tuple[ModelRunner | PipelineExecutor, ModelCapabilities, list[rank_profile.RankProfile]]:
-        config, group, grant = self._served.config, self._group, self._memory_limits[0]
-        self._tell_followers()
+        config = self._served.config
+        pipeline = self._pipeline
+        memory_limit = self._memory_limits[0]
+        self._send_memory_limits()
         vision_processor = self._served.vision_processor
-        if vision_processor and group:
-            vision_processor, self._vision_unsupported_reason = None, "a split model never does"
+        if vision_processor and pipeline:
+            vision_processor = None
+            self._vision_unsupported_reason = "a split model never does"
         weights = load_weights(
-            folders, config, grant, group.part if group else None, vision_processor
+            folders, config, memory_limit, pipeline.part if pipeline else None, vision_processor
         )
         self.takes_images = bool(weights.multimodal)
         self._vision_unsupported_reason = (
             self._vision_unsupported_reason or weights.vision_unsupported_reason
         )
-        device.limit_pool(divide_memory_limit(grant, weights.nbytes)[1])
+        device.limit_pool(divide_memory_limit(memory_limit, weights.nbytes)[1])
         model, grammars = weights.model, self._grammars
-        found = try_stage(model, config) if group else try_model(model, config.kv_cache_bits)
+        self_test = (
+            self_test_stage(model, config)
+            if pipeline
+            else run_self_test(model, config.kv_cache_bits)
+        )
         draft_model = None if weights.draft_model is None else DraftModel(weights.draft_model)
-        own = found.survey(weights.nbytes, draft_model.row_bytes if draft_model else 0)
-        if group:
-            lead = PipelineExecutor(group.ring, model, found, own, grammars, draft_model)
-            return lead, lead.capabilities, lead.surveys
+        profile = self_test.profile(weights.nbytes, draft_model.row_bytes if draft_model else 0)
+        if pipeline:
+            pipelined = PipelineExecutor(
+                pipeline.channel, model, self_test, profile, grammars, draft_model
+            )
+            return pipelined, pipelined.capabilities, pipelined.profiles
         executor = ModelRunner(
-            found.model,
-            found.layout,
-            own.capabilities,
+            self_test.model,
+            self_test.layout,
+            profile.capabilities,
             grammars,
             draft_model,
             multimodal=weights.multimodal,
         )
-        return executor, own.capabilities, [own]
+        return executor, profile.capabilities, [profile]
 
-    def _tell_followers(self) -> None:
-        if self._group:
-            self._group.ring.send(Grants(self._memory_limits[1:]))
+    def _send_memory_limits(self) -> None:
+        if self._pipeline:
+            self._pipeline.channel.send(MemoryLimits(self._memory_limits[1:]))
 
     def _limits(self) -> SchedulerLimits:
-        """The shard that would be full first sets the budget."""
-        config, shards = self._served.config, zip(self._memory_limits, self._shards, strict=True)
+        """Return the scheduler's limits. The rank that would fill up first sets the KV budget."""
+        config = self._served.config
+        ranks = zip(self._memory_limits, self._ranks, strict=True)
         budget = min(
-            int(divide_memory_limit(grant, weights)[0] / share)
-            for grant, (weights, share) in shards
+            int(divide_memory_limit(memory_limit, weights)[0] / share)
+            for memory_limit, (weights, share) in ranks
             if share
         )
         budget = min(budget, config.kv_cache_budget or budget)
@@ -228,7 +251,7 @@ class EngineCore:
         )
 
     def _warm_up(self, model: str) -> None:
-        """Decode a few tokens, to learn the speed, and to find a model that cannot."""
+        """Decode a few tokens, to measure the speed and to fail a model that cannot decode."""
 
         def check(item: object) -> None:
             if isinstance(item, FleetError):

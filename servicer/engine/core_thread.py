@@ -28,16 +28,17 @@ Result = TypeVar("Result")
 THREAD_NAME = "mlx"
 STUCK_AFTER_S = 60.0
 RELEASE_BUFFERS_AFTER_S = 5.0
-# A cancellation is only a flag, and wakes nobody.
-LOOK_AGAIN_S = 0.05
+# How often to poll while every sequence waits. A cancellation only sets a flag, and wakes no
+# thread.
+POLL_INTERVAL_S = 0.05
 
 
 class AnyEngineCore(Protocol):
-    """What a Loop and an EncoderLoop both have."""
+    """What the thread needs of an EngineCore or a PoolingEngineCore."""
 
     capabilities: ModelCapabilities
     takes_images: bool
-    # Bytes, for each shard.
+    # For each pipeline rank: the bytes that it may be using, and its lowest workable memory limit.
     held: tuple[int, ...]
     least: tuple[int, ...]
 
@@ -57,20 +58,26 @@ class AnyEngineCore(Protocol):
 
 
 class EngineCoreThread:
-    """Makes the loop and then steps it. Other threads reach it through `call`."""
+    """Builds an engine core on a new thread, and steps it while it has work.
 
-    def __init__(self, make_loop: Callable[[], AnyEngineCore]) -> None:
+    Other threads reach the core through `call`, or read the copies of its status that are kept in
+    this object's attributes.
+    """
+
+    def __init__(self, make_core: Callable[[], AnyEngineCore]) -> None:
         self.loaded: Future[None] = Future()
         self.load = EngineLoad()
-        self.note, self.capabilities, self.takes_images = "", ModelCapabilities(KvCost(0)), False
+        self.note = ""
+        self.capabilities = ModelCapabilities(KvCost(0))
+        self.takes_images = False
         self.held: tuple[int, ...] = ()
         self.least: tuple[int, ...] = ()
         self.cached = CachedPrefixes()
-        self._ending: str | None = None
+        self._stop_cause: str | None = None
         self._step_started: float | None = None
         self._inbox: queue.SimpleQueue[Callable[[AnyEngineCore], None]] = queue.SimpleQueue()
         self._thread = threading.Thread(
-            target=self._run, args=(make_loop,), name=THREAD_NAME, daemon=True
+            target=self._run, args=(make_core,), name=THREAD_NAME, daemon=True
         )
         self._thread.start()
 
@@ -80,16 +87,16 @@ class EngineCoreThread:
         started = self._step_started
         if started is not None and time.monotonic() - started > STUCK_AFTER_S:
             return f"the engine has been stuck in one step for over {STUCK_AFTER_S:g} s"
-        return self._ending
+        return self._stop_cause
 
     def call(self, function: Callable[[AnyEngineCore], Result]) -> Future[Result]:
         """Run `function` between two steps. The future never resolves if the engine has ended."""
         future: Future[Result] = Future()
 
-        def run(loop: AnyEngineCore) -> None:
+        def run(core: AnyEngineCore) -> None:
             wanted = future.set_running_or_notify_cancel()
-            result = function(loop)
-            self.load = loop.scheduler.load()
+            result = function(core)
+            self.load = core.scheduler.load()
             if wanted:
                 future.set_result(result)
 
@@ -97,57 +104,62 @@ class EngineCoreThread:
         return future
 
     def stop(self, cause: str = "the engine has stopped") -> None:
-        """This blocks until the current step ends."""
-        self._ending = self._ending or cause
-        self._inbox.put(lambda loop: None)
+        """End the thread and fail its sequences with `cause`.
+
+        Blocks until the current step ends.
+        """
+        self._stop_cause = self._stop_cause or cause
+        self._inbox.put(lambda core: None)
         self._thread.join(timeout=10)
 
-    def _run(self, make_loop: Callable[[], AnyEngineCore]) -> None:
+    def _run(self, make_core: Callable[[], AnyEngineCore]) -> None:
         self.loaded.set_running_or_notify_cancel()
         try:
-            loop = make_loop()
-            self.note, self.capabilities, self.takes_images = (
-                loop.note,
-                loop.capabilities,
-                loop.takes_images,
-            )
-            self.held, self.least = loop.held, loop.least
-            self.load = loop.scheduler.load()
+            core = make_core()
+            self.note = core.note
+            self.capabilities = core.capabilities
+            self.takes_images = core.takes_images
+            self.held = core.held
+            self.least = core.least
+            self.load = core.scheduler.load()
         except Exception as error:
             known = isinstance(error, FleetError)
-            self._ending = str(error) if known else f"The model failed to start: {error}"
-            self.loaded.set_exception(UnavailableError(self._ending))
+            self._stop_cause = str(error) if known else f"The model failed to start: {error}"
+            self.loaded.set_exception(UnavailableError(self._stop_cause))
         else:
             self.loaded.set_result(None)
-            self._serve(loop)
+            self._serve(core)
         finally:
             mx.clear_cache()
             mx.clear_streams()
 
-    def _serve(self, loop: AnyEngineCore) -> None:
+    def _serve(self, core: AnyEngineCore) -> None:
         try:
-            while self._ending is None:
-                if not loop.scheduler.has_work:
-                    self._wait_for_work()(loop)
+            while self._stop_cause is None:
+                if not core.scheduler.has_work:
+                    self._wait_for_work()(core)
                 self._step_started = time.monotonic()
                 for _ in range(self._inbox.qsize()):
-                    self._inbox.get()(loop)
-                has_worked = loop.step()
-                self.cached = loop.list_prefixes()
-                self.load, self.held = loop.scheduler.load(), loop.held
+                    self._inbox.get()(core)
+                has_worked = core.step()
+                self.cached = core.list_prefixes()
+                self.load = core.scheduler.load()
+                self.held = core.held
                 self._step_started = None
-                if loop.scheduler.has_work and not has_worked:
+                if core.scheduler.has_work and not has_worked:
                     with contextlib.suppress(queue.Empty):
-                        self._inbox.get(timeout=LOOK_AGAIN_S)(loop)
+                        self._inbox.get(timeout=POLL_INTERVAL_S)(core)
         except PipelineBrokenError as error:
-            self._ending, self._step_started = error.message, None
+            self._stop_cause = error.message
         except Exception as error:
             logger.exception("The engine died")
-            self._ending, self._step_started = f"the engine died: {str(error)[:300]}", None
-        for sequence in loop.scheduler.sequences:
-            sequence.send(UnavailableError(f"The request was cut short: {self._ending}."))
+            self._stop_cause = f"the engine died: {str(error)[:300]}"
+        self._step_started = None
+        for sequence in core.scheduler.sequences:
+            sequence.send(UnavailableError(f"The request was cut short: {self._stop_cause}."))
 
     def _wait_for_work(self) -> Callable[[AnyEngineCore], None]:
+        """Block until a call arrives. After a few idle seconds, free MLX's buffer pool."""
         try:
             return self._inbox.get(timeout=RELEASE_BUFFERS_AFTER_S)
         except queue.Empty:
@@ -156,8 +168,8 @@ class EngineCoreThread:
 
 
 def call_soon(
-    events: asyncio.AbstractEventLoop, function: Callable[..., None], *given: Any
+    event_loop: asyncio.AbstractEventLoop, function: Callable[..., None], *arguments: Any
 ) -> None:
-    """The way back from the MLX thread, which may outlive the event loop."""
+    """Run a function on the event loop from the MLX thread, unless the loop has closed."""
     with contextlib.suppress(RuntimeError):
-        events.call_soon_threadsafe(function, *given)
+        event_loop.call_soon_threadsafe(function, *arguments)

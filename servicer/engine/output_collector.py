@@ -1,4 +1,4 @@
-"""Carries one sequence's updates to its reader, merging them so that messages stay few."""
+"""Buffers one sequence's outputs for its reader, and merges them so that messages stay few."""
 
 import asyncio
 
@@ -11,13 +11,14 @@ from servicer.protocol.backend import (
 )
 from servicer.protocol.errors import FleetError
 
-# A message through Ray costs as much CPU as several tokens, so tokens after the first wait.
+# A message through Ray costs as much CPU as several tokens, so tokens after the first are sent at
+# most this often.
 FLUSH_INTERVAL_S = 0.06
 HEARTBEAT_INTERVAL_S = 1.0
 
 
 class OutputCollector:
-    """Belongs to one event loop."""
+    """A merging queue of one sequence's outputs. Use it only from the event loop that made it."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -44,15 +45,19 @@ class OutputCollector:
             self._accepted += item.accepted
             self._admission = item.admission or self._admission
             if item.finish:
-                self._finish, self._vectors = item.finish, item.vectors
+                self._finish = item.finish
+                self._vectors = item.vectors
             if item.prompt_logprobs is not None:
                 self._prompt_logprobs = item.prompt_logprobs
-        if self._reader and (due := self._due()) != due_before and due is not None:
-            self._wake_at(due)
+        if self._reader:
+            due = self._due()
+            if due is not None and due != due_before:
+                self._wake_at(due)
 
     async def take(self) -> EngineOutput:
-        """The next update, or a beat after a second without one."""
-        now, due = self._loop.time(), self._due()
+        """Return the merged outputs, or after a second without any an empty one as a heartbeat."""
+        now = self._loop.time()
+        due = self._due()
         if due is None or due > now:
             self._reader = self._loop.create_future()
             self._wake_at(now + HEARTBEAT_INTERVAL_S if due is None else due)
@@ -64,7 +69,7 @@ class OutputCollector:
                     self._timer.cancel()
         if self._error and not (self._tokens or self._finish):
             raise self._error
-        update = EngineOutput(
+        output = EngineOutput(
             tuple(self._tokens),
             tuple(self._logprobs),
             self._prompt_logprobs,
@@ -75,12 +80,16 @@ class OutputCollector:
             vectors=self._vectors,
         )
         self._drafted = self._accepted = 0
-        if update.tokens:
+        if output.tokens:
             self._next_flush = self._loop.time() + FLUSH_INTERVAL_S
-        self._tokens, self._logprobs, self._prompt_logprobs, self._admission = [], [], None, None
-        return update
+        self._tokens = []
+        self._logprobs = []
+        self._prompt_logprobs = None
+        self._admission = None
+        return output
 
     def _due(self) -> float | None:
+        """Return the loop time at which the reader is to get the buffer, or None if it is empty."""
         if self._error or self._finish:
             return 0.0
         return self._next_flush if self._tokens else None

@@ -1,4 +1,4 @@
-"""An image's place in a prompt."""
+"""Images in a prompt: their token ranges, their cache identity and their M-RoPE positions."""
 
 import hashlib
 from collections.abc import Sequence
@@ -11,14 +11,16 @@ from servicer.protocol.prefix_keys import Tokens
 
 @dataclass(frozen=True, slots=True)
 class ImageInput:
+    """One image of a request, and the placeholder tokens that it fills."""
+
     # A PNG or a JPEG, upright and in RGB, and its hash.
     data: bytes
     digest: bytes
-    # The start and the end of each stretch of the prompt that it fills.
+    # The start and the end of each range of prompt tokens that the image fills.
     runs: tuple[tuple[int, int], ...]
-    # Its rows and columns, for a model whose positions have three axes.
+    # The image's rows and columns of tokens, for a model with three-axis positions (M-RoPE).
     grid: tuple[int, int] | None = None
-    # Whether each of its tokens attends to the later ones too, so that they need one pass.
+    # Whether the image's tokens attend bidirectionally, so that they must share one forward pass.
     is_mutual: bool = False
     # Whether a model that cuts images into tiles takes this one whole.
     low_detail: bool = False
@@ -33,30 +35,47 @@ class ImageInput:
 
     @property
     def places(self) -> Tokens:
+        """The index in the prompt of each of the image's tokens."""
         return np.concatenate([np.arange(*run, dtype=np.int32) for run in self.runs])
 
 
 def with_image_hashes(prompt: Sequence[int], images: Sequence[ImageInput]) -> Tokens:
-    """The prompt as every cache knows it: an image's tokens are negative, and spell its content."""
+    """Return the prompt with each image's placeholders replaced by a hash of the image.
+
+    Every cache is keyed by this form, so different images never match. The hashed tokens are
+    negative, which tells them from text.
+    """
     tokens = np.array(prompt, np.int32)
     for image in images:
         places = image.places
-        noise = hashlib.shake_128(image.digest).digest(4 * len(places))
-        tokens[places] = np.frombuffer(noise, "<i4") | np.int32(-(1 << 31))
+        hashed = hashlib.shake_128(image.digest).digest(4 * len(places))
+        tokens[places] = np.frombuffer(hashed, "<i4") | np.int32(-(1 << 31))
     return tokens
 
 
 def position_shift(images: Sequence[ImageInput], place: int) -> int:
-    """From the place of a token of text to its position. A grid counts as its longer side."""
-    return sum(max(i.grid) - (i.end - i.start) for i in images if i.grid and i.end <= place)
+    """Return the RoPE position minus the token index, for the text token at index `place`.
+
+    An image with a grid advances the position by its longer side, not by its number of tokens.
+    """
+    return sum(
+        max(image.grid) - (image.end - image.start)
+        for image in images
+        if image.grid and image.end <= place
+    )
 
 
 def positions(images: Sequence[ImageInput], start: int, end: int) -> Tokens:
-    """The time, the row and the column of each of those tokens. For text they are all the same."""
-    found = np.tile(np.arange(end, dtype=np.int32), (3, 1))
+    """Return the M-RoPE time, row and column of the tokens from `start` to `end`.
+
+    The shape is (3, tokens). For a text token the three are equal.
+    """
+    axes = np.tile(np.arange(end, dtype=np.int32), (3, 1))
     for image in images:
         if image.grid and image.start < end:
-            origin, own = found[0, image.start], found[:, image.start : image.end]
-            own[:] = origin + np.indices((1, *image.grid)).reshape(3, -1)[:, : own.shape[1]]
-            found[:, image.end :] += position_shift([image], image.end)
-    return found[:, start:]
+            origin = axes[0, image.start]
+            of_image = axes[:, image.start : image.end]
+            offsets = np.indices((1, *image.grid)).reshape(3, -1)
+            of_image[:] = origin + offsets[:, : of_image.shape[1]]
+            axes[:, image.end :] += position_shift([image], image.end)
+    return axes[:, start:]

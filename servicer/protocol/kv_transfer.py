@@ -1,4 +1,4 @@
-"""A model's state outside its engine: on a disk, or on its way to another Mac."""
+"""Types for KV cache outside an engine: on disk, or in transit to another worker."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -11,7 +11,7 @@ from servicer.protocol.prefix_keys import BLOCK_TOKENS, Tokens
 
 @dataclass(frozen=True, slots=True)
 class Prefix:
-    """The first tokens of a sequence, with the prefix keys of their whole blocks."""
+    """The first tokens of a sequence, with the prefix keys of their full blocks."""
 
     tokens: Tokens
     keys: list[int]
@@ -21,20 +21,23 @@ class Prefix:
         return len(self.tokens)
 
     def cut(self, length: int) -> "Prefix":
+        """Return the prefix of the first `length` tokens."""
         return Prefix(self.tokens[:length], self.keys[: length // BLOCK_TOKENS], self.cache_salt)
 
 
 @dataclass(frozen=True, slots=True)
 class KVChunk:
-    """The span of the tokens from `start` to `end`, and perhaps the checkpoint at `end`.
+    """The serialised KV cache of the tokens from `start` to `end`.
 
-    The span may hold further tokens, which are not to be used.
+    With `has_snapshot` it also has the state snapshot at `end`: the state of the layers that cannot
+    be sliced by token, such as recurrent ones. The buffers may hold tokens beyond `end`, which must
+    not be used.
     """
 
     start: int
     end: int
     has_snapshot: bool
-    # Only the executor reads these two: JSON that says what the buffers are, and their bytes.
+    # Only the executor reads these two: JSON that describes the buffers, and their bytes.
     description: str
     buffers: list[NDArray[np.uint8]]
 
@@ -44,20 +47,27 @@ class KVChunk:
 
 
 class KVConnector(Protocol):
-    """Has states of one fingerprint. Either method may fail, or find that a state has gone."""
+    """A source of KV chunks, such as the disk cache or another worker.
+
+    All its chunks come from engines with one fingerprint (weights, dtype and cache layout). Either
+    method may fail, or find that the prefix has been evicted.
+    """
 
     async def reach(self, prefix: Prefix) -> int:
-        """How many of these tokens it can restore."""
+        """Return how many leading tokens of `prefix` the source can restore."""
         ...
 
     async def read(self, prefix: Prefix, place: int) -> KVChunk | None:
-        """The piece with the token at `place`, of an opening that it can restore whole."""
+        """Return the KV chunk that contains the token at position `place`.
+
+        `prefix` must be one that the source can restore in full.
+        """
         ...
 
 
 @dataclass(frozen=True, slots=True)
 class KVPeer:
-    """Another worker, by the name of its Mac."""
+    """Another worker to load KV cache from. `name` is the name of its node."""
 
     name: str
     connector: KVConnector

@@ -1,4 +1,4 @@
-"""What joins the shards of a split model. Each sends to the next, and the last to the first."""
+"""The transport between pipeline ranks. Each rank sends to the next, and the last to rank 0."""
 
 from typing import Any, Protocol
 
@@ -6,16 +6,16 @@ from servicer.protocol.errors import UnavailableError
 
 
 class PipelineBrokenError(UnavailableError):
-    """A shard is lost, and its group cannot go on."""
+    """A pipeline rank is lost, so the whole pipeline must stop."""
 
 
 class PipelineChannel(Protocol):
-    """One shard's place in it. Messages arrive whole, once and in order."""
+    """One rank's connection to its neighbours. Messages arrive whole, once and in order."""
 
     def send(self, message: object) -> None:
-        """This does not wait."""
+        """Queue a message for the next rank, without waiting."""
         ...
 
     def receive(self) -> Any:
-        """This blocks until a message comes, or raises BrokenRingError."""
+        """Block until the previous rank's next message arrives, or raise PipelineBrokenError."""
         ...

@@ -1,4 +1,4 @@
-"""Names for the openings of a sequence, which a worker's cache and the router both use."""
+"""Block hashes that identify token prefixes, for a worker's prefix cache and for the router."""
 
 import hashlib
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ BLOCK_TOKENS = 16
 
 @dataclass(frozen=True, slots=True)
 class CachedPrefixes:
-    """The keys of the openings that a worker can restore."""
+    """The keys of the prefixes that a worker can restore. `version` changes when they do."""
 
     version: int = 0
     keys: frozenset[int] = frozenset()
@@ -23,10 +23,11 @@ class CachedPrefixes:
 def prefix_keys(
     tokens: Sequence[int] | Tokens, weights: str, cache_salt: str, known: Sequence[int] = ()
 ) -> list[int]:
-    """Hash each whole block together with all before it. `known` are the first keys.
+    """Return a key for each full block of tokens: a hash of the block and all tokens before it.
 
-    Keys are equal only for the same weights and cache salt. They are stored in the disk cache,
-    so the hash is a part of its format.
+    `weights` identifies the model, and `known` has leading keys that are already computed. Keys are
+    equal only for the same `weights` and cache salt. The disk cache stores them, so the hash is a
+    part of its format.
     """
     seed = f"{weights}\0{cache_salt}" if cache_salt else weights
     keys = list(known[: len(tokens) // BLOCK_TOKENS])

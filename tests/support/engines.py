@@ -1,4 +1,4 @@
-"""Runs the real engine, and mlx-lm's own generator as the independent answer."""
+"""Helpers that run the real engine, and mlx-lm's own generator as the independent reference."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from mlx_lm.utils import load_model
 
 from servicer.config import ModelConfig
 from servicer.engine.async_engine import AsyncEngine
-from servicer.engine.scheduler import speculation as drafting
+from servicer.engine.scheduler import speculation as speculation_policy
 from servicer.protocol.backend import GenerateRequest
 from servicer.protocol.sampling import SamplingParams
 from tests.support.tiny_models import VOCAB_SIZE
@@ -46,7 +46,7 @@ def reference(folder, prompt, count):
 
 @contextlib.asynccontextmanager
 async def running_engine(folder, *, speculation=False, **settings):
-    """It does not speculate unless asked, since what it would draft depends on its speed."""
+    """Start an engine. Speculation is off by default, since drafts depend on measured speed."""
     config = ModelConfig(model=str(folder), name="tiny", speculation=speculation, **settings)
     engine = AsyncEngine(config, worker_id="test")
     await engine.start()
@@ -58,6 +58,8 @@ async def running_engine(folder, *, speculation=False, **settings):
 
 @dataclass
 class Output:
+    """Everything that `collect` has received from one stream."""
+
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     prompt_logprobs: tuple | None = None
@@ -68,6 +70,7 @@ class Output:
 
 
 async def collect(backend, request, *, leave_after=None, into=None, **options):
+    """Read a stream to its end, or close it after `leave_after` tokens."""
     output = into or Output()
     async with contextlib.aclosing(backend.generate(request, **options)) as updates:
         async for update in updates:
@@ -85,24 +88,24 @@ async def collect(backend, request, *, leave_after=None, into=None, **options):
     return output
 
 
-async def on_loop(engine, function):
-    """Run it on the MLX thread, between two steps."""
+async def on_core(engine, function):
+    """Call `function` with the engine's core on the MLX thread, between two steps."""
     return await asyncio.wrap_future(engine._thread.call(function))
 
 
 def always_draft(monkeypatch):
-    """Verifying seems free, so that what is drafted does not depend on this machine's speed."""
+    """Make verification seem free, so that drafts do not depend on this machine's speed."""
     for name in ("VERIFYING_COST", "TOKEN_COST", "MODEL_TOKEN_COST"):
-        monkeypatch.setattr(drafting, name, 1e-3)
-    monkeypatch.setattr(drafting, "LEAST_GAIN", 1)
+        monkeypatch.setattr(speculation_policy, name, 1e-3)
+    monkeypatch.setattr(speculation_policy, "MIN_GAIN", 1)
     for name in ("record", "record_model_token"):
-        monkeypatch.setattr(drafting.PassCosts, name, lambda *arguments: None)
+        monkeypatch.setattr(speculation_policy.PassCosts, name, lambda *arguments: None)
 
 
 async def together(engine, requests):
-    """All arrive in one step."""
+    """Submit the requests so that all arrive in one step, and return their outputs or errors."""
     held, release = threading.Event(), threading.Event()
-    engine._thread.call(lambda loop: (held.set(), release.wait()))
+    engine._thread.call(lambda core: (held.set(), release.wait()))
     await until(held.is_set)
     runs = asyncio.gather(*(collect(engine, r) for r in requests), return_exceptions=True)
     await until(lambda: engine._thread._inbox.qsize() >= len(requests))

@@ -1,4 +1,4 @@
-"""Runs a split model in one process: a thread for each shard, and queues for the ring."""
+"""Runs a pipeline in one process, with a thread for each rank and queues as the channels."""
 
 import contextlib
 import itertools
@@ -24,7 +24,7 @@ from tests.support.tiny_models import make_model, write_tokenizer
 
 LAYERS = 7
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-# By name: the kind of tiny model, and what differs from it.
+# By name: the kind of tiny model, and the settings that differ from it.
 SPLIT_MODELS = {
     "plain": ("plain", {"tie_word_embeddings": True}),
     "sliding": ("sliding", {"sliding_window_pattern": 3}),
@@ -39,7 +39,7 @@ SPLIT_MODELS = {
 
 
 def write_split_model(folder, name, **overrides):
-    """Its weights are in five files, which begin and end in the middle of layers."""
+    """Save a model with its weights in five files, which begin and end in the middle of layers."""
     kind, settings = SPLIT_MODELS[name]
     model, config = make_model(kind, **{"num_hidden_layers": LAYERS, **settings, **overrides})
     if "quantization" in config:
@@ -55,7 +55,7 @@ def write_split_model(folder, name, **overrides):
 
 
 def parts_of(folder, cuts):
-    """`cuts` has the end of each shard's layers."""
+    """Return each rank's partition. `cuts` has the end of each rank's layers."""
     offer = copies.local_model_files(ModelConfig(model=str(folder)))
     headers = weight_files.read_headers(Path(folder))
     manifest = Manifest(sizes=offer.sizes, digests=offer.digests, headers=headers)
@@ -64,9 +64,12 @@ def parts_of(folder, cuts):
     ]
 
 
-class QueueRing:
+class QueueChannel:
+    """A PipelineChannel over two queues. `sent` has the class name of each message sent."""
+
     def __init__(self, inbox, outbox):
-        self.inbox, self._outbox = inbox, outbox
+        self.inbox = inbox
+        self._outbox = outbox
         self.sent = []
 
     def send(self, message):
@@ -81,36 +84,40 @@ class QueueRing:
 
 
 @contextlib.asynccontextmanager
-async def running_group(folder, cuts, *, speculation=False, memory_limits=None, **settings):
-    """The engine has the `rings` of its shards. Their threads are named "shard 1" and so on."""
-    config = ModelConfig(model=str(folder), name="tiny", speculation=speculation, **settings)
-    parts, boxes = parts_of(folder, cuts), [queue.SimpleQueue() for _ in cuts]
-    rings = [QueueRing(*pair) for pair in itertools.pairwise([*boxes, boxes[0]])]
+async def running_pipeline(folder, cuts, *, speculation=False, memory_limits=None, **settings):
+    """Start a pipeline, and yield rank 0's engine with every rank's channel in `channels`.
 
-    def break_ring(cause):
+    The later ranks' threads are named "rank 1" and so on.
+    """
+    config = ModelConfig(model=str(folder), name="tiny", speculation=speculation, **settings)
+    parts = parts_of(folder, cuts)
+    boxes = [queue.SimpleQueue() for _ in cuts]
+    channels = [QueueChannel(*pair) for pair in itertools.pairwise([*boxes, boxes[0]])]
+
+    def break_channels(cause):
         for box in boxes:
             box.put(PipelineBrokenError(cause))
 
-    def follow(number):
+    def run_rank(number):
         try:
-            PipelineWorker(rings[number], Path(folder), config, parts[number]).serve()
+            PipelineWorker(channels[number], Path(folder), config, parts[number]).serve()
         except Exception as error:
-            break_ring(str(error))
+            break_channels(str(error))
         finally:
             mx.clear_streams()
 
     numbers = range(1, len(cuts))
-    threads = [threading.Thread(target=follow, args=(n,), name=f"shard {n}") for n in numbers]
+    threads = [threading.Thread(target=run_rank, args=(n,), name=f"rank {n}") for n in numbers]
     for thread in threads:
         thread.start()
     engine = AsyncEngine(config, worker_id="test")
-    engine.rings = rings
+    engine.channels = channels
     engine.set_memory_limits(*memory_limits or [8 << 30] * len(cuts))
     try:
-        await engine.start(group=PipelineSetup(parts[0], rings[0]))
+        await engine.start(group=PipelineSetup(parts[0], channels[0]))
         yield engine
     finally:
         await engine.stop()
-        break_ring("the test is over")
+        break_channels("the test is over")
         for thread in threads:
             thread.join()

@@ -1,1 +1,1 @@
-"""Runs a model that is split by layers. The first shard leads, and the others follow."""
+"""Pipeline parallelism: a model split by layers. Rank 0 drives each step on the other ranks."""

@@ -1,4 +1,4 @@
-"""The first shard. It has the embeddings and the output layer, so it alone sees tokens."""
+"""Pipeline rank 0. It has the embeddings and the output layer, so only it samples tokens."""
 
 import itertools
 import logging
@@ -12,12 +12,12 @@ import numpy as np
 
 from servicer.engine.distributed.messages import (
     Choice,
-    Failure,
-    Hidden,
-    Orders,
-    Pass,
+    ForwardPass,
+    HiddenStates,
+    PipelineReset,
     Question,
-    Reset,
+    RankSteps,
+    StepFailure,
 )
 from servicer.engine.model_runner import device, serialising
 from servicer.engine.model_runner.caches import Cache
@@ -27,11 +27,11 @@ from servicer.engine.model_runner.runner import ModelRunner
 from servicer.engine.model_runner.self_test import SelfTestResult, can_pad
 from servicer.engine.scheduler.output import (
     ModelRunnerOutput,
-    Prefill,
-    Release,
+    PrefixSource,
+    ReleaseSequence,
+    ScheduledPrefill,
     SchedulerOutput,
-    Source,
-    Start,
+    StartSequence,
 )
 from servicer.engine.scheduler.rank_profile import RankProfile, common_capabilities
 from servicer.protocol.backend import GenerateRequest
@@ -43,128 +43,149 @@ logger = logging.getLogger(__name__)
 
 Value = TypeVar("Value")
 
-# A chunk that rows wait for goes round in parts, so that the shards work on it together. Each part
-# reads the weights again, so it is no shorter than this.
-LEAST_PART_TOKENS = 128
-PARTS_PER_SHARD = 2
-# A follower's row needs neither the prompt nor a way to sample.
-_BLANK = GenerateRequest("", "", (0,), 0, SamplingParams(temperature=0))
+# A prefill chunk that delays decoding is sent as micro-batches, so that the ranks work on it at the
+# same time. Each micro-batch reads the weights again, so it has at least this many tokens.
+MIN_MICRO_BATCH_TOKENS = 128
+MICRO_BATCHES_PER_RANK = 2
+# The request of a row on a later rank, which needs neither the prompt nor sampling parameters.
+_BLANK_REQUEST = GenerateRequest("", "", (0,), 0, SamplingParams(temperature=0))
 
 
 class PipelineExecutor:
-    """It stands in for an executor, and has every shard carry out each step."""
+    """The executor of a pipeline. It runs each step on rank 0, and has every other rank run it."""
 
     def __init__(
         self,
-        ring: PipelineChannel,
+        channel: PipelineChannel,
         stage: PipelineStage,
-        found: SelfTestResult,
-        own: RankProfile,
+        self_test: SelfTestResult,
+        profile: RankProfile,
         grammars: Mapping[int, Any],
         draft_model: DraftModel | None,
     ) -> None:
-        """This waits until the others have loaded, and agrees on the paths that all have."""
-        self._ring, self._stage, self._grammars = ring, stage, grammars
+        """Wait until the other ranks have loaded, and agree on the fast paths that all have."""
+        self._channel = channel
+        self._stage = stage
+        self._grammars = grammars
         self._draft_model = draft_model
-        # The passes that are still on their way round, and whether to wait for the next.
-        self._on_the_way, self._wants_logits = 0, True
-        self._failure: Failure | None = None
-        self.surveys: list[RankProfile] = [own, *self._ask("survey")]
-        is_mixed = {survey.capabilities.decoding for survey in self.surveys} == {
-            "unpadded",
-            "padded",
-        }
-        pads = not is_mixed or (all(self._ask("can_pad")) and can_pad(found.model))
-        self.capabilities = common_capabilities(self.surveys, pads=pads)
-        undoes_in_place = all(survey.undoes_in_place for survey in self.surveys)
-        self._ask("agree", self.capabilities, undoes_in_place)
-        self._found = found.agreed(self.capabilities, undoes_in_place=undoes_in_place)
-        self._own, stage.run = self._new_executor(), self._pass
+        # The number of messages that have yet to return to rank 0.
+        self._in_flight = 0
+        # Whether the next forward pass must wait for the last rank's hidden states.
+        self._wants_logits = True
+        self._failure: StepFailure | None = None
+        self.profiles: list[RankProfile] = [profile, *self._ask("profile")]
+        modes = {profile.capabilities.decoding for profile in self.profiles}
+        is_mixed = modes == {"unpadded", "padded"}
+        pads = not is_mixed or (all(self._ask("can_pad")) and can_pad(self_test.model))
+        self.capabilities = common_capabilities(self.profiles, pads=pads)
+        rewinds_in_place = all(profile.rewinds_in_place for profile in self.profiles)
+        self._ask("agree", self.capabilities, rewinds_in_place)
+        self._self_test = self_test.agreed(self.capabilities, rewinds_in_place=rewinds_in_place)
+        self._runner = self._new_runner()
+        stage.run = self._forward
 
     @property
     def nbytes(self) -> int:
-        return self._own.nbytes + sum(self._ask("cache_bytes"))
+        return self._runner.nbytes + sum(self._ask("cache_bytes"))
 
     def run(self, step: SchedulerOutput) -> ModelRunnerOutput:
-        """After a failure, no shard can tell how far the others came. So all is dropped."""
-        earlier = self._own.sequences
+        """Run a step on every rank.
+
+        After a failure no rank can tell how far the others got, so all ranks drop all sequences and
+        stored states.
+        """
+        earlier = self._runner.sequences
         try:
-            return self._read_and_decode(step) if step.prefills else self._run_everywhere(step)
+            return self._prefill_and_decode(step) if step.prefills else self._run_everywhere(step)
         except Exception as error:
             if device.is_fatal(error):
                 raise
-            logger.warning("A step of the group failed", exc_info=error)
+            logger.warning("A step of the pipeline failed", exc_info=error)
             cause = error.with_traceback(None)
         self._reset(earlier)
-        released = {move.sequence for move in step.moves if isinstance(move, Release)}
-        started = {move.sequence for move in step.moves if isinstance(move, Start)}
+        released = {op.sequence for op in step.cache_ops if isinstance(op, ReleaseSequence)}
+        started = {op.sequence for op in step.cache_ops if isinstance(op, StartSequence)}
         return ModelRunnerOutput(
             failed=dict.fromkeys(earlier - released | started, cause), drop_cache=True
         )
 
-    def export(self, source: Source, start: int, end: int) -> KVChunk:
-        """The piece is that of the whole model, whatever the cuts."""
-        own = self._own.export(source, start, end)
+    def export(self, source: PrefixSource, start: int, end: int) -> KVChunk:
+        """Return a KV chunk of the whole model, the same however its layers are split."""
+        own = self._runner.export(source, start, end)
         return serialising.join_layers([own, *self._ask("export", source, start, end)])
 
-    def _read_and_decode(self, step: SchedulerOutput) -> ModelRunnerOutput:
-        """Unless a row waits for it, a chunk is left on its way while the next is begun."""
-        started, total = time.monotonic(), ModelRunnerOutput()
-        is_awaited = bool(step.joins) or self._own.is_decoding
-        parts = self._in_parts(step.prefills) if is_awaited else [step.prefills]
+    def _prefill_and_decode(self, step: SchedulerOutput) -> ModelRunnerOutput:
+        """Run a step that has a prefill chunk.
+
+        Unless a decoding row waits for the chunk, it is left in flight, and the next step starts
+        behind it.
+        """
+        started = time.monotonic()
+        total = ModelRunnerOutput()
+        is_awaited = bool(step.joins) or self._runner.is_decoding
+        micro_batches = self._micro_batches(step.prefills) if is_awaited else [step.prefills]
         prefilled = {prefill.sequence for prefill in step.prefills}
-        self._wants_logits = any(prefill.scored for prefill in step.prefills)
-        reading = replace(step, joins=(), drafts=(), eager=False, only_collects=True)
-        for part in parts:
-            is_last = part is parts[-1]
-            due = tuple(c for c in reading.snapshots if is_last or c.sequence not in prefilled)
-            result = self._run_everywhere(replace(reading, prefills=part, snapshots=due))
+        self._wants_logits = any(prefill.logprob_targets for prefill in step.prefills)
+        prefill_step = replace(step, joins=(), drafts=(), eager=False, collect_only=True)
+        for micro_batch in micro_batches:
+            is_last = micro_batch is micro_batches[-1]
+            due = tuple(c for c in prefill_step.snapshots if is_last or c.sequence not in prefilled)
+            result = self._run_everywhere(
+                replace(prefill_step, prefills=micro_batch, snapshots=due)
+            )
             total.prompt_logprobs |= result.prompt_logprobs
-            reading = replace(reading, moves=(), restores=())
+            prefill_step = replace(prefill_step, cache_ops=(), restores=())
         self._wants_logits = True
         if is_awaited:
             self._wait_until(0)
             prefill_s = time.monotonic() - started
-            rest = replace(step, moves=(), restores=(), prefills=(), snapshots=())
+            rest = replace(step, cache_ops=(), restores=(), prefills=(), snapshots=())
             result = self._run_everywhere(rest)
             return replace(result, prompt_logprobs=total.prompt_logprobs, prefill_s=prefill_s)
         return replace(total, prefill_s=time.monotonic() - started)
 
-    def _in_parts(self, prefills: tuple[Prefill, ...]) -> list[tuple[Prefill, ...]]:
-        first, length = prefills[0], len(prefills[0].tokens)
-        count = min(length // LEAST_PART_TOKENS, PARTS_PER_SHARD * len(self.surveys))
-        if prefills[1:] or first.scored or count < 2:
+    def _micro_batches(
+        self, prefills: tuple[ScheduledPrefill, ...]
+    ) -> list[tuple[ScheduledPrefill, ...]]:
+        first = prefills[0]
+        length = len(first.tokens)
+        count = min(length // MIN_MICRO_BATCH_TOKENS, MICRO_BATCHES_PER_RANK * len(self.profiles))
+        if len(prefills) > 1 or first.logprob_targets or count < 2:
             return [prefills]
         ends = itertools.pairwise(length * number // count for number in range(count + 1))
         return [(replace(first, tokens=first.tokens[start:end]),) for start, end in ends]
 
     def _run_everywhere(self, step: SchedulerOutput) -> ModelRunnerOutput:
-        forms = [survey.cache_form for survey in self.surveys]
-        kv_chunks = [serialising.split_layers(restore.kv_chunk, forms) for restore in step.restores]
+        """Run the step on every rank. Each gets only its own layers of the KV chunks."""
+        counts = [profile.cache_counts for profile in self.profiles]
+        kv_chunks = [
+            serialising.split_layers(restore.kv_chunk, counts) for restore in step.restores
+        ]
 
-        def with_kv_chunks(step: SchedulerOutput, shard: int) -> SchedulerOutput:
+        def with_kv_chunks(step: SchedulerOutput, rank: int) -> SchedulerOutput:
             pairs = zip(step.restores, kv_chunks, strict=True)
-            return replace(step, restores=tuple(replace(r, kv_chunk=p[shard]) for r, p in pairs))
+            return replace(step, restores=tuple(replace(r, kv_chunk=p[rank]) for r, p in pairs))
 
         blank = replace(
             step,
             prefills=tuple(
-                replace(p, scored=(0,) * len(p.scored), alternatives=0) for p in step.prefills
+                replace(p, logprob_targets=(0,) * len(p.logprob_targets), top_logprobs=0)
+                for p in step.prefills
             ),
-            joins=tuple(replace(join, request=_BLANK, output=()) for join in step.joins),
+            joins=tuple(replace(join, request=_BLANK_REQUEST, output=()) for join in step.joins),
         )
-        self._send(Orders(tuple(with_kv_chunks(blank, shard) for shard in range(1, len(forms)))))
-        result = self._own.run(with_kv_chunks(step, 0))
-        if step.restores:  # or pieces would pile up before a slow link
+        self._send(RankSteps(tuple(with_kv_chunks(blank, rank) for rank in range(1, len(counts)))))
+        result = self._runner.run(with_kv_chunks(step, 0))
+        if step.restores:  # wait, or KV chunks would pile up before a slow link
             self._ask("cache_bytes")
         return result
 
-    def _new_executor(self) -> ModelRunner:
-        found = self._found
+    def _new_runner(self) -> ModelRunner:
+        self_test = self._self_test
         return ModelRunner(
-            found.model,
-            found.layout,
-            found.capabilities,
+            self_test.model,
+            self_test.layout,
+            self_test.capabilities,
             self._grammars,
             self._draft_model,
             self._choose,
@@ -173,48 +194,55 @@ class PipelineExecutor:
     def _reset(self, sequences: set[int]) -> None:
         if self._draft_model:
             self._draft_model.release(list(sequences))
-        self._own = self._new_executor()
-        self._ring.send(Reset())
-        while not isinstance(self._ring.receive(), Reset):
+        self._runner = self._new_runner()
+        self._channel.send(PipelineReset())
+        while not isinstance(self._channel.receive(), PipelineReset):
             pass
-        self._on_the_way, self._wants_logits, self._failure = 0, True, None
+        self._in_flight = 0
+        self._wants_logits = True
+        self._failure = None
 
     def _choose(self, decide: Callable[[], Value]) -> Value:
         self._send(Choice(value := decide()))
         return value
 
-    def _pass(self, inputs: mx.array, cache: Cache) -> mx.array:
+    def _forward(self, inputs: mx.array, cache: Cache) -> mx.array:
         def onward(hidden: mx.array) -> mx.array:
-            self._send(Pass(np.array(inputs, np.int32), Hidden.of(hidden), self._wants_logits))
-            self._on_the_way += 1
+            self._send(
+                ForwardPass(np.array(inputs, np.int32), HiddenStates.of(hidden), self._wants_logits)
+            )
+            self._in_flight += 1
             if not self._wants_logits:
-                self._wait_until(len(self.surveys) - 1)
-                return hidden  # for logits that stay lazy
-            returned: Hidden = self._wait_until(0).hidden
+                self._wait_until(len(self.profiles) - 1)
+                return hidden  # a placeholder, for logits that are never evaluated
+            returned: HiddenStates = self._wait_until(0).hidden
             return returned.array()
 
-        return self._stage.lead(inputs, cache, onward)
+        return self._stage.run_first(inputs, cache, onward)
 
     def _ask(self, method: str, *arguments: Any) -> tuple[Any, ...]:
         self._send(Question(method, arguments))
-        self._on_the_way += 1
+        self._in_flight += 1
         return tuple(self._wait_until(0).answers)
 
     def _send(self, message: object) -> None:
         self._raise_failure()
-        self._ring.send(message)
+        self._channel.send(message)
 
-    def _wait_until(self, on_the_way: int) -> Any:
-        """Return the last message that came back."""
+    def _wait_until(self, in_flight: int) -> Any:
+        """Receive until at most `in_flight` messages are out, and return the last received."""
         message = None
-        while self._on_the_way > on_the_way:
-            if isinstance(message := self._ring.receive(), Failure):
+        while self._in_flight > in_flight:
+            if isinstance(message := self._channel.receive(), StepFailure):
                 self._failure = message
             self._raise_failure()
-            self._on_the_way -= 1
+            self._in_flight -= 1
         return message
 
     def _raise_failure(self) -> None:
-        """One that shows between two steps is raised again in the next."""
+        """Raise a later rank's failure.
+
+        One that arrives between steps is raised again in the next.
+        """
         if self._failure:
             raise RuntimeError(self._failure.cause)

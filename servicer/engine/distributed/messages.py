@@ -1,4 +1,4 @@
-"""What goes round the ring. All of it starts at the first shard, but for a failure."""
+"""The messages between pipeline ranks. Rank 0 sends all of them first, except a failure."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,33 +11,38 @@ from servicer.engine.scheduler.output import SchedulerOutput
 
 
 @dataclass(frozen=True, slots=True)
-class Grants:
-    """Each shard takes the first. It does not come back, nor do the next two."""
+class MemoryLimits:
+    """The memory limits of the remaining ranks.
+
+    Each rank takes the first, and none sends it back.
+    """
 
     sizes: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Orders:
-    """Each shard takes the first. The steps differ only in their pieces."""
+class RankSteps:
+    """One step for each remaining rank, which takes the first. They differ only in KV chunks."""
 
     steps: tuple[SchedulerOutput, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Choice:
-    """What only the first shard can know within a step, since it depends on tokens."""
+    """A value that depends on sampled tokens, which only rank 0 knows. It is not sent back."""
 
     value: Any
 
 
 @dataclass(frozen=True, slots=True)
-class Hidden:
+class HiddenStates:
+    """An array of hidden states as bytes, since NumPy has no bfloat16."""
+
     content: NDArray[np.uint8]
     dtype: str
 
     @classmethod
-    def of(cls, array: mx.array) -> "Hidden":
+    def of(cls, array: mx.array) -> "HiddenStates":
         content = np.array(mx.contiguous(array).view(mx.uint8))
         return cls(content, str(array.dtype).rpartition(".")[2])
 
@@ -46,17 +51,17 @@ class Hidden:
 
 
 @dataclass(frozen=True, slots=True)
-class Pass:
-    """One call of the model. It comes back without a state if that is not wanted."""
+class ForwardPass:
+    """One forward pass. It returns to rank 0 without hidden states unless they are wanted."""
 
     tokens: NDArray[np.int32]
-    hidden: Hidden | None
+    hidden: HiddenStates | None
     is_wanted: bool
 
 
 @dataclass(frozen=True, slots=True)
 class Question:
-    """Between two steps, each shard calls its method of this name and adds the answer."""
+    """A call between two steps. Each rank runs its method of this name, and appends the answer."""
 
     method: str
     arguments: tuple[Any, ...] = ()
@@ -64,12 +69,12 @@ class Question:
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
-    """A shard has fallen out of step. It and those after it ignore all until a Reset."""
+class StepFailure:
+    """A rank's step has failed. That rank and the later ones ignore all messages until a reset."""
 
     cause: str
 
 
 @dataclass(frozen=True, slots=True)
-class Reset:
-    """Each shard drops every sequence and state."""
+class PipelineReset:
+    """Tells each rank to drop every sequence and stored state."""

@@ -1,1 +1,1 @@
-"""Keeps states on disk, and takes them from there or from another worker. It makes no MLX call."""
+"""The disk tier of the prefix cache, and loads of KV cache from disk or a KV peer. No MLX calls."""

@@ -1,4 +1,4 @@
-"""A piece as a file: a line of JSON, the buffers, and the SHA-256 of all that."""
+"""The file format of a KV chunk: a line of JSON, the buffers, and the SHA-256 of both."""
 
 import hashlib
 import itertools
@@ -17,32 +17,38 @@ LONGEST_HEADER_BYTES = 1 << 20
 DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-class Label(BaseModel):
-    """Which state a file has."""
+class ChunkLabel(BaseModel):
+    """Identifies the engine and the tokens that a file's KV chunk belongs to."""
 
     fingerprint: str
-    # The prefix keys of its blocks. A file with a checkpoint has instead the key of the block
-    # before it, and a key of all its tokens.
+    # The prefix keys of the chunk's blocks. A file with a state snapshot has instead `anchor`, the
+    # key of the block before the chunk, and `exact`, a key of all tokens up to the snapshot.
     keys: list[int] = []
     anchor: int | None = None
     exact: int | None = None
 
 
-class Header(BaseModel):
-    # It also stands for how the executor lays out and quantises the buffers.
+class ChunkHeader(BaseModel):
+    """The first line of a file."""
+
+    # The version also covers how the executor lays out and quantises the buffers.
     format: Literal[1]
-    label: Label
+    label: ChunkLabel
     start: int
     end: int
     description: str
     sizes: list[int]
 
     @classmethod
-    def of(cls, kv_chunk: KVChunk, label: Label) -> "Header":
+    def of(cls, kv_chunk: KVChunk, label: ChunkLabel) -> "ChunkHeader":
         sizes = [buffer.nbytes for buffer in kv_chunk.buffers]
-        start, end, description = kv_chunk.start, kv_chunk.end, kv_chunk.description
         return cls(
-            format=1, label=label, start=start, end=end, description=description, sizes=sizes
+            format=1,
+            label=label,
+            start=kv_chunk.start,
+            end=kv_chunk.end,
+            description=kv_chunk.description,
+            sizes=sizes,
         )
 
     @property
@@ -54,8 +60,11 @@ class Header(BaseModel):
         return len(self.line) + sum(self.sizes) + DIGEST_BYTES
 
 
-def write(folder: Path, header: Header, kv_chunk: KVChunk) -> Path:
-    """Only its owner can read it. There is no fsync, as the checksum finds what a crash left."""
+def write(folder: Path, header: ChunkHeader, kv_chunk: KVChunk) -> Path:
+    """Write a new file atomically, readable only by its owner, and return its path.
+
+    There is no fsync, because the checksum detects what a crash leaves.
+    """
     descriptor, name = tempfile.mkstemp(".partial", "", folder)
     try:
         with os.fdopen(descriptor, "wb") as file:
@@ -69,16 +78,17 @@ def write(folder: Path, header: Header, kv_chunk: KVChunk) -> Path:
         Path(name).unlink(missing_ok=True)
 
 
-def read_header(path: Path) -> Header:
-    """It is not checked yet. Raises ValueError for a file of another kind or format."""
+def read_header(path: Path) -> ChunkHeader:
+    """Read a header without verifying it. Raises ValueError for another kind of file or format."""
     with path.open("rb") as file:
-        return Header.model_validate_json(file.readline(LONGEST_HEADER_BYTES))
+        return ChunkHeader.model_validate_json(file.readline(LONGEST_HEADER_BYTES))
 
 
-def read(path: Path, header: Header) -> KVChunk:
-    """Raises ValueError unless the file is whole, and has that header."""
+def read(path: Path, header: ChunkHeader) -> KVChunk:
+    """Read a KV chunk. Raises ValueError unless the file is intact and has that header."""
     content = np.fromfile(path, np.uint8)
-    body, digest, line = content[:-DIGEST_BYTES], content[-DIGEST_BYTES:], header.line
+    body, digest = content[:-DIGEST_BYTES], content[-DIGEST_BYTES:]
+    line = header.line
     if (
         hashlib.sha256(body.data).digest() != digest.tobytes()
         or body[: len(line)].tobytes() != line

@@ -1,7 +1,7 @@
-"""One model's folder of pieces, within a size. Every method blocks, and any thread may call it.
+"""The disk tier of the prefix cache: a folder of KV chunk files for each model.
 
-The folder is the only record, so a worker and its replacement can share it. A file's time says
-when it was last used.
+The folder is the only record, so a worker and its replacement can share it. A file's modification
+time says when it was last used.
 """
 
 import contextlib
@@ -17,12 +17,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from servicer.engine.kv_transfer import chunk_file
-from servicer.engine.kv_transfer.chunk_file import Header, Label
+from servicer.engine.kv_transfer.chunk_file import ChunkHeader, ChunkLabel
 from servicer.models.copies import cache_folder, short_hash
 from servicer.protocol.kv_transfer import KVChunk, Prefix
 from servicer.protocol.prefix_keys import BLOCK_TOKENS, CachedPrefixes
 
-LEAST_FREE_BYTES = 1 << 30
+MIN_FREE_BYTES = 1 << 30
 
 
 def root_folder() -> Path:
@@ -45,48 +45,63 @@ def empty(folder: Path) -> int:
 
 
 def snapshot_start(prefix: Prefix) -> int:
-    """The file with an opening's checkpoint also has the tokens from here on."""
+    """Return the first token in the file that has the prefix's state snapshot."""
     return max(0, len(prefix) - 1) // BLOCK_TOKENS * BLOCK_TOKENS
 
 
 @dataclass(eq=False)
-class _File:
+class _CacheFile:
     name: str
     size: int
     used_ns: int
-    # None for a file that is of no use here, and only waits for its turn to go.
-    header: Header | None
+    # None for a file that this engine cannot use, which stays until it is evicted.
+    header: ChunkHeader | None
 
 
 class DiskCache:
+    """One model's folder, kept within `size` bytes by evicting the least recently used files.
+
+    Every method blocks, and any thread may call it.
+    """
+
     def __init__(self, model: str, fingerprint: str, size: int, *, rewindable: bool) -> None:
         self.nbytes = 0
         self.listed = CachedPrefixes()
-        self._folder, self._fingerprint, self.size = folder_of(model), fingerprint, size
+        self.size = size
+        self._folder = folder_of(model)
+        self._fingerprint = fingerprint
         self._rewindable = rewindable
-        self._lock, self._has_changed = threading.Lock(), False
-        self._files: dict[str, _File] = {}
-        # By prefix key: the file with that block, and those with a checkpoint just after it.
-        self._blocks: dict[int, _File] = {}
-        self._snapshots: dict[int, list[_File]] = {}
+        self._lock = threading.Lock()
+        self._has_changed = False
+        self._files: dict[str, _CacheFile] = {}
+        # By prefix key: the file with that block, and the files with a state snapshot just after
+        # it.
+        self._blocks: dict[int, _CacheFile] = {}
+        self._snapshots: dict[int, list[_CacheFile]] = {}
         self._make_folder()
-        with self._catalog():
-            self._make_room(0, time.time_ns())
+        with self._synced():
+            self._evict_for(0, time.time_ns())
 
     def reach(self, prefix: Prefix) -> int:
-        """It counts as a use, so that what is about to be read is not the next to go."""
-        with self._catalog():
+        """Return how many tokens of the prefix can be restored.
+
+        Their files are marked as used, so that they are not evicted before they are read.
+        """
+        with self._synced():
             ends = (file.header.end for file in self._snapshots_on(prefix) if file.header)
             length = self._covered(prefix) if self._rewindable else max(ends, default=0)
             self._touch_all(prefix.cut(length), time.time_ns())
             return length
 
-    def read(self, prefix: Prefix, place: int) -> KVChunk | None:
-        """A damaged file is deleted, so that it is written again."""
+    def read(self, prefix: Prefix, position: int) -> KVChunk | None:
+        """Return the KV chunk with the token at `position`, if there is one.
+
+        A damaged file raises an error and is deleted, so that it is written again.
+        """
         limit = len(prefix) if self._rewindable else snapshot_start(prefix)
         with self._lock:
-            if place < limit:
-                file = self._blocks.get(prefix.keys[place // BLOCK_TOKENS])
+            if position < limit:
+                file = self._blocks.get(prefix.keys[position // BLOCK_TOKENS])
             else:
                 file = self._snapshot_at(prefix)
         if file is None or file.header is None:
@@ -94,59 +109,60 @@ class DiskCache:
         try:
             kv_chunk = chunk_file.read(self._folder / file.name, file.header)
         except (OSError, ValueError):
-            with self._catalog():
+            with self._synced():
                 self._delete(file)
             raise
         if kv_chunk.has_snapshot:
             return kv_chunk
-        own = zip(
-            file.header.label.keys, prefix.keys[kv_chunk.start // BLOCK_TOKENS :], strict=False
-        )
-        end = kv_chunk.start + BLOCK_TOKENS * sum(first == second for first, second in own)
+        wanted_keys = prefix.keys[kv_chunk.start // BLOCK_TOKENS :]
+        pairs = zip(file.header.label.keys, wanted_keys, strict=False)
+        end = kv_chunk.start + BLOCK_TOKENS * sum(stored == wanted for stored, wanted in pairs)
         return dataclasses.replace(kv_chunk, end=min(end, limit))
 
     def use(self, prefix: Prefix, now_ns: int, kv_chunk_tokens: int) -> list[tuple[int, int]]:
-        """Mark what it has of the opening as used, and list the start and end of what it lacks."""
+        """Mark the prefix's files as used, and return the range of each missing KV chunk."""
         limit = len(prefix) if self._rewindable else snapshot_start(prefix)
-        lacking: list[tuple[int, int]] = []
-        with self._catalog():
+        missing: list[tuple[int, int]] = []
+        with self._synced():
             keys = prefix.keys[: limit // BLOCK_TOKENS]
-            for start in (
-                n * BLOCK_TOKENS for n, key in enumerate(keys) if key not in self._blocks
-            ):
-                first, end = lacking[-1] if lacking else (0, -1)
-                goes_on = end == start and end - first < kv_chunk_tokens
-                lacking[len(lacking) - goes_on :] = [
-                    (first if goes_on else start, start + BLOCK_TOKENS)
-                ]
+            for number, key in enumerate(keys):
+                if key in self._blocks:
+                    continue
+                start = number * BLOCK_TOKENS
+                if missing and missing[-1][1] == start and start - missing[-1][0] < kv_chunk_tokens:
+                    missing[-1] = (missing[-1][0], start + BLOCK_TOKENS)
+                else:
+                    missing.append((start, start + BLOCK_TOKENS))
             if not self._rewindable and limit and not self._snapshot_at(prefix):
-                lacking.append((limit, len(prefix)))
+                missing.append((limit, len(prefix)))
             self._touch_all(prefix, now_ns)
-        return lacking
+        return missing
 
     def write(self, prefix: Prefix, kv_chunk: KVChunk, now_ns: int) -> bool:
-        """Say whether there was room, without taking it from the opening's earlier pieces."""
-        label = Label(fingerprint=self._fingerprint)
+        """Store a KV chunk, and return whether it fit beside the prefix's earlier chunks."""
+        label = ChunkLabel(fingerprint=self._fingerprint)
         if kv_chunk.has_snapshot:
-            label.anchor, label.exact = _anchor(prefix), _exact_key(prefix, len(prefix))
+            label.anchor = _anchor(prefix)
+            label.exact = _exact_key(prefix, len(prefix))
         else:
             label.keys = prefix.keys[kv_chunk.start // BLOCK_TOKENS : kv_chunk.end // BLOCK_TOKENS]
-        header = Header.of(kv_chunk, label)
+        header = ChunkHeader.of(kv_chunk, label)
         self._make_folder()
         with self._lock:
-            if not self._make_room(header.file_bytes, now_ns - len(prefix)):
+            if not self._evict_for(header.file_bytes, now_ns - len(prefix)):
                 return False
-        if shutil.disk_usage(self._folder).free < LEAST_FREE_BYTES + header.file_bytes:
+        if shutil.disk_usage(self._folder).free < MIN_FREE_BYTES + header.file_bytes:
             raise OSError(errno.ENOSPC, "The disk is nearly full")
         path = chunk_file.write(self._folder, header, kv_chunk)
         with self._lock:
             if path.name not in self._files:
-                self._add(_File(path.name, header.file_bytes, 0, header))
+                self._add(_CacheFile(path.name, header.file_bytes, 0, header))
             self._touch(self._files[path.name], now_ns)
         return True
 
     def refresh(self) -> None:
-        with self._catalog():
+        """Bring `listed` and `nbytes` up to date with the folder."""
+        with self._synced():
             pass
 
     def _make_folder(self) -> None:
@@ -154,56 +170,60 @@ class DiskCache:
         self._folder.chmod(0o700)
 
     @contextlib.contextmanager
-    def _catalog(self) -> Iterator[None]:
-        """Learn what others have changed in the folder, and afterward list what it has."""
+    def _synced(self) -> Iterator[None]:
+        """Hold the lock: first index other processes' changes, and afterward update `listed`."""
         with self._lock:
             names = set(os.listdir(self._folder) if self._folder.is_dir() else ())  # noqa: PTH208
             for name in self._files.keys() - names:
                 self._forget(self._files[name])
             for name in names - self._files.keys():
                 with contextlib.suppress(OSError):
-                    self._meet(self._folder / name)
+                    self._index_file(self._folder / name)
             yield
             if self._has_changed:
                 keys = frozenset(self._blocks if self._rewindable else self._snapshots)
-                self.listed, self._has_changed = (
-                    CachedPrefixes(self.listed.version + 1, keys),
-                    False,
-                )
+                self.listed = CachedPrefixes(self.listed.version + 1, keys)
+                self._has_changed = False
 
-    def _meet(self, path: Path) -> None:
+    def _index_file(self, path: Path) -> None:
         if not path.is_file():
             return
-        stat, header = path.stat(), None
+        stat = path.stat()
+        header = None
         with contextlib.suppress(ValueError):
             header = chunk_file.read_header(path) if path.suffix == ".piece" else None
         is_ours = header and header.label.fingerprint == self._fingerprint
-        # A time in the future would keep it for ever.
+        # A time in the future would protect the file from eviction for ever.
         used_ns = min(stat.st_mtime_ns, time.time_ns())
-        self._add(_File(path.name, stat.st_size, used_ns, header if is_ours else None))
+        self._add(_CacheFile(path.name, stat.st_size, used_ns, header if is_ours else None))
 
-    def _add(self, file: _File) -> None:
-        self._files[file.name], self._has_changed = file, True
+    def _add(self, file: _CacheFile) -> None:
+        self._files[file.name] = file
+        self._has_changed = True
         self.nbytes += file.size
-        if label := file.header and file.header.label:
+        if file.header:
+            label = file.header.label
             self._blocks |= dict.fromkeys(label.keys, file)
             if label.anchor is not None:
                 self._snapshots.setdefault(label.anchor, []).append(file)
 
-    def _forget(self, file: _File) -> None:
+    def _forget(self, file: _CacheFile) -> None:
         if self._files.pop(file.name, None) is None:
             return
-        self.nbytes, self._has_changed = self.nbytes - file.size, True
-        if label := file.header and file.header.label:
+        self.nbytes -= file.size
+        self._has_changed = True
+        if file.header:
+            label = file.header.label
             for key in label.keys:
                 if self._blocks.get(key) is file:
                     del self._blocks[key]
             if label.anchor is not None:
                 near = self._snapshots.pop(label.anchor)
                 left = [other for other in near if other.name != file.name]
-                self._snapshots |= {label.anchor: left} if left else {}
+                if left:
+                    self._snapshots[label.anchor] = left
 
-    def _delete(self, file: _File) -> None:
+    def _delete(self, file: _CacheFile) -> None:
         with contextlib.suppress(OSError):
             (self._folder / file.name).unlink()
         self._forget(file)
@@ -211,33 +231,44 @@ class DiskCache:
     def _touch_all(self, prefix: Prefix, now_ns: int) -> None:
         files = {self._blocks.get(key) for key in prefix.keys}
         if not self._rewindable and len(prefix) > BLOCK_TOKENS:
-            # The first is likely at the end of a system prompt. The others are old turns.
+            # The first snapshot is likely at the end of a system prompt. Those between are old
+            # turns.
             files |= {self._snapshot_at(prefix), next(self._snapshots_on(prefix), None)}
         for file in filter(None, files):
             self._touch(file, now_ns)
 
-    def _touch(self, file: _File, now_ns: int) -> None:
-        """A later piece counts as a little older, so that a conversation goes from its end."""
+    def _touch(self, file: _CacheFile, now_ns: int) -> None:
+        """Mark a file as used.
+
+        Later chunks count as a little older, so eviction starts at the end.
+        """
         file.used_ns = now_ns - (file.header.start if file.header else 0)
         with contextlib.suppress(OSError):
             os.utime(self._folder / file.name, ns=(file.used_ns, file.used_ns))
 
-    def _make_room(self, size: int, used_before_ns: int) -> bool:
-        excess, doomed = self.nbytes + size - self.size, []
-        for file in sorted(self._files.values(), key=lambda f: f.used_ns) if excess > 0 else ():
+    def _evict_for(self, size: int, used_before_ns: int) -> bool:
+        """Evict old files so that `size` more bytes fit. If too few are old enough, evict none."""
+        excess = self.nbytes + size - self.size
+        if excess <= 0:
+            return True
+        victims = []
+        for file in sorted(self._files.values(), key=lambda file: file.used_ns):
             if excess > 0 and file.used_ns < used_before_ns:
                 excess -= file.size
-                doomed.append(file)
-        for file in doomed if excess <= 0 else ():
+                victims.append(file)
+        if excess > 0:
+            return False
+        for file in victims:
             self._delete(file)
-        return excess <= 0
+        return True
 
     def _covered(self, prefix: Prefix) -> int:
-        lacking = (n for n, key in enumerate(prefix.keys) if key not in self._blocks)
-        return BLOCK_TOKENS * next(lacking, len(prefix.keys))
+        """Return how many leading tokens of the prefix have their blocks on disk."""
+        missing = (n for n, key in enumerate(prefix.keys) if key not in self._blocks)
+        return BLOCK_TOKENS * next(missing, len(prefix.keys))
 
-    def _snapshots_on(self, prefix: Prefix) -> Iterator[_File]:
-        """Those that can be restored, shortest first, but for their order within a block."""
+    def _snapshots_on(self, prefix: Prefix) -> Iterator[_CacheFile]:
+        """Yield the prefix's restorable state snapshots, in the order of their blocks."""
         for key in prefix.keys[: self._covered(prefix) // BLOCK_TOKENS]:
             for file in self._snapshots.get(key, ()):
                 header = file.header
@@ -245,9 +276,9 @@ class DiskCache:
                 if header and is_within and header.label.exact == _exact_key(prefix, header.end):
                     yield file
 
-    def _snapshot_at(self, prefix: Prefix) -> _File | None:
+    def _snapshot_at(self, prefix: Prefix) -> _CacheFile | None:
         if not snapshot_start(prefix):
-            return None  # a file is found by the block before it, and so short a prefix has none
+            return None  # a file is found by the block before it, and this prefix has none
         exact = _exact_key(prefix, len(prefix))
         near = self._snapshots.get(_anchor(prefix), ())
         return next(
@@ -256,10 +287,12 @@ class DiskCache:
 
 
 def _anchor(prefix: Prefix) -> int:
+    """Return the key of the block before the prefix's state snapshot file."""
     return prefix.keys[snapshot_start(prefix) // BLOCK_TOKENS - 1]
 
 
 def _exact_key(prefix: Prefix, length: int) -> int:
+    """Return a hash of exactly the first `length` tokens, a partial last block included."""
     blocks = (length - 1) // BLOCK_TOKENS
     tail = prefix.tokens[blocks * BLOCK_TOKENS : length].astype("<i4").tobytes()
     before = prefix.keys[blocks - 1].to_bytes(8) if blocks else b""

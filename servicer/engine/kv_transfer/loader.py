@@ -1,4 +1,4 @@
-"""Brings a sequence its opening from the disk, or from another worker if that beats computing."""
+"""Loads a sequence's prefix from disk, or from a KV peer where that is faster than prefill."""
 
 import asyncio
 import contextlib
@@ -18,20 +18,22 @@ from servicer.protocol.kv_transfer import KVChunk, KVPeer, Prefix
 
 logger = logging.getLogger(__name__)
 
-# A worker answers between two steps. A supplier has stalled after this and the time at that rate.
+# A worker answers between two steps. A read has stalled after ANSWER_S plus the chunk's transfer
+# time at STALLED_BYTES_PER_S.
 ANSWER_S = 3.0
 STALLED_BYTES_PER_S = 10e6
-# A smaller piece says more of the wait for a step than of the link.
+# A smaller KV chunk measures the wait for the peer's step more than the link.
 MEASURED_BYTES = 4 << 20
 # A link that was too slow is tried again after this long.
 REMEMBER_S = 120.0
-# From each source, one piece is read while another is taken. More would only share the link.
+# From each source, one KV chunk is read while the engine takes another. More would only share the
+# link.
 KV_CHUNKS_AT_ONCE = 2
 
 
 @dataclass(frozen=True, slots=True)
-class Leg:
-    """A stretch of a restore, which ends at a whole state."""
+class LoadSegment:
+    """A part of a KV load from one source. It ends at a position that can be restored."""
 
     prefix: Prefix
     # None for the disk.
@@ -39,120 +41,161 @@ class Leg:
 
 
 class LinkSpeeds:
+    """The recently measured transfer rate from each KV peer."""
+
     def __init__(self) -> None:
         self._measured: dict[str, tuple[float, float]] = {}
 
     def bytes_per_s(self, name: str) -> float:
-        """Without a recent measure, the link is worth a try."""
+        """Return the rate, or infinity without a recent measurement, so that the link is tried."""
         rate, when = self._measured.get(name, (math.inf, 0))
         return rate if time.monotonic() < when + REMEMBER_S else math.inf
 
     def record(self, name: str, rate: float) -> None:
-        earlier, now = self.bytes_per_s(name), time.monotonic()
+        """Average in a measurement. A rate of 0, which marks a failure, replaces the average."""
+        earlier = self.bytes_per_s(name)
+        now = time.monotonic()
         self._measured = {n: m for n, m in self._measured.items() if now < m[1] + REMEMBER_S}
-        self._measured[name] = (rate + earlier) / 2 if rate and earlier < math.inf else rate, now
+        if rate and earlier < math.inf:
+            rate = (rate + earlier) / 2
+        self._measured[name] = (rate, now)
 
 
 class KVLoader:
+    """Finds where a prefix is cached outside the engine, and feeds its chunks to the scheduler."""
+
     def __init__(self, kv_store: TieredKVStore, thread: EngineCoreThread) -> None:
         self.tokens_from_disk = self.tokens_from_workers = 0
-        self._kv_store, self._thread, self._cost = kv_store, thread, kv_store.capabilities.cost
+        self._kv_store = kv_store
+        self._thread = thread
+        self._cost = kv_store.capabilities.cost
         self._speeds = LinkSpeeds()
-        self._turns = defaultdict[str, asyncio.Semaphore](
+        self._semaphores = defaultdict[str, asyncio.Semaphore](
             lambda: asyncio.Semaphore(KV_CHUNKS_AT_ONCE)
         )
 
-    async def find(self, prefix: Prefix, reply_start: int, kv_peer: KVPeer | None) -> list[Leg]:
-        """First what the disk has, and then what more the donor has."""
-        legs: list[Leg] = []
-        asks = [(prefix, None), *[(prefix, kv_peer)] * bool(kv_peer)]
-        # A moved stream's next turn may write the reply in another way, and needs this checkpoint.
-        if kv_peer and not self._kv_store.capabilities.rewindable and reply_start < len(prefix):
-            asks.insert(-1, (prefix.cut(reply_start), kv_peer))
-        for wanted, source in asks:
-            known = len(legs[-1].prefix) if legs else 0
+    async def find(
+        self, prefix: Prefix, reply_start: int, kv_peer: KVPeer | None
+    ) -> list[LoadSegment]:
+        """Plan a load: first what the disk has, and then what the KV peer has beyond that."""
+        segments: list[LoadSegment] = []
+        candidates: list[tuple[Prefix, KVPeer | None]] = [(prefix, None)]
+        if kv_peer:
+            # The next turn of a migrated stream may render the reply differently, and then needs
+            # the state snapshot at the reply's start.
+            if not self._kv_store.capabilities.rewindable and reply_start < len(prefix):
+                candidates.append((prefix.cut(reply_start), kv_peer))
+            candidates.append((prefix, kv_peer))
+        for wanted, source in candidates:
+            known = len(segments[-1].prefix) if segments else 0
             connector = source.connector if source else self._kv_store.disk
-            if connector and known < len(wanted) and self._pays(Leg(wanted, source), known, known):
-                async with self._trying(source, ANSWER_S):
+            if (
+                connector
+                and known < len(wanted)
+                and self._beats_prefill(LoadSegment(wanted, source), known, known)
+            ):
+                async with self._best_effort(source, ANSWER_S):
                     length = await connector.reach(wanted)
-                    legs += [Leg(prefix.cut(length), source)] * (length > known)
-        return legs
+                    if length > known:
+                        segments.append(LoadSegment(prefix.cut(length), source))
+        return segments
 
     @contextlib.contextmanager
-    def supplying(self, sequence: Sequence, legs: list[Leg]) -> Iterator[None]:
-        """The pieces come once the scheduler has room for them, and asks."""
-        ordered: asyncio.Queue[int] = asyncio.Queue()
-        order = functools.partial(call_soon, asyncio.get_running_loop(), ordered.put_nowait)
+    def loading(self, sequence: Sequence, segments: list[LoadSegment]) -> Iterator[None]:
+        """Offer the load to the scheduler, which starts it once the sequence has KV memory."""
+        start_positions: asyncio.Queue[int] = asyncio.Queue()
+        start_load = functools.partial(
+            call_soon, asyncio.get_running_loop(), start_positions.put_nowait
+        )
 
         async def deliver() -> None:
-            place = settled = await ordered.get()
-            for leg in legs:
-                while place < len(leg.prefix) and sequence.supply is supply:
-                    if (kv_chunk := await self._bring(leg, place, settled, supply)) is None:
+            position = committed = await start_positions.get()
+            for segment in segments:
+                while position < len(segment.prefix) and sequence.kv_load is kv_load:
+                    if (
+                        kv_chunk := await self._transfer(segment, position, committed, kv_load)
+                    ) is None:
                         break
-                    place = kv_chunk.end
-                    settles = self._kv_store.capabilities.rewindable or kv_chunk.has_snapshot
-                    settled = place if settles else settled
-            self._thread.call(lambda loop: setattr(supply, "has_ended", True))
+                    position = kv_chunk.end
+                    if self._kv_store.capabilities.rewindable or kv_chunk.has_snapshot:
+                        committed = position
+            self._thread.call(lambda core: setattr(kv_load, "has_ended", True))
 
-        sequence.supply = supply = PendingKVLoad(len(legs[-1].prefix) if legs else 0, order)
+        sequence.kv_load = kv_load = PendingKVLoad(
+            len(segments[-1].prefix) if segments else 0, start_load
+        )
         delivering = asyncio.create_task(deliver())
         try:
             yield
         finally:
             delivering.cancel()
 
-    async def _bring(
-        self, leg: Leg, place: int, settled: int, supply: PendingKVLoad
+    async def _transfer(
+        self, segment: LoadSegment, position: int, committed: int, kv_load: PendingKVLoad
     ) -> KVChunk | None:
-        """The turn is held until the engine has the piece, which bounds the pieces in memory."""
-        turn = self._turns[leg.kv_peer.name if leg.kv_peer else ""]
+        """Read one KV chunk and pass it to the MLX thread.
+
+        The source's semaphore is held until that thread has the chunk, which bounds the chunks in
+        memory.
+        """
+        semaphore = self._semaphores[segment.kv_peer.name if segment.kv_peer else ""]
         with contextlib.ExitStack() as held:
-            await turn.acquire()
-            held.callback(turn.release)
-            if (kv_chunk := await self._read(leg, place, settled)) is None:
+            await semaphore.acquire()
+            held.callback(semaphore.release)
+            if (kv_chunk := await self._read(segment, position, committed)) is None:
                 return None
             taking = asyncio.wrap_future(
-                self._thread.call(lambda _: supply.arrived.append(kv_chunk))
+                self._thread.call(lambda _: kv_load.received.append(kv_chunk))
             )
-            taking.add_done_callback(lambda _: turn.release())
+            taking.add_done_callback(lambda _: semaphore.release())
             held.pop_all()
-        self.tokens_from_workers += (kv_chunk.end - place) * bool(leg.kv_peer)
-        self.tokens_from_disk += (kv_chunk.end - place) * (not leg.kv_peer)
+        if segment.kv_peer:
+            self.tokens_from_workers += kv_chunk.end - position
+        else:
+            self.tokens_from_disk += kv_chunk.end - position
         return kv_chunk
 
-    async def _read(self, leg: Leg, place: int, settled: int) -> KVChunk | None:
-        kv_peer, end = leg.kv_peer, len(leg.prefix)
+    async def _read(self, segment: LoadSegment, position: int, committed: int) -> KVChunk | None:
+        kv_peer = segment.kv_peer
+        end = len(segment.prefix)
         connector = kv_peer.connector if kv_peer else self._kv_store.disk
-        if not (connector and self._pays(leg, place, settled)):
+        if not (connector and self._beats_prefill(segment, position, committed)):
             return None
-        largest = self._cost.state_bytes(place, min(place + self._kv_store.kv_chunk_tokens, end))
-        patience_s = min(largest / STALLED_BYTES_PER_S, self._computing_s(settled, end))
+        largest = self._cost.state_bytes(
+            position, min(position + self._kv_store.kv_chunk_tokens, end)
+        )
+        transfer_s = min(largest / STALLED_BYTES_PER_S, self._prefill_s(committed, end))
         started = time.monotonic()
-        async with self._trying(kv_peer, ANSWER_S + patience_s):
-            kv_chunk = await connector.read(leg.prefix, place)
+        async with self._best_effort(kv_peer, ANSWER_S + transfer_s):
+            kv_chunk = await connector.read(segment.prefix, position)
             if kv_peer and kv_chunk and kv_chunk.nbytes >= MEASURED_BYTES:
                 self._speeds.record(kv_peer.name, kv_chunk.nbytes / (time.monotonic() - started))
-            return kv_chunk if kv_chunk and kv_chunk.start <= place < kv_chunk.end else None
+            return kv_chunk if kv_chunk and kv_chunk.start <= position < kv_chunk.end else None
         return None
 
-    def _computing_s(self, start: int, end: int) -> float:
+    def _prefill_s(self, start: int, end: int) -> float:
         return prefill_seconds(self._thread.load.prefill_tokens_per_s, start, end)
 
-    def _pays(self, leg: Leg, place: int, settled: int) -> bool:
-        """Fetching would go on from `place`, and computing from the last whole state."""
-        end = len(leg.prefix)
-        rate = self._speeds.bytes_per_s(leg.kv_peer.name) if leg.kv_peer else math.inf
-        return self._cost.state_bytes(place, end) < self._computing_s(settled, end) * rate
+    def _beats_prefill(self, segment: LoadSegment, position: int, committed: int) -> bool:
+        """Return whether loading from `position` beats a prefill from the `committed` position."""
+        end = len(segment.prefix)
+        rate = self._speeds.bytes_per_s(segment.kv_peer.name) if segment.kv_peer else math.inf
+        return self._cost.state_bytes(position, end) < self._prefill_s(committed, end) * rate
 
     @contextlib.asynccontextmanager
-    async def _trying(self, kv_peer: KVPeer | None, seconds: float) -> AsyncIterator[None]:
+    async def _best_effort(self, kv_peer: KVPeer | None, seconds: float) -> AsyncIterator[None]:
+        """Time out the block, and swallow and log any failure.
+
+        A failed peer is avoided for a time.
+        """
         try:
             async with asyncio.timeout(seconds):
                 yield
         except Exception as error:
             cause = "it stalled" if isinstance(error, TimeoutError) else str(error)[-200:]
             source = kv_peer.name if kv_peer else "the disk"
-            logger.warning("A prompt is computed again, as %s did not give it: %s", source, cause)
+            logger.warning(
+                "A KV load from %s failed, so the prefix is prefilled: %s", source, cause
+            )
             if kv_peer:
                 self._speeds.record(kv_peer.name, 0)

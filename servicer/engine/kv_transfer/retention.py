@@ -1,7 +1,7 @@
-"""Deletes the disk caches that a server no longer has a use for.
+"""Deletes the disk caches of models that a server no longer serves.
 
-Several servers may share one machine's cache folder. A note beside each model's folder lists the
-servers that use it, and the folder goes when the last of them gives it up.
+Several servers may share one machine's cache folder. A file beside each model's folder lists the
+servers that own it, and the folder is deleted when the last of them releases it.
 """
 
 import contextlib
@@ -16,18 +16,22 @@ from servicer.engine.kv_transfer import disk
 
 
 class OwnerNote(BaseModel):
+    """The content of the `.owner` file beside a model's folder."""
+
     format: Literal[1] = 1
-    # For each server, the id of its latest flush that has reached this folder.
+    # For each server, the id of its latest flush that has been applied to this folder.
     owners: dict[str, str] = {}
 
 
 def sweep(owner: str, kept: Mapping[str, str], *, takes_unowned: bool) -> int:
-    """Give up the owner's folders but for those of the `kept` models, and return the bytes freed.
+    """Release the owner's folders except those of the `kept` models, and return the bytes freed.
 
-    `kept` maps a model's name to the id of its latest flush, if it has had one. A folder that has
-    missed that flush is emptied. With `takes_unowned`, a folder without a note is the owner's.
+    `kept` maps a model's name to the id of its latest flush, or to "" if it has had none. A folder
+    that has missed that flush is emptied. With `takes_unowned`, a folder without an `.owner` file
+    counts as the owner's.
     """
-    freed, flushes = 0, {disk.folder_of(model): flush for model, flush in kept.items()}
+    freed = 0
+    flushes = {disk.folder_of(model): flush for model, flush in kept.items()}
     found = {path.with_suffix("") for path in disk.root_folder().glob("*")}
     for folder in found | flushes.keys():
         owners = _read_note(folder).owners

@@ -1,4 +1,4 @@
-"""The states that one engine has, in memory and on disk, as its event loop sees them."""
+"""The event loop's view of one engine's cached prefixes, in memory and on disk."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,8 @@ from servicer.protocol.prefix_keys import BLOCK_TOKENS, CachedPrefixes
 
 logger = logging.getLogger(__name__)
 
-# A step moves one piece, and waits while it is copied. This keeps up with a step of prefill.
+# A step restores one KV chunk, and waits while it is copied. This size keeps up with a step of
+# prefill.
 KV_CHUNK_BYTES = 64 << 20
 MAX_KV_CHUNK_TOKENS = 4096
 MAX_UNWRITTEN = 256
@@ -28,16 +29,17 @@ WARN_EVERY_S = 600.0
 
 
 class TieredKVStore:
-    """It is a Supplier for other workers. What enters the prefix cache it writes to disk."""
+    """Serves KV chunks to other workers as a KVConnector, and writes cached prefixes to disk."""
 
     def __init__(self, config: ModelConfig, fingerprint: str, thread: EngineCoreThread) -> None:
-        """This blocks while it looks through the folder."""
+        """Open the disk cache, if one is configured. Blocks while it scans the folder."""
         self.capabilities = thread.capabilities
-        # The trial at loading decides which layers go into spans.
+        # The self-test decides which layers go into spans, so its result is in the fingerprint.
         fingerprint = self.fingerprint = f"{fingerprint} {self.capabilities.cost.span_bytes}"
         blocks = KV_CHUNK_BYTES // max(1, self.capabilities.cost.span_bytes) // BLOCK_TOKENS
         self.kv_chunk_tokens = min(max(1, blocks) * BLOCK_TOKENS, MAX_KV_CHUNK_TOKENS)
-        self._model, self._thread = config.name, thread
+        self._model = config.name
+        self._thread = thread
         self._unwritten = deque[Prefix](maxlen=MAX_UNWRITTEN)
         self._writer: asyncio.Task[None] | None = None
         self._writing = asyncio.Lock()
@@ -65,23 +67,33 @@ class TieredKVStore:
         return self._listed
 
     async def reach(self, prefix: Prefix) -> int:
-        finding = self._on_loop(lambda loop: loop.scheduler.find(prefix.tokens, prefix.cache_salt))
+        finding = self._on_core(lambda core: core.scheduler.find(prefix.tokens, prefix.cache_salt))
         on_disk = await self.disk.reach(prefix) if self.disk else 0
         return max((await finding).length, on_disk)
 
-    async def read(self, prefix: Prefix, place: int) -> KVChunk | None:
-        kv_chunk = await self._export(prefix, place, min(place + self.kv_chunk_tokens, len(prefix)))
+    async def read(self, prefix: Prefix, position: int) -> KVChunk | None:
+        kv_chunk = await self._export(
+            prefix, position, min(position + self.kv_chunk_tokens, len(prefix))
+        )
         if kv_chunk is None and self.disk and await self.disk.reach(prefix) == len(prefix):
-            return await self.disk.read(prefix, place)
+            return await self.disk.read(prefix, position)
         return kv_chunk
 
     def start_writing(self) -> None:
+        """From now on, write prefixes to disk as they enter the prefix cache."""
         if self.disk:
-            keep = functools.partial(call_soon, asyncio.get_running_loop(), self._keep)
-            self._on_loop(lambda loop: setattr(loop.scheduler.index, "on_stored", keep))
+            queue_write = functools.partial(
+                call_soon, asyncio.get_running_loop(), self._queue_write
+            )
+            self._on_core(
+                lambda core: setattr(core.scheduler.prefix_cache, "on_stored", queue_write)
+            )
 
     async def flush(self) -> int:
-        """Empty the memory first, so that nothing is written afterward."""
+        """Empty the disk cache, and return the bytes freed.
+
+        Flush the prefix cache in memory first, or pending writes would fill the folder again.
+        """
         if self.disk is None:
             return 0
         async with self._writing:
@@ -90,21 +102,23 @@ class TieredKVStore:
         return freed
 
     async def finish_writing(self) -> None:
+        """Wait a few seconds at most for the pending writes."""
         if self.disk and not self._thread.fault:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(FINISH_WRITING_S):
                     # A sequence that has just ended enters the cache in the next step.
-                    await self._on_loop(lambda loop: loop.step())
-                    await (self._writer or asyncio.sleep(0))
+                    await self._on_core(lambda core: core.step())
+                    if self._writer:
+                        await self._writer
 
     async def _export(self, prefix: Prefix, start: int, end: int) -> KVChunk | None:
-        return await self._on_loop(lambda loop: loop.export(prefix, start, end))
+        return await self._on_core(lambda core: core.export(prefix, start, end))
 
-    def _on_loop(self, function: Callable[[EngineCore], Result]) -> asyncio.Future[Result]:
-        """An encoder has no states, and so no stock."""
-        return asyncio.wrap_future(self._thread.call(lambda loop: function(cast(EngineCore, loop))))
+    def _on_core(self, function: Callable[[EngineCore], Result]) -> asyncio.Future[Result]:
+        """Run a function on the MLX thread. The cast is safe: a pooling model has no KV store."""
+        return asyncio.wrap_future(self._thread.call(lambda core: function(cast(EngineCore, core))))
 
-    def _keep(self, prefix: Prefix) -> None:
+    def _queue_write(self, prefix: Prefix) -> None:
         self._unwritten.append(prefix)
         if self._writer is None or self._writer.done():
             self._writer = asyncio.create_task(self._write_all())
@@ -121,10 +135,11 @@ class TieredKVStore:
                 logger.exception("A prefix was not written to the disk cache of %s", self._model)
 
     async def _write(self, cache: DiskCache, prefix: Prefix) -> None:
-        """What has left the memory meanwhile is not written."""
-        now, size = time.time_ns(), self.capabilities.cost.state_bytes(0, len(prefix))
+        """Write the prefix's missing KV chunks, unless they have left memory in the meantime."""
+        now = time.time_ns()
+        size = self.capabilities.cost.state_bytes(0, len(prefix))
         if size > cache.size and not self.capabilities.rewindable:
-            return  # its spans would push others out, and be of no use without the checkpoint
+            return  # its spans would evict others, and be useless without the state snapshot
         for start, end in await asyncio.to_thread(cache.use, prefix, now, self.kv_chunk_tokens):
             async with self._writing:
                 needed = prefix.cut(end) if self.capabilities.rewindable else prefix
@@ -136,7 +151,7 @@ class TieredKVStore:
 
 
 class DiskConnector:
-    """A Supplier."""
+    """A KVConnector over a DiskCache, whose blocking calls it runs in threads."""
 
     def __init__(self, cache: DiskCache) -> None:
         self.cache = cache
@@ -144,5 +159,5 @@ class DiskConnector:
     async def reach(self, prefix: Prefix) -> int:
         return await asyncio.to_thread(self.cache.reach, prefix)
 
-    async def read(self, prefix: Prefix, place: int) -> KVChunk | None:
-        return await asyncio.to_thread(self.cache.read, prefix, place)
+    async def read(self, prefix: Prefix, position: int) -> KVChunk | None:
+        return await asyncio.to_thread(self.cache.read, prefix, position)

@@ -1,1 +1,1 @@
-"""Owns every MLX object, and carries out steps."""
+"""Executes the scheduler's steps with MLX. Every model, KV cache and array lives here."""

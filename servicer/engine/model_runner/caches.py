@@ -1,4 +1,9 @@
-"""Operations on mlx-lm's caches. A model's cache is a list with an object for each layer."""
+"""Operations on mlx-lm's KV caches.
+
+A model's cache is a list with an entry for each layer. An entry is one cache object, a "leaf", or a
+CacheList of several. A leaf is sliceable if it keeps the keys and values of every token, so that
+any range of tokens can be copied out of it.
+"""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -8,10 +13,10 @@ import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache, make_prompt_cache
 
 Cache = list[Any]
-# Keys and values in turn, for each leaf that can be cut anywhere.
+# The keys and then the values of each sliceable leaf.
 Span = list[mx.array]
-# A copy of each other leaf.
-Checkpoint = list[Any]
+# A copy of each leaf that is not sliceable.
+StateSnapshot = list[Any]
 
 
 def leaves(cache: Sequence[Any]) -> Iterator[Any]:
@@ -23,6 +28,7 @@ def leaves(cache: Sequence[Any]) -> Iterator[Any]:
 
 
 def with_leaves(cache: Sequence[Any], new: Iterator[Any]) -> Cache:
+    """Return a cache with the structure of `cache`, whose leaves come from `new`."""
     return [
         CacheList(*with_leaves(layer.caches, new)) if isinstance(layer, CacheList) else next(new)
         for layer in cache
@@ -38,7 +44,7 @@ def evaluate(cache: Sequence[Any]) -> None:
 
 
 def cut(span: Span, start: int, end: int | None) -> Span:
-    """A copy that keeps no larger buffer alive."""
+    """Copy a range of a span's tokens, so that the result keeps no larger buffer alive."""
     return [mx.contiguous(array[..., start:end, :]) for array in span]
 
 
@@ -46,96 +52,127 @@ def trim_windows(cache: Cache) -> None:
     """Drop what a prefill chunk left beyond each sliding window."""
     for leaf in leaves(cache):
         is_window = type(leaf) is RotatingKVCache and leaf.keys is not None and not leaf.keep
-        if is_window and (window := leaf.max_size) < leaf.keys.shape[2]:
+        if is_window and leaf.max_size < leaf.keys.shape[2]:
+            window = leaf.max_size
             keys, values = cut([leaf.keys, leaf.values], -window, None)
             leaf.state = (keys, values, leaf.offset, leaf.keep, window, window)
 
 
-def stretch(spans: list[Span], start: int, end: int) -> Span:
-    """Those tokens of spans that follow each other."""
+def join_range(spans: list[Span], start: int, end: int) -> Span:
+    """Return the tokens from `start` to `end` of consecutive spans, as one span."""
     joined = []
     for arrays in zip(*spans, strict=True):
-        parts, place = [], 0
+        parts = []
+        position = 0
         for array in arrays:
-            if start < place + array.shape[2] and place < end:
-                parts.append(array[..., max(start - place, 0) : end - place, :])
-            place += array.shape[2]
+            if start < position + array.shape[2] and position < end:
+                parts.append(array[..., max(start - position, 0) : end - position, :])
+            position += array.shape[2]
         joined.append(mx.concatenate(parts, axis=2))
     return joined
 
 
-class Layout:
-    """Takes one model's caches apart into spans and checkpoints, and puts them together."""
+class CacheLayout:
+    """Splits one model's caches into spans and state snapshots, and builds caches from those."""
 
-    def __init__(self, model: Any, sample: Cache, length: int, *, cuts: bool = True) -> None:
-        """`sample` has seen `length` tokens. Without `cuts`, all is kept in checkpoints."""
+    def __init__(self, model: Any, sample: Cache, length: int, *, allow_spans: bool = True) -> None:
+        """Learn the layout from `sample`, a cache that holds `length` tokens.
+
+        Without `allow_spans`, every leaf goes into the state snapshot.
+        """
         self._model = model
-        # `is_trimmable` is not asked: some caches say yes and have already dropped old tokens.
-        self.is_cut = [cuts and type(c) is KVCache and c.offset == length for c in leaves(sample)]
-        self._forms = [(array.shape, array.dtype) for array in self.span(sample)]
-        # Whether the last tokens of a pass can be taken back without computing the others again.
-        self.undoes_in_place = all(type(leaf) is RotatingKVCache for leaf in self._others(sample))
+        # `is_trimmable` is no guide: some caches say yes although they have dropped old tokens.
+        self.is_sliceable = [
+            allow_spans and type(c) is KVCache and c.offset == length for c in leaves(sample)
+        ]
+        self._buffer_types = [(array.shape, array.dtype) for array in self.span(sample)]
+        # Whether the last tokens of a pass can be rewound without computing the others again.
+        self.rewinds_in_place = all(
+            type(leaf) is RotatingKVCache for leaf in self._snapshot_leaves(sample)
+        )
 
     def span(self, cache: Cache) -> Span:
-        """The cache's own buffers, spare capacity included."""
-        return [array for leaf in self._cut(cache) for array in (leaf.keys, leaf.values)]
+        """Return the cache's own buffers, spare capacity included."""
+        return [
+            array for leaf in self._sliceable_leaves(cache) for array in (leaf.keys, leaf.values)
+        ]
 
-    def snapshot(self, cache: Cache) -> Checkpoint:
-        """It shares buffers with the cache until either one is written."""
-        copies = copy.deepcopy(self._others(cache))
+    def snapshot(self, cache: Cache) -> StateSnapshot:
+        """Return a state snapshot, which shares buffers with the cache until either is written."""
+        copies = copy.deepcopy(self._snapshot_leaves(cache))
         for leaf in copies:
             if isinstance(leaf, ArraysCache):
                 leaf.cache = [None if part is None else mx.contiguous(part) for part in leaf.cache]
         return copies
 
     def write(self, cache: Cache, span: Span, start: int) -> None:
-        """Put tokens into the spare capacity. They count once the cache is settled."""
+        """Write a span into the cache's spare capacity. Its tokens count only after `commit`."""
         for buffer, array in zip(self.span(cache), span, strict=True):
             buffer[..., start : start + array.shape[2], :] = array
 
-    def settle(self, cache: Cache, length: int, states: list[Any]) -> None:
-        """`states` has the `state` of each leaf of a checkpoint."""
-        for leaf in self._cut(cache):
+    def commit(self, cache: Cache, length: int, states: list[Any]) -> None:
+        """Set the cache's length, and set each leaf that is not sliceable from `states`."""
+        for leaf in self._sliceable_leaves(cache):
             leaf.offset = length
-        for leaf, state in zip(self._others(cache), states, strict=True):
+        for leaf, state in zip(self._snapshot_leaves(cache), states, strict=True):
             leaf.state = state
 
-    def undo(self, cache: Cache, count: int, earlier: Checkpoint | None = None) -> Cache:
-        """Take back tokens of the last pass. It needs `earlier` unless it `undoes_in_place`."""
-        for leaf in self._cut(cache):
+    def rewind(self, cache: Cache, count: int, earlier: StateSnapshot | None = None) -> Cache:
+        """Remove the last pass's final `count` tokens from the cache.
+
+        Unless the layout `rewinds_in_place`, `earlier` must be the state snapshot from before that
+        pass, and `count` all of its tokens.
+        """
+        for leaf in self._sliceable_leaves(cache):
             leaf.trim(count)
         if earlier is not None:
-            own, others = zip(leaves(cache), self.is_cut, strict=True), iter(earlier)
-            return with_leaves(cache, (leaf if is_cut else next(others) for leaf, is_cut in own))
-        # A pass of several tokens leaves a window in order, with all that its first token saw.
-        for leaf in self._others(cache) if count else ():
+            pairs = zip(leaves(cache), self.is_sliceable, strict=True)
+            others = iter(earlier)
+            return with_leaves(
+                cache, (leaf if is_sliceable else next(others) for leaf, is_sliceable in pairs)
+            )
+        if not count:
+            return cache
+        # After a pass of several tokens a sliding window is in order, and still has every token
+        # that the first of them attended to.
+        for leaf in self._snapshot_leaves(cache):
             keys, values = leaf.keys[..., :-count, :], leaf.values[..., :-count, :]
             leaf.state = keys, values, leaf.offset - count, leaf.keep, leaf.max_size, keys.shape[2]
         return cache
 
     def restore(
-        self, spans: list[Span], snapshot: Checkpoint | None, length: int, capacity: int
+        self, spans: list[Span], snapshot: StateSnapshot | None, length: int, capacity: int
     ) -> Cache:
-        """A new cache of the first `length` tokens, with room for `capacity` in all."""
+        """Build a cache of the first `length` tokens, with buffers for `capacity` tokens in all."""
         buffers = []
-        for index, ((rows, heads, _, width), dtype) in enumerate(self._forms):
-            parts, wanted = [], length
+        for index, ((rows, heads, _, width), dtype) in enumerate(self._buffer_types):
+            parts = []
+            wanted = length
             for span in spans:
                 parts.append(span[index][..., :wanted, :])
                 wanted -= parts[-1].shape[2]
             spare = mx.zeros((rows, heads, capacity - length, width), dtype)
             buffers.append(mx.concatenate([*parts, spare], axis=2))
         cache = make_prompt_cache(self._model)
-        arrays, others = iter(buffers), iter(copy.deepcopy(snapshot or []))
+        arrays = iter(buffers)
+        others = iter(copy.deepcopy(snapshot or []))
         restored = []
-        for leaf, is_cut in zip(leaves(cache), self.is_cut, strict=True):
-            if is_cut:
+        for leaf, is_sliceable in zip(leaves(cache), self.is_sliceable, strict=True):
+            if is_sliceable:
                 leaf.state = (next(arrays), next(arrays), length)
-            restored.append(leaf if is_cut else next(others, leaf))
+            restored.append(leaf if is_sliceable else next(others, leaf))
         return with_leaves(cache, iter(restored))
 
-    def _cut(self, cache: Cache) -> list[Any]:
-        return [leaf for leaf, is_cut in zip(leaves(cache), self.is_cut, strict=True) if is_cut]
+    def _sliceable_leaves(self, cache: Cache) -> list[Any]:
+        return [
+            leaf
+            for leaf, is_sliceable in zip(leaves(cache), self.is_sliceable, strict=True)
+            if is_sliceable
+        ]
 
-    def _others(self, cache: Cache) -> list[Any]:
-        return [leaf for leaf, is_cut in zip(leaves(cache), self.is_cut, strict=True) if not is_cut]
+    def _snapshot_leaves(self, cache: Cache) -> list[Any]:
+        return [
+            leaf
+            for leaf, is_sliceable in zip(leaves(cache), self.is_sliceable, strict=True)
+            if not is_sliceable
+        ]

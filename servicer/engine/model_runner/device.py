@@ -1,4 +1,4 @@
-"""The engine's dealings with the GPU and its memory. The Metal branches run only on a Mac."""
+"""The device, its memory limits and its errors. The Metal branches run only on a Mac."""
 
 import contextlib
 import importlib
@@ -13,7 +13,7 @@ from mlx.utils import tree_map_with_path
 
 from servicer.protocol.pipeline import PipelineBrokenError
 
-# The wired limit is one for the process, which may run several models.
+# The bytes to wire for each model. The limit is per process, and a process may run several models.
 _wired: dict[str, int] = {}
 _patching = threading.Lock()
 
@@ -23,12 +23,15 @@ def has_gpu() -> bool:
 
 
 def dtype_for(setting: str) -> str:
-    """On a CPU only float32 reaches the BLAS, which is ten times faster."""
+    """Resolve the `dtype` setting.
+
+    On a CPU only float32 uses the BLAS, which is ten times faster.
+    """
     return "float32" if setting == "auto" and not has_gpu() else setting
 
 
 def set_dtype(model: Any, setting: str) -> None:
-    """Cast the floating-point weights, but for those that the model's `cast_predicate` protects."""
+    """Cast the floating-point weights, except those that the model's `cast_predicate` protects."""
     if (dtype := dtype_for(setting)) == "auto":
         return
     may_cast = getattr(model, "cast_predicate", None) or (lambda path: True)
@@ -46,7 +49,10 @@ def working_set_bytes() -> int:
 
 
 def model_memory() -> int:
-    """What to offer to models. Without a GPU to say, the system keeps a share as macOS does."""
+    """Return the memory that this node offers to models.
+
+    Without a GPU's recommendation, the system keeps the share that macOS would keep.
+    """
     total = int(psutil.virtual_memory().total)
     share = total * 3 // 4 if total > 32 << 30 else total * 2 // 3
     return int(mx.device_info().get("max_recommended_working_set_size") or share)
@@ -57,15 +63,16 @@ def peak_bytes() -> int:
 
 
 def limit_pool(size: int) -> None:
-    """Freed buffers otherwise stay pooled without bound."""
+    """Limit and empty MLX's pool of freed buffers, which otherwise grows without bound."""
     mx.set_cache_limit(size)
     mx.clear_cache()
 
 
 def wire_memory(model: str, wired_memory: str, weight_bytes: int) -> None:
-    """Call this before the weights are read, so that they are what fills the wired limit.
+    """Set how much memory macOS keeps resident for the GPU.
 
-    Wired KV caches that grow under load can panic the kernel, and unwired weights are slow.
+    Call this before the weights are read, so that they are what fills the wired limit. Wired KV
+    caches that grow under load can panic the kernel, and unwired weights are slow.
     """
     working_set = working_set_bytes()
     if mx.metal.is_available():
@@ -75,18 +82,27 @@ def wire_memory(model: str, wired_memory: str, weight_bytes: int) -> None:
 
 @contextlib.contextmanager
 def wired_limit_kept() -> Iterator[None]:
-    """A new BatchGenerator raises the limit, and lowering it again unwires in no useful order."""
+    """Stop a new BatchGenerator from raising the wired limit.
+
+    Lowering the limit afterward would unwire buffers in no useful order.
+    """
     generate = importlib.import_module("mlx_lm.generate")
     with _patching, mock.patch.object(generate, "maybe_set_recommended_wired_limit", lambda: None):
         yield
 
 
 def is_refused_allocation(error: Exception) -> bool:
-    """The allocator says no before any work reaches the GPU, which stays usable."""
+    """Return whether the allocator refused a buffer.
+
+    No work reached the GPU, so it stays usable.
+    """
     return isinstance(error, MemoryError) or "malloc]" in str(error)
 
 
 def is_fatal(error: Exception) -> bool:
-    """After a Metal fault the GPU may ignore this process, so only a new process will do."""
-    is_metals = "[metal" in str(error).lower() and not is_refused_allocation(error)
-    return is_metals or isinstance(error, PipelineBrokenError)
+    """Return whether only a new process can recover from the error.
+
+    After a Metal fault the GPU may ignore this process, and a broken pipeline is not repaired.
+    """
+    is_metal_fault = "[metal" in str(error).lower() and not is_refused_allocation(error)
+    return is_metal_fault or isinstance(error, PipelineBrokenError)

@@ -1,7 +1,7 @@
-"""A small model that guesses a row's next tokens.
+"""The draft model of speculative decoding: a small model that proposes a row's next tokens.
 
-It sees only the row's recent tokens. So it never has a long prompt to read, and its cache has a
-fixed size. Lookups cover what is copied from further back.
+It sees only the row's recent tokens, so it never prefills a long prompt, and its KV cache has a
+fixed size. Prompt lookup covers text that is copied from further back.
 """
 
 import copy
@@ -18,64 +18,79 @@ from servicer.engine.model_runner.row import Row
 from servicer.engine.model_runner.self_test import measure_cost
 from servicer.engine.scheduler.capabilities import GROWTH_TOKENS
 
-# It starts from this many tokens, and starts afresh when it has read twice as many.
+# The draft model starts from this many tokens, and starts again when its cache holds twice as many.
 RECENT_TOKENS = 256
-MOST_TOKENS = 2 * RECENT_TOKENS
+MAX_TOKENS = 2 * RECENT_TOKENS
 
 
 @dataclass(slots=True)
-class _Reading:
+class _DraftCache:
     cache: Cache
     # How many tokens the cache holds, and how long the row's output was then.
-    held: int = 0
-    position: int = 0
+    length: int = 0
+    output_length: int = 0
 
 
 class DraftModel:
+    """A draft model, with its KV cache for each sequence."""
+
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._width = model(mx.array([[0]]), cache=make_prompt_cache(model)).shape[-1]
-        self.row_bytes = measure_cost(model).row_bytes(MOST_TOKENS + GROWTH_TOKENS)
-        self._readings: dict[int, _Reading] = {}
+        self._vocab_size = model(mx.array([[0]]), cache=make_prompt_cache(model)).shape[-1]
+        self.row_bytes = measure_cost(model).row_bytes(MAX_TOKENS + GROWTH_TOKENS)
+        self._drafts: dict[int, _DraftCache] = {}
 
     @property
     def nbytes(self) -> int:
-        return sum(caches.size_bytes(reading.cache) for reading in self._readings.values())
+        return sum(caches.size_bytes(draft.cache) for draft in self._drafts.values())
 
     def release(self, sequences: list[int]) -> None:
         for sequence in sequences:
-            self._readings.pop(sequence, None)
+            self._drafts.pop(sequence, None)
 
-    def guess(self, row: Row, count: int) -> tuple[int, ...]:
-        """It draws with the row's own noise, so the two agree wherever their logits nearly do."""
+    def propose(self, row: Row, count: int) -> tuple[int, ...]:
+        """Return up to `count` draft tokens, ending before any stop token.
+
+        They are sampled with the row's own random keys, so the two models agree wherever their
+        logits nearly do.
+        """
         cache, logits = self._catch_up(row)
-        # Guesses go into a copy, since not every cache can take them back.
-        scratch, tokens = copy.deepcopy(cache), list[mx.array]()
+        # Draft tokens go into a copy, since not every cache can be rewound.
+        scratch = copy.deepcopy(cache)
+        tokens: list[mx.array] = []
         for position in range(len(row.output), len(row.output) + count):
             if tokens:
                 logits = self._model(tokens[-1][None], cache=scratch)[:, -1]
-            spare = [(0, 0), (0, max(0, row.width - self._width))]
+            spare = [(0, 0), (0, max(0, row.vocab_size - self._vocab_size))]
             fitted = mx.pad(logits.astype(mx.float32), spare, constant_values=-mx.inf)
-            tokens.append(sampling.sample(fitted[:, : row.width], row.request.sampling, position))
-            tokens[-1] = mx.minimum(tokens[-1], self._width - 1)
-        guessed: Any = mx.concatenate(tokens).tolist()
+            tokens.append(
+                sampling.sample(fitted[:, : row.vocab_size], row.request.sampling, position)
+            )
+            tokens[-1] = mx.minimum(tokens[-1], self._vocab_size - 1)
+        proposed: Any = mx.concatenate(tokens).tolist()
         caches.evaluate(cache)
-        return tuple(itertools.takewhile(lambda t: t not in row.request.stop_token_ids, guessed))
+        return tuple(itertools.takewhile(lambda t: t not in row.request.stop_token_ids, proposed))
 
     def _catch_up(self, row: Row) -> tuple[Cache, mx.array]:
-        reading = self._readings.get(row.sequence)
-        unread = row.output[reading.position :] if reading else []
-        if reading is None or reading.held + len(unread) > MOST_TOKENS:
-            reading = self._readings[row.sequence] = _Reading(make_prompt_cache(self._model))
-            # Models lean on their first token, which may be a special one.
+        """Run the row's new tokens, and return the draft model's cache and last logits."""
+        draft = self._drafts.get(row.sequence)
+        new_tokens = row.output[draft.output_length :] if draft else []
+        if draft is None or draft.length + len(new_tokens) > MAX_TOKENS:
+            draft = self._drafts[row.sequence] = _DraftCache(make_prompt_cache(self._model))
+            # The first token is kept, because models attend heavily to it, and it may be a special
+            # one.
             prompt = row.request.prompt
-            unread = [prompt[0], *[*prompt[1:][-RECENT_TOKENS:], *row.output][-RECENT_TOKENS:]]
-        reading.held, reading.position = reading.held + len(unread), len(row.output)
-        # MLX checks no index, and the large model may have more spare tokens.
-        inputs = mx.minimum(mx.array([unread]), self._width - 1)
-        if len(unread) > RECENT_TOKENS // 16:  # the logits of these stay lazy
-            self._model(inputs[:, :-1], cache=reading.cache)
+            recent = [*prompt[1:][-RECENT_TOKENS:], *row.output][-RECENT_TOKENS:]
+            new_tokens = [prompt[0], *recent]
+        draft.length += len(new_tokens)
+        draft.output_length = len(row.output)
+        # MLX checks no index, and the target model's vocabulary may be padded to a larger size.
+        inputs = mx.minimum(mx.array([new_tokens]), self._vocab_size - 1)
+        if (
+            len(new_tokens) > RECENT_TOKENS // 16
+        ):  # a pass of its own, whose logits are never computed
+            self._model(inputs[:, :-1], cache=draft.cache)
             inputs = inputs[:, -1:]
-        logits = self._model(inputs, cache=reading.cache)[:, -1]
-        caches.trim_windows(reading.cache)
-        return reading.cache, logits
+        logits = self._model(inputs, cache=draft.cache)[:, -1]
+        caches.trim_windows(draft.cache)
+        return draft.cache, logits

@@ -1,4 +1,4 @@
-"""Keeps a sequence within an llguidance grammar."""
+"""Structured output: restricts a sequence's tokens to an llguidance grammar."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,13 +12,15 @@ from servicer.protocol.errors import InvalidRequestError
 
 
 def compile_grammar(tokenizer: Any, grammar: str) -> llguidance.LLMatcher:
-    """This can be slow, so it does not belong on the MLX thread."""
+    """Compile a grammar. This can be slow, so do not call it on the MLX thread."""
     matcher = new_matcher(tokenizer, grammar)
     _raise_on_error(matcher)
     return matcher
 
 
 class GrammarCursor:
+    """One sequence's position in a grammar."""
+
     def __init__(self, start: llguidance.LLMatcher, output: Sequence[int]) -> None:
         self._matcher = start.deep_copy()
         self._matcher.consume_tokens(list(output))
@@ -26,12 +28,12 @@ class GrammarCursor:
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
 
-    def allowed(self, width: int) -> NDArray[np.uint8]:
-        """Which of `width` logits may come next. llguidance's own MLX kernel needs Metal."""
+    def allowed(self, vocab_size: int) -> NDArray[np.uint8]:
+        """Return a mask of the valid next tokens. llguidance's own MLX kernel needs Metal."""
         bitmask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         _raise_on_error(self._matcher)
         # The tokenizer may have more tokens than the model, or fewer.
-        return np.unpackbits(bitmask, count=width, bitorder="little")
+        return np.unpackbits(bitmask, count=vocab_size, bitorder="little")
 
 
 def _raise_on_error(matcher: llguidance.LLMatcher) -> None:

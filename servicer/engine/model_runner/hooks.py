@@ -1,15 +1,18 @@
-"""Lets other code stand between a model and its layers."""
+"""Forward hooks on the layers of a loaded model."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
-# From a layer's number, a function that runs it, and its arguments, to its output.
+# Takes a layer's number, a function that runs the layer, and its arguments. Returns its output.
 Hook = Callable[[int, Callable[[], Any], tuple[Any, ...]], Any]
 
 
 def intercept(layers: list[Any], hook: Hook) -> None:
-    """The model keeps its layer objects, whose attributes it reads. A later hook replaces this."""
+    """Send each call of these layers through `hook`, which replaces any earlier hook.
+
+    Each layer's class is swapped, because the model reads attributes of its layer objects.
+    """
     for number, layer in enumerate(layers):
         kind = getattr(type(layer), "unhooked", type(layer))
         members = {"unhooked": kind, "__call__": _hooked_call(kind, number, hook)}
@@ -17,6 +20,7 @@ def intercept(layers: list[Any], hook: Hook) -> None:
 
 
 def hidden_of(output: Any) -> Any:
+    """Return the hidden state of a layer's output, which may be a tuple."""
     return output[0] if isinstance(output, tuple) else output
 
 

@@ -1,4 +1,4 @@
-"""Loads a model's weights."""
+"""Builds a model with mlx-lm, and reads its weights: whole, or one pipeline rank's layers."""
 
 import contextlib
 from collections.abc import Iterator
@@ -26,10 +26,13 @@ from servicer.protocol.errors import UnavailableError
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A model with its weights in memory. `nbytes` includes the draft model and vision tower."""
+
     model: Any
     draft_model: Any | None
     nbytes: int
-    # None for a model that takes no images. If its checkpoint could, `blindness` says why not.
+    # None for a model that takes no images. If its checkpoint has a vision tower,
+    # `vision_unsupported_reason` says why that is not loaded.
     multimodal: MultiModalRunner | None = None
     vision_unsupported_reason: str = ""
 
@@ -37,11 +40,15 @@ class LoadedModel:
 def load_weights(
     folders: list[Path],
     config: ModelConfig,
-    grant: int,
+    memory_limit: int,
     part: ModelPartition | None = None,
     vision_processor: ImageProcessor | None = None,
 ) -> LoadedModel:
-    """There is a folder for the model, and one for its draft model if it has one."""
+    """Load a model within a memory limit.
+
+    `folders` has the model's folder, and then the draft model's if there is one. With `part`, only
+    that pipeline rank's layers are read.
+    """
     if part:
         with part.as_whole_folder(folders[0]) as whole:
             models = [build_stage(whole, config, part.layers, part.count)]
@@ -51,32 +58,32 @@ def load_weights(
     parameters = [model.parameters() for model in models]
     nbytes = tree_reduce(lambda total, array: total + array.nbytes, parameters, 0)
     which = f"layers {part.layers[0]} to {part.layers[-1]} of " if part else ""
-    require_room(which + config.model, nbytes, grant)
-    multimodal, vision_unsupported_reason = None, ""
-    try:
-        multimodal = (
-            open_multimodal(vision_processor, models[0], config, nbytes, grant)
-            if vision_processor
-            else None
-        )
-    except VisionUnsupportedError as cause:
-        vision_unsupported_reason = str(cause)
+    require_room(which + config.model, nbytes, memory_limit)
+    multimodal = None
+    vision_unsupported_reason = ""
+    if vision_processor:
+        try:
+            multimodal = open_multimodal(vision_processor, models[0], config, nbytes, memory_limit)
+        except VisionUnsupportedError as cause:
+            vision_unsupported_reason = str(cause)
     if multimodal:
         parameters.append(multimodal.tower.parameters)
         nbytes += multimodal.tower.nbytes
     device.wire_memory(config.name, config.wired_memory, nbytes)
     device.limit_pool(0)
-    # One at a time, so that a conversion never holds two copies of many.
+    # One tensor at a time, so that a dtype conversion never holds two copies of many.
     tree_map(mx.eval, parameters)
     if part:
         check_stage(models[0], folders[0], config)
-    return LoadedModel(
-        models[0], next(iter(models[1:]), None), nbytes, multimodal, vision_unsupported_reason
-    )
+    draft_model = models[1] if len(models) > 1 else None
+    return LoadedModel(models[0], draft_model, nbytes, multimodal, vision_unsupported_reason)
 
 
 def check_splits(config: ModelConfig) -> None:
-    """For a model whose layer sizes are known. No weights are fetched or read."""
+    """Raise UnavailableError if the model cannot be split into pipeline stages.
+
+    No weights are fetched or read. A model whose layer sizes are unknown is not checked.
+    """
     if (sizes := known_layer_sizes(config)) is None:
         return
     count = len(sizes.each)
@@ -107,7 +114,7 @@ def _refusing_to_split(folder: Path, config: ModelConfig) -> Iterator[None]:
     except Exception as error:
         if device.is_fatal(error) or device.is_refused_allocation(error):
             raise
-        cause = str(error) if isinstance(error, NoChainError) else f"a trial gave {error!r}"
+        cause = str(error) if isinstance(error, NoChainError) else f"a self-test gave {error!r}"
         raise UnavailableError(
             f"{config.model} cannot be split over several Macs: "
             f"in {load_config(folder)['model_type']}, {cause}. "
@@ -116,7 +123,10 @@ def _refusing_to_split(folder: Path, config: ModelConfig) -> Iterator[None]:
 
 
 def build_model(folder: Path, config: ModelConfig) -> Any:
-    """No tensor is read yet. Their names and shapes are checked, if the folder has them."""
+    """Build a model without reading a tensor.
+
+    Names and shapes are checked if the files are there.
+    """
     options: dict[str, Any] = {
         "lazy": True,
         "strict": weight_files.are_whole(folder),
@@ -125,20 +135,20 @@ def build_model(folder: Path, config: ModelConfig) -> Any:
     try:
         if inner := architecture.inner_language_model(load_config(folder)):
             model, arguments = architecture.model_classes(inner) or (None, None)
-            classes = (_within_a_checkpoint(model), arguments)
+            classes = (_language_model_class(model), arguments)
             options.update(model_config=inner, get_model_classes=lambda config: classes)
         with libraries.first_use:
             built = load_model(folder, **options)[0]
     except Exception as error:
-        # A mismatch of weights lists every tensor.
+        # The message for mismatched weights lists every tensor.
         cause = str(error)[:500]
         raise UnavailableError(f"mlx-lm cannot load the model {config.model}: {cause}") from error
     device.set_dtype(built, config.dtype)
     return built
 
 
-def _within_a_checkpoint(model: Any) -> Any:
-    """The same model, which picks its own weights from among those of a vision checkpoint."""
+def _language_model_class(model: Any) -> Any:
+    """Return a subclass of `model` that picks its own weights out of a vision checkpoint."""
 
     def sanitize(self: Any, weights: dict[str, mx.array]) -> Any:
         embeddings = (name for name in weights if name.endswith("embed_tokens.weight"))

@@ -17,11 +17,15 @@ from mlx.nn.layers.normalization import LayerNorm
 from mlx_lm.models.base import BaseModelArgs
 
 # MPNet fixes these, whatever its config says.
-PADDING_TOKEN, BUCKETS, MAX_DISTANCE = 1, 32, 128
+PADDING_TOKEN = 1
+BUCKETS = 32
+MAX_DISTANCE = 128
 
 
 @dataclass
 class MPNetConfig(BaseModelArgs):  # type: ignore[misc]
+    """The fields of an MPNet checkpoint's config.json."""
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -35,10 +39,14 @@ class MPNetConfig(BaseModelArgs):  # type: ignore[misc]
 
 @dataclass(frozen=True, slots=True)
 class MPNetOutput:
+    """The encoder's result, in the form that mlx-vlm's encoders return."""
+
     last_hidden_state: mx.array
 
 
 class MPNetLayer(Module):
+    """One transformer layer, with layer normalisation after each residual connection."""
+
     def __init__(self, config: MPNetConfig) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         width, inner = config.hidden_size, config.intermediate_size
@@ -69,11 +77,14 @@ class MPNetLayer(Module):
 
 
 class MPNet(Module):
+    """The embeddings and the stack of layers."""
+
     model_type = "mpnet"
 
     def __init__(self, config: MPNetConfig) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.config, width = config, config.hidden_size
+        self.config = config
+        width = config.hidden_size
         self.embeddings: Any = {
             "word_embeddings": Embedding(config.vocab_size, width),
             "position_embeddings": Embedding(config.max_position_embeddings, width),
@@ -109,7 +120,9 @@ class MPNet(Module):
 def _distance_buckets(length: int) -> np.ndarray[Any, Any]:
     """T5's bucket for each query and key: exact when near, logarithmic when far, by direction."""
     offsets = np.arange(length) - np.arange(length)[:, None]
-    distances, per_direction, exact = np.abs(offsets), BUCKETS // 2, BUCKETS // 4
+    distances = np.abs(offsets)
+    per_direction = BUCKETS // 2
+    exact = BUCKETS // 4
     ratios = np.maximum(distances, exact).astype(np.float32) / exact
     far = exact + np.log(ratios) / math.log(MAX_DISTANCE / exact) * (per_direction - exact)
     buckets = np.where(distances < exact, distances, np.minimum(far, per_direction - 1))

@@ -1,8 +1,8 @@
-"""A model of which only some layers are here.
+"""One pipeline rank's layers of a model.
 
-The model's own code runs on every shard, so its masks and positions are as ever. A layer that is
-elsewhere passes its input on, and the one before this shard's first gives what has arrived. MLX is
-lazy, so nothing else that is foreign is ever computed.
+The model's own code runs on every rank, so masks and positions need no special handling. Another
+rank's layer returns its input, and the layer before this rank's first returns the hidden state that
+was received. MLX is lazy, so nothing else of the other ranks is ever computed.
 """
 
 import math
@@ -17,35 +17,41 @@ from servicer.engine.model_runner import caches, hooks, layer_graph
 from servicer.engine.model_runner.caches import Cache
 from servicer.engine.model_runner.layer_graph import NoChainError
 
-# From the output of the first shard's layers to that of the model's last layer.
-Onward = Callable[[mx.array], mx.array]
+# Maps the output of rank 0's layers to the output of the model's last layer.
+LaterStages = Callable[[mx.array], mx.array]
 
 
-class _HandedOn(Exception):
-    """Leaves the model's code once this shard's layers have run."""
+class _StageFinished(Exception):
+    """Exits the model's code once this rank's layers have run."""
 
 
 class PipelineStage:
-    """To the executor it is a model, whose cache has only the layers that are here."""
+    """A range of a model's layers, which the model runner treats as a whole model.
+
+    Its cache has entries only for those layers.
+    """
 
     def __init__(self, model: Any, layers: range, count: int) -> None:
-        """The model's weights are still unread. Those of other shards are dropped."""
-        every = list(getattr(model, "layers", ()))
-        if len(every) != count:
-            raise NoChainError(f"its files have {count} layers, and mlx-lm makes {len(every)}")
-        found = layer_graph.trace(model)
-        # What a call does. Until the shard has joined its group, it runs by itself.
-        self.run: Callable[[mx.array, Cache], mx.array] = self._alone
-        self._model, self._layers, self._outputs = model, layers, found.outputs
-        self._is_own = [owner in layers for owner in found.owners]
-        self._weights = _keep_own(model, every, layers)
-        self._whole = make_prompt_cache(model)
-        self._stand_ins = _stand_ins(self._whole, self._is_own)
-        self._before = (layers.start - 1) % count
-        self._arrived: Any = None
-        self._leaving: Any = None
-        self._onward: Any = None
-        hooks.intercept(every, self._on_layer)
+        """Drop the other ranks' weights, which must still be unread. `count` is the layer total."""
+        all_layers = list(getattr(model, "layers", ()))
+        if len(all_layers) != count:
+            raise NoChainError(f"its files have {count} layers, and mlx-lm makes {len(all_layers)}")
+        graph = layer_graph.trace(model)
+        # The forward pass. Until the rank has joined its pipeline, it runs alone, for the
+        # self-test.
+        self.run: Callable[[mx.array, Cache], mx.array] = self._forward_alone
+        self._model = model
+        self._layers = layers
+        self._output_forms = graph.outputs
+        self._is_own = [owner in layers for owner in graph.owners]
+        self._weights = _keep_own(model, all_layers, layers)
+        self._whole_cache = make_prompt_cache(model)
+        self._stand_ins = _stand_ins(self._whole_cache, self._is_own)
+        self._layer_before = (layers.start - 1) % count
+        self._received: Any = None
+        self._output: Any = None
+        self._later_stages: Any = None
+        hooks.intercept(all_layers, self._on_layer)
 
     def __call__(self, inputs: mx.array, cache: Cache) -> mx.array:
         return self.run(inputs, cache)
@@ -57,27 +63,30 @@ class PipelineStage:
         pairs = zip(make_prompt_cache(self._model), self._is_own, strict=True)
         return [entry for entry, is_own in pairs if is_own]
 
-    def lead(self, inputs: mx.array, cache: Cache, onward: Onward) -> mx.array:
-        """For the first shard, from the tokens to the logits."""
-        self._onward = onward
-        return self._through(inputs, cache)
+    def run_first(self, inputs: mx.array, cache: Cache, later_stages: LaterStages) -> mx.array:
+        """Run rank 0's part of a pass, from the tokens to the logits."""
+        self._later_stages = later_stages
+        return self._run_model(inputs, cache)
 
-    def follow(self, inputs: mx.array, cache: Cache, hidden: mx.array) -> mx.array:
-        """For another, from the hidden state before its layers to that after them."""
-        self._arrived = hidden
-        return self._through(inputs, cache)
+    def run_later(self, inputs: mx.array, cache: Cache, hidden: mx.array) -> mx.array:
+        """Run a later rank's layers on `hidden`, and return the hidden state after them."""
+        self._received = hidden
+        return self._run_model(inputs, cache)
 
     def check(self, tokens: mx.array) -> None:
-        """Run the layers by themselves, to show that they need nothing else that is elsewhere."""
+        """Run the layers alone, and raise NoChainError if they need anything from another rank."""
         which = f"layers {self._layers[0]} to {self._layers[-1]}"
-        pairs = zip(caches.leaves(self._whole), self._stand_ins, strict=True)
+        pairs = zip(caches.leaves(self._whole_cache), self._stand_ins, strict=True)
         blanks = [leaf for leaf, own in pairs if own is None and hasattr(leaf, "offset")]
         outputs = []
-        for position in (tokens.size, 0) if blanks else (0,):
-            self._alone(tokens, cache := self.make_cache())
+        # The output must not depend on the offset of a cache that only another rank advances.
+        offsets = (tokens.size, 0) if blanks else (0,)
+        for position in offsets:
+            cache = self.make_cache()
+            self._forward_alone(tokens, cache)
             for leaf in blanks:
                 leaf.offset = position
-            outputs.append(self._alone(tokens, cache))
+            outputs.append(self._forward_alone(tokens, cache))
             for leaf in blanks:
                 leaf.offset = 0
         if mx.isnan(outputs[0]).any():
@@ -85,43 +94,49 @@ class PipelineStage:
         if not mx.array_equal(outputs[0], outputs[-1]):
             raise NoChainError(f"{which} take their position from a layer on another Mac")
 
-    def _alone(self, inputs: mx.array, cache: Cache) -> mx.array:
-        """For the trial. Each token brings a state of its own, made up from its id."""
-        form = self._outputs[self._before]
+    def _forward_alone(self, inputs: mx.array, cache: Cache) -> mx.array:
+        """Run a pass without the other ranks.
+
+        A later rank makes up hidden states from token ids.
+        """
+        form = self._output_forms[self._layer_before]
         if not self._layers.start:
-            return self.lead(inputs, cache, lambda hidden: hidden.astype(form.dtype))
+            return self.run_first(inputs, cache, lambda hidden: hidden.astype(form.dtype))
         waves = mx.sin((inputs[..., None] + 0.5) * mx.arange(math.prod(form.shape)))
         hidden = waves.reshape(*inputs.shape, *form.shape).astype(form.dtype)
-        return self.follow(inputs, cache, hidden).flatten(2)
+        return self.run_later(inputs, cache, hidden).flatten(2)
 
-    def _through(self, inputs: mx.array, cache: Cache) -> mx.array:
+    def _run_model(self, inputs: mx.array, cache: Cache) -> mx.array:
         own = list(caches.leaves(cache))
-        pairs = zip(caches.leaves(self._whole), self._stand_ins, strict=True)
-        whole = caches.with_leaves(self._whole, (b if n is None else own[n] for b, n in pairs))
+        pairs = zip(caches.leaves(self._whole_cache), self._stand_ins, strict=True)
+        whole = caches.with_leaves(
+            self._whole_cache, (b if n is None else own[n] for b, n in pairs)
+        )
         try:
             logits: mx.array = self._model(inputs, cache=whole)
-        except _HandedOn:
-            logits = self._leaving
+        except _StageFinished:
+            logits = self._output
         finally:
-            self._arrived = self._leaving = self._onward = None
+            self._received = self._output = self._later_stages = None
         return logits
 
     def _on_layer(self, number: int, run: Callable[[], Any], arguments: tuple[Any, ...]) -> Any:
         if number in self._layers:
-            self._leaving = hooks.hidden_of(output := run())
+            output = run()
+            self._output = hooks.hidden_of(output)
             if self._layers.start and number == self._layers[-1]:
-                raise _HandedOn
+                raise _StageFinished
             return output
         hidden = arguments[0]
-        if number == self._before:
-            hidden = self._arrived if self._layers.start else self._onward(self._leaving)
-        return self._outputs[number].of(hidden)
+        if number == self._layer_before:
+            hidden = self._received if self._layers.start else self._later_stages(self._output)
+        return self._output_forms[number].of(hidden)
 
 
-def _keep_own(model: Any, every: list[Any], layers: range) -> list[mx.array]:
-    """Each other weight becomes NaN, so that a use of it cannot go unnoticed."""
-    own = {id(array) for number in layers for array in layer_graph.arrays_of(every[number])}
-    within = {id(array) for layer in every for array in layer_graph.arrays_of(layer)}
+def _keep_own(model: Any, all_layers: list[Any], layers: range) -> list[mx.array]:
+    """Return this rank's weights. All others become NaN, so that any use of them is noticed."""
+    own = {id(array) for number in layers for array in layer_graph.arrays_of(all_layers[number])}
+    within = {id(array) for layer in all_layers for array in layer_graph.arrays_of(layer)}
     kept = []
 
     def choose(array: mx.array) -> mx.array:
@@ -136,14 +151,15 @@ def _keep_own(model: Any, every: list[Any], layers: range) -> list[mx.array]:
 
 
 def _stand_ins(whole: Cache, is_own: list[bool]) -> list[int | None]:
-    """For each leaf of the whole cache, the number of the leaf here that takes its place.
+    """For each leaf of the whole model's cache, return the index of the local leaf to use for it.
 
-    A model asks one layer's cache for the mask and the position of all layers of that kind. A leaf
-    here of the same kind has the same answers. If there is none, no layer here needs that mask.
+    A model asks one layer's cache for the mask and the position of all layers of that kind. A local
+    leaf of the same kind gives the same answers. If there is none, the index is None, and no local
+    layer needs that mask.
     """
     pairs = zip(whole, is_own, strict=True)
     flagged = [(leaf, own) for entry, own in pairs for leaf in caches.leaves([entry])]
-    here = [leaf for leaf, own in flagged if own]
+    local = [leaf for leaf, own in flagged if own]
 
     def likeness(leaf: Any, other: Any) -> tuple[bool, ...]:
         same_window = getattr(leaf, "max_size", None) == getattr(other, "max_size", None)
@@ -151,7 +167,7 @@ def _stand_ins(whole: Cache, is_own: list[bool]) -> list[int | None]:
 
     def stand_in(leaf: Any) -> int | None:
         attends = hasattr(leaf, "offset")
-        able = [n for n, other in enumerate(here) if hasattr(other, "offset") == attends]
-        return max(able, key=lambda n: likeness(leaf, here[n]), default=None)
+        candidates = [n for n, other in enumerate(local) if hasattr(other, "offset") == attends]
+        return max(candidates, key=lambda n: likeness(leaf, local[n]), default=None)
 
     return [stand_in(leaf) for leaf, _ in flagged]

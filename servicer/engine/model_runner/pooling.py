@@ -1,4 +1,4 @@
-"""Runs an embedding model or a reranker. It needs the extra."""
+"""Runs a pooling model: an embedding model or a reranker. It needs `mlx-fleet[all]`."""
 
 import functools
 import time
@@ -22,10 +22,13 @@ from servicer.protocol.prefix_keys import Tokens
 
 
 class PoolingRunner:
+    """Turns batches of token sequences into vectors or relevance logits."""
+
     def __init__(self, folder: Path, config: ModelConfig, facts: EncoderFacts) -> None:
-        """No tensor is read yet."""
+        """Build the model without reading a tensor."""
         with libraries.first_use:
-            self._model, self._facts = _build(folder, config, facts), facts
+            self._model = _build(folder, config, facts)
+        self._facts = facts
         parameters: Any = tree_flatten(self._model.parameters())
         self.nbytes = sum(array.nbytes for _, array in parameters)
         self._padding = getattr(self._model.config, "pad_token_id", None) or 0
@@ -35,25 +38,31 @@ class PoolingRunner:
         tree_map(mx.eval, self._model.parameters())
 
     def run(self, inputs: list[PoolingInput]) -> Vectors:
-        """A logit or a vector for each. A vector is normalised only once it has been shortened."""
-        return self._pass([own.tokens for own in inputs], [own.first for own in inputs])
+        """Return a vector or a logit for each input.
+
+        Vectors are not normalised here, because that must follow any cut to fewer dimensions.
+        """
+        return self._forward([item.tokens for item in inputs], [item.first for item in inputs])
 
     def warm_up(self, length: int) -> float:
-        """Return the tokens a second. The first pass compiles kernels and touches the weights."""
+        """Return the speed in tokens a second, from the second of two passes.
+
+        The first pass compiles kernels and touches the weights.
+        """
         for _ in range(2):
             started = time.monotonic()
-            self._pass([np.full(length, 5, np.int32)], [length])
+            self._forward([np.full(length, 5, np.int32)], [length])
         return length / (time.monotonic() - started)
 
-    def _pass(self, texts: list[Tokens], firsts: list[int]) -> Vectors:
+    def _forward(self, texts: list[Tokens], firsts: list[int]) -> Vectors:
         from mlx_vlm.models.pooling import pool_by_config
 
         lengths = np.array([[len(text)] for text in texts])
-        places = np.arange(lengths.max())
-        tokens = np.full((len(texts), len(places)), self._padding, np.int32)
-        tokens[places < lengths] = np.concatenate(texts)
-        types = (places >= np.array(firsts)[:, None]) * min(1, self._last_type)
-        mask = mx.array((places < lengths).astype(np.int32))
+        positions = np.arange(lengths.max())
+        tokens = np.full((len(texts), len(positions)), self._padding, np.int32)
+        tokens[positions < lengths] = np.concatenate(texts)
+        types = np.where(positions >= np.array(firsts)[:, None], min(1, self._last_type), 0)
+        mask = mx.array((positions < lengths).astype(np.int32))
         output = self._model(mx.array(tokens), mask, token_type_ids=mx.array(types, mx.int32))
         if self._facts.task == "rerank":
             result = output.logits
@@ -77,26 +86,28 @@ def _build(folder: Path, config: ModelConfig, facts: EncoderFacts) -> Any:
 
     load = load_embedding_model if facts.task == "embed" else load_sequence_classification_model
     try:
-        if (own := load_config(folder))["model_type"] == "mpnet":
+        checkpoint_config = load_config(folder)
+        if checkpoint_config["model_type"] == "mpnet":
             classes = (MPNet, MPNetConfig)
             model = load_model(folder, lazy=True, get_model_classes=lambda config: classes)[0]
         else:
-            model = load(folder, lazy=True, config=_with_rope_bases(own))
+            model = load(folder, lazy=True, config=_with_rope_bases(checkpoint_config))
     except Exception as error:
         cause = str(error)[:500]
         raise UnavailableError(f"The model {config.model} does not load: {cause}") from error
     device.set_dtype(model, config.dtype)
     if model.model_type == "gemma3_embedding":
-        _keep_to_windows(model.layers, model.config)
+        _apply_sliding_windows(model.layers, model.config)
     elif model.model_type == "modernbert":
         masks = model._masks
-        model._masks = lambda *arguments: tuple(map(_seeing_itself, masks(*arguments)))
+        model._masks = lambda *arguments: tuple(map(_with_diagonal, masks(*arguments)))
     return model
 
 
 def _with_rope_bases(config: dict[str, Any]) -> dict[str, Any]:
-    """transformers 5 saves them where mlx-vlm does not look."""
-    given, bases = config.get("rope_parameters") or {}, dict[str, Any]()
+    """Copy the RoPE bases from where transformers 5 saves them to where mlx-vlm looks."""
+    given = config.get("rope_parameters") or {}
+    bases: dict[str, Any] = {}
     if full := given.get("full_attention", given).get("rope_theta"):
         bases |= dict.fromkeys(("rope_theta", "global_rope_theta", "rope_global_base_freq"), full)
     if sliding := given.get("sliding_attention", {}).get("rope_theta"):
@@ -104,21 +115,22 @@ def _with_rope_bases(config: dict[str, Any]) -> dict[str, Any]:
     return bases | config
 
 
-def _seeing_itself(mask: mx.array) -> mx.array:
-    """Padding that saw nothing would become NaN, and spread."""
+def _with_diagonal(mask: mx.array) -> mx.array:
+    """Let each token attend to itself. Fully masked padding would become NaN, which spreads."""
     return mx.where(mx.eye(mask.shape[-1], dtype=mx.bool_), 0, mask)
 
 
-def _keep_to_windows(layers: list[Any], config: Any) -> None:
-    """mlx-vlm lets EmbeddingGemma's sliding layers see all of a long input, unlike transformers."""
+def _apply_sliding_windows(layers: list[Any], config: Any) -> None:
+    """Apply EmbeddingGemma's sliding windows, which mlx-vlm ignores and transformers applies."""
 
     def windowed(number: int, run: Any, arguments: tuple[Any, ...]) -> Any:
         if (number + 1) % config.sliding_window_pattern == 0:
             return run()
-        layer, (hidden, mask, *rest) = layers[number], arguments
-        places = mx.arange(hidden.shape[1])
-        is_near = mx.abs(places[:, None] - places) <= config.sliding_window // 2
-        near = _seeing_itself(mx.where(is_near, mask, -mx.inf))
+        layer = layers[number]
+        hidden, mask, *rest = arguments
+        positions = mx.arange(hidden.shape[1])
+        is_near = mx.abs(positions[:, None] - positions) <= config.sliding_window // 2
+        near = _with_diagonal(mx.where(is_near, mask, -mx.inf))
         return layer.unhooked.__call__(layer, hidden, near, *rest)
 
     hooks.intercept(layers, windowed)

@@ -1,8 +1,8 @@
-"""Keeps keys and values in 8 or 4 bits.
+"""KV cache quantisation to 8 or 4 bits.
 
-A token's codes, scales and biases are packed into one row of words, and stored in an ordinary
-cache. So rows batch, split, rewind and travel as ever. A layer gets its keys and values back in
-full for the moment that it attends, so attention of any kind works on them.
+A token's codes, scales and biases are packed into one vector of 32-bit words, and stored in an
+ordinary cache. So batching, slicing, rewinding and serialising need no special case. A layer gets
+its keys and values dequantised while it attends, so any kind of attention works on them.
 """
 
 from dataclasses import replace
@@ -14,28 +14,32 @@ from servicer.engine.model_runner import caches
 from servicer.engine.model_runner.caches import Cache
 from servicer.engine.model_runner.unpadded import ByRow
 
-# The widths that share a scale and a bias. The first that divides a head is taken.
+# By bits: the group sizes that share a scale and a bias. The first that divides a head is used.
 GROUPS = {8: (64, 32), 4: (32,)}
 
 
 class QuantisingModel:
-    """The model, with a quantising stand-in for each chosen leaf of its cache."""
+    """Wraps a model, so that the `chosen` leaves of its cache store quantised keys and values."""
 
     def __init__(self, model: Any, bits: int, chosen: list[bool]) -> None:
-        self._model, self._bits, self._chosen = model, bits, chosen
+        self._model = model
+        self._bits = bits
+        self._chosen = chosen
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
     def __call__(self, inputs: mx.array, cache: Cache, **options: Any) -> Any:
         pairs = zip(caches.leaves(cache), self._chosen, strict=True)
-        stand_ins = (_StandIn(leaf, self._bits) if chosen else leaf for leaf, chosen in pairs)
-        return self._model(inputs, cache=caches.with_leaves(cache, stand_ins), **options)
+        proxies = (_QuantisingCache(leaf, self._bits) if chosen else leaf for leaf, chosen in pairs)
+        return self._model(inputs, cache=caches.with_leaves(cache, proxies), **options)
 
 
-class _StandIn:
+class _QuantisingCache:
+    """A proxy of a cache leaf that quantises what is stored and dequantises what is fetched."""
+
     def __init__(self, leaf: Any, bits: int) -> None:
-        # mlx-lm takes a cache with an attribute `bits` for one of its own.
+        # Not `bits`: mlx-lm takes a cache with that attribute for one of its own quantised caches.
         vars(self).update(_leaf=leaf, _bits=bits)
 
     def __getattr__(self, name: str) -> Any:

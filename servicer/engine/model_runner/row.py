@@ -1,4 +1,4 @@
-"""One sequence's way from logits to a token, inside a shared batch."""
+"""Per-sequence sampling inside a shared batch."""
 
 from collections import deque
 from typing import Any
@@ -7,30 +7,35 @@ import mlx.core as mx
 
 from servicer.engine.model_runner import device, sampling
 from servicer.engine.model_runner.grammar import GrammarCursor
-from servicer.engine.scheduler.output import Decoded, Join
+from servicer.engine.scheduler.output import JoinBatch, SampledToken
 from servicer.protocol.images import position_shift
 
 
 class Row:
-    def __init__(self, join: Join, grammar: Any) -> None:
+    """One decoding sequence: its penalties, its grammar, and its tokens in flight."""
+
+    def __init__(self, join: JoinBatch, grammar: Any) -> None:
         request = self.request = join.request
         self.sequence = join.sequence
-        # The next step's input, the output that has been read, and the number of logits.
+        # The next step's input token, which may still be lazy.
         self.last = mx.array((join.output or request.prompt)[-1:], mx.uint32)
-        self.output, self.width = list(join.output), 0
-        self.shift = position_shift(request.images, len(request.prompt))
+        # The output tokens that have been collected.
+        self.output = list(join.output)
+        # Known after the first forward pass.
+        self.vocab_size = 0
+        self.position_shift = position_shift(request.images, len(request.prompt))
         self._first_position = self._position = len(join.output)
         self._penalties = None
         if sampling.Penalties.needed(request.sampling):
             self._penalties = sampling.Penalties(request.sampling, request.prompt, join.output)
         self._grammar = None if grammar is None else GrammarCursor(grammar, join.output)
-        # Each token, with its logits before processing or what went wrong with them.
+        # Each token in flight, with its raw logits or the error from sampling it.
         self._uncollected: deque[tuple[mx.array, mx.array | Exception]] = deque()
 
-    def pick(self, logits: mx.array) -> mx.array:
-        """The next token, lazily, from logits of shape (1, vocabulary)."""
+    def sample(self, logits: mx.array) -> mx.array:
+        """Sample the next token, lazily, from logits of shape (1, vocabulary)."""
         raw: mx.array | Exception = logits
-        self.width = logits.shape[-1]
+        self.vocab_size = logits.shape[-1]
         try:
             self.last = sampling.sample(
                 self._process(logits), self.request.sampling, self._position
@@ -38,27 +43,35 @@ class Row:
         except Exception as error:
             if device.is_fatal(error):
                 raise
-            # Raising here would cost every other row its step.
+            # Raising here would fail the step of every other row.
             raw = error
         self._position += 1
         self._uncollected.append((self.last, raw))
         return self.last
 
-    def collect(self, *, eager: bool) -> list[Decoded]:
-        """Without `eager`, the newest token is left to compute behind the next step's set-up."""
-        count = len(self._uncollected) - (not eager)
+    def collect(self, *, eager: bool) -> list[SampledToken]:
+        """Return the sampled tokens.
+
+        Without `eager` the newest stays in flight, so that the GPU computes it while the next step
+        is prepared.
+        """
+        count = len(self._uncollected) if eager else len(self._uncollected) - 1
         return [self._read(*self._uncollected.popleft()) for _ in range(count)]
 
-    def _read(self, sampled: mx.array, raw: mx.array | Exception) -> Decoded:
-        self.output.append(token := _value(sampled))
+    def _read(self, sampled: mx.array, raw: mx.array | Exception) -> SampledToken:
+        token = _value(sampled)
+        self.output.append(token)
         if isinstance(raw, Exception):
-            return Decoded(self.sequence, token, error=raw)
+            return SampledToken(self.sequence, token, error=raw)
         if (count := self.request.logprobs) is None:
-            return Decoded(self.sequence, token)
-        return Decoded(self.sequence, token, tuple(sampling.read_logprobs(raw, [token], count)))
+            return SampledToken(self.sequence, token)
+        return SampledToken(
+            self.sequence, token, tuple(sampling.read_logprobs(raw, [token], count))
+        )
 
     def _process(self, logits: mx.array) -> mx.array:
-        # The first step's input was known when this row was made.
+        """Apply the penalties, `min_tokens` and the grammar to the logits."""
+        # The penalties and the grammar were built with the first step's input already in them.
         is_new = self._position > self._first_position
         if self._penalties:
             if is_new:

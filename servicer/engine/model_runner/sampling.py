@@ -1,4 +1,4 @@
-"""Picks tokens, with the meanings that OpenAI and vLLM give to the parameters."""
+"""Sampling, with the meanings that OpenAI and vLLM give to the parameters."""
 
 import hashlib
 import struct
@@ -10,18 +10,19 @@ import numpy as np
 from servicer.protocol.backend import LogprobEntry
 from servicer.protocol.sampling import SamplingParams
 
-# Dividing by less than this overflows, and the answer is the likeliest token anyway.
+# Dividing by a lower temperature overflows, and the result would be the likeliest token anyway.
 GREEDY_BELOW = 1e-5
 
 
 def sample(logits: mx.array, sampling: SamplingParams, position: int) -> mx.array:
-    """The random key depends only on the seed and position, so any worker draws the same."""
+    """Sample a token. The random key depends only on seed and position, so all workers agree."""
     if sampling.temperature < GREEDY_BELOW:
         return mx.argmax(logits, axis=-1)
     digest = hashlib.blake2b(struct.pack("<QQ", sampling.seed, position), digest_size=8).digest()
     key = mx.random.key(int.from_bytes(digest))
-    # With noise for each token, rounding matters only between near ties. Inverting the cumulative
-    # distribution, as `mx.random.categorical` may, lets it shift the draw to a neighbouring id.
+    # With the Gumbel-max rule, rounding matters only between near ties. Inverting the cumulative
+    # distribution, as `mx.random.categorical` may, lets rounding shift the draw to a neighbouring
+    # id.
     noise = mx.random.gumbel(logits.shape, key=key)
     return mx.argmax(truncate(logits, sampling) + noise, axis=-1)
 
@@ -31,12 +32,12 @@ def truncate(logits: mx.array, sampling: SamplingParams) -> mx.array:
     scaled = logits / sampling.temperature
     if sampling.min_p > 0:
         scaled = _keep_from(scaled, scaled.max() + float(np.log(sampling.min_p)))
-    leaders = scaled
+    candidates = scaled
     if 0 < sampling.top_k < scaled.shape[-1]:
-        leaders = mx.topk(scaled, sampling.top_k)
-        scaled = _keep_from(scaled, leaders.min())
+        candidates = mx.topk(scaled, sampling.top_k)
+        scaled = _keep_from(scaled, candidates.min())
     if sampling.top_p < 1:
-        ranked = -mx.sort(-leaders)
+        ranked = -mx.sort(-candidates)
         mass_before = mx.cumsum(mx.softmax(ranked, axis=-1), axis=-1, inclusive=False)
         kept = mx.where(mass_before < sampling.top_p, ranked, ranked[:, :1])
         scaled = _keep_from(scaled, kept.min())
@@ -48,7 +49,11 @@ def _keep_from(logits: mx.array, floor: mx.array) -> mx.array:
 
 
 class Penalties:
-    """logit_bias, then the repetition penalty on prompt and output, then the two on output."""
+    """One row's logit processors.
+
+    In order: logit_bias, the repetition penalty on prompt and output, and the frequency and
+    presence penalties on the output alone.
+    """
 
     def __init__(
         self, sampling: SamplingParams, prompt: Sequence[int], output: Sequence[int]
@@ -65,6 +70,7 @@ class Penalties:
         return bool(additive) or sampling.repetition_penalty != 1
 
     def advance(self, token: mx.array) -> None:
+        """Count one more output token."""
         assert self._tables is not None
         bias, in_prompt, counts = self._tables
         # Counts that nothing reads would stay lazy, and grow by an operation with every token.
@@ -83,15 +89,17 @@ class Penalties:
             logits -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
         return logits
 
-    def _build_tables(self, width: int) -> tuple[mx.array, mx.array, mx.array]:
-        bias = np.zeros(width, np.float32)
+    def _build_tables(self, vocab_size: int) -> tuple[mx.array, mx.array, mx.array]:
+        bias = np.zeros(vocab_size, np.float32)
         bias[list(self._sampling.logit_bias)] = list(self._sampling.logit_bias.values())
-        prompt, output = (np.bincount(np.array(t, int), minlength=width) for t in self._history)
+        prompt, output = (
+            np.bincount(np.array(t, int), minlength=vocab_size) for t in self._history
+        )
         return mx.array(bias), mx.array(prompt) > 0, mx.array(output.astype(np.float32))
 
 
 def read_logprobs(logits: mx.array, tokens: Sequence[int], count: int) -> list[LogprobEntry]:
-    """For each row of `logits`, the log-probability of its token and of the `count` likeliest."""
+    """For each row of `logits`, return the logprob of its token and the `count` top logprobs."""
     logits = logits.astype(mx.float32)
     logprobs = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
     chosen = np.array(mx.take_along_axis(logprobs, mx.array(list(tokens))[:, None], axis=-1))[:, 0]

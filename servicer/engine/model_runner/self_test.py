@@ -1,7 +1,8 @@
-"""Tries each fast path against the plain one when a model loads, and measures the model."""
+"""The self-test at load: checks each fast path against plain decoding, and measures the model."""
 
 import copy
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import ArraysCache, RotatingKVCache, make_prompt_cache
 
 from servicer.engine.model_runner import caches, device, serialising, unpadded, verifying
-from servicer.engine.model_runner.caches import Cache, Layout
+from servicer.engine.model_runner.caches import Cache, CacheLayout
 from servicer.engine.model_runner.quantising import QuantisingModel
 from servicer.engine.scheduler.capabilities import (
     GROWTH_TOKENS,
@@ -21,16 +22,16 @@ from servicer.engine.scheduler.capabilities import (
     KvCost,
     ModelCapabilities,
 )
-from servicer.engine.scheduler.output import Restore
+from servicer.engine.scheduler.output import RestoreKVChunk
 from servicer.engine.scheduler.rank_profile import RankProfile
 from servicer.protocol.errors import UnavailableError
 
 logger = logging.getLogger(__name__)
 
-# Two rows of unlike length. Every vocabulary has these ids.
+# Two rows of different lengths. Every vocabulary has these ids.
 PROMPTS = (tuple(range(11, 16)), tuple(range(20, 84, 2)))
 CONTINUATIONS = ((7, 31), (9, 17))
-# The error that rounding may cause, as a share of the spread of the logits.
+# The error that rounding may cause, as a share of the logits' standard deviation.
 FLOAT32_TOLERANCE = 1e-3
 HALF_TOLERANCE = 0.1
 EIGHT_BIT_TOLERANCE = 0.25
@@ -42,35 +43,41 @@ NOT_QUANTISED = (
 
 @dataclass(frozen=True)
 class SelfTestResult:
-    # The one to run, which may stand in for the one that was given.
+    """The fast paths that a model passed, with its cache layout and its prefill speed."""
+
+    # The model to run: the one that was tested, or a wrapper that quantises its KV cache.
     model: Any
     capabilities: ModelCapabilities
-    layout: Layout
+    layout: CacheLayout
     prefill_tokens_per_s: float
 
-    def survey(self, weight_bytes: int, draft_bytes: int = 0) -> RankProfile:
-        layout, cost = self.layout, replace(self.capabilities.cost, draft_bytes=draft_bytes)
-        form = 2 * layout.is_cut.count(True), layout.is_cut.count(False)
+    def profile(self, weight_bytes: int, draft_bytes: int = 0) -> RankProfile:
+        layout = self.layout
+        cost = replace(self.capabilities.cost, draft_bytes=draft_bytes)
+        counts = 2 * layout.is_sliceable.count(True), layout.is_sliceable.count(False)
         capabilities = replace(self.capabilities, cost=cost)
         return RankProfile(
-            weight_bytes, capabilities, self.prefill_tokens_per_s, layout.undoes_in_place, form
+            weight_bytes, capabilities, self.prefill_tokens_per_s, layout.rewinds_in_place, counts
         )
 
-    def agreed(self, capabilities: ModelCapabilities, *, undoes_in_place: bool) -> "SelfTestResult":
-        """The shards of a model must all take the same paths."""
+    def agreed(
+        self, capabilities: ModelCapabilities, *, rewinds_in_place: bool
+    ) -> "SelfTestResult":
+        """Return a copy with the pipeline's common capabilities, which every rank must use."""
         layout = copy.copy(self.layout)
-        layout.undoes_in_place = undoes_in_place
+        layout.rewinds_in_place = rewinds_in_place
         return replace(self, capabilities=capabilities, layout=layout)
 
 
-def try_model(model: Any, kv_cache_bits: int | None = None) -> SelfTestResult:
+def run_self_test(model: Any, kv_cache_bits: int | None = None) -> SelfTestResult:
+    """Test a model. Raises UnavailableError if its KV cache cannot have `kv_cache_bits`."""
     plain = SelfTest(model)
     capabilities = plain.capabilities()
     if kv_cache_bits is None:
         return SelfTestResult(model, capabilities, plain.layout, plain.tokens_per_s)
-    # Quantising hides small faults, so the paths are chosen without it, and confirmed at 8 bits.
+    # Quantisation hides small errors, so the paths are chosen without it, and confirmed at 8 bits.
     try:
-        probe = SelfTest(QuantisingModel(model, 8, plain.layout.is_cut), plain)
+        probe = SelfTest(QuantisingModel(model, 8, plain.layout.is_sliceable), plain)
         works = probe.has(capabilities) and probe.cost().span_bytes < capabilities.cost.span_bytes
     except Exception as failure:
         if device.is_fatal(failure):
@@ -78,24 +85,30 @@ def try_model(model: Any, kv_cache_bits: int | None = None) -> SelfTestResult:
         works = False
     if not works:
         raise UnavailableError(NOT_QUANTISED)
-    final = SelfTest(QuantisingModel(model, kv_cache_bits, plain.layout.is_cut), plain)
+    final = SelfTest(QuantisingModel(model, kv_cache_bits, plain.layout.is_sliceable), plain)
     return SelfTestResult(
         final.model, replace(capabilities, cost=final.cost()), final.layout, final.tokens_per_s
     )
 
 
 def can_pad(model: Any) -> bool:
-    trial = SelfTest(model)
-    return trial.has(ModelCapabilities(trial.cost(), decoding="padded", packs=False))
+    """Return whether the model decodes correctly in a padded batch."""
+    self_test = SelfTest(model)
+    return self_test.has(ModelCapabilities(self_test.cost(), decoding="padded", packs=False))
 
 
 def measure_cost(model: Any) -> KvCost:
     cache = _prefilled(model, make_prompt_cache(model), PROMPTS[0])
-    return _cost(model, cache, Layout(model, cache, len(PROMPTS[0])))
+    return _cost(model, cache, CacheLayout(model, cache, len(PROMPTS[0])))
 
 
 class SelfTest:
-    """Each path is a method that gives the cache of some rows, from which two steps are decoded."""
+    """Compares the logits of each fast path with those of plain decoding.
+
+    Each path is a method that builds the cache of some test rows, from which two steps are decoded.
+    With a `reference`, the expected logits are that test's, and the tolerance is that of 8-bit
+    quantisation.
+    """
 
     def __init__(self, model: Any, reference: "SelfTest | None" = None) -> None:
         self.model = model
@@ -105,10 +118,12 @@ class SelfTest:
         long = _prefilled(model, make_prompt_cache(model), PROMPTS[1])
         self.tokens_per_s = len(PROMPTS[1]) / (time.monotonic() - started)
         self._caches = short, long
-        self.layout = Layout(model, long, len(PROMPTS[1]))
+        self.layout = CacheLayout(model, long, len(PROMPTS[1]))
         parameters: Any = tree_flatten(model.parameters())
-        halves = any(array.dtype in (mx.float16, mx.bfloat16) for _, array in parameters)
-        rounding = HALF_TOLERANCE if halves else FLOAT32_TOLERANCE
+        has_half_precision = any(
+            array.dtype in (mx.float16, mx.bfloat16) for _, array in parameters
+        )
+        rounding = HALF_TOLERANCE if has_half_precision else FLOAT32_TOLERANCE
         self._tolerance = EIGHT_BIT_TOLERANCE if reference else rounding
         self._expected: list[mx.array] = (
             reference._expected
@@ -120,27 +135,30 @@ class SelfTest:
         return _cost(self.model, self._caches[1], self.layout)
 
     def capabilities(self) -> ModelCapabilities:
+        """Try every path, and return those that work."""
         long = self._caches[1]
         if not self._agrees(self._restored, 1):
-            self.layout = Layout(self.model, long, len(PROMPTS[1]), cuts=False)
+            self.layout = CacheLayout(self.model, long, len(PROMPTS[1]), allow_spans=False)
         decoding: Decoding = "single"
         if self._agrees(self._row_by_row, 0, 1):
             decoding = "unpadded"
         elif self._agrees(self._padded, 0, 1):
             decoding = "padded"
-        is_unpadded, cost = decoding == "unpadded", self.cost()
+        is_unpadded = decoding == "unpadded"
+        cost = self.cost()
         return ModelCapabilities(
             cost,
-            rewindable=all(self.layout.is_cut),
+            rewindable=all(self.layout.is_sliceable),
             decoding=decoding,
             packs=is_unpadded and unpadded.can_pack(long) and self._agrees(self._packed, 1),
             regroups=is_unpadded and self._agrees(self._regrouped, 0, 1),
-            # A checkpoint of layers that keep growing would copy all that they hold.
+            # Rewinding layers that keep growing would need a state snapshot of all that they hold.
             verifies=not cost.growing_bytes and self._agrees(self._verified, 0),
-            portable=self._agrees(self._carried, 1),
+            portable=self._agrees(self._serialised, 1),
         )
 
     def has(self, capabilities: ModelCapabilities) -> bool:
+        """Return whether restoring, and the batching and packing of `capabilities`, work."""
         batch = {"unpadded": self._row_by_row, "padded": self._padded}.get(capabilities.decoding)
         return (
             self._agrees(self._restored, 1)
@@ -154,7 +172,7 @@ class SelfTest:
         except Exception as failure:
             if device.is_fatal(failure):
                 raise
-            logger.debug("The path %s fails", path.__name__, exc_info=failure)
+            logger.debug("The self-test of the path %s failed", path.__name__, exc_info=failure)
             return False
         return True
 
@@ -165,10 +183,12 @@ class SelfTest:
             raise ArithmeticError(f"the logits are off by {share.item()} of their spread")
 
     def _restored(self, row: int = 1) -> Cache:
-        layout, cache, length = self.layout, self._caches[row], len(PROMPTS[row])
+        layout = self.layout
+        cache = self._caches[row]
+        length = len(PROMPTS[row])
         return layout.restore([layout.span(cache)], layout.snapshot(cache), length, length + 2)
 
-    def _blank(self) -> Cache:
+    def _empty_cache(self) -> Cache:
         return self.layout.restore([], None, 0, len(PROMPTS[1]) + 2)
 
     def _row_by_row(self) -> Cache:
@@ -181,25 +201,27 @@ class SelfTest:
         return unpadded.regroup(self._row_by_row())
 
     def _packed(self) -> Cache:
-        rows = [self._restored(0), self._blank()]
+        rows = [self._restored(0), self._empty_cache()]
         logits = unpadded.run_packed(self.model, rows, [CONTINUATIONS[0], PROMPTS[1]])
         self._check(logits[None, :2], 0)
         return rows[1]
 
     def _verified(self) -> Cache:
-        layout, tokens = self.layout, (PROMPTS[0][-1], *CONTINUATIONS[0])
+        layout = self.layout
+        tokens = (PROMPTS[0][-1], *CONTINUATIONS[0])
         cache = _prefilled(self.model, make_prompt_cache(self.model), PROMPTS[0][:-1])
-        earlier = None if layout.undoes_in_place else layout.snapshot(cache)
+        earlier = None if layout.rewinds_in_place else layout.snapshot(cache)
         self._check(self.model(mx.array([tokens]), cache=cache)[:, 1:], 0)
         return verifying.keep_first(self.model, layout, cache, tokens, 1, earlier)
 
-    def _carried(self) -> Cache:
-        layout, long, length = self.layout, self._caches[1], len(PROMPTS[1])
+    def _serialised(self) -> Cache:
+        layout = self.layout
+        long = self._caches[1]
+        length = len(PROMPTS[1])
         span = caches.cut(layout.span(long), 0, length)
         kv_chunk = serialising.to_kv_chunk(span, layout.snapshot(long), 0, length)
-        serialising.from_kv_chunk(
-            layout, cache := self._blank(), Restore(0, kv_chunk, 0, settles=True)
-        )
+        cache = self._empty_cache()
+        serialising.from_kv_chunk(layout, cache, RestoreKVChunk(0, kv_chunk, 0, commits=True))
         return cache
 
 
@@ -211,7 +233,7 @@ def _prefilled(model: Any, cache: Cache, tokens: tuple[int, ...]) -> Cache:
 
 
 def _decoded(model: Any, cache: Cache, rows: list[int]) -> mx.array:
-    """The logits of two steps, since a wrong state may show only in the second."""
+    """Return the logits of two decode steps, since a wrong state may show only in the second."""
     inputs = mx.array([CONTINUATIONS[row] for row in rows])
     steps = [model(column, cache=cache) for column in mx.split(inputs, 2, axis=1)]
     logits = mx.concatenate(steps, axis=1).astype(mx.float32)
@@ -220,24 +242,28 @@ def _decoded(model: Any, cache: Cache, rows: list[int]) -> mx.array:
 
 
 def _joined(rows: list[Cache]) -> Cache:
-    """As BatchGenerator joins a row to a batch."""
+    """Merge two rows' caches in the way that BatchGenerator adds a row to a batch."""
     first, second = ([layer.merge([layer]) for layer in row] for row in rows)
     for layer, other in zip(first, second, strict=True):
         layer.extend(other)
     return first
 
 
-def _cost(model: Any, cache: Cache, layout: Layout) -> KvCost:
+def _cost(model: Any, cache: Cache, layout: CacheLayout) -> KvCost:
     span = growing = recurrent = 0
     windows = Counter[int]()
     unknown = []
-    for index, (leaf, is_cut) in enumerate(zip(caches.leaves(cache), layout.is_cut, strict=True)):
+    for index, (leaf, is_sliceable) in enumerate(
+        zip(caches.leaves(cache), layout.is_sliceable, strict=True)
+    ):
         if isinstance(keys := getattr(leaf, "keys", None), mx.array):
             token_bytes = leaf.nbytes // keys.shape[2]
             if isinstance(leaf, RotatingKVCache):
                 windows[leaf.max_size] += token_bytes
+            elif is_sliceable:
+                span += token_bytes
             else:
-                span, growing = span + token_bytes * is_cut, growing + token_bytes * (not is_cut)
+                growing += token_bytes
         elif isinstance(leaf, ArraysCache) or not leaf.nbytes:
             recurrent += leaf.nbytes
         else:
@@ -245,6 +271,7 @@ def _cost(model: Any, cache: Cache, layout: Layout) -> KvCost:
     if unknown:  # only running the model tells how such a cache grows
         longer = _prefilled(model, copy.deepcopy(cache), PROMPTS[0][:1] * GROWTH_TOKENS)
         later = list(caches.leaves(longer))
-        growing += -(sum(size - later[index].nbytes for index, size in unknown) // GROWTH_TOKENS)
+        growth = sum(later[index].nbytes - size for index, size in unknown)
+        growing += math.ceil(growth / GROWTH_TOKENS)
         recurrent += sum(size for _, size in unknown)
     return KvCost(span, growing, tuple(windows.items()), recurrent)

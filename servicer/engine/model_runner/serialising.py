@@ -1,4 +1,7 @@
-"""Turns a state into a piece, and back. Nothing in a piece is code, as it may be from a file."""
+"""Converts KV cache to and from KV chunks.
+
+A chunk has only JSON and raw bytes, and nothing executable, because it may come from a file.
+"""
 
 import itertools
 import json
@@ -8,13 +11,13 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from servicer.engine.model_runner.caches import Cache, Checkpoint, Layout, Span
-from servicer.engine.scheduler.output import Restore
+from servicer.engine.model_runner.caches import Cache, CacheLayout, Span, StateSnapshot
+from servicer.engine.scheduler.output import RestoreKVChunk
 from servicer.protocol.kv_transfer import KVChunk
 
 
-def to_kv_chunk(span: Span, snapshot: Checkpoint | None, start: int, end: int) -> KVChunk:
-    """The buffers are views, so whoever writes or sends them does the copying."""
+def to_kv_chunk(span: Span, snapshot: StateSnapshot | None, start: int, end: int) -> KVChunk:
+    """Serialise a span and a state snapshot. The buffers are views, which the consumer copies."""
     flat: list[mx.array] = []
 
     def describe(array: mx.array) -> dict[str, Any]:
@@ -28,7 +31,8 @@ def to_kv_chunk(span: Span, snapshot: Checkpoint | None, start: int, end: int) -
     return KVChunk(start, end, snapshot is not None, description, [np.asarray(a) for a in flat])
 
 
-def from_kv_chunk(layout: Layout, cache: Cache, restore: Restore) -> None:
+def from_kv_chunk(layout: CacheLayout, cache: Cache, restore: RestoreKVChunk) -> None:
+    """Write a KV chunk into a cache, and commit it if `restore` says so."""
     kv_chunk = restore.kv_chunk
     buffers = iter(kv_chunk.buffers)
 
@@ -41,31 +45,37 @@ def from_kv_chunk(layout: Layout, cache: Cache, restore: Restore) -> None:
     span, states = json.loads(kv_chunk.description, object_hook=build)
     wanted = slice(restore.start - kv_chunk.start, kv_chunk.end - kv_chunk.start)
     layout.write(cache, [array[..., wanted, :] for array in span], restore.start)
-    if restore.settles:
-        layout.settle(cache, kv_chunk.end, states)
+    if restore.commits:
+        layout.commit(cache, kv_chunk.end, states)
 
 
 def join_layers(kv_chunks: list[KVChunk]) -> KVChunk:
-    """The pieces of a model's shards, as the piece that the whole model would give."""
+    """Join the KV chunks of the pipeline ranks into the chunk that the whole model would give."""
     span: list[Any] = []
     states: list[Any] = []
     span_buffers, state_buffers = [], []
     for kv_chunk in kv_chunks:
         own_span, own_states = json.loads(kv_chunk.description)
-        span, states = span + own_span, states + own_states
+        span += own_span
+        states += own_states
         span_buffers += kv_chunk.buffers[: len(own_span)]
         state_buffers += kv_chunk.buffers[len(own_span) :]
     description = json.dumps([span, states])
     return replace(kv_chunks[0], description=description, buffers=span_buffers + state_buffers)
 
 
-def split_layers(kv_chunk: KVChunk, forms: list[tuple[int, int]]) -> list[KVChunk]:
-    """`forms` has each shard's number of arrays in a span, and of leaves in a checkpoint."""
+def split_layers(kv_chunk: KVChunk, counts: list[tuple[int, int]]) -> list[KVChunk]:
+    """Split a KV chunk into one for each pipeline rank.
+
+    `counts` has each rank's number of arrays in a span, and of leaves in a state snapshot.
+    """
     span, states = json.loads(kv_chunk.description)
-    streams = span, kv_chunk.buffers[: len(span)], states, kv_chunk.buffers[len(span) :]
-    arrays, span_buffers, leaves, state_buffers = map(iter, streams)
+    arrays = iter(span)
+    span_buffers = iter(kv_chunk.buffers[: len(span)])
+    leaves = iter(states)
+    state_buffers = iter(kv_chunk.buffers[len(span) :])
     kv_chunks = []
-    for in_span, in_snapshot in forms:
+    for in_span, in_snapshot in counts:
         own = [
             list(itertools.islice(arrays, in_span)),
             list(itertools.islice(leaves, in_snapshot)),

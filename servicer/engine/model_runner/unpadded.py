@@ -1,11 +1,15 @@
-"""Lets rows of any lengths share a pass, each with its own ordinary cache.
+"""Batching without padding: rows of any lengths share a forward pass, each with its own cache.
 
-A model hands what its cache returns straight to `mx.fast.scaled_dot_product_attention`. So the
-cache returns a list with a part for each row, and a wrapper of that function attends row by row.
-The linear layers stay batched. A model that looks into the parts fails, and gets another path.
+A model passes what its cache returns straight to `mx.fast.scaled_dot_product_attention`. So the
+cache here returns a `ByRow`, with a part for each row, and a wrapper of that function attends part
+by part. The linear layers stay batched. A model that inspects its keys or values fails the
+self-test, and gets another path.
 
-Each part costs kernel launches, which outweigh the attention of a short row. So short neighbours of
-like length share one part, whose padding stays within the slack that every row is charged.
+Each part costs kernel launches, which outweigh the attention of a short row. So adjacent short rows
+of similar length share one padded part, whose padding stays within the margin that is reserved for
+every row.
+
+In a packed pass, the rows have several tokens each, and every token is an entry of the batch axis.
 """
 
 import itertools
@@ -21,7 +25,7 @@ from servicer.engine.model_runner.caches import Cache
 from servicer.engine.scheduler.capabilities import GROWTH_TOKENS
 
 ATTENTION_CACHES = (KVCache, RotatingKVCache)
-# Rows come together up to this length and part at twice it, which bounds what is ever copied.
+# Rows are grouped up to this length and separated at twice it, which bounds what is ever copied.
 SHORT_TOKENS = 512
 SHARED_SPREAD_TOKENS = GROWTH_TOKENS // 2
 SHARED_GROWTH_TOKENS = GROWTH_TOKENS // 4
@@ -29,15 +33,17 @@ SHARED_GROWTH_TOKENS = GROWTH_TOKENS // 4
 
 @dataclass(frozen=True, slots=True)
 class ByRow:
+    """Keys, values or masks as a list of parts, in place of one padded array."""
+
     parts: list[Any]
-    # How many lines of the input each part has. In a packed pass, a line is a token of one row.
-    lines: list[int]
+    # How many entries of the batch axis each part has: its rows, or in a packed pass its tokens.
+    batch_sizes: list[int]
     packed: bool
 
 
 @dataclass(slots=True)
 class RowSlice:
-    """One row's own cache, or a padded one with each row's distance from the longest."""
+    """One row's own cache, or a padded cache of several rows with the padding of each."""
 
     cache: Any
     padding: list[int] | None = None
@@ -59,7 +65,7 @@ class RowCaches:
     """One attention layer's caches, with the methods that BatchGenerator needs of a batch."""
 
     def __init__(self, parts: list[RowSlice], counts: list[int] | None = None) -> None:
-        """With `counts`, each row's number of tokens, the pass is packed."""
+        """`counts` makes the pass a packed one, and has each row's number of tokens."""
         self._parts = parts
         self._counts = counts
 
@@ -69,15 +75,15 @@ class RowCaches:
         if self._counts:
             spans = zip(offsets, self._counts, strict=True)
             return mx.array(np.concatenate([np.arange(o, o + n, dtype=np.int32) for o, n in spans]))
-        return mx.array(offsets) if offsets[1:] else offsets[0]
+        return mx.array(offsets) if len(offsets) > 1 else offsets[0]
 
     def make_mask(self, length: int, **options: Any) -> Any:
         counts = self._counts or [length] * len(self._parts)
         masks = [p.cache.make_mask(n, **options) for p, n in zip(self._parts, counts, strict=True)]
-        return masks[0] if self._is_whole else self._by_row(masks)
+        return masks[0] if self._is_one_array else self._by_row(masks)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> Any:
-        if self._is_whole:
+        if self._is_one_array:
             return self._parts[0].cache.update_and_fetch(keys, values)
         form = self._by_row([])
         new = zip(self._parts, _split(keys, form), _split(values, form), strict=True)
@@ -85,6 +91,7 @@ class RowCaches:
         return tuple(replace(form, parts=list(parts)) for parts in zip(*pairs, strict=True))
 
     def regroup(self) -> None:
+        """Merge adjacent short rows into shared parts, and separate rows that have grown long."""
         groups: list[list[RowSlice]] = []
         for part in self._parts:
             if part.padding and part.cache.size() > 2 * SHORT_TOKENS:
@@ -93,7 +100,7 @@ class RowCaches:
                 groups[-1].append(part)
             else:
                 groups.append([part])
-        self._parts = [_shared(group) if group[1:] else group[0] for group in groups]
+        self._parts = [_shared(group) if len(group) > 1 else group[0] for group in groups]
 
     @classmethod
     def merge(cls, batches: list[Self]) -> Self:
@@ -103,20 +110,22 @@ class RowCaches:
         self._parts = self._parts + other._parts
 
     def filter(self, kept: list[int]) -> None:
-        parts, start = [], 0
+        parts = []
+        start = 0
         for part in self._parts:
             lengths = part.lengths
             own = [index - start for index in kept if start <= index < start + len(lengths)]
             if 0 < len(own) < len(lengths):
                 part.cache.filter(own)
                 part.padding = [part.cache.size() - lengths[index] for index in own]
-            parts += [part] if own else []
+            if own:
+                parts.append(part)
             start += len(lengths)
         self._parts = parts
 
     def extract(self, index: int) -> Any:
-        places = [(part, row) for part in self._parts for row in range(len(part.lengths))]
-        part, row = places[index]
+        locations = [(part, row) for part in self._parts for row in range(len(part.lengths))]
+        part, row = locations[index]
         return part.row(row)
 
     @property
@@ -128,12 +137,12 @@ class RowCaches:
         return sum(part.cache.nbytes for part in self._parts)
 
     @property
-    def _is_whole(self) -> bool:
+    def _is_one_array(self) -> bool:
         return len(self._parts) == 1 and not self._counts
 
     def _by_row(self, parts: list[Any]) -> ByRow:
-        lines = self._counts or [len(part.lengths) for part in self._parts]
-        return ByRow(parts, lines, packed=bool(self._counts))
+        batch_sizes = self._counts or [len(part.lengths) for part in self._parts]
+        return ByRow(parts, batch_sizes, packed=bool(self._counts))
 
 
 def _are_alike(parts: list[RowSlice]) -> bool:
@@ -152,7 +161,7 @@ def _shared(parts: list[RowSlice]) -> RowSlice:
 
 
 def regroup(batch: Cache) -> Cache:
-    """Call this between passes: a model makes one mask for all its layers of a kind."""
+    """Regroup every layer. Call it only between passes, as layers of one kind share a mask."""
     for leaf in caches.leaves(batch):
         if isinstance(leaf, RowCaches):
             leaf.regroup()
@@ -160,7 +169,7 @@ def regroup(batch: Cache) -> Cache:
 
 
 def as_batch(cache: Cache) -> Cache:
-    """A row's cache in a form that merges with others without a copy. Recurrent states stack."""
+    """Wrap a row's cache so that it merges with others without a copy. Recurrent states stack."""
     own = (
         RowCaches([RowSlice(c)]) if type(c) in ATTENTION_CACHES else c for c in caches.leaves(cache)
     )
@@ -172,7 +181,7 @@ def can_pack(cache: Cache) -> bool:
 
 
 def run_packed(model: Any, rows: list[Cache], inputs: list[tuple[int, ...]]) -> Any:
-    """Advance each row's cache by its input, in one pass. The logits have a line for each token."""
+    """Advance each row's cache by its input in one packed pass, and return each token's logits."""
     counts = [len(tokens) for tokens in inputs]
     layers = zip(*map(caches.leaves, rows), strict=True)
     packed = caches.with_leaves(
@@ -182,7 +191,7 @@ def run_packed(model: Any, rows: list[Cache], inputs: list[tuple[int, ...]]) -> 
 
 
 def _split(array: mx.array, form: ByRow) -> Any:
-    starts = list(itertools.accumulate(form.lines[:-1]))
+    starts = list(itertools.accumulate(form.batch_sizes[:-1]))
     return (
         mx.split(array.swapaxes(0, 2), starts, axis=2) if form.packed else mx.split(array, starts)
     )

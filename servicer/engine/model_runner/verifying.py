@@ -1,7 +1,8 @@
-"""Gives the model a row's last token and its draft in one pass, and keeps what was right.
+"""The verification pass of speculative decoding: a row's last token and its draft in one pass.
 
-Each position is sampled just as in a plain pass, and a draft token is right when it equals that
-sample. So a draft changes how soon tokens come, and not which, but for rounding in a near tie.
+Each position is sampled exactly as in a plain pass, and a draft token is accepted when it equals
+that sample. So a draft changes how soon tokens come and not which, except for rounding in a near
+tie.
 """
 
 import itertools
@@ -12,74 +13,91 @@ from typing import Any
 import mlx.core as mx
 
 from servicer.engine.model_runner import caches, unpadded
-from servicer.engine.model_runner.caches import Cache, Checkpoint, Layout
+from servicer.engine.model_runner.caches import Cache, CacheLayout, StateSnapshot
 from servicer.engine.model_runner.multimodal import positions
 from servicer.engine.model_runner.row import Row
-from servicer.engine.scheduler.output import Decoded
+from servicer.engine.scheduler.output import SampledToken
 
-# Calls a function that needs tokens. In a split model the first shard does, and tells the others.
+# Calls a function that needs sampled tokens. In a pipeline only rank 0 does, and sends the result
+# to the other ranks.
 Choose = Callable[[Callable[[], Any]], Any]
 
 
 @dataclass(slots=True)
-class Attempt:
+class RowVerification:
+    """One row in a verification pass, with the tokens that have been sampled for it so far."""
+
     row: Row
     cache: Cache
     draft: tuple[int, ...]
-    decoded: list[Decoded] = field(default_factory=list)
+    sampled: list[SampledToken] = field(default_factory=list)
 
     @property
     def accepted(self) -> int:
-        return len(self.decoded) - 1
+        return len(self.sampled) - 1
 
     @property
-    def goes_on(self) -> bool:
-        last = self.decoded[-1]
+    def matches_draft(self) -> bool:
+        """Whether the last sample equals its draft token, which makes the next logits valid."""
+        last = self.sampled[-1]
         return not last.error and self.draft[self.accepted :][:1] == (last.token,)
 
 
-def verify(model: Any, layout: Layout, attempts: list[Attempt], choose: Choose) -> None:
-    """Several attempts need a model that packs."""
-    inputs = [(attempt.row.output[-1], *attempt.draft) for attempt in attempts]
-    earlier = None if layout.undoes_in_place else layout.snapshot(attempts[0].cache)
-    lines = [a.row.shift for a in attempts for _ in range(1 + len(a.draft) * bool(attempts[1:]))]
-    with positions.shifted(lines):
-        if attempts[1:]:
-            logits = unpadded.run_packed(model, [attempt.cache for attempt in attempts], inputs)
+def verify(model: Any, layout: CacheLayout, batch: list[RowVerification], choose: Choose) -> None:
+    """Verify the rows' drafts in one pass, and rewind the rejected tokens.
+
+    Several rows need a model that packs.
+    """
+    inputs = [(item.row.output[-1], *item.draft) for item in batch]
+    earlier = None if layout.rewinds_in_place else layout.snapshot(batch[0].cache)
+    is_packed = len(batch) > 1
+    if is_packed:
+        shifts = [item.row.position_shift for item in batch for _ in range(1 + len(item.draft))]
+    else:
+        shifts = [batch[0].row.position_shift]
+    with positions.shifted(shifts):
+        if is_packed:
+            logits = unpadded.run_packed(model, [item.cache for item in batch], inputs)
         else:
-            logits = model(mx.array(inputs), cache=attempts[0].cache)[0]
-        counts = choose(lambda: _judge(attempts, logits))
-        for attempt, tokens, kept in zip(attempts, inputs, counts, strict=True):
-            attempt.cache = keep_first(model, layout, attempt.cache, tokens, kept, earlier)
-    caches.evaluate([layer for attempt in attempts for layer in attempt.cache])
+            logits = model(mx.array(inputs), cache=batch[0].cache)[0]
+        counts = choose(lambda: _sample_until_rejection(batch, logits))
+        for item, tokens, kept in zip(batch, inputs, counts, strict=True):
+            item.cache = keep_first(model, layout, item.cache, tokens, kept, earlier)
+    caches.evaluate([layer for item in batch for layer in item.cache])
 
 
-def _judge(attempts: list[Attempt], logits: mx.array) -> list[int]:
-    """How many tokens of each attempt's input were right."""
-    starts = itertools.accumulate((1 + len(attempt.draft) for attempt in attempts), initial=0)
-    going = list(zip(attempts, starts, strict=False))
-    while going:
-        picks = [a.row.pick(logits[line : line + 1].astype(mx.float32)) for a, line in going]
-        mx.eval(picks)
-        for attempt, _ in going:
-            attempt.decoded += attempt.row.collect(eager=True)
-        going = [(attempt, line + 1) for attempt, line in going if attempt.goes_on]
-    return [len(attempt.decoded) for attempt in attempts]
+def _sample_until_rejection(batch: list[RowVerification], logits: mx.array) -> list[int]:
+    """Sample each row until it departs from its draft, and return how many inputs it keeps."""
+    starts = itertools.accumulate((1 + len(item.draft) for item in batch), initial=0)
+    active = list(zip(batch, starts, strict=False))
+    while active:
+        samples = [
+            item.row.sample(logits[index : index + 1].astype(mx.float32)) for item, index in active
+        ]
+        mx.eval(samples)
+        for item, _ in active:
+            item.sampled += item.row.collect(eager=True)
+        active = [(item, index + 1) for item, index in active if item.matches_draft]
+    return [len(item.sampled) for item in batch]
 
 
 def keep_first(
     model: Any,
-    layout: Layout,
+    layout: CacheLayout,
     cache: Cache,
     tokens: tuple[int, ...],
     count: int,
-    earlier: Checkpoint | None,
+    earlier: StateSnapshot | None,
 ) -> Cache:
-    """Of the tokens of the last pass. A recurrent state goes back to `earlier`, and reads again."""
+    """Rewind the cache to the first `count` of the last pass's `tokens`.
+
+    A recurrent state cannot be rewound, so it is reset to the snapshot `earlier`, and the kept
+    tokens run again.
+    """
     if earlier is None:
-        cache = layout.undo(cache, len(tokens) - count)
+        cache = layout.rewind(cache, len(tokens) - count)
     elif count < len(tokens):
-        cache = layout.undo(cache, len(tokens), earlier)
+        cache = layout.rewind(cache, len(tokens), earlier)
         model(mx.array([tokens[:count]]), cache=cache)
     caches.trim_windows(cache)
     return cache

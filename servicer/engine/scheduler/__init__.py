@@ -1,1 +1,1 @@
-"""Decides what to run, keep and evict. It imports no MLX."""
+"""Decides what to run, cache and evict in each step. This package imports no MLX."""

@@ -1,7 +1,9 @@
-"""What the scheduler tells the executor, and what it hears back. All of it is plain data.
+"""The plain data that passes between the scheduler and the executor.
 
-Sequences and stored states go by number. A span is the keys and values of a stretch of tokens, in
-the layers that can be cut anywhere. A checkpoint is the state of all other layers at one place.
+Sequences and stored states are named by integer ids. A stored state is a span or a state snapshot.
+A span is the keys and values of a range of tokens, in the layers whose cache can be sliced at any
+token (full attention). A state snapshot is the state of all other layers (sliding-window,
+recurrent) at one position.
 """
 
 from dataclasses import dataclass, field
@@ -13,6 +15,8 @@ from servicer.protocol.kv_transfer import KVChunk
 
 @dataclass(frozen=True, slots=True)
 class KeepSpan:
+    """Copy a sequence's keys and values from `start` to `end` into the stored span `state`."""
+
     state: int
     sequence: int
     start: int
@@ -21,7 +25,7 @@ class KeepSpan:
 
 @dataclass(frozen=True, slots=True)
 class SplitSpan:
-    """The span's first `length` tokens become the span `head`."""
+    """Move the first `length` tokens of the span `state` into the new span `head`."""
 
     state: int
     length: int
@@ -30,23 +34,33 @@ class SplitSpan:
 
 @dataclass(frozen=True, slots=True)
 class KeepSnapshot:
+    """Store a sequence's current state snapshot as `state`."""
+
     state: int
     sequence: int
 
 
 @dataclass(frozen=True, slots=True)
-class Forget:
+class DropState:
+    """Free a stored span or state snapshot."""
+
     state: int
 
 
 @dataclass(frozen=True, slots=True)
-class Release:
+class ReleaseSequence:
+    """Free a sequence's KV cache, and remove it from its batch."""
+
     sequence: int
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
-    """Where the state of `length` tokens is: in stored spans, or in a started sequence."""
+class PrefixSource:
+    """Where the KV cache of a prefix of `length` tokens is.
+
+    It is in the stored `spans`, or in the cache of the started sequence `parent`. A model that is
+    not rewindable also needs the stored `snapshot`.
+    """
 
     length: int = 0
     spans: tuple[int, ...] = ()
@@ -55,30 +69,33 @@ class Source:
 
 
 @dataclass(frozen=True, slots=True)
-class Start:
+class StartSequence:
+    """Allocate a sequence's KV cache, and copy its cached prefix into it."""
+
     sequence: int
-    source: Source
-    # The tokens that its buffers hold before they must grow.
+    source: PrefixSource
+    # How many tokens the buffers hold before they must grow.
     capacity: int
 
 
-Move = KeepSpan | SplitSpan | KeepSnapshot | Forget | Release | Start
+CacheOp = KeepSpan | SplitSpan | KeepSnapshot | DropState | ReleaseSequence | StartSequence
 
 
 @dataclass(frozen=True, slots=True)
-class Restore:
-    """A started sequence takes the piece's tokens from `start` on, without computing them."""
+class RestoreKVChunk:
+    """Write a KV chunk's tokens from `start` on into a started sequence's cache."""
 
     sequence: int
     kv_chunk: KVChunk
     start: int
-    # Otherwise its cache only holds them until the piece with the checkpoint comes.
-    settles: bool
+    # Whether the tokens then count as computed. If not, they wait in the cache's spare capacity for
+    # the KV chunk that has the state snapshot.
+    commits: bool
 
 
 @dataclass(frozen=True, slots=True)
 class ScheduledEncoderInput:
-    """The tower works on an image for about this long. It forgets the sequence's earlier one."""
+    """Run the vision tower on an image for about `seconds`, and drop the sequence's last image."""
 
     sequence: int
     image: ImageInput
@@ -86,31 +103,33 @@ class ScheduledEncoderInput:
 
 
 @dataclass(frozen=True, slots=True)
-class Prefill:
+class ScheduledPrefill:
+    """One sequence's part of a chunked prefill."""
+
     sequence: int
     tokens: tuple[int, ...]
-    # The token after each of those, if its logprob is wanted, and how many rivals to report.
-    scored: tuple[int, ...] = ()
-    alternatives: int = 0
-    # Where the chunk begins, and all the prompt's images. Their tokens are negative.
+    # For prompt logprobs: the token after each of `tokens`, and how many top logprobs to report.
+    logprob_targets: tuple[int, ...] = ()
+    top_logprobs: int = 0
+    # The position of the first token, and all the prompt's images. Image tokens are negative.
     start: int = 0
     images: tuple[ImageInput, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
-class Join:
-    """A sequence begins to decode. Its cache holds all its tokens but the last."""
+class JoinBatch:
+    """Move a sequence into the decode batch. Its cache holds all its tokens but the last."""
 
     sequence: int
-    # The rows of a block share each pass of the model.
-    block: int
+    # The rows of a sub-batch share each forward pass.
+    sub_batch: int
     request: GenerateRequest
     output: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Draft:
-    """Guesses at a running sequence's next tokens, or how many the draft model is to make."""
+class ScheduledDraft:
+    """Draft tokens for a running sequence, or how many the draft model is to propose."""
 
     sequence: int
     tokens: tuple[int, ...] = ()
@@ -119,53 +138,60 @@ class Draft:
 
 @dataclass(frozen=True, slots=True)
 class SchedulerOutput:
-    """Carried out in the order of its fields.
+    """The work of one step, which the executor does in the order of the fields.
 
-    Every sequence that has joined decodes a token, and one more for each draft token that is right.
+    Every sequence in the decode batch gets one token, and one more for each accepted draft token.
     """
 
-    moves: tuple[Move, ...] = ()
-    restores: tuple[Restore, ...] = ()
-    prefills: tuple[Prefill, ...] = ()
+    cache_ops: tuple[CacheOp, ...] = ()
+    restores: tuple[RestoreKVChunk, ...] = ()
+    prefills: tuple[ScheduledPrefill, ...] = ()
     snapshots: tuple[KeepSnapshot, ...] = ()
-    joins: tuple[Join, ...] = ()
-    # Only in an eager step without joins, when every earlier token has come back.
-    drafts: tuple[Draft, ...] = ()
-    # Otherwise the newest tokens are computed in the background, and come with the next result.
+    joins: tuple[JoinBatch, ...] = ()
+    # Only in an eager step without joins, when every earlier token has been returned.
+    drafts: tuple[ScheduledDraft, ...] = ()
+    # Whether the step waits for its own tokens. If not, they are computed asynchronously, and are
+    # returned by the next step.
     eager: bool = True
-    # No row gets a pass. The tokens in the background come, so that the next step can draft.
-    only_collects: bool = False
-    # In place of the prefills.
-    look: ScheduledEncoderInput | None = None
+    # Run no decode pass, and only return the tokens in flight, so that the next step can draft.
+    collect_only: bool = False
+    # A step has either this or prefills.
+    encoder_input: ScheduledEncoderInput | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Decoded:
+class SampledToken:
+    """One output token of a sequence."""
+
     sequence: int
     token: int
     logprobs: tuple[LogprobEntry, ...] = ()
-    # If set, picking the token failed, and the token means nothing.
+    # If set, sampling failed, and `token` means nothing.
     error: Exception | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class DraftVerification:
+    """How many draft tokens of a sequence a step verified, and how many it accepted."""
+
     drafted: int = 0
     accepted: int = 0
 
 
 @dataclass(slots=True)
 class ModelRunnerOutput:
-    tokens: list[Decoded] = field(default_factory=list)
-    verdicts: dict[int, DraftVerification] = field(default_factory=dict)
+    """The tokens, failures and timings of one step."""
+
+    tokens: list[SampledToken] = field(default_factory=list)
+    verifications: dict[int, DraftVerification] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[LogprobEntry]] = field(default_factory=dict)
-    # The sequences whose state is lost. The executor has released them.
+    # The sequences whose KV cache is lost. The executor has released them.
     failed: dict[int, Exception] = field(default_factory=dict)
-    # The stored states are lost, or their memory is needed.
+    # Whether to empty the prefix cache, because its states are lost or its memory is needed.
     drop_cache: bool = False
-    # Whether the step's look has finished its image.
-    has_seen: bool = False
+    # Whether the vision tower has finished the image of the step's encoder input.
+    is_image_encoded: bool = False
     prefill_s: float = 0.0
     decode_s: float = 0.0
-    # The part of that which the draft model took.
+    # The part of `decode_s` that the draft model took.
     draft_s: float = 0.0

@@ -1,4 +1,4 @@
-"""Decides each pass of an encoder: whose turn it is, and which inputs of like length come along."""
+"""The scheduler of pooling models, which embed or rerank: fair turns, and batching by length."""
 
 import itertools
 import time
@@ -13,138 +13,166 @@ from servicer.protocol.errors import FleetError, MigrationError
 from servicer.protocol.prefix_keys import Tokens
 from servicer.protocol.status import EngineLoad
 
-LEAST_PASS_TOKENS = 64
+MIN_PASS_TOKENS = 64
 # Padding may take this share of a full pass.
 PADDING_SHARE = 0.06
-# The ingress need not hold a batch back for lack of memory: one that waits takes next to none.
-ANY_TOKENS = 1 << 40
+# The capacity that is reported to the router. A waiting request takes almost no memory, so the
+# router need not hold one back.
+UNLIMITED_TOKENS = 1 << 40
 
 
 @dataclass(eq=False, slots=True)
 class PoolingInput:
+    """One text to embed, or one pair to rerank."""
+
     sequence: Sequence
     index: int
     tokens: Tokens
-    # How many have the type of a pair's first text.
+    # How many tokens have the token type of a pair's first text.
     first: int
-    # It was in a pass that failed, and so gets one of its own.
+    # Whether the input was in a forward pass that failed. It is then retried alone.
     is_suspect: bool = False
 
 
-class _Batch:
+class _PoolingProgress:
+    """The inputs of one sequence that are still to run, longest first, and the results so far."""
+
     def __init__(self, sequence: Sequence) -> None:
         inputs = sequence.request.inputs
         assert inputs
         parts = np.split(sequence.prompt, list(itertools.accumulate(inputs.lengths))[:-1])
-        given = (
+        items = (
             PoolingInput(sequence, n, parts[n], first) for n, first in enumerate(inputs.firsts)
         )
-        self.left = sorted(given, key=lambda own: -len(own.tokens))
+        self.pending = sorted(items, key=lambda item: -len(item.tokens))
         self.vectors: dict[int, Vectors] = {}
 
 
 class PoolingScheduler:
-    """Callers take turns, and so do the requests of one caller. A request's batches go in order."""
+    """Chooses the inputs of each forward pass of a pooling model.
+
+    Tenants take turns, and so do the requests of one tenant. The sequences of one request run in
+    order. Inputs of similar length from any request fill the rest of the pass.
+    """
 
     def __init__(self, *, tokens_per_s: float, pass_s: float, node: str) -> None:
-        self.most_tokens = LEAST_PASS_TOKENS
-        self._pace, self._pass_s, self._node = PrefillPace(tokens_per_s), pass_s, node
-        self._batches: dict[Sequence, _Batch] = {}
+        self.max_pass_tokens = MIN_PASS_TOKENS
+        self._pace = PrefillPace(tokens_per_s)
+        self._pass_s = pass_s
+        self._node = node
+        self._progress: dict[Sequence, _PoolingProgress] = {}
         self._turn = 0
-        # When each caller, and each request, last had a pass or else came.
+        # For each tenant and each request: the turn of its last pass, or else of its arrival.
         self._turns: dict[tuple[str, str], float] = {}
 
     @property
     def sequences(self) -> list[Sequence]:
-        return list(self._batches)
+        return list(self._progress)
 
     @property
     def has_work(self) -> bool:
-        return bool(self._batches)
+        return bool(self._progress)
 
     def add(self, sequence: Sequence) -> None:
-        self._batches[sequence] = _Batch(sequence)
-        for party in _parties(sequence):
-            self._turns.setdefault(party, self._turn - 0.5)
+        self._progress[sequence] = _PoolingProgress(sequence)
+        for key in _fairness_keys(sequence):
+            self._turns.setdefault(key, self._turn - 0.5)
 
     def schedule(self) -> list[PoolingInput]:
-        """The longest comes first."""
+        """Return the inputs of the next forward pass, longest first."""
         for sequence in self.sequences:
-            if sequence.leaving and not sequence.over:
+            if sequence.must_migrate and not sequence.is_finished:
                 self._end(sequence, MigrationError("The worker has let go of the inputs."))
-            elif sequence.over:
-                del self._batches[sequence]
-        self._turns = {p: self._turns[p] for s in self._batches for p in _parties(s)}
-        order = sorted(self._batches, key=lambda s: [self._turns[party] for party in _parties(s)])
+            elif sequence.is_finished:
+                del self._progress[sequence]
+        self._turns = {p: self._turns[p] for s in self._progress for p in _fairness_keys(s)}
+        order = sorted(
+            self._progress, key=lambda s: [self._turns[key] for key in _fairness_keys(s)]
+        )
         if not order:
             return []
         self._turn += 1
-        self._turns |= dict.fromkeys(_parties(order[0]), self._turn)
+        self._turns |= dict.fromkeys(_fairness_keys(order[0]), self._turn)
         inputs = self._fill(order)
-        for sequence in {own.sequence for own in inputs if not own.sequence.admitted}:
+        for sequence in {item.sequence for item in inputs if not item.sequence.admitted}:
             sequence.admitted = True
             admission = SequenceStart(self._node, 0, time.monotonic() - sequence.arrived)
             sequence.send(EngineOutput(admission=admission))
         return inputs
 
     def update(self, inputs: list[PoolingInput], vectors: Vectors, seconds: float) -> None:
+        """Record a pass's results, and finish each sequence that has all its vectors."""
         padded = len(inputs) * len(inputs[0].tokens)
         self._pace.record(padded, 0, seconds, planned_tokens=self._budget)
-        for own, vector in zip(inputs, vectors, strict=True):
-            self._batches[own.sequence].vectors[own.index] = vector
-        for sequence in {own.sequence for own in inputs}:
-            batch = self._batches[sequence]
-            batch.left = [own for own in batch.left if own.index not in batch.vectors]
-            if not batch.left:
-                done = np.stack([batch.vectors[index] for index in sorted(batch.vectors)])
+        for item, vector in zip(inputs, vectors, strict=True):
+            self._progress[item.sequence].vectors[item.index] = vector
+        for sequence in {item.sequence for item in inputs}:
+            progress = self._progress[sequence]
+            progress.pending = [
+                item for item in progress.pending if item.index not in progress.vectors
+            ]
+            if not progress.pending:
+                done = np.stack([progress.vectors[index] for index in sorted(progress.vectors)])
                 self._end(sequence, EngineOutput(vectors=done, finish="stop"))
 
     def fail(self, inputs: list[PoolingInput], error: FleetError) -> None:
-        for own in inputs:
-            own.is_suspect = True
-        if not inputs[1:]:
+        """Retry the inputs of a failed pass one by one.
+
+        An input that fails alone ends its sequence.
+        """
+        for item in inputs:
+            item.is_suspect = True
+        if len(inputs) == 1:
             self._end(inputs[0].sequence, error)
 
     def flush_cache(self) -> int:
         return 0
 
     def load(self) -> EngineLoad:
-        batches = {s: batch for s, batch in self._batches.items() if not s.over}
-        running = sum(sequence.admitted for sequence in batches)
+        unfinished = {s: progress for s, progress in self._progress.items() if not s.is_finished}
+        running = sum(sequence.admitted for sequence in unfinished)
         return EngineLoad(
             running=running,
-            waiting=len(batches) - running,
-            pending_prefill_tokens=sum(len(own.tokens) for b in batches.values() for own in b.left),
+            waiting=len(unfinished) - running,
+            pending_prefill_tokens=sum(
+                len(item.tokens) for b in unfinished.values() for item in b.pending
+            ),
             prefill_tokens_per_s=self._pace.tokens_per_s,
-            max_sequence_tokens=ANY_TOKENS,
-            kv_capacity_tokens=ANY_TOKENS,
+            max_sequence_tokens=UNLIMITED_TOKENS,
+            kv_capacity_tokens=UNLIMITED_TOKENS,
         )
 
     @property
     def _budget(self) -> int:
+        """How many tokens a pass may have, padding included."""
         in_time = int(self._pace.tokens_per_s * self._pass_s)
-        return max(LEAST_PASS_TOKENS, min(self.most_tokens, in_time))
+        return max(MIN_PASS_TOKENS, min(self.max_pass_tokens, in_time))
 
     def _fill(self, order: list[Sequence]) -> list[PoolingInput]:
-        lead = self._batches[order[0]].left[0]
-        if lead.is_suspect:
-            return [lead]
-        budget, inputs, longest, tokens = self._budget, list[PoolingInput](), 0, 0
-        trusted = (own for s in order for own in self._batches[s].left if not own.is_suspect)
-        for own in sorted(trusted, key=lambda own: abs(len(own.tokens) - len(lead.tokens))):
-            longest, tokens = max(longest, len(own.tokens)), tokens + len(own.tokens)
+        """Take the first sequence's longest input, and add the inputs nearest to it in length."""
+        anchor = self._progress[order[0]].pending[0]
+        if anchor.is_suspect:
+            return [anchor]
+        budget = self._budget
+        inputs: list[PoolingInput] = []
+        longest = tokens = 0
+        trusted = (item for s in order for item in self._progress[s].pending if not item.is_suspect)
+        for item in sorted(trusted, key=lambda item: abs(len(item.tokens) - len(anchor.tokens))):
+            longest = max(longest, len(item.tokens))
+            tokens += len(item.tokens)
             padded = longest * (len(inputs) + 1)
             if inputs and (padded > budget or padded - tokens > PADDING_SHARE * budget):
                 break
-            inputs.append(own)
-        return sorted(inputs, key=lambda own: -len(own.tokens))
+            inputs.append(item)
+        return sorted(inputs, key=lambda item: -len(item.tokens))
 
     def _end(self, sequence: Sequence, last: EngineOutput | FleetError) -> None:
-        sequence.over = True
-        del self._batches[sequence]
+        sequence.is_finished = True
+        del self._progress[sequence]
         sequence.send(last)
 
 
-def _parties(sequence: Sequence) -> list[tuple[str, str]]:
+def _fairness_keys(sequence: Sequence) -> list[tuple[str, str]]:
+    """Return the keys under which a sequence takes turns: its tenant's, then its request's."""
     request = sequence.request
     return [(request.tenant, ""), (request.tenant, request.request_id)]

@@ -1,4 +1,4 @@
-"""Joins what each shard has found, for the scheduler. A model that is not split is one shard."""
+"""Combines the self-test results of the pipeline ranks. A model that is not split has one rank."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,21 +9,26 @@ from servicer.engine.scheduler.capabilities import Decoding, KvCost, ModelCapabi
 
 @dataclass(frozen=True, slots=True)
 class RankProfile:
+    """What one rank measured about its own layers when it loaded them."""
+
     weight_bytes: int
     capabilities: ModelCapabilities
     prefill_tokens_per_s: float
-    # Whether it can take tokens back without a pass.
-    undoes_in_place: bool
-    # How many arrays a span of it has, and how many leaves a checkpoint.
-    cache_form: tuple[int, int]
+    # Whether the rank can rewind rejected draft tokens without another forward pass.
+    rewinds_in_place: bool
+    # The number of arrays in the rank's spans, and of cache leaves in its state snapshots.
+    cache_counts: tuple[int, int]
 
 
-def common_capabilities(surveys: Sequence[RankProfile], *, pads: bool) -> ModelCapabilities:
-    """`pads` says whether those that need no padding would work with it."""
-    each = [survey.capabilities for survey in surveys]
-    ways = {capabilities.decoding for capabilities in each}
-    decoding: Decoding = "padded" if "padded" in ways else "unpadded"
-    if "single" in ways or not pads:
+def common_capabilities(profiles: Sequence[RankProfile], *, pads: bool) -> ModelCapabilities:
+    """Return the fast paths that every rank has, with the KV cost of the whole model.
+
+    `pads` says whether the ranks that need no padding also work with it.
+    """
+    each = [profile.capabilities for profile in profiles]
+    modes = {capabilities.decoding for capabilities in each}
+    decoding: Decoding = "padded" if "padded" in modes else "unpadded"
+    if "single" in modes or not pads:
         decoding = "single"
     windows = sum(
         (Counter(dict(capabilities.cost.windows)) for capabilities in each), Counter[int]()
@@ -47,7 +52,7 @@ def common_capabilities(surveys: Sequence[RankProfile], *, pads: bool) -> ModelC
 
 
 def cache_share(own: KvCost, whole: KvCost) -> float:
-    """The most that a shard can hold of whatever the whole model's caches hold."""
+    """Return the largest fraction of the whole model's KV cache that one rank can hold."""
     windows = dict(own.windows)
     pairs = [
         (own.span_bytes, whole.span_bytes),
@@ -59,6 +64,6 @@ def cache_share(own: KvCost, whole: KvCost) -> float:
     return max((part / total for part, total in pairs if total), default=1)
 
 
-def prefill_tokens_per_s(surveys: Sequence[RankProfile]) -> float:
-    """For a chunk that has the shards to itself."""
-    return 1 / sum(1 / survey.prefill_tokens_per_s for survey in surveys)
+def prefill_tokens_per_s(profiles: Sequence[RankProfile]) -> float:
+    """Return the speed of a chunk that passes through the ranks with no other chunk in flight."""
+    return 1 / sum(1 / profile.prefill_tokens_per_s for profile in profiles)

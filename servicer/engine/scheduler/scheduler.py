@@ -1,4 +1,8 @@
-"""Decides each step: who starts from what, who prefills, who decodes, and what is kept."""
+"""The scheduler: continuous batching with chunked prefill, prefix caching and preemption.
+
+A row is a sequence's slot in the batch. A sequence holds a row and KV memory from the start of its
+prefill until it ends or is preempted.
+"""
 
 import itertools
 import sys
@@ -8,23 +12,23 @@ from dataclasses import dataclass, replace
 
 from servicer.engine.scheduler.capabilities import GROWTH_TOKENS, ModelCapabilities
 from servicer.engine.scheduler.output import (
-    Decoded,
+    CacheOp,
     DraftVerification,
-    Forget,
-    Join,
+    DropState,
+    JoinBatch,
     KeepSnapshot,
     ModelRunnerOutput,
-    Move,
-    Prefill,
-    Release,
-    Restore,
+    PrefixSource,
+    ReleaseSequence,
+    RestoreKVChunk,
+    SampledToken,
     ScheduledEncoderInput,
+    ScheduledPrefill,
     SchedulerOutput,
-    Source,
-    Start,
+    StartSequence,
 )
 from servicer.engine.scheduler.radix_cache import RadixCache
-from servicer.engine.scheduler.sequence import Sequence, for_client
+from servicer.engine.scheduler.sequence import Sequence, client_error
 from servicer.engine.scheduler.speculation import MAX_DRAFT_TOKENS, Speculator
 from servicer.engine.scheduler.speed import MIN_CHUNK_TOKENS, ChunkSizer, DecodeSpeed, PrefillPace
 from servicer.protocol.backend import EngineOutput, FinishReason, SequenceStart
@@ -37,30 +41,36 @@ from servicer.protocol.status import EngineLoad
 OLDEST_TURN = 4
 # Between the chunks of a long prompt, running sequences decode for this share of a chunk's time.
 DECODE_SHARE = 0.2
-# Prompts that end in a chunk save a pass each by sharing it, so such a chunk may be larger.
+# Short prompts that share a chunk save a pass each, so their chunk may be this many times larger.
 SHARED_CHUNK_SIZE = 3
 # Filling the buffers of this many tokens takes no longer than computing one.
 COPIES_PER_TOKEN = 64
 # Prompt logprobs need a row of logits for every token of the chunk.
 MAX_LOGPROB_CHUNK_TOKENS = 128
-# A shorter shared stretch is cheaper to compute again than to wait for or to stop at.
+# A shorter shared prefix is cheaper to compute again than to wait for or to end a chunk at.
 WORTH_SHARING_TOKENS = 16
-# Padded rows share a block while the longest is within this factor and a growth step of the rest.
+# Padded rows share a sub-batch while the longest is within this factor of the shortest, plus one
+# growth step.
 LIKE_LENGTH = 1.5
-# A row is charged its length and room to grow. The charge rises by this much at a time.
-CHARGE_STEP_TOKENS = 64
-# Enough to pass the step that failed, and the step ahead of it.
+# KV memory is reserved for a row's length plus a margin. The reservation grows by this much at a
+# time.
+RESERVE_STEP_TOKENS = 64
+# The tokens that clear a sequence after a failure: enough to repeat the failed step and the one
+# that was in flight behind it.
 PROBATION_TOKENS = 3
 # Verifying copies a padded row, so a longer one does not draft.
 PADDED_DRAFT_TOKENS = 4096
-# An image that is under way holds its pixels and the tower's state.
-MAX_LOOKING = 2
-# A smaller budget waits for a sequence that it would leave less room than this to go on.
+# How many images may be partly encoded at once. Each holds its pixels and the vision tower's state.
+MAX_IMAGES_ENCODING = 2
+# A smaller KV budget takes effect only when every sequence can still grow by this many tokens, or
+# reach its end, within it.
 RESIZE_MARGIN_TOKENS = 4096
 
 
 @dataclass(frozen=True, slots=True)
 class SchedulerLimits:
+    """The KV memory, batch size, context length and prefill chunk time that a scheduler may use."""
+
     budget_bytes: int
     prefix_cache_bytes: int
     max_rows: int
@@ -69,7 +79,11 @@ class SchedulerLimits:
 
 
 class Scheduler:
-    """A sequence is waiting, then prefilling, then running. The last two hold a row and memory."""
+    """Plans each step with `schedule`, and takes its result with `update`.
+
+    A sequence is waiting, then prefilling, then running. In the last two stages it is "started",
+    and holds a row and KV memory.
+    """
 
     def __init__(
         self,
@@ -78,30 +92,34 @@ class Scheduler:
         pace: PrefillPace,
         *,
         node: str,
-        weights: str,
+        namespace: str,
         speculator: Speculator | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.waiting: list[Sequence] = []
         self.prefilling: list[Sequence] = []
         self.running: list[Sequence] = []
-        self._moves: list[Move] = []
-        self.index = RadixCache(capabilities, weights, self._moves.append)
-        self.pace, self.speed = pace, DecodeSpeed()
-        self._capabilities, self._limits, self._node, self._clock = (
-            capabilities,
-            limits,
-            node,
-            clock,
-        )
+        self._cache_ops: list[CacheOp] = []
+        self.prefix_cache = RadixCache(capabilities, namespace, self._cache_ops.append)
+        self.pace = pace
+        self.speed = DecodeSpeed()
+        self._capabilities = capabilities
+        self._limits = limits
+        self._node = node
+        self._clock = clock
         self._max_length = capabilities.cost.longest_sequence(
             limits.budget_bytes, limits.context_length
         )
         self._next_limits = limits
-        # While the budget changes: the longest that each earlier sequence may still become.
-        self._earlier: dict[Sequence, int] = {}
+        # While the budget changes: the length limit of each sequence that arrived before the
+        # change.
+        self._earlier_limits: dict[Sequence, int] = {}
+        # The number of tokens that each sequence prefills in the current step.
         self._chunk: dict[Sequence, int] = {}
-        self._sizer, self._speculator, self._step = ChunkSizer(pace), speculator, SchedulerOutput()
+        self._sizer = ChunkSizer(pace)
+        self._speculator = speculator
+        self._step = SchedulerOutput()
+        # How long running sequences are still to decode before the next prefill chunk.
         self._decode_owed_s = 0.0
         self._turns_without_oldest = 0
         # The sequence that waits for memory, and those that have started ahead of it.
@@ -118,9 +136,10 @@ class Scheduler:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.sequences or self._moves)
+        return bool(self.sequences or self._cache_ops)
 
     def add(self, sequence: Sequence) -> None:
+        """Queue a sequence, or send it an error if its prompt can never fit in the KV budget."""
         needed = self._capabilities.cost.row_bytes(sequence.length + 1 + GROWTH_TOKENS)
         if needed <= (budget := self._next_limits.budget_bytes):
             self.waiting.append(sequence)
@@ -138,199 +157,244 @@ class Scheduler:
         return self._limits is not self._next_limits
 
     def resize(self, limits: SchedulerLimits) -> None:
-        """New sequences get the new limits at once, so that they cannot put the change off."""
-        self._earlier = {s: self._earlier.get(s, self._max_length) for s in self.sequences}
-        self._next_limits, cost = limits, self._capabilities.cost
+        """Change the limits, as soon as the current sequences allow it.
+
+        New sequences get the new limits at once, so that they cannot postpone the change.
+        """
+        self._earlier_limits = {
+            s: self._earlier_limits.get(s, self._max_length) for s in self.sequences
+        }
+        self._next_limits = limits
+        cost = self._capabilities.cost
         self._max_length = cost.longest_sequence(limits.budget_bytes, limits.context_length)
 
     def schedule(self) -> SchedulerOutput:
+        """Retire ended sequences, reserve memory, and plan the next step."""
         for sequence in self.sequences:
-            # One that leaves has sent every token first, so that its state is of use elsewhere.
-            if sequence.leaving and not sequence.over and sequence.computed < sequence.length:
-                sequence.over = True
+            # A sequence migrates only once every computed token is sent, so that the next worker
+            # can use its KV cache.
+            if (
+                sequence.must_migrate
+                and not sequence.is_finished
+                and sequence.computed < sequence.length
+            ):
+                sequence.is_finished = True
                 sequence.send(MigrationError("The worker has let go of the stream."))
-            if sequence.over:
+            if sequence.is_finished:
                 self._retire(sequence)
         if self.is_resizing:
             self._try_resize()
-        self._grow()
+        self._grow_reservations()
         restores = self._plan_restores()
-        self._chunk = self._plan_chunk() if self._decode_owed_s <= 0 or not self.running else {}
-        look = self._plan_look()
-        prefills = tuple(self._prefill(*member) for member in self._chunk.items())
+        may_prefill = self._decode_owed_s <= 0 or not self.running
+        self._chunk = self._plan_chunk() if may_prefill else {}
+        encoder_input = self._plan_encoder_input()
+        prefills = tuple(self._prefill(s, count) for s, count in self._chunk.items())
         snapshots = self._plan_snapshots(restores)
         joins = tuple(
-            Join(s.id, s.block, s.request, tuple(s.output))
+            JoinBatch(s.id, s.sub_batch, s.request, tuple(s.output))
             for s in self.prefilling
             if s.remaining == self._chunk.get(s, 0) and len(s.output) < s.request.max_tokens
         )
-        self.index.shrink(min(self._limits.prefix_cache_bytes, self._room()))
-        moves, self._moves[:] = tuple(self._moves), []
-        # A token left in the background would wait out the next chunk, or be the last one.
-        ending = any(s.leaving or s.computed + 2 >= self._longest(s) for s in self.running)
+        self.prefix_cache.shrink(min(self._limits.prefix_cache_bytes, self._free_bytes()))
+        cache_ops = tuple(self._cache_ops)
+        self._cache_ops.clear()
+        # The step is eager if a token in flight would wait behind the next prefill chunk, or would
+        # be a sequence's last on this worker.
+        ending = any(
+            s.must_migrate or s.computed + 2 >= self._length_limit(s) for s in self.running
+        )
         step = SchedulerOutput(
-            moves,
+            cache_ops,
             restores,
             prefills,
             snapshots,
             joins,
             eager=bool(self.prefilling) or ending,
-            look=look,
+            encoder_input=encoder_input,
         )
         self._step = self._with_drafts(step, self._speculator) if self._speculator else step
         return self._step
 
     def update(self, result: ModelRunnerOutput) -> None:
+        """Apply a step's result: advance the sequences, send their tokens, and handle failures."""
         by_id = {sequence.id: sequence for sequence in self.started}
         self._note_speeds(result)
-        if result.has_seen and (look := self._step.look):
-            by_id[look.sequence].seen, by_id[look.sequence].looked = look.image, 0
+        if result.is_image_encoded and (encoder_input := self._step.encoder_input):
+            by_id[encoder_input.sequence].encoded_image = encoder_input.image
+            by_id[encoder_input.sequence].encoder_work = 0
         for sequence in list(self.prefilling):
             if sequence.id not in result.failed:
                 self._advance_prefill(sequence, result)
         for restore in self._step.restores:
-            if restore.settles and restore.sequence not in result.failed:
+            if restore.commits and restore.sequence not in result.failed:
                 by_id[restore.sequence].computed = restore.kv_chunk.end
-        verdicts = dict(result.verdicts)
-        for sequence in () if self._step.only_collects else self.running:
-            sequence.computed += 1 + verdicts.get(sequence.id, DraftVerification()).accepted
+        verifications = dict(result.verifications)
+        if not self._step.collect_only:
+            for sequence in self.running:
+                sequence.computed += (
+                    1 + verifications.get(sequence.id, DraftVerification()).accepted
+                )
         for decoded in result.tokens:
-            if not (sequence := by_id[decoded.sequence]).over:
-                self._deliver(sequence, decoded, verdicts.pop(sequence.id, DraftVerification()))
+            if not (sequence := by_id[decoded.sequence]).is_finished:
+                self._deliver(
+                    sequence, decoded, verifications.pop(sequence.id, DraftVerification())
+                )
         for failed, error in result.failed.items():
             self._recover(by_id[failed], error)
         if result.drop_cache:
-            self.index.clear()
+            self.prefix_cache.clear()
             self._drop_snapshots(self.started)
 
-    def find(self, tokens: Tokens, cache_salt: str) -> Source:
-        """The most of these tokens that is computed, for someone outside."""
-        if (
-            self._capabilities.decoding == "padded"
-        ):  # reading from a padded block copies the whole row
-            return self.index.find(tokens, cache_salt)
+    def find(self, tokens: Tokens, cache_salt: str) -> PrefixSource:
+        """Return the longest computed prefix of `tokens`, for export to disk or a KV peer."""
+        # Reading from a padded sub-batch would copy the whole row.
+        if self._capabilities.decoding == "padded":
+            return self.prefix_cache.find(tokens, cache_salt)
         return self._find(
             tokens, cache_salt, lambda other: other.reusable_length(tokens, cache_salt)
         )
 
     def flush_cache(self) -> int:
-        for sequence in [sequence for sequence in self.started if sequence.over]:
+        """Empty the prefix cache, and return the bytes freed."""
+        for sequence in [sequence for sequence in self.started if sequence.is_finished]:
             self._retire(sequence)
-        freed = self.index.nbytes
-        self.index.clear()
+        freed = self.prefix_cache.nbytes
+        self.prefix_cache.clear()
         return freed
 
     def load(self) -> EngineLoad:
         limits, pace, speed = self._limits, self.pace, self.speed
-        running = sum(not sequence.over for sequence in self.running)
-        unready = [sequence for sequence in self.prefilling + self.waiting if not sequence.over]
+        running = len([sequence for sequence in self.running if not sequence.is_finished])
+        unready = [
+            sequence for sequence in self.prefilling + self.waiting if not sequence.is_finished
+        ]
         # The choices of one prompt are computed once.
         pending = {s.request.prompt_id or s.id: s.remaining for s in reversed(unready)}
         per_token = max(1, self._capabilities.cost.bytes_per_token)
-        # An idle engine reports its best. One that looked slow would get no request, and so never
-        # be measured again.
+        # An idle engine reports its best speeds. One that looked slow would get no request, and so
+        # never be measured again.
         return EngineLoad(
             running=running,
             waiting=len(unready),
             pending_prefill_tokens=sum(pending.values()),
             prefill_tokens_per_s=pace.tokens_per_s if unready else pace.best_tokens_per_s,
             decode_tokens_per_s=speed.tokens_per_s if running else speed.best_tokens_per_s,
-            kv_bytes=limits.budget_bytes - self._room() + self.index.nbytes,
+            kv_bytes=limits.budget_bytes - self._free_bytes() + self.prefix_cache.nbytes,
             kv_budget_bytes=limits.budget_bytes,
-            prefix_cache_bytes=self.index.nbytes,
+            prefix_cache_bytes=self.prefix_cache.nbytes,
             max_sequence_tokens=self._max_length,
             prefix_capacity_tokens=min(limits.prefix_cache_bytes, limits.budget_bytes) // per_token,
             kv_capacity_tokens=limits.budget_bytes // per_token,
         )
 
-    # Memory. The prefix index gets what the started sequences leave.
+    # KV memory. The prefix cache gets what the started sequences leave.
 
-    def _room(self) -> int:
+    def _free_bytes(self) -> int:
+        """Return the KV budget minus the started sequences' rows and state snapshots."""
         size = self._capabilities.cost.snapshot_bytes
-        snapshots = sum(size(place) for s in self.started for place in s.snapshots)
-        return self._room_beside(self.started) - snapshots
+        snapshots = sum(size(position) for s in self.started for position in s.snapshots)
+        return self._free_bytes_beside(self.started) - snapshots
 
-    def _room_beside(self, rows: list[Sequence]) -> int:
-        held = self._capabilities.rows_bytes((row.block, row.capacity) for row in rows)
+    def _free_bytes_beside(self, rows: list[Sequence]) -> int:
+        """Return the KV budget minus the memory that is reserved for `rows`."""
+        held = self._capabilities.rows_bytes((row.sub_batch, row.capacity) for row in rows)
         return self._limits.budget_bytes - held
 
-    def _longest(self, sequence: Sequence) -> int:
-        limit = self._earlier.get(sequence, self._max_length)
+    def _length_limit(self, sequence: Sequence) -> int:
+        """Return the length at which the sequence ends at the latest."""
+        limit = self._earlier_limits.get(sequence, self._max_length)
         return min(len(sequence.prompt) + sequence.request.max_tokens, limit)
 
     def _try_resize(self) -> None:
-        wanted = (min(self._longest(s), s.length + RESIZE_MARGIN_TOKENS) for s in self.sequences)
+        wanted = (
+            min(self._length_limit(s), s.length + RESIZE_MARGIN_TOKENS) for s in self.sequences
+        )
         if max(wanted, default=0) <= self._max_length:
-            self._limits, self._earlier = self._next_limits, {}
+            self._limits, self._earlier_limits = self._next_limits, {}
 
-    def _grow(self) -> None:
-        """Make room for each running sequence's next token, at last by preempting the newest."""
+    def _grow_reservations(self) -> None:
+        """Reserve KV memory for each running sequence's next tokens.
+
+        If the budget is exceeded, the newest sequences are preempted, to be prefilled again later.
+        """
         for sequence in self.running:
             reach = sequence.computed + (MAX_DRAFT_TOKENS if self._speculator else 0)
             if reach + GROWTH_TOKENS > sequence.capacity:
-                ahead = min(reach + CHARGE_STEP_TOKENS, self._longest(sequence))
+                ahead = min(reach + RESERVE_STEP_TOKENS, self._length_limit(sequence))
                 sequence.capacity = ahead + GROWTH_TOKENS
-        while self._room_beside(self.started) < 0:
+        while self._free_bytes_beside(self.started) < 0:
             newest = max(self.started, key=lambda sequence: sequence.arrived)
             self._retire(newest)
-            newest.start_over()
+            newest.reset()
             self.waiting.append(newest)
         self._fit_snapshots()
 
     def _fit_snapshots(self) -> None:
+        """Drop the state snapshots of started sequences until the KV budget holds."""
         for sequence in reversed(self.started):
-            if sequence.snapshots and self._room() < 0:
+            if sequence.snapshots and self._free_bytes() < 0:
                 self._drop_snapshots([sequence])
 
     def _drop_snapshots(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            self._moves += map(Forget, sequence.snapshots.values())
+            self._cache_ops += map(DropState, sequence.snapshots.values())
             sequence.snapshots.clear()
 
     def _retire(self, sequence: Sequence) -> None:
-        """Free its row, and keep its state for a next turn or a retry."""
+        """Free a sequence's row, and put its KV cache into the prefix cache for a later request."""
         if not self._remove(sequence):
             return
         length = min(sequence.computed, sequence.length)
         if length and self._limits.prefix_cache_bytes:
             if not self._capabilities.rewindable:
                 if length == sequence.computed and length not in sequence.snapshots:
-                    sequence.snapshots[length] = state = self.index.new_state()
-                    self._moves.append(KeepSnapshot(state, sequence.id))
+                    sequence.snapshots[length] = state = self.prefix_cache.new_state()
+                    self._cache_ops.append(KeepSnapshot(state, sequence.id))
                 length = max(sequence.snapshots, default=0)
-            self.index.insert(sequence, length)
+            self.prefix_cache.insert(sequence, length)
         self._drop_snapshots([sequence])
-        self._moves.append(Release(sequence.id))
+        self._cache_ops.append(ReleaseSequence(sequence.id))
 
     def _remove(self, sequence: Sequence) -> bool:
-        """Say whether it had started."""
+        """Remove a sequence from its stage, and return whether it had started."""
         stage = next(s for s in (self.running, self.prefilling, self.waiting) if sequence in s)
         stage.remove(sequence)
         self._overtakers.discard(sequence)
         return stage is not self.waiting
 
-    # The next chunk of prefill.
+    # Chunked prefill.
 
     def _plan_chunk(self) -> dict[Sequence, int]:
-        seated = self._seated()
-        if self._blocked not in seated:
+        """Choose the sequences of the next prefill chunk, and how many tokens each computes.
+
+        The sequence that is blocked on memory goes first, then the oldest if its turn is due, then
+        the one with the least work left. A waiting sequence gives its turn to a prefill that is
+        computing its prefix.
+        """
+        admissible = self._admissible()
+        if self._blocked not in admissible:
             self._blocked = None
         computing = [sequence for sequence in self.prefilling if not sequence.is_restoring]
-        candidates = computing + seated
+        candidates = computing + admissible
         if not candidates:
             return {}
-        work = {s: s.remaining + s.looked for s in computing}
-        work |= {s: s.remaining - max(self._best_source(s).length, s.supplied) for s in seated}
+        work = {s: s.remaining + s.encoder_work for s in computing}
+        work |= {
+            s: s.remaining - max(self._best_source(s).length, s.loadable_tokens) for s in admissible
+        }
         oldest = min(candidates, key=lambda sequence: sequence.arrived)
         first = oldest if self._turns_without_oldest >= OLDEST_TURN - 1 else None
         order = sorted(work, key=lambda s: (s is not self._blocked, s is not first, work[s]))
         members: list[Sequence] = []
-        served, spent, followers = set(), 0, 0
+        served: set[Sequence] = set()
+        spent = dependents = 0
         for sequence in order:
             served.add(sequence)
-            if sequence in seated and (leader := self._leader(sequence)):
-                sequence, work[leader] = leader, leader.remaining
-                followers += 1
+            if sequence in admissible and (awaited := self._prefill_to_wait_for(sequence)):
+                sequence = awaited
+                work[awaited] = awaited.remaining
+                dependents += 1
             if sequence in members or sequence.is_restoring:
                 continue
             starts = sequence not in self.prefilling
@@ -349,113 +413,130 @@ class Scheduler:
                 if len(members) == 1 and spent > SHARED_CHUNK_SIZE * self._sizer.tokens:
                     self._sizer.tokens = max(MIN_CHUNK_TOKENS, self._sizer.tokens - copying)
         self._turns_without_oldest = 0 if oldest in served else self._turns_without_oldest + 1
-        is_lone = len(members) == 1 and len(self.sequences) == 1 + followers
-        # Never in its first chunk, since requests tend to come together.
-        if is_lone and members[0] in self._chunk and not members[0].owes_prompt_logprobs:
+        is_lone = len(members) == 1 and len(self.sequences) == 1 + dependents
+        # A prompt's first chunk is never lengthened, since requests tend to arrive together.
+        if is_lone and members[0] in self._chunk and not members[0].needs_prompt_logprobs:
             passes_per_s = self.speed.best_tokens_per_s
             self._sizer.lengthen(self._limits.chunk_s, members[0].computed, passes_per_s)
-        # Only now are the stops known at which followers wait.
-        chunk = {s: s.next_stop - s.computed for s in members}
-        if members[1:]:
+        # Computed last, because sequences that wait for a shared prefix have added snapshot
+        # positions.
+        chunk = {s: s.chunk_limit - s.computed for s in members}
+        if len(members) > 1:
             return chunk
         return {s: s.fitted_to_images(min(chunk[s], self._sizer.tokens)) for s in chunk}
 
-    def _plan_look(self) -> ScheduledEncoderInput | None:
-        """A sequence whose chunk has no tokens gives its turn to an image."""
-        if (sequence := next((s for s, count in self._chunk.items() if not count), None)) is None:
+    def _plan_encoder_input(self) -> ScheduledEncoderInput | None:
+        """Give the step to the vision tower, if the chunk's sequence must wait for an image."""
+        sequence = next((s for s, count in self._chunk.items() if not count), None)
+        if sequence is None:
             return None
-        looking = [other for other in self.prefilling if other.looked]
-        if sequence not in looking and len(looking) >= MAX_LOOKING:
-            sequence = looking[0]
-        self._chunk, sequence.looked = {}, sequence.looked + self._sizer.tokens
-        assert sequence.unseen
-        return ScheduledEncoderInput(sequence.id, sequence.unseen, self._limits.chunk_s)
+        encoding = [other for other in self.prefilling if other.encoder_work]
+        if sequence not in encoding and len(encoding) >= MAX_IMAGES_ENCODING:
+            sequence = encoding[0]
+        self._chunk = {}
+        sequence.encoder_work += self._sizer.tokens
+        assert sequence.next_image
+        return ScheduledEncoderInput(sequence.id, sequence.next_image, self._limits.chunk_s)
 
-    def _seated(self) -> list[Sequence]:
-        """The waiting sequences that the free rows are for."""
+    def _admissible(self) -> list[Sequence]:
+        """Return the waiting sequences that may take the free rows, in fair order."""
         free = self._limits.max_rows - len(self.started)
         if not (free and self.waiting):
             return []
         if suspect := next((s for s in self.sequences if s.probation), None):
-            # Suspects rejoin one at a time, so that a second failure names the culprit.
+            # After a failure sequences restart one at a time, so that a second failure shows which
+            # of them is the cause.
             return [suspect] if suspect in self.waiting else []
         return list(itertools.islice(fair_order(self.waiting, self.started), free))
 
     def _size_chunk(self, sequence: Sequence, context: int) -> None:
         self._sizer.size(self._limits.chunk_s, context)
-        if sequence.owes_prompt_logprobs:
+        if sequence.needs_prompt_logprobs:
             self._sizer.tokens = min(self._sizer.tokens, MAX_LOGPROB_CHUNK_TOKENS)
 
     def _may_share(
         self, members: list[Sequence], sequence: Sequence, work: int, spent: int
     ) -> bool:
-        """Only whole prompts share a chunk, so that none waits for a part of a long one."""
+        """Return whether a sequence may join the chunk.
+
+        Only whole prompts share a chunk, so that none waits for a part of a long one.
+        """
         alone = any(
-            s.owes_prompt_logprobs or s.probation or s.request.images
+            s.needs_prompt_logprobs or s.probation or s.request.images
             for s in (*members[:1], sequence)
         )
         fits = spent + work <= SHARED_CHUNK_SIZE * self._sizer.tokens
         return fits and not alone and (not members or members[0].remaining <= self._sizer.tokens)
 
-    def _best_source(self, sequence: Sequence) -> Source:
-        """The most of its opening that is computed, in the index or in a started sequence."""
-        if sequence.owes_prompt_logprobs:
-            return Source()
-        return self._find(sequence.to_prefill, sequence.request.cache_salt, sequence.shared_with)
+    def _best_source(self, sequence: Sequence) -> PrefixSource:
+        """Return the sequence's longest prefix in the prefix cache or in a started sequence."""
+        if sequence.needs_prompt_logprobs:
+            return PrefixSource()
+        return self._find(
+            sequence.to_prefill, sequence.request.cache_salt, sequence.shared_prefix_with
+        )
 
     def _find(
-        self, tokens: Tokens, cache_salt: str, shared_with: Callable[[Sequence], int]
-    ) -> Source:
-        best = self.index.find(tokens, cache_salt)
+        self, tokens: Tokens, cache_salt: str, shared_prefix_with: Callable[[Sequence], int]
+    ) -> PrefixSource:
+        best = self.prefix_cache.find(tokens, cache_salt)
         for other in self.started:
-            length = min(shared_with(other), other.computed)
+            length = min(shared_prefix_with(other), other.computed)
             if not self._capabilities.rewindable:
-                length = max((place for place in other.snapshots if place <= length), default=0)
+                length = max(
+                    (position for position in other.snapshots if position <= length), default=0
+                )
             if length > best.length:
-                best = Source(length, parent=other.id, snapshot=other.snapshots.get(length))
+                best = PrefixSource(length, parent=other.id, snapshot=other.snapshots.get(length))
         return best
 
-    def _leader(self, sequence: Sequence) -> Sequence | None:
-        """A prefill in progress that is about to compute more of this sequence's opening."""
-        if sequence.owes_prompt_logprobs or sequence.probation or not self.prefilling:
+    def _prefill_to_wait_for(self, sequence: Sequence) -> Sequence | None:
+        """Return a prefilling sequence that is about to compute more of this sequence's prefix."""
+        if sequence.needs_prompt_logprobs or sequence.probation or not self.prefilling:
             return None
         known = self._best_source(sequence).length
         for other in self.prefilling:
-            shared = min(sequence.shared_with(other), len(other.to_prefill))
-            if other.is_restoring and shared < other.supplied and not self._capabilities.rewindable:
-                continue  # it will have no checkpoint there
-            gain = shared - (known if other.is_restoring else max(known, sequence.supplied))
+            shared = min(sequence.shared_prefix_with(other), len(other.to_prefill))
+            if (
+                other.is_restoring
+                and shared < other.loadable_tokens
+                and not self._capabilities.rewindable
+            ):
+                continue  # the load brings no state snapshot at that position
+            available = known if other.is_restoring else max(known, sequence.loadable_tokens)
+            gain = shared - available
             worthwhile = gain >= WORTH_SHARING_TOKENS or 0 < gain == sequence.remaining - known
             if worthwhile and other.computed < shared:
                 if not self._capabilities.rewindable:
-                    other.stops.add(shared)
+                    other.snapshot_positions.add(shared)
                 return other
         return None
 
     def _start(self, sequence: Sequence) -> bool:
-        """Give the sequence a row and its cached opening, if memory allows."""
+        """Give the sequence a row and its cached prefix, and return whether memory allowed it."""
         if not self._reserve(sequence):
             return False
         source = self._best_source(sequence)
-        in_index = self.index.touch(sequence.to_prefill, sequence.request.cache_salt)
-        branch = max([in_index, *map(sequence.shared_with, self.started)])
+        in_cache = self.prefix_cache.touch(sequence.to_prefill, sequence.request.cache_salt)
+        branch = max([in_cache, *map(sequence.shared_prefix_with, self.started)])
         wanted = len(sequence.prompt) + sequence.request.max_tokens
-        self._moves.append(Start(sequence.id, source, min(sequence.capacity, wanted)))
+        self._cache_ops.append(StartSequence(sequence.id, source, min(sequence.capacity, wanted)))
         self.waiting.remove(sequence)
         self.prefilling.append(sequence)
         self._fit_snapshots()
         sequence.computed = source.length
         if not self._capabilities.rewindable:
-            self._plan_stops(sequence, branch)
-        if sequence.supply and sequence.supplied >= source.length + WORTH_SHARING_TOKENS:
-            sequence.supply.place = source.length
-            sequence.supply.order(source.length)
+            self._plan_snapshot_positions(sequence, branch)
+        if sequence.kv_load and sequence.loadable_tokens >= source.length + WORTH_SHARING_TOKENS:
+            sequence.kv_load.position = source.length
+            sequence.kv_load.start(source.length)
         else:
             self._admit(sequence)
         return True
 
     def _admit(self, sequence: Sequence) -> None:
-        sequence.supply = None
+        """End the sequence's KV load, and report its start to the reader unless that was done."""
+        sequence.kv_load = None
         if not sequence.admitted:
             sequence.admitted = True
             cached = min(sequence.computed, len(sequence.prompt))
@@ -463,93 +544,127 @@ class Scheduler:
             sequence.send(EngineOutput(admission=admission))
 
     def _reserve(self, sequence: Sequence) -> bool:
-        """One may pass a sequence that waits for memory, if that still fits when its elders end."""
+        """Reserve KV memory and a sub-batch for a sequence, and return whether it fits.
+
+        A sequence may overtake a blocked one only if the blocked one still fits once the earlier
+        sequences finish.
+        """
         sequence.capacity = sequence.length + GROWTH_TOKENS
         blocked = self._blocked
         passing = [blocked, *self._overtakers] if blocked and blocked is not sequence else []
-        for block in self._blocks_for(sequence):
-            sequence.block = block
-            if min(self._room_beside([*rows, sequence]) for rows in (self.started, passing)) >= 0:
+        for sub_batch in self._sub_batches_for(sequence):
+            sequence.sub_batch = sub_batch
+            if (
+                min(self._free_bytes_beside([*rows, sequence]) for rows in (self.started, passing))
+                >= 0
+            ):
                 if passing:
                     self._overtakers.add(sequence)
                 else:
                     self._blocked = None
                 return True
         if blocked is None or sequence.arrived < blocked.arrived:
-            self._blocked, self._overtakers = sequence, set()
+            self._blocked = sequence
+            self._overtakers = set()
         return False
 
-    def _blocks_for(self, sequence: Sequence) -> list[int]:
-        """The blocks that it may decode in. Its own number stands for a new one."""
+    def _sub_batches_for(self, sequence: Sequence) -> list[int]:
+        """Return the sub-batches that the sequence may decode in.
+
+        Its own id stands for a new one.
+        """
         if self._capabilities.decoding == "unpadded":
             return [0]
+        if self._capabilities.decoding == "single":
+            return [sequence.id]
         lengths: dict[int, list[int]] = {}
-        for other in self.started if self._capabilities.decoding == "padded" else ():
-            lengths.setdefault(other.block, [sequence.length]).append(other.length)
+        for other in self.started:
+            lengths.setdefault(other.sub_batch, [sequence.length]).append(other.length)
         alike = [b for b, n in lengths.items() if max(n) <= LIKE_LENGTH * min(n) + GROWTH_TOKENS]
         return [*alike, sequence.id]
 
-    def _plan_stops(self, sequence: Sequence, branch: int) -> None:
-        """A model that cannot rewind needs a checkpoint wherever a later prompt may branch off."""
+    def _plan_snapshot_positions(self, sequence: Sequence, branch: int) -> None:
+        """Ask for a state snapshot wherever a later prompt may branch off this one.
+
+        Only a model that is not rewindable needs them. `branch` is where the prompt leaves the
+        tokens that are already known.
+        """
         end = len(sequence.to_prefill)
         if sequence.request.prompt_id:
-            sequence.stops.add(end)
+            sequence.snapshot_positions.add(end)
         if self._limits.prefix_cache_bytes:
             boundaries = sorted(p for p in sequence.request.boundaries if p < end)
-            sequence.stops.update(boundaries[:1], boundaries[-2:], [end])
+            sequence.snapshot_positions.update(boundaries[:1], boundaries[-2:], [end])
             if branch >= sequence.computed + WORTH_SHARING_TOKENS:
-                sequence.stops.add(branch)
+                sequence.snapshot_positions.add(branch)
 
-    def _plan_snapshots(self, restores: tuple[Restore, ...]) -> tuple[KeepSnapshot, ...]:
+    def _plan_snapshots(self, restores: tuple[RestoreKVChunk, ...]) -> tuple[KeepSnapshot, ...]:
+        """Return the state snapshots that fall due in this step and fit in the KV budget."""
         ends = {r.sequence: r.kv_chunk.end for r in restores if r.kv_chunk.has_snapshot}
-        places = {s: ends[s.id] for s in self.prefilling if s.id in ends}
-        places |= {s: s.computed + n for s, n in self._chunk.items() if s.computed + n in s.stops}
+        positions = {s: ends[s.id] for s in self.prefilling if s.id in ends}
+        positions |= {
+            s: s.computed + n
+            for s, n in self._chunk.items()
+            if s.computed + n in s.snapshot_positions
+        }
         planned = []
-        for sequence, place in places.items():
-            if self._capabilities.cost.snapshot_bytes(place) <= self._room():
-                sequence.snapshots[place] = state = self.index.new_state()
+        for sequence, position in positions.items():
+            if self._capabilities.cost.snapshot_bytes(position) <= self._free_bytes():
+                sequence.snapshots[position] = state = self.prefix_cache.new_state()
                 planned.append(KeepSnapshot(state, sequence.id))
         return tuple(planned)
 
-    def _prefill(self, sequence: Sequence, count: int) -> Prefill:
-        start, request = sequence.computed, sequence.request
+    def _prefill(self, sequence: Sequence, count: int) -> ScheduledPrefill:
+        start = sequence.computed
+        request = sequence.request
         tokens = tuple(sequence.to_prefill[start : start + count].tolist())
-        scored = request.prompt[start + 1 : start + 1 + count] * sequence.owes_prompt_logprobs
-        return Prefill(
-            sequence.id, tokens, scored, request.prompt_logprobs or 0, start, request.images
+        logprob_targets: tuple[int, ...] = ()
+        if sequence.needs_prompt_logprobs:
+            logprob_targets = request.prompt[start + 1 : start + 1 + count]
+        return ScheduledPrefill(
+            sequence.id,
+            tokens,
+            logprob_targets,
+            request.prompt_logprobs or 0,
+            start,
+            request.images,
         )
 
-    # What spares a pass: states from outside, and drafts.
+    # KV loads and speculative decoding.
 
-    def _plan_restores(self) -> tuple[Restore, ...]:
-        """A sequence whose supply has ended computes the rest, from its last whole state."""
+    def _plan_restores(self) -> tuple[RestoreKVChunk, ...]:
+        """Schedule one received KV chunk for each sequence that is loading its prefix.
+
+        When a load ends early, the sequence prefills the rest from its last committed position.
+        """
         planned = []
         for sequence in self.prefilling:
-            if (supply := sequence.supply) is None or supply.place is None:
+            if (kv_load := sequence.kv_load) is None or kv_load.position is None:
                 continue
-            if supply.arrived:
-                kv_chunk = supply.arrived.pop(0)
-                settles = self._capabilities.rewindable or kv_chunk.has_snapshot
-                planned.append(Restore(sequence.id, kv_chunk, supply.place, settles))
-                supply.place = kv_chunk.end
-            elif supply.has_ended or supply.place == supply.length:
+            if kv_load.received:
+                kv_chunk = kv_load.received.pop(0)
+                commits = self._capabilities.rewindable or kv_chunk.has_snapshot
+                planned.append(RestoreKVChunk(sequence.id, kv_chunk, kv_load.position, commits))
+                kv_load.position = kv_chunk.end
+            elif kv_load.has_ended or kv_load.position == kv_load.length:
                 self._admit(sequence)
         return tuple(planned)
 
     def _with_drafts(self, step: SchedulerOutput, speculator: Speculator) -> SchedulerOutput:
-        most = PADDED_DRAFT_TOKENS if self._capabilities.decoding == "padded" else sys.maxsize
+        """Add drafts to the step, or else make it eager so that a later step can have them."""
+        max_length = PADDED_DRAFT_TOKENS if self._capabilities.decoding == "padded" else sys.maxsize
         drafts = speculator.plan(
-            {s: min(self._longest(s), most) - s.length - 1 for s in self.running}
+            {s: min(self._length_limit(s), max_length) - s.length - 1 for s in self.running}
         )
         if not drafts:
             return step
         if step.joins or speculator.needs_plain_pass:
             return replace(step, eager=True)
         if any(sequence.computed == sequence.length for sequence in self.running):
-            return replace(step, eager=True, only_collects=not (step.prefills or step.look))
+            return replace(step, eager=True, collect_only=not (step.prefills or step.encoder_input))
         return replace(step, eager=True, drafts=drafts)
 
-    # What a step gave.
+    # The result of a step.
 
     def _note_speeds(self, result: ModelRunnerOutput) -> None:
         if self._speculator:
@@ -557,15 +672,16 @@ class Scheduler:
         if result.failed:
             return
         if self._chunk:
-            tokens, context = sum(self._chunk.values()), max(s.computed for s in self._chunk)
+            tokens = sum(self._chunk.values())
+            context = max(s.computed for s in self._chunk)
             self._sizer.record(tokens, context, result.prefill_s)
             unfinished = any(s.remaining > count for s, count in self._chunk.items())
-            self._decode_owed_s = DECODE_SHARE * result.prefill_s * unfinished
-        if self._step.look:
+            self._decode_owed_s = DECODE_SHARE * result.prefill_s if unfinished else 0.0
+        if self._step.encoder_input:
             self._decode_owed_s = DECODE_SHARE * result.prefill_s
         if result.tokens:
             self._decode_owed_s -= result.decode_s
-            if not (self._step.drafts or self._step.only_collects):
+            if not (self._step.drafts or self._step.collect_only):
                 self.speed.record(result.decode_s)
 
     def _advance_prefill(self, sequence: Sequence, result: ModelRunnerOutput) -> None:
@@ -573,48 +689,51 @@ class Scheduler:
         sequence.prompt_logprobs += result.prompt_logprobs.get(sequence.id, ())
         if sequence.remaining:
             return
-        if sequence.owes_prompt_logprobs:
+        if sequence.needs_prompt_logprobs:
             sequence.send(EngineOutput(prompt_logprobs=tuple(sequence.prompt_logprobs)))
-            sequence.owes_prompt_logprobs, sequence.prompt_logprobs = False, []
+            sequence.needs_prompt_logprobs = False
+            sequence.prompt_logprobs = []
         if len(sequence.output) >= sequence.request.max_tokens:
-            sequence.over = True
+            sequence.is_finished = True
             sequence.send(EngineOutput(finish="length"))
         else:
             self.prefilling.remove(sequence)
             self.running.append(sequence)
 
-    def _deliver(self, sequence: Sequence, decoded: Decoded, verdict: DraftVerification) -> None:
+    def _deliver(
+        self, sequence: Sequence, decoded: SampledToken, verification: DraftVerification
+    ) -> None:
         if decoded.error:
-            sequence.over = True
-            sequence.send(for_client(decoded.error, self._node))
+            sequence.is_finished = True
+            sequence.send(client_error(decoded.error, self._node))
             return
         sequence.output.append(decoded.token)
         sequence.probation = max(0, sequence.probation - 1)
         finish: FinishReason | None = None
         if decoded.token in sequence.request.stop_token_ids:
             finish = "stop"
-        elif sequence.length >= self._longest(sequence):
+        elif sequence.length >= self._length_limit(sequence):
             finish = "length"
         if finish:
-            sequence.over = True
+            sequence.is_finished = True
         sequence.send(
             EngineOutput(
                 (decoded.token,),
                 decoded.logprobs,
                 finish=finish,
-                drafted=verdict.drafted,
-                accepted=verdict.accepted,
+                drafted=verification.drafted,
+                accepted=verification.accepted,
             )
         )
 
     def _recover(self, sequence: Sequence, error: Exception) -> None:
-        """After a failed pass, end the sequence that was on probation, and retry the others."""
+        """Handle a sequence of a failed pass: end it if it was on probation, or else retry it."""
         self._remove(sequence)
         self._drop_snapshots([sequence])
         if sequence.probation:
-            sequence.send(for_client(error, self._node))
-        elif not sequence.over:
-            # A piece that does not fit says nothing against the request.
-            sequence.probation = PROBATION_TOKENS * (not sequence.is_restoring)
-            sequence.start_over()
+            sequence.send(client_error(error, self._node))
+        elif not sequence.is_finished:
+            # A KV chunk that cannot be restored is not the request's fault.
+            sequence.probation = 0 if sequence.is_restoring else PROBATION_TOKENS
+            sequence.reset()
             self.waiting.append(sequence)

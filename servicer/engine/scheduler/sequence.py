@@ -1,4 +1,4 @@
-"""One choice of a request, inside the scheduler."""
+"""The scheduler's record of one sequence: a request has one for each of its `n` choices."""
 
 import itertools
 import time
@@ -13,13 +13,13 @@ from servicer.protocol.images import ImageInput
 from servicer.protocol.kv_transfer import KVChunk
 from servicer.protocol.prefix_keys import Tokens
 
-# A template's opening of a reply is no longer than this.
+# The most tokens that a chat template adds to begin the assistant's reply.
 REPLY_PREFIX_TOKENS = 16
 
 _ids = itertools.count(1)
 
 
-def common_prefix(first: Tokens, second: Tokens) -> int:
+def common_prefix_length(first: Tokens, second: Tokens) -> int:
     length = min(len(first), len(second))
     differs = first[:length] != second[:length]
     position = int(differs.argmax()) if length else 0
@@ -28,80 +28,92 @@ def common_prefix(first: Tokens, second: Tokens) -> int:
 
 @dataclass(eq=False)
 class PendingKVLoad:
-    """A disk or another worker has the state of a sequence's first `length` tokens."""
+    """A load of the KV cache of a sequence's first `length` tokens, from disk or a KV peer."""
 
     length: int
-    # Asks for the pieces from a place on. Safe to call from the MLX thread.
-    order: Callable[[int], None]
-    # How far its pieces reach, once they are ordered.
-    place: int | None = None
-    arrived: list[KVChunk] = field(default_factory=list)
-    # No more will come.
+    # Starts the transfer of the KV chunks from a position on. Safe to call from the MLX thread.
+    start: Callable[[int], None]
+    # The end of the KV chunks that have been scheduled. None until the transfer starts.
+    position: int | None = None
+    received: list[KVChunk] = field(default_factory=list)
+    # Whether no more KV chunks will arrive.
     has_ended: bool = False
 
 
 @dataclass(eq=False)
 class Sequence:
+    """One stream of tokens to generate, with its progress and its KV cache accounting."""
+
     request: GenerateRequest
     # The prompt and its prefix keys, which the choices of one request share.
     prompt: Tokens
     keys: list[int]
-    # Safe to call from the MLX thread.
+    # Delivers an output to the request's reader. Safe to call from the MLX thread.
     send: Callable[[EngineOutput | FleetError], None]
     id: int = field(default_factory=lambda: next(_ids))
     arrived: float = field(default_factory=time.monotonic)
-    supply: PendingKVLoad | None = None
-    # Finished or cancelled, and asked to go on elsewhere. Another thread writes only these two.
-    over: bool = False
-    leaving: bool = False
+    kv_load: PendingKVLoad | None = None
+    # Other threads write only these two: whether the sequence has ended or been cancelled, and
+    # whether it is to continue on another worker.
+    is_finished: bool = False
+    must_migrate: bool = False
     admitted: bool = False
-    # After a failed step: how many tokens it must still deliver before it is trusted again.
+    # After a failed step: how many tokens the sequence must deliver before it is trusted again.
+    # Another failure before then ends it.
     probation: int = 0
 
     def __post_init__(self) -> None:
         self.output = list(self.request.resumed)
-        self.owes_prompt_logprobs = self.request.prompt_logprobs is not None
-        self.start_over()
+        self.needs_prompt_logprobs = self.request.prompt_logprobs is not None
+        self.reset()
 
-    def start_over(self) -> None:
-        """Forget the model's state, so that the sequence goes on after a new prefill."""
+    def reset(self) -> None:
+        """Discard the record of the KV cache, so that the sequence resumes with a new prefill."""
         # The last token is left for the decoder.
         self.to_prefill = self.tokens()[:-1]
-        # The tokens in its cache, the tokens that it is charged for, and where it decodes.
-        self.computed = self.capacity = self.block = 0
-        # Where checkpoints are wanted, and the number of each that was taken.
-        self.stops: set[int] = set()
+        # The tokens in the KV cache, and the tokens for which KV memory is reserved.
+        self.computed = 0
+        self.capacity = 0
+        self.sub_batch = 0
+        # The positions at which state snapshots are wanted, and the id of each that was taken.
+        self.snapshot_positions: set[int] = set()
         self.snapshots: dict[int, int] = {}
-        # The image that the executor has ready, and the work on the next so far, as tokens.
-        self.seen: ImageInput | None = None
-        self.looked = 0
+        # The image whose features the executor holds, and the work on the next image so far, in
+        # prefill tokens of equal time.
+        self.encoded_image: ImageInput | None = None
+        self.encoder_work = 0
         self.prompt_logprobs: list[LogprobEntry] = []
         self._shared: dict[int, int] = {}
         if self.is_restoring:
-            self.supply = None
+            self.kv_load = None
 
     @property
-    def supplied(self) -> int:
-        return self.supply.length if self.supply else 0
+    def loadable_tokens(self) -> int:
+        """The length of the prefix that the pending KV load offers."""
+        return self.kv_load.length if self.kv_load else 0
 
     @property
     def is_restoring(self) -> bool:
-        return self.supply is not None and self.supply.place is not None
+        return self.kv_load is not None and self.kv_load.position is not None
 
     def tokens(self) -> Tokens:
         return (
             np.append(self.prompt, np.array(self.output, np.int32)) if self.output else self.prompt
         )
 
-    def shared_with(self, other: "Sequence") -> int:
-        """How many of the tokens to prefill the other had too, when this was first asked."""
+    def shared_prefix_with(self, other: "Sequence") -> int:
+        """Return how many tokens to prefill match `other`, as of the first call for that pair."""
         if other.id not in self._shared:
             self._shared[other.id] = other.reusable_length(self.to_prefill, self.request.cache_salt)
         return self._shared[other.id]
 
     def reusable_length(self, tokens: Tokens, cache_salt: str) -> int:
-        """The length of the prefix that a request with these tokens and salt may copy from it."""
-        return common_prefix(tokens, self.tokens()) if cache_salt == self.request.cache_salt else 0
+        """Return how many of `tokens` a request with this salt may copy from this sequence."""
+        return (
+            common_prefix_length(tokens, self.tokens())
+            if cache_salt == self.request.cache_salt
+            else 0
+        )
 
     @property
     def length(self) -> int:
@@ -109,47 +121,59 @@ class Sequence:
 
     @property
     def remaining(self) -> int:
+        """The number of tokens still to prefill."""
         return len(self.to_prefill) - self.computed
 
     @property
-    def next_stop(self) -> int:
-        """Where the next chunk must end at the latest."""
-        ahead = (stop for stop in self.stops if stop > self.computed)
+    def chunk_limit(self) -> int:
+        """The position at which the next prefill chunk must end at the latest."""
+        ahead = (position for position in self.snapshot_positions if position > self.computed)
         return min(ahead, default=len(self.to_prefill))
 
     @property
-    def unseen(self) -> ImageInput | None:
-        """The next image that the tower must work on."""
+    def next_image(self) -> ImageInput | None:
+        """The next image that the vision tower must encode."""
         ahead = (image for image in self.request.images if image.end > self.computed)
-        return next((image for image in ahead if image is not self.seen), None)
+        return next((image for image in ahead if image is not self.encoded_image), None)
 
     def fitted_to_images(self, count: int) -> int:
-        """The length of the next chunk. It is 0 if that must wait for the tower."""
-        end, seen = self.computed + count, self.seen
-        if unseen := self.unseen:
-            end = max(self.computed, min(end, unseen.start))
-        if seen and seen.is_mutual and seen.start < end < seen.end:
-            end = seen.end
+        """Adjust a chunk of `count` tokens to the images in it, and return the new length.
+
+        A chunk ends before an image that is not encoded yet, so 0 means that the vision tower must
+        run first. An image with bidirectional attention is never split.
+        """
+        end = self.computed + count
+        encoded_image = self.encoded_image
+        if next_image := self.next_image:
+            end = max(self.computed, min(end, next_image.start))
+        if (
+            encoded_image
+            and encoded_image.is_mutual
+            and encoded_image.start < end < encoded_image.end
+        ):
+            end = encoded_image.end
         return end - self.computed
 
     @property
     def reply_start(self) -> int:
-        """Where its last message ends. The next turn may write what follows in another way."""
+        """The end of the prompt's last message.
+
+        The next turn may render what follows differently.
+        """
         last = max(self.request.boundaries, default=0)
-        return (
-            last
-            if last and len(self.prompt) - last <= REPLY_PREFIX_TOKENS
-            else len(self.prompt) - 1
-        )
+        if last and len(self.prompt) - last <= REPLY_PREFIX_TOKENS:
+            return last
+        return len(self.prompt) - 1
 
     @property
     def system_end(self) -> int | None:
-        """Where its system prompt and tools end."""
+        """The end of the system prompt and the tool definitions, if the prompt has them."""
         first = min(self.request.boundaries, default=self.reply_start)
         return first if first < self.reply_start else None
 
 
-def for_client(error: Exception, node: str) -> FleetError:
+def client_error(error: Exception, node: str) -> FleetError:
+    """Convert an exception from a step into an error that can be sent to the client."""
     if isinstance(error, FleetError):
         return error
     public = f"The model failed on this request with {type(error).__name__}, on {node}."

@@ -1,4 +1,4 @@
-"""Measures how fast an engine prefills and decodes."""
+"""Measures how fast an engine prefills and decodes, and sizes prefill chunks by time."""
 
 import math
 import statistics
@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 WINDOW_STEPS = 7
 MIN_CHUNK_TOKENS = 16
 MAX_CHUNK_TOKENS = 2048
-# A chunk that holds nobody up grows to the time of this many decode passes, because it pays for one
-# in reading the weights. A newcomer waits for it, so it stays within this many times the usual.
+# A chunk that delays no other request grows to the time of this many decode passes, because each
+# chunk spends one pass's time on reading the weights. A new request would wait for the chunk, so it
+# takes at most LONE_CHUNK_SIZE times the usual time.
 LONE_CHUNK_PASSES = 20
 LONE_CHUNK_SIZE = 4
-# The context at which attention is taken to double the cost of a token. It only shapes the
-# guess between measurements.
+# The context length at which attention is assumed to double the cost of a token. It only shapes the
+# estimate between measurements.
 ATTENTION_PARITY_TOKENS = 4096
 
 
@@ -47,7 +48,11 @@ def _slowdown(context: int) -> float:
 
 
 class DecodeSpeed:
-    """A median, because a step that compiles kernels or spans a sleep says nothing of the next."""
+    """The speed of recent decode steps, and the best so far.
+
+    It is a median, because a step that compiles kernels or spans a system sleep says nothing about
+    the next.
+    """
 
     def __init__(self) -> None:
         self._recent_s: deque[float] = deque(maxlen=WINDOW_STEPS)
@@ -68,20 +73,25 @@ class DecodeSpeed:
 
 
 class ChunkSizer:
-    """Sizes the next chunk in time, and learns from how long it took."""
+    """Chooses the next prefill chunk's tokens for a target time, and learns from the real time."""
 
     def __init__(self, pace: PrefillPace) -> None:
         self.tokens = 0
-        # Longer chunks reach a higher rate, so they have their own measure.
-        self._usual, self._lone, self._in_use = pace, PrefillPace(pace.tokens_per_s), pace
+        self._usual = pace
+        # Longer chunks reach a higher rate, so they are measured separately.
+        self._lone = PrefillPace(pace.tokens_per_s)
+        self._in_use = pace
 
     def size(self, seconds: float, context: int) -> None:
-        self._in_use, self.tokens = self._usual, self._usual.chunk_tokens(seconds, context)
+        self._in_use = self._usual
+        self.tokens = self._usual.chunk_tokens(seconds, context)
 
     def lengthen(self, usual_s: float, context: int, passes_per_s: float) -> None:
+        """Enlarge a chunk that delays no other request, if decode passes are slow."""
         if 0 < passes_per_s * usual_s < LONE_CHUNK_PASSES:
             seconds = min(LONE_CHUNK_PASSES / passes_per_s, LONE_CHUNK_SIZE * usual_s)
-            self._in_use, self.tokens = self._lone, self._lone.chunk_tokens(seconds, context)
+            self._in_use = self._lone
+            self.tokens = self._lone.chunk_tokens(seconds, context)
 
     def record(self, tokens: int, context: int, seconds: float) -> None:
         self._in_use.record(tokens, context, seconds, planned_tokens=self.tokens)

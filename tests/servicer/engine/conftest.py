@@ -1,3 +1,5 @@
+"""Pins the engine's tests to one core."""
+
 import contextlib
 import os
 import sys
@@ -15,7 +17,7 @@ def schedule_threads(cores, policy):
 
 @pytest.fixture(autouse=True)
 def on_one_core():
-    """A tiny model's operation costs less than waking MLX's thread for it on another core."""
+    """Use one core, as waking MLX's thread on another costs more than a tiny model's operation."""
     if sys.platform != "linux":
         yield
         return

@@ -21,14 +21,14 @@ from servicer.protocol.errors import UnavailableError
 from tests.support.engines import (
     always_draft,
     collect,
-    on_loop,
+    on_core,
     random_prompt,
     reference_model,
     running_engine,
     together,
     token_request,
 )
-from tests.support.groups import running_group
+from tests.support.groups import running_pipeline
 from tests.support.tiny_models import ARCHITECTURES, make_model, save_model
 
 FILE = os.environ.get("MLX_FLEET_ARCHITECTURES")
@@ -40,7 +40,7 @@ SPLITTING = (Path(__file__).parents[3] / "docs/splitting.md").read_text()
 
 
 def mlx_lms_rows(folder, tokens):
-    """It reads the engine's tokens, so that a near tie changes nothing."""
+    """Return mlx-lm's logprobs for the engine's own tokens, so that a near tie changes nothing."""
     model = reference_model(folder)
     logits = model(mx.array([tokens]), cache=make_prompt_cache(model))[0].astype(mx.float32)
     return np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
@@ -48,8 +48,8 @@ def mlx_lms_rows(folder, tokens):
 
 def assert_right(rows, prompt, output):
     assert len(output.logprobs) == len(output.tokens) > 0
-    for place, entry in enumerate(output.logprobs, len(prompt) - 1):
-        row = rows[place]
+    for position, entry in enumerate(output.logprobs, len(prompt) - 1):
+        row = rows[position]
         assert entry.logprob == pytest.approx(row.max(), abs=2e-3)
         assert [value for _, value in entry.top] == pytest.approx(
             [row[token] for token, _ in entry.top], abs=2e-3
@@ -58,9 +58,9 @@ def assert_right(rows, prompt, output):
 
 @pytest.fixture(autouse=True)
 def wrong_drafts(monkeypatch):
-    """Every pass that can has a draft, which is then taken back."""
+    """Give every pass that can verify a wrong draft, which must then be rewound."""
     always_draft(monkeypatch)
-    monkeypatch.setattr(NgramProposer, "guess", lambda lookup, count: [3, 4][:count])
+    monkeypatch.setattr(NgramProposer, "propose", lambda lookup, count: [3, 4][:count])
 
 
 async def check(folder, running=running_engine):
@@ -73,8 +73,8 @@ async def check(folder, running=running_engine):
         outputs += await together(engine, [request(p, 3 + n) for n, p in enumerate(unlike)])
         turns = [(*p, *o.tokens, 5, 6, 7) for p, o in zip([lone, *unlike], outputs, strict=True)]
         later = await asyncio.gather(*(collect(engine, request(turn, 2)) for turn in turns))
-        capabilities = await on_loop(engine, lambda loop: loop.capabilities)
-        assert not await on_loop(engine, is_over_charge)
+        capabilities = await on_core(engine, lambda core: core.capabilities)
+        assert not await on_core(engine, exceeds_reserved_kv)
         note = engine.status().detail
     for prompt, output, turn, reply in zip([lone, *unlike], outputs, turns, later, strict=True):
         rows = mlx_lms_rows(folder, [*turn, *reply.tokens])
@@ -88,12 +88,12 @@ async def check(folder, running=running_engine):
     return capabilities
 
 
-def is_over_charge(loop):
-    return loop.executor.nbytes > loop.scheduler.load().kv_bytes
+def exceeds_reserved_kv(core):
+    return core.executor.nbytes > core.scheduler.load().kv_bytes
 
 
 def write_model(folder, config):
-    """Return its number of layers."""
+    """Save a model with random weights, and return its number of layers."""
     module = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
     mx.random.seed(0)
     model = module.Model(module.ModelArgs.from_dict(json.loads(json.dumps(config))))
@@ -113,17 +113,17 @@ def assert_same_logits(folder, stages):
     cache = make_prompt_cache(whole)
     for inputs in mx.split(tokens, [25, 38, 39], axis=1):
 
-        def onward(hidden, inputs=inputs):
+        def later_stages(hidden, inputs=inputs):
             for stage, own in zip(stages[1:], held[1:], strict=True):
-                hidden = stage.follow(inputs, own, hidden)
+                hidden = stage.run_later(inputs, own, hidden)
             return hidden
 
-        logits = stages[0].lead(inputs, held[0], onward)
+        logits = stages[0].run_first(inputs, held[0], later_stages)
         assert mx.allclose(logits, whole(inputs, cache=cache), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_each_layer_on_a_shard_of_its_own_gives_the_same_logits_or_is_refused(name, tmp_path):
+def test_each_layer_on_a_rank_of_its_own_gives_the_same_logits_or_is_refused(name, tmp_path):
     count = write_model(tmp_path, config := CONFIGS[name])
     settings = ModelConfig(model=str(tmp_path))
     if is_listed_as_unsplit(config):
@@ -146,7 +146,7 @@ def test_a_model_is_refused_for_its_wiring_and_not_its_name(tmp_path):
     if "gemma4" not in CONFIGS:
         pytest.skip("MLX_FLEET_ARCHITECTURES is not set")
     config = json.loads(json.dumps(CONFIGS["gemma4"]))
-    # As in the large ones.
+    # As in the large Gemma 4 models.
     config["text_config"] |= {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}
     count = write_model(tmp_path, config)
     settings = ModelConfig(model=str(tmp_path))
@@ -161,7 +161,7 @@ async def test_a_split_engine_gives_mlx_lms_logprobs_too(name, tmp_path):
     count = write_model(tmp_path, CONFIGS[name])
     ends = [count // 2] if is_listed_as_unsplit(CONFIGS[name], NEEDS_EACH_KIND) else [1, 2]
     cuts = [*(end for end in ends if end < count), count]
-    await check(tmp_path, functools.partial(running_group, cuts=cuts))
+    await check(tmp_path, functools.partial(running_pipeline, cuts=cuts))
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -1,3 +1,5 @@
+"""Decoding on the real engine, against mlx-lm's own generator."""
+
 import asyncio
 import dataclasses
 import json
@@ -18,7 +20,7 @@ from tests.support.engines import (
     Output,
     collect,
     is_idle,
-    on_loop,
+    on_core,
     random_prompt,
     reference,
     reference_model,
@@ -79,7 +81,7 @@ async def test_rows_that_share_a_buffer_leave_it_and_outgrow_it_equal_mlx_lm(
     work = [(17, 4), (9, 50), (12, 9), (200, 30), (5, 70), (8, 60)]
     requests = [token_request(random_prompt(n, seed=n), count, logprobs=3) for n, count in work]
     async with running_engine(tiny_model(kind), prefill_chunk_s=60) as engine:
-        assert await on_loop(engine, lambda loop: loop.capabilities.regroups)
+        assert await on_core(engine, lambda core: core.capabilities.regroups)
         outputs = await together(engine, requests)
     for request, output in zip(requests, outputs, strict=True):
         assert_matches_mlx_lm(tiny_model(kind), request.prompt, output)
@@ -87,14 +89,14 @@ async def test_rows_that_share_a_buffer_leave_it_and_outgrow_it_equal_mlx_lm(
 
 async def test_a_seed_gives_the_same_tokens_alone_in_a_batch_and_resumed(tiny_model):
     request = token_request(random_prompt(20, seed=1), 30, SEEDED)
-    rivals = [
+    others = [
         token_request(random_prompt(n, seed=n), 40, dataclasses.replace(SEEDED, seed=n))
         for n in (3, 50)
     ]
     other_seed = dataclasses.replace(request, sampling=dataclasses.replace(SEEDED, seed=12))
     async with running_engine(tiny_model()) as engine:
         alone = await collect(engine, request)
-        batch = await asyncio.gather(*(collect(engine, r) for r in (*rivals, other_seed, request)))
+        batch = await asyncio.gather(*(collect(engine, r) for r in (*others, other_seed, request)))
         await engine.flush_cache()
         resumed = dataclasses.replace(request, resumed=tuple(alone.tokens[:13]))
         rest = await collect(engine, resumed)

@@ -1,3 +1,5 @@
+"""Failed steps, cancellations and models that cannot load."""
+
 import asyncio
 import json
 import shutil
@@ -25,7 +27,7 @@ PROMPTS = [random_prompt(n, seed=n) for n in (9, 10, 11)]
 
 @pytest.fixture
 def before_forward(monkeypatch):
-    """Installs a function that sees the input of every pass that the engine makes."""
+    """Return a function that installs a hook on the input of each of the engine's passes."""
     original = llama.Model.__call__
 
     def install(hook):
@@ -104,7 +106,7 @@ async def test_a_stuck_engine_is_unhealthy_and_fails_its_requests(
 
 
 @pytest.mark.parametrize("stage", ["queued", "prefill", "decode"])
-async def test_leaving_frees_the_place_within_one_step(tiny_model, before_forward, stage):
+async def test_cancelling_frees_the_row_within_one_step(tiny_model, before_forward, stage):
     turnstile, passes = threading.Semaphore(0), []
 
     def wait_for_a_turn(inputs):
@@ -134,16 +136,16 @@ async def test_leaving_frees_the_place_within_one_step(tiny_model, before_forwar
         turnstile.release(10_000)
 
 
-async def test_a_waiting_request_gets_beats(tiny_model):
+async def test_a_waiting_request_gets_heartbeats(tiny_model):
     async with running_engine(tiny_model(), max_batch_size=1) as engine:
         first = Output()
         hog = asyncio.create_task(collect(engine, token_request((5,), 16_000), into=first))
         await until(lambda: first.tokens)
         updates = engine.generate(token_request((6,)))
-        beat = await anext(updates)
+        heartbeat = await anext(updates)
         await updates.aclose()
         hog.cancel()
-    assert (beat.tokens, beat.finish, beat.admission) == ((), None, None)
+    assert (heartbeat.tokens, heartbeat.finish, heartbeat.admission) == ((), None, None)
 
 
 @pytest.mark.parametrize("stage", ["start", "pass"])

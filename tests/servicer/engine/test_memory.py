@@ -1,3 +1,5 @@
+"""The engine's real memory use, against its KV budget and memory limit."""
+
 import asyncio
 import gc
 
@@ -10,7 +12,7 @@ from servicer.engine.async_engine import AsyncEngine
 from servicer.engine.model_runner import device, unpadded
 from servicer.engine.model_runner.runner import ModelRunner
 from servicer.engine.scheduler.capabilities import GROWTH_TOKENS, KvCost
-from servicer.engine.scheduler.output import Start
+from servicer.engine.scheduler.output import StartSequence
 from servicer.engine.scheduler.sequence import Sequence
 from servicer.models.footprint import PROCESS_BYTES
 from servicer.protocol.errors import ContextLengthError, UnavailableError
@@ -18,7 +20,7 @@ from tests.support.encoders import write_encoder
 from tests.support.engines import (
     KINDS,
     collect,
-    on_loop,
+    on_core,
     random_prompt,
     reference_model,
     running_engine,
@@ -37,14 +39,14 @@ async def test_a_mixed_load_under_a_tiny_budget_is_right_and_within_it(
     tiny_model, kind, monkeypatch
 ):
     async with running_engine(tiny_model(kind)) as engine:
-        cost = await on_loop(engine, lambda loop: loop.capabilities.cost)
+        cost = await on_core(engine, lambda core: core.capabilities.cost)
     budget = 3 * cost.row_bytes(40 + GROWTH_TOKENS)
     used, starts, original = [], [], ModelRunner.run
 
     def watched(executor, step):
         result = original(executor, step)
         used.append(executor.nbytes)
-        starts.extend(move.sequence for move in step.moves if isinstance(move, Start))
+        starts.extend(op.sequence for op in step.cache_ops if isinstance(op, StartSequence))
         return result
 
     monkeypatch.setattr(ModelRunner, "run", watched)
@@ -78,31 +80,41 @@ async def test_a_budget_that_holds_no_request_fails_the_load(tiny_model):
 
 
 @pytest.mark.parametrize("write", [write_tiny_model, write_encoder])
-async def test_weights_that_the_grant_does_not_hold_fail_the_load(tmp_path, write):
+async def test_weights_that_the_memory_limit_does_not_hold_fail_the_load(tmp_path, write):
     folder = write(tmp_path)
     size = sum(tensor.nbytes for tensor in mx.load(str(folder / "model.safetensors")).values())
     engine = AsyncEngine(ModelConfig(model=str(folder)), worker_id="test")
-    engine.set_memory_limits(grant := size + PROCESS_BYTES - 1)
-    with pytest.raises(UnavailableError, match=f"take {size:,} bytes.*may use {grant:,} here"):
+    engine.set_memory_limits(memory_limit := size + PROCESS_BYTES - 1)
+    with pytest.raises(
+        UnavailableError, match=f"take {size:,} bytes.*may use {memory_limit:,} here"
+    ):
         await engine.start()
 
 
-async def test_the_budget_and_the_pool_follow_the_grant(tiny_model):
+async def test_the_budget_and_the_pool_follow_the_memory_limit(tiny_model):
     async with running_engine(tiny_model()) as engine:
-        for grant in (8 << 30, 500 << 20, 1 << 30):
-            engine.set_memory_limits(grant)
-            await until(lambda grant=grant: engine.held == engine._thread.held == (grant,))
+        for memory_limit in (8 << 30, 500 << 20, 1 << 30):
+            engine.set_memory_limits(memory_limit)
+            await until(
+                lambda memory_limit=memory_limit: (
+                    engine.held == engine._thread.held == (memory_limit,)
+                )
+            )
             mx.set_cache_limit(pool := mx.set_cache_limit(0))
             budget = engine.status().load.kv_budget_bytes
-            assert 0.7 * (grant - PROCESS_BYTES) < budget + pool < 0.75 * (grant - PROCESS_BYTES)
+            assert (
+                0.7 * (memory_limit - PROCESS_BYTES)
+                < budget + pool
+                < 0.75 * (memory_limit - PROCESS_BYTES)
+            )
         engine.set_memory_limits(1)
         await until(lambda: engine.held == engine.least)
         assert (await collect(engine, token_request([5], 2))).finish == "length"
 
 
-def add(loop, length, count, seed):
+def add(core, length, count, seed):
     prompt, updates = random_prompt(length, seed), []
-    loop.add(Sequence(token_request(prompt, count), np.array(prompt, np.int32), [], updates.append))
+    core.add(Sequence(token_request(prompt, count), np.array(prompt, np.int32), [], updates.append))
     return updates
 
 
@@ -115,30 +127,30 @@ async def test_short_rows_beside_a_long_one_never_copy_it_and_attend_only_to_the
         attended.append(keys.shape[0] * keys.shape[2])
         return original(queries, keys, values, **options)
 
-    def measure(loop):
-        add(loop, 16_000, 100, seed=0)
-        while not loop.scheduler.running:
-            loop.step()
+    def measure(core):
+        add(core, 16_000, 100, seed=0)
+        while not core.scheduler.running:
+            core.step()
         mx.synchronize()
         before = mx.get_active_memory()
         mx.reset_peak_memory()
-        chats = [add(loop, 20, 40, seed) for seed in range(1, 32)]
-        while len(loop.scheduler.running) < 32:
-            loop.step()
+        chats = [add(core, 20, 40, seed) for seed in range(1, 32)]
+        while len(core.scheduler.running) < 32:
+            core.step()
         attended.clear()
-        loop.step()
+        core.step()
         in_one_step = sum(attended)
         while not all(updates[-1].finish for updates in chats):
-            loop.step()
-        loop.step()
-        return in_one_step, (mx.get_peak_memory() - before) / loop.capabilities.cost.span_bytes
+            core.step()
+        core.step()
+        return in_one_step, (mx.get_peak_memory() - before) / core.capabilities.cost.span_bytes
 
     # One layer's attention is not needed for a prefill, which is then quick.
     folder = write_tiny_model(tmp_path, num_hidden_layers=1, head_dim=64, num_key_value_heads=4)
     monkeypatch.setattr(unpadded, "_attend", counting)
     async with running_engine(folder) as engine:
         gc.collect()
-        in_one_step, peak_in_tokens = await on_loop(engine, measure)
+        in_one_step, peak_in_tokens = await on_core(engine, measure)
     assert 16_000 + 31 * 20 < in_one_step < 16_100 + 31 * 60
     assert 31 * 60 <= peak_in_tokens < 31 * GROWTH_TOKENS
 
@@ -146,23 +158,23 @@ async def test_short_rows_beside_a_long_one_never_copy_it_and_attend_only_to_the
 async def test_a_conversation_moves_between_its_row_and_the_cache_without_being_held_twice(
     tmp_path,
 ):
-    def peak_over_row(loop):
+    def peak_over_row(core):
         before = mx.get_active_memory()
         for turn, length in enumerate((3000, 3004)):
-            add(loop, length, 2, seed=0)
-            while loop.scheduler.has_work:
-                if loop.scheduler.running and not turn:
+            add(core, length, 2, seed=0)
+            while core.scheduler.has_work:
+                if core.scheduler.running and not turn:
                     mx.reset_peak_memory()
-                loop.step()
+                core.step()
             if not turn:
-                assert loop.scheduler.index.nbytes
-        return (mx.get_peak_memory() - before) / loop.capabilities.cost.row_bytes(3000)
+                assert core.scheduler.prefix_cache.nbytes
+        return (mx.get_peak_memory() - before) / core.capabilities.cost.row_bytes(3000)
 
     folder = write_tiny_model(tmp_path, num_hidden_layers=16, num_attention_heads=2)
     budget = 8 * PLAIN_COST.row_bytes(3300)
     async with running_engine(folder, kv_cache_budget=budget, prefill_chunk_s=1e-6) as engine:
         gc.collect()
-        assert 1 <= await on_loop(engine, peak_over_row) < 1.5
+        assert 1 <= await on_core(engine, peak_over_row) < 1.5
 
 
 async def test_memory_stays_flat_over_a_long_answer_of_a_recurrent_model(tmp_path, request):
@@ -172,9 +184,9 @@ async def test_memory_stays_flat_over_a_long_answer_of_a_recurrent_model(tmp_pat
     narrow = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 4}
     folder = write_tiny_model(tmp_path, "recurrent", **layers, **narrow)
 
-    def bytes_outside_the_cache(loop):
+    def bytes_outside_the_cache(core):
         mx.synchronize()
-        return mx.get_active_memory() - loop.executor.nbytes
+        return mx.get_active_memory() - core.executor.nbytes
 
     gc.collect()
     samples, count = [], 0

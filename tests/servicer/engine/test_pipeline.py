@@ -1,4 +1,4 @@
-"""A model that is split by layers does all that a whole one does, with the same tokens."""
+"""A pipeline does all that a single engine does, with the same tokens."""
 
 import asyncio
 import dataclasses
@@ -26,14 +26,14 @@ from servicer.protocol.sampling import SamplingParams
 from tests.support.engines import (
     always_draft,
     collect,
-    on_loop,
+    on_core,
     random_prompt,
     reference,
     running_engine,
     together,
     token_request,
 )
-from tests.support.groups import LAYERS, SPLIT_MODELS, parts_of, running_group, write_split_model
+from tests.support.groups import LAYERS, SPLIT_MODELS, parts_of, running_pipeline, write_split_model
 from tests.support.mixed_requests import FEW, random_request
 from tests.support.waiting import until
 
@@ -46,16 +46,17 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture
-def in_shard(monkeypatch):
-    """Give it a function, and that sees the tokens of each pass on the middle shard."""
-    hooks, follow = [], PipelineStage.follow
+def on_rank_1(monkeypatch):
+    """Return a function that installs a hook on the tokens of each pass on rank 1."""
+    hooks, run_later = [], PipelineStage.run_later
 
     def hooked(stage, inputs, cache, hidden):
-        for hook in hooks if threading.current_thread().name == "shard 1" else ():
-            hook(inputs.flatten().tolist())
-        return follow(stage, inputs, cache, hidden)
+        if threading.current_thread().name == "rank 1":
+            for hook in hooks:
+                hook(inputs.flatten().tolist())
+        return run_later(stage, inputs, cache, hidden)
 
-    monkeypatch.setattr(PipelineStage, "follow", hooked)
+    monkeypatch.setattr(PipelineStage, "run_later", hooked)
     return hooks.append
 
 
@@ -69,10 +70,10 @@ async def test_a_mixed_batch_with_drafts_and_hits_has_the_tokens_of_the_whole_mo
     model, name, monkeypatch
 ):
     always_draft(monkeypatch)
-    monkeypatch.setattr(executor, "LEAST_PART_TOKENS", 8)
+    monkeypatch.setattr(executor, "MIN_MICRO_BATCH_TOKENS", 8)
     chance = random.Random(name)
     requests = [random_request(chance) for _ in range(5)]
-    # Its guesses are often wrong.
+    # This request's drafts are often wrong.
     requests += [
         token_request([*FEW] * 9, 50, SamplingParams(1, logit_bias=dict.fromkeys(FEW, 99), seed=1))
     ]
@@ -88,11 +89,11 @@ async def test_a_mixed_batch_with_drafts_and_hits_has_the_tokens_of_the_whole_mo
         expected = await converse(engine)
     drafter = {"draft_model": str(model(name))} if name == "recurrent" else {}
     settings = {"speculation": True, "max_batch_size": 4, **drafter}
-    async with running_group(model(name), CUTS, **settings) as engine:
+    async with running_pipeline(model(name), CUTS, **settings) as engine:
         outputs = await converse(engine)
         await engine.flush_cache()
-        await on_loop(engine, lambda loop: loop.step())
-        assert await on_loop(engine, lambda loop: loop.executor.nbytes) == 0
+        await on_core(engine, lambda core: core.step())
+        assert await on_core(engine, lambda core: core.executor.nbytes) == 0
     assert [output.tokens for output in outputs] == [output.tokens for output in expected]
     for output, wanted in zip(outputs, expected, strict=True):
         assert logprobs(output) == pytest.approx(logprobs(wanted), abs=1e-3)
@@ -101,13 +102,13 @@ async def test_a_mixed_batch_with_drafts_and_hits_has_the_tokens_of_the_whole_mo
 
 
 @pytest.mark.parametrize("name", ["sliding", "recurrent"])
-async def test_a_state_passes_between_a_whole_model_and_any_cut_of_it(model, name, monkeypatch):
+async def test_kv_cache_passes_between_a_whole_model_and_any_split_of_it(model, name, monkeypatch):
     monkeypatch.setattr(store, "MAX_KV_CHUNK_TOKENS", 32)
     request = token_request(random_prompt(100, seed=1), 5)
     async with (
-        running_group(model(name), CUTS) as first,
+        running_pipeline(model(name), CUTS) as first,
         running_engine(model(name)) as whole,
-        running_group(model(name), (3, LAYERS)) as last,
+        running_pipeline(model(name), (3, LAYERS)) as last,
     ):
         outputs = [await collect(first, request)]
         for kv_peer, engine in ((first, whole), (whole, last)):
@@ -122,7 +123,7 @@ async def test_a_quantised_cache_is_the_same_when_split_and_is_kept_on_disk(tmp_
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     folder = write_split_model(tmp_path / "model", "sliding", head_dim=32)
     request, bits = token_request(random_prompt(70, seed=1), 6, logprobs=0), {"kv_cache_bits": 8}
-    async with running_group(folder, CUTS, disk_cache_size="9MB", **bits) as engine:
+    async with running_pipeline(folder, CUTS, disk_cache_size="9MB", **bits) as engine:
         split = await collect(engine, request)
     async with running_engine(folder, disk_cache_size="9MB", **bits) as engine:
         restored = await collect(engine, request)
@@ -130,30 +131,30 @@ async def test_a_quantised_cache_is_the_same_when_split_and_is_kept_on_disk(tmp_
     assert logprobs(restored) == pytest.approx(logprobs(split), abs=1e-3)
 
 
-async def test_the_first_shard_reads_on_while_a_later_one_is_busy(model, in_shard, monkeypatch):
+async def test_rank_0_prefills_ahead_while_a_later_one_is_busy(model, on_rank_1, monkeypatch):
     monkeypatch.setattr(speed, "MAX_CHUNK_TOKENS", 16)
     prompt, held = random_prompt(100, seed=1), threading.Event()
-    async with running_group(model("plain"), CUTS) as engine:
-        in_shard(lambda tokens: held.wait())
-        (sent := engine.rings[0].sent).clear()
+    async with running_pipeline(model("plain"), CUTS) as engine:
+        on_rank_1(lambda tokens: held.wait())
+        (sent := engine.channels[0].sent).clear()
         running = asyncio.create_task(collect(engine, token_request(prompt, 3)))
         try:
-            await until(lambda: sent.count("Pass") == len(CUTS))
+            await until(lambda: sent.count("ForwardPass") == len(CUTS))
             await asyncio.wait([running], timeout=0.3)
-            assert sent.count("Pass") == len(CUTS)
+            assert sent.count("ForwardPass") == len(CUTS)
         finally:
             held.set()
         assert (await running).tokens == reference(model("plain"), prompt, 3)[0]
 
 
-async def test_a_request_that_fails_on_a_later_shard_fails_alone(model, in_shard):
+async def test_a_request_that_fails_on_a_later_rank_fails_alone(model, on_rank_1):
     def refuse(tokens):
         if 1 in tokens:
             raise RuntimeError("[metal::malloc] Attempting to allocate too much")
 
     good = [token_request(random_prompt(length, seed=length), 6) for length in (5, 30)]
-    async with running_group(model("sliding"), CUTS) as engine:
-        in_shard(refuse)
+    async with running_pipeline(model("sliding"), CUTS) as engine:
+        on_rank_1(refuse)
         bad, *outputs = await together(engine, [token_request((7, 1, 8), 6), *good])
     assert isinstance(bad, InternalError)
     assert "allocate too much" in bad.message
@@ -162,21 +163,23 @@ async def test_a_request_that_fails_on_a_later_shard_fails_alone(model, in_shard
     ]
 
 
-async def test_a_metal_fault_on_a_later_shard_ends_the_group_and_nothing_hangs(model, in_shard):
+async def test_a_metal_fault_on_a_later_rank_ends_the_pipeline_and_nothing_hangs(model, on_rank_1):
     def fail(tokens):
         raise RuntimeError("[METAL] Command buffer execution failed")
 
-    async with running_group(model("plain"), CUTS) as engine:
-        in_shard(fail)
+    async with running_pipeline(model("plain"), CUTS) as engine:
+        on_rank_1(fail)
         with pytest.raises(UnavailableError, match="Command buffer"):
             await collect(engine, token_request([5, 6]))
         assert engine.status().state == "failed"
 
 
-async def test_the_shard_that_would_be_full_first_sets_the_budget(model):
+async def test_the_rank_that_would_be_full_first_sets_the_budget(model):
     sizes, roomy = local_layer_sizes(ModelConfig(model=str(model("plain")))), 8 << 30
     tight = PROCESS_BYTES + (10 << 20)
-    async with running_group(model("plain"), CUTS, memory_limits=[roomy, tight, roomy]) as engine:
+    async with running_pipeline(
+        model("plain"), CUTS, memory_limits=[roomy, tight, roomy]
+    ) as engine:
         for memory_limits, layers in (((roomy, tight, roomy), 4), ((roomy, roomy, tight), 2)):
             engine.set_memory_limits(*memory_limits)
             await until(
@@ -188,14 +191,17 @@ async def test_the_shard_that_would_be_full_first_sets_the_budget(model):
             assert engine.status().load.kv_budget_bytes == pytest.approx(own * LAYERS / layers)
 
 
-def test_a_shard_holds_its_own_weights_and_no_others_even_while_it_loads(tmp_path):
+def test_a_rank_holds_its_own_weights_and_no_others_even_while_it_loads(tmp_path):
     folder = write_split_model(tmp_path, "plain", hidden_size=256, intermediate_size=512)
     config = ModelConfig(model=str(folder), dtype="float32")
     sizes = local_layer_sizes(config)
     for part in parts_of(folder, CUTS):
-        own = sum(sizes.each[layer] for layer in part.layers) + sizes.rest * (0 in part.layers)
+        own = sum(sizes.each[layer] for layer in part.layers)
+        if 0 in part.layers:
+            own += sizes.rest
         gc.collect()
-        before, _ = mx.get_active_memory(), mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        mx.reset_peak_memory()
         weights = load_weights([folder], config, 8 << 30, part)
         assert weights.nbytes == own <= mx.get_peak_memory() - before < 1.1 * own
         assert len(list(caches.leaves(weights.model.make_cache()))) == len(part.layers)
@@ -215,7 +221,7 @@ def test_a_tensor_from_a_file_that_was_not_fetched_is_an_error_and_never_zeros(m
 def test_a_model_whose_layers_share_more_than_the_hidden_state_is_refused(
     model, source, monkeypatch
 ):
-    """The layers pass it through no argument, so only the graph shows it."""
+    """The shared state is in no layer's arguments, so only the graph shows it."""
     original, seen = llama.TransformerBlock.__call__, []
 
     def smuggling(layer, hidden, *arguments, **options):

@@ -1,3 +1,5 @@
+"""Prefix caching on the real engine."""
+
 import asyncio
 
 import pytest
@@ -6,7 +8,7 @@ from servicer.engine.core import EngineCore
 from tests.support.engines import (
     KINDS,
     collect,
-    on_loop,
+    on_core,
     random_prompt,
     reference,
     running_engine,
@@ -64,7 +66,7 @@ async def test_identical_prompts_share_one_prefill(tiny_model, kind):
 async def test_a_flushed_or_disabled_cache_gives_no_hit(tiny_model):
     async with running_engine(tiny_model()) as engine:
         await collect(engine, token_request(SYSTEM))
-        cost = await on_loop(engine, lambda loop: loop.capabilities.cost)
+        cost = await on_core(engine, lambda core: core.capabilities.cost)
         assert await engine.flush_cache() == (len(SYSTEM) + 11) * cost.span_bytes
         assert (await collect(engine, token_request(SYSTEM))).cached_tokens == 0
     async with running_engine(tiny_model(), prefix_cache_size=0) as engine:
@@ -72,20 +74,20 @@ async def test_a_flushed_or_disabled_cache_gives_no_hit(tiny_model):
         assert (await collect(engine, token_request(SYSTEM))).cached_tokens == 0
 
 
-async def test_twenty_prompts_with_one_opening_hold_it_once(tiny_model):
+async def test_twenty_prompts_with_one_prefix_hold_it_once(tiny_model):
     prefix = random_prompt(1000, seed=4)
     async with running_engine(tiny_model()) as engine:
         for number in range(20):
             await collect(engine, token_request((*prefix, 10 + number, 3), 4))
-        await on_loop(engine, EngineCore.step)
-        held = await on_loop(
-            engine, lambda loop: loop.executor.nbytes / loop.capabilities.cost.span_bytes
+        await on_core(engine, EngineCore.step)
+        held = await on_core(
+            engine, lambda core: core.executor.nbytes / core.capabilities.cost.span_bytes
         )
     assert held == 1000 + 20 * 5
 
 
 @pytest.mark.parametrize("kind", KINDS)
-async def test_only_requests_with_the_same_cache_salt_reuse_each_others_state(tiny_model, kind):
+async def test_only_requests_with_the_same_cache_salt_reuse_each_others_kv_cache(tiny_model, kind):
     folder, salts = tiny_model(kind), ["", "ann", "bob"]
 
     async def cached_tokens(salt):

@@ -1,3 +1,5 @@
+"""The quantised KV cache, against mlx-lm's own."""
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from tests.support.engines import (
     KINDS,
     always_draft,
     collect,
-    on_loop,
+    on_core,
     random_prompt,
     reference_model,
     running_engine,
@@ -54,7 +56,7 @@ async def test_the_budget_holds_twice_the_tokens_at_8_bits_and_is_kept(tmp_path)
         settings = {"dtype": "float16", "kv_cache_budget": "1MB", "kv_cache_bits": bits}
         async with running_engine(folder, **settings) as engine:
             await collect(engine, token_request(random_prompt(100, 0), 1))
-            held = await on_loop(engine, lambda loop: (loop.step(), loop.executor.nbytes)[1])
+            held = await on_core(engine, lambda core: (core.step(), core.executor.nbytes)[1])
             load = engine.status().load
         assert (
             held == load.kv_bytes == pytest.approx(100 * 10**6 / load.kv_capacity_tokens, rel=1e-3)

@@ -1,4 +1,4 @@
-"""Speculation on the real engine. It changes how soon tokens come, and never which."""
+"""Speculative decoding on the real engine. It changes how soon tokens come, and never which."""
 
 import asyncio
 import random
@@ -13,7 +13,7 @@ from tests.support.engines import (
     KINDS,
     always_draft,
     collect,
-    on_loop,
+    on_core,
     random_prompt,
     running_engine,
     token_request,
@@ -42,8 +42,8 @@ async def test_random_mixed_batches_give_the_same_tokens_with_and_without_drafts
         halves = [(r, o.tokens) for r, o in zip(requests, expected, strict=True) if not r.grammar]
         turns = [token_request((*r.prompt, *r.resumed, *t), 2, logprobs=0) for r, t in halves]
         warm = await asyncio.gather(*(collect(engine, turn) for turn in turns))
-        assert await on_loop(
-            engine, lambda loop: loop.executor.nbytes <= loop.scheduler.load().kv_bytes
+        assert await on_core(
+            engine, lambda core: core.executor.nbytes <= core.scheduler.load().kv_bytes
         )
         await engine.flush_cache()
         cold = await asyncio.gather(*(collect(engine, turn) for turn in turns))
@@ -60,7 +60,7 @@ async def test_random_mixed_batches_give_the_same_tokens_with_and_without_drafts
 
 
 @pytest.mark.parametrize("vocab_size", [512, 600])
-async def test_a_draft_model_guesses_sampled_tokens_and_may_have_another_number_of_logits(
+async def test_a_draft_model_proposes_sampled_tokens_and_may_have_another_number_of_logits(
     tmp_path, tiny_model, vocab_size, monkeypatch
 ):
     always_draft(monkeypatch)

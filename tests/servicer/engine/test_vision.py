@@ -1,4 +1,4 @@
-"""Rows with images give mlx-vlm's own tokens, on every path that a row can take."""
+"""Requests with images give mlx-vlm's own tokens, on every path that a row can take."""
 
 import dataclasses
 import functools
@@ -22,8 +22,8 @@ from servicer.protocol.errors import InternalError, PreconditionError
 from servicer.protocol.kv_transfer import KVPeer
 from servicer.serving.call import Call, Options
 from servicer.serving.validation import token_requests
-from tests.support.engines import always_draft, collect, on_loop, running_engine, together
-from tests.support.groups import running_group
+from tests.support.engines import always_draft, collect, on_core, running_engine, together
+from tests.support.groups import running_pipeline
 from tests.support.vision_models import (
     CONFIGS,
     NO_MARKERS,
@@ -36,16 +36,20 @@ from tests.support.vision_models import (
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return functools.cache(lambda name: write_vision_model(tmp_path_factory.mktemp("eyes"), name))
+    return functools.cache(lambda name: write_vision_model(tmp_path_factory.mktemp("vision"), name))
 
 
 @pytest.fixture
-def looks(monkeypatch):
-    """The number of tokens of each image that a tower has begun."""
-    begun, look = [], VisionTower.look
-    monkeypatch.setattr(
-        VisionTower, "look", lambda *given: begun.append(sum(given[2])) or look(*given)
-    )
+def encoded_images(monkeypatch):
+    """The number of tokens of each image that a vision tower has started to encode."""
+    begun = []
+    encode = VisionTower.encode
+
+    def recording(tower, arrays, runs):
+        begun.append(sum(runs))
+        return encode(tower, arrays, runs)
+
+    monkeypatch.setattr(VisionTower, "encode", recording)
     return begun
 
 
@@ -81,9 +85,11 @@ def test_every_family_that_gets_images_is_tried_here():
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-async def test_beside_text_rows_from_the_cache_and_after_a_move(model, name, monkeypatch, looks):
+async def test_images_match_mlx_vlm_beside_text_rows_from_the_cache_and_after_migration(
+    model, name, monkeypatch, encoded_images
+):
     always_draft(monkeypatch)
-    monkeypatch.setattr(NgramProposer, "guess", lambda lookup, count: [3, 4][:count])
+    monkeypatch.setattr(NgramProposer, "propose", lambda lookup, count: [3, 4][:count])
     monkeypatch.setattr(speed, "MAX_CHUNK_TOKENS", 24)
     folder, one = model(name), [user("What is", picture(1), "this?")]
     chats = [
@@ -98,10 +104,10 @@ async def test_beside_text_rows_from_the_cache_and_after_a_move(model, name, mon
     async with running_engine(folder, speculation=True) as engine:
         assert engine.status().takes_images
         outputs = await together(engine, requests[:4])
-        assert len(looks) == 4
+        assert len(encoded_images) == 4
         outputs += [await collect(engine, request) for request in requests[4:]]
-        assert len(looks) == 5
-        assert await on_loop(engine, lambda loop: loop.executor._multimodal._seen) == {}
+        assert len(encoded_images) == 5
+        assert await on_core(engine, lambda core: core.executor._multimodal._encoded) == {}
     assert sum(output.drafted for output in outputs)
     assert outputs[3].cached_tokens <= requests[3].images[0].start
     assert outputs[4].cached_tokens >= requests[0].images[0].end
@@ -113,8 +119,8 @@ async def test_beside_text_rows_from_the_cache_and_after_a_move(model, name, mon
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
-async def test_a_state_from_a_disk_or_another_worker_spares_the_tower(
-    model, name, looks, monkeypatch, tmp_path
+async def test_kv_cache_from_disk_or_a_kv_peer_skips_the_vision_tower(
+    model, name, encoded_images, monkeypatch, tmp_path
 ):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     folder, chat = model(name), [user("What is", picture(1, (64, 64)), "this?")]
@@ -127,7 +133,7 @@ async def test_a_state_from_a_disk_or_another_worker_spares_the_tower(
         outputs = [await collect(other, request, kv_peer=KVPeer("first", first.kv_store))]
     async with running_engine(folder, disk_cache_size="9MB") as restarted:
         outputs.append(await collect(restarted, request))
-        assert len(looks) == 1
+        assert len(encoded_images) == 1
         unlike = await request_for(folder, [user("What is", picture(2, (64, 64)), "this?")])
         assert (await collect(restarted, unlike)).cached_tokens <= unlike.images[0].start
     for output in outputs:
@@ -137,19 +143,19 @@ async def test_a_state_from_a_disk_or_another_worker_spares_the_tower(
 @pytest.mark.parametrize("name", CONFIGS)
 async def test_a_step_can_end_after_any_block_of_a_tower(model, name, monkeypatch):
     """After each step, the blocks whose output MLX has yet to compute are counted."""
-    folder, events, note = model(name), [], VisionTower._note
+    folder, events, record_block = model(name), [], VisionTower._record_block
 
     def watched(tower, number, run, arguments):
-        events.append(output := note(tower, number, run, arguments))
+        events.append(output := record_block(tower, number, run, arguments))
         return output
 
-    monkeypatch.setattr(VisionTower, "_note", watched)
+    monkeypatch.setattr(VisionTower, "_record_block", watched)
     async with running_engine(folder, prefill_chunk_s=1e-9) as engine:
-        multimodal = await on_loop(engine, lambda loop: loop.executor._multimodal)
-        look, pending = multimodal.look, []
+        multimodal = await on_core(engine, lambda core: core.executor._multimodal)
+        encode, pending = multimodal.encode, []
 
         def counted(asked):
-            is_ready = look(asked)
+            is_ready = encode(asked)
             pending.append(sum(map(is_lazy, events)))
             return is_ready
 
@@ -159,16 +165,21 @@ async def test_a_step_can_end_after_any_block_of_a_tower(model, name, monkeypatc
             )
             return "->" in graph.getvalue()
 
-        multimodal.look = counted
+        multimodal.encode = counted
         await collect(engine, await request_for(folder, [user(picture(1))], 1))
     assert {2, 1, 0} <= set(pending)
 
 
-async def test_many_images_at_once_are_worked_on_two_at_a_time(model, monkeypatch):
-    folder, counts, look = model("qwen3_vl"), [], MultiModalRunner.look
-    monkeypatch.setattr(
-        MultiModalRunner, "look", lambda s, asked: counts.append(len(s._looking)) or look(s, asked)
-    )
+async def test_many_images_at_once_are_encoded_two_at_a_time(model, monkeypatch):
+    folder = model("qwen3_vl")
+    counts = []
+    encode = MultiModalRunner.encode
+
+    def counting(runner, encoder_input):
+        counts.append(len(runner._encoding))
+        return encode(runner, encoder_input)
+
+    monkeypatch.setattr(MultiModalRunner, "encode", counting)
     chats = [[user(picture(seed))] for seed in range(6)]
     requests = [await request_for(folder, chat, 2) for chat in chats]
     async with running_engine(folder, prefill_chunk_s=1e-9) as engine:
@@ -181,12 +192,13 @@ async def test_many_images_at_once_are_worked_on_two_at_a_time(model, monkeypatc
 async def test_a_model_that_fits_only_without_its_tower_is_placed_and_serves_text(model):
     config = ModelConfig(model=str(model("qwen3_vl")))
     size = footprint(config)
-    for grant, sees in ((size.least, False), (size.recommended, True)):
-        (engine := AsyncEngine(config, worker_id="test")).set_memory_limits(grant)
+    for memory_limit, takes_images in ((size.least, False), (size.recommended, True)):
+        engine = AsyncEngine(config, worker_id="test")
+        engine.set_memory_limits(memory_limit)
         await engine.start()
         status = engine.status()
         await engine.stop()
-        assert (status.takes_images, "no room" in status.detail) == (sees, not sees)
+        assert (status.takes_images, "no room" in status.detail) == (takes_images, not takes_images)
 
 
 async def test_an_image_that_fails_in_the_worker_fails_alone(model):
@@ -208,15 +220,15 @@ async def test_a_quantised_cache_takes_images_too(model):
     assert [entry.logprob for entry in output.logprobs] == pytest.approx(expected, abs=0.03)
 
 
-@pytest.mark.parametrize("lack", ["extra", "room for it whole"])
-async def test_a_worker_that_cannot_see_serves_text_and_says_why(model, lack, monkeypatch):
+@pytest.mark.parametrize("lack", ["extra", "a single node"])
+async def test_a_worker_without_vision_serves_text_and_says_why(model, lack, monkeypatch):
     folder, chat = model("qwen3_vl"), [user("hello world")]
     text, image = await request_for(folder, chat), await request_for(folder, [user(picture(1))])
     if lack == "extra":
         monkeypatch.setattr("servicer.extra.has_extra", lambda: False)
     cause = r"mlx-fleet\[all\]" if lack == "extra" else "split model"
     async with (
-        running_engine(folder) if lack == "extra" else running_group(folder, (1, 4)) as engine
+        running_engine(folder) if lack == "extra" else running_pipeline(folder, (1, 4)) as engine
     ):
         assert not engine.status().takes_images
         assert_as_mlx_vlm(folder, chat, text, await collect(engine, text))

@@ -1,1 +1,1 @@
-"""Puts images into the passes of a language model. Only a tower needs the extra."""
+"""Image input for a language model. Only the vision tower needs `mlx-fleet[all]`."""

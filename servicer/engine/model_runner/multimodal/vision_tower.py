@@ -16,21 +16,23 @@ from servicer.models.weight_files import is_of_tower
 
 @dataclass(frozen=True, slots=True)
 class ImageFeatures:
-    # A row for each of the image's tokens: its embedding, and what is added after the first layers.
+    """The vision tower's output for one image, with a row for each of the image's tokens."""
+
     embeddings: mx.array
-    additions: list[mx.array]
+    # What is added to the hidden states after each of the language model's first layers.
+    deepstack: list[mx.array]
 
 
 class VisionTower:
+    """mlx-vlm's vision encoder and projector, run one block at a time."""
+
     def __init__(self, vision_processor: ImageProcessor, language_model: Any, dtype: str) -> None:
-        """No tensor is read yet, and those of mlx-vlm's own language model never are."""
+        """Build the tower without reading a tensor. mlx-vlm's own language model is never read."""
         with libraries.first_use:
             from mlx_vlm.utils import load_model
 
-            self.vision_processor, self._model = (
-                vision_processor,
-                load_model(vision_processor.folder, lazy=True),
-            )
+            self._model = load_model(vision_processor.folder, lazy=True)
+        self.vision_processor = vision_processor
         device.set_dtype(self._model, dtype)
         named: Any = tree_flatten(self._model.parameters())
         self.parameters = [array for name, array in named if is_of_tower(name)]
@@ -38,44 +40,46 @@ class VisionTower:
         self.embed = _holder_of_embeddings(language_model).embed_tokens
         inner = _holder_of_embeddings(self._model.language_model)
         inner.embed_tokens = self.embed
-        # mlx-lm scales what it is given, and here mlx-vlm gives what is scaled already.
+        # For Gemma 4, mlx-vlm returns scaled embeddings, which mlx-lm would scale again.
         self._scale = inner.embed_scale if vision_processor.config["model_type"] == "gemma4" else 1
-        # Otherwise it would run all of the tower at once. Only the outermost module is told.
+        # Outside training, mlx-vlm evaluates the whole tower at once. The flag is set only on the
+        # outermost module.
         self._model._training = True
-        self._soft = next(
+        self._image_token = next(
             number
             for name in ("image_token_index", "image_token_id")
             if (number := getattr(self._model.config, name, None)) is not None
         )
-        self._outputs = deque[mx.array]()
-        hooks.intercept(_blocks_of(self._model), self._note)
+        self._block_outputs = deque[mx.array]()
+        hooks.intercept(_blocks_of(self._model), self._record_block)
 
-    def look(
+    def encode(
         self, arrays: dict[str, Any], runs: tuple[int, ...]
     ) -> Generator[bool, None, ImageFeatures]:
-        """It yields after each block of the tower, so that other work can come between."""
-        embeddings, additions = [], []
+        """Encode an image. Yields after each block of the tower, so that decode steps can run."""
+        embeddings, deepstack = [], []
         for number, length in enumerate(runs):
             tile = slice(number, number + 1)
-            own = {
-                n: a[:, tile] if self.vision_processor.family.is_tiled else a
-                for n, a in arrays.items()
-            }
-            outputs = self._outputs = deque()
+            inputs = arrays
+            if self.vision_processor.family.is_tiled:
+                inputs = {name: array[:, tile] for name, array in arrays.items()}
+            outputs = self._block_outputs = deque()
             found = self._model.get_input_embeddings(
-                mx.full((1, length), self._soft), **{n: mx.array(a) for n, a in own.items()}
+                mx.full((1, length), self._image_token),
+                **{n: mx.array(a) for n, a in inputs.items()},
             )
             while outputs:
                 mx.eval(outputs.popleft())
                 yield True
             embeddings.append(found.inputs_embeds[0] / self._scale)
             if found.deepstack_visual_embeds is not None:
-                additions = list(found.deepstack_visual_embeds)
-            mx.eval(embeddings, additions)
-        return ImageFeatures(mx.concatenate(embeddings), additions)
+                deepstack = list(found.deepstack_visual_embeds)
+            mx.eval(embeddings, deepstack)
+        return ImageFeatures(mx.concatenate(embeddings), deepstack)
 
-    def _note(self, number: int, run: Any, arguments: tuple[Any, ...]) -> Any:
-        self._outputs.append(hooks.hidden_of(output := run()))
+    def _record_block(self, number: int, run: Any, arguments: tuple[Any, ...]) -> Any:
+        output = run()
+        self._block_outputs.append(hooks.hidden_of(output))
         return output
 
 

@@ -1,3 +1,5 @@
+"""The file format of a KV chunk."""
+
 import numpy as np
 import pytest
 from hypothesis import assume, given
@@ -12,8 +14,10 @@ BUFFERS = [np.arange(size, dtype=np.uint8) for size in (24, 0, 7)]
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     kv_chunk = KVChunk(16, 32, False, "layout", BUFFERS)
-    header = chunk_file.Header.of(kv_chunk, chunk_file.Label(fingerprint="weights", keys=[1, 2]))
-    return chunk_file.write(tmp_path_factory.mktemp("pieces"), header, kv_chunk)
+    header = chunk_file.ChunkHeader.of(
+        kv_chunk, chunk_file.ChunkLabel(fingerprint="weights", keys=[1, 2])
+    )
+    return chunk_file.write(tmp_path_factory.mktemp("chunks"), header, kv_chunk)
 
 
 def read(path):
@@ -27,9 +31,9 @@ def test_a_file_gives_back_what_was_written(written):
 
 
 @given(st.integers(0, 230), st.integers(0, 300), st.binary(max_size=4))
-def test_a_file_with_any_bytes_changed_cut_or_added_is_refused(written, place, cut, added):
+def test_a_file_with_any_bytes_changed_cut_or_added_is_refused(written, position, cut, added):
     whole = written.read_bytes()
-    changed = whole[:place] + added + whole[place + cut :]
+    changed = whole[:position] + added + whole[position + cut :]
     assume(changed != whole)
     (path := written.with_name("changed")).write_bytes(changed)
     with pytest.raises(ValueError, match=r"damaged|validation error"):

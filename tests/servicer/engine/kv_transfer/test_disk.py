@@ -1,4 +1,4 @@
-"""The disk tier on the real engine. Whatever happens to its files, an answer is mlx-lm's."""
+"""The disk tier on the real engine. Whatever happens to its files, the output equals mlx-lm's."""
 
 import asyncio
 import functools
@@ -55,7 +55,7 @@ async def ask(engine, folder, prompt=PROMPT, **fields):
 
 
 async def after_a_restart(folder, *prompts, size="1GB", **settings):
-    """How many tokens of each prompt were cached."""
+    """Run the prompts on a new engine, and return how many tokens of each were cached."""
     async with running_engine(folder, disk_cache_size=size, **settings) as engine:
         return [(await ask(engine, folder, prompt)).cached_tokens for prompt in prompts or [PROMPT]]
 
@@ -68,7 +68,7 @@ async def test_a_conversation_outlives_its_worker_and_writes_only_what_is_new(ti
     first, turn = set(files()), (*PROMPT, *reply.tokens, *random_prompt(20, seed=2))
     async with running_engine(folder, disk_cache_size="1GB") as engine:
         keys = prefix_keys(turn, engine._config.cache_namespace, "")
-        # Every whole block, or the last one before each checkpoint.
+        # Every whole block, or the last one before each state snapshot.
         assert engine.cached.keys == (set(keys[:18]) if kind == "plain" else {keys[5], keys[17]})
         cached = [(await ask(engine, folder, turn)).cached_tokens]
         new = [json.loads(path.open("rb").readline()) for path in set(files()) - first]
@@ -168,7 +168,7 @@ async def test_a_damaged_file_costs_a_recomputation_and_is_written_again(tiny_mo
             damage(second)
             for expected in [64, 288] if kind == "plain" else [0, 299]:
                 await asyncio.wrap_future(
-                    engine._thread.call(lambda loop: loop.scheduler.flush_cache())
+                    engine._thread.call(lambda core: core.scheduler.flush_cache())
                 )
                 assert (await ask(engine, folder)).cached_tokens == expected, name
 
@@ -203,7 +203,7 @@ async def test_a_full_disk_or_a_lost_folder_fails_no_request(tiny_model, monkeyp
         with monkeypatch.context() as patch:
             patch.setattr(disk.chunk_file, "write", write_until_full)
             await ask(engine, folder)
-            patch.setattr(disk, "LEAST_FREE_BYTES", 1 << 60)
+            patch.setattr(disk, "MIN_FREE_BYTES", 1 << 60)
             await ask(engine, folder, PROMPT[:20])
         assert (files(), caplog.text.count("cannot be written")) == ([], 1)
         shutil.rmtree(disk.folder_of("tiny"))
@@ -232,7 +232,7 @@ asyncio.run(main())
 """
 
 
-async def test_a_worker_that_is_killed_while_it_writes_leaves_its_whole_pieces(tiny_model):
+async def test_a_worker_that_is_killed_while_it_writes_leaves_its_complete_kv_chunks(tiny_model):
     command = [sys.executable, "-c", KILLED_WHILE_WRITING, tiny_model()]
     killed = await asyncio.to_thread(subprocess.run, command, check=False)
     assert killed.returncode == -signal.SIGKILL
@@ -241,7 +241,7 @@ async def test_a_worker_that_is_killed_while_it_writes_leaves_its_whole_pieces(t
 
 
 @pytest.mark.parametrize(("kind", "cached"), [("plain", 288), ("sliding", 299), ("recurrent", 299)])
-async def test_the_disk_gives_a_state_only_for_the_same_cache_salt(tiny_model, kind, cached):
+async def test_the_disk_gives_kv_cache_only_for_the_same_cache_salt(tiny_model, kind, cached):
     folder = tiny_model(kind)
     async with running_engine(folder, disk_cache_size="1GB") as engine:
         await ask(engine, folder, cache_salt="ann")

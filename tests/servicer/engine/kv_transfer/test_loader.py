@@ -1,4 +1,4 @@
-"""One real engine takes states from another."""
+"""KV transfer between two real engines."""
 
 import asyncio
 import dataclasses
@@ -27,26 +27,24 @@ def small_kv_chunks(monkeypatch):
     monkeypatch.setattr(store, "MAX_KV_CHUNK_TOKENS", 64)
 
 
-class Link:
-    """It calls `on_third` before it gives the third piece."""
+class FaultyConnector:
+    """A KVConnector to an engine, which awaits `on_third` before it reads the third KV chunk."""
 
     def __init__(self, engine, on_third):
-        self.reach, self._read, self._on_third = (
-            engine.kv_store.reach,
-            engine.kv_store.read,
-            on_third,
-        )
+        self.reach = engine.kv_store.reach
+        self._read = engine.kv_store.read
+        self._on_third = on_third
         self.reads = 0
 
-    async def read(self, prefix, place):
+    async def read(self, prefix, position):
         self.reads += 1
         if self.reads == 3:
             await self._on_third()
-        return await self._read(prefix, place)
+        return await self._read(prefix, position)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-async def test_a_stream_that_is_handed_over_goes_on_without_computing_anything_twice(
+async def test_a_migrated_stream_continues_without_computing_anything_twice(
     tiny_model, kind, monkeypatch
 ):
     request = token_request(PROMPT, 10_000, SamplingParams(seed=3))
@@ -62,13 +60,13 @@ async def test_a_stream_that_is_handed_over_goes_on_without_computing_anything_t
             patch.setattr("servicer.engine.model_runner.runner.ModelRunner._prefill", None)
             moved = dataclasses.replace(request, resumed=tuple(before.tokens))
             after = await collect(second, moved, kv_peer=KVPeer("first", first.kv_store))
-        # A next turn that writes the reply in another way hits too.
+        # A next turn that renders the reply differently hits too.
         assert (await collect(second, token_request((*PROMPT[:-1], 1, 2)))).cached_tokens == 299
         await first.flush_cache()
         assert before.tokens + after.tokens == (await collect(first, request)).tokens
 
 
-async def test_an_opening_is_taken_from_a_row_that_still_runs(tiny_model):
+async def test_a_prefix_is_loaded_from_a_row_that_still_runs(tiny_model):
     async with running_engine(tiny_model()) as first, running_engine(tiny_model()) as second:
         stream = first.generate(token_request(PROMPT, 10_000, SamplingParams()))
         while not (await anext(stream)).tokens:
@@ -101,7 +99,7 @@ async def test_a_fetch_that_fails_stalls_or_finds_nothing_falls_back_to_prefill(
         await collect(first, token_request(PROMPT))
         for fault in (fail, stall, first.flush_cache):
             await second.flush_cache()
-            kv_peer = KVPeer(fault.__name__, Link(first, fault))
+            kv_peer = KVPeer(fault.__name__, FaultyConnector(first, fault))
             output = await collect(second, token_request(PROMPT), kv_peer=kv_peer)
             assert (output.cached_tokens, output.tokens) == (kept, expected)
 
@@ -114,14 +112,14 @@ async def test_a_link_is_used_only_while_it_is_measured_to_be_faster(
     monkeypatch.setattr(loader, "prefill_seconds", lambda *arguments: computing_s)
     async with running_engine(tiny_model()) as first, running_engine(tiny_model()) as second:
         expected = await collect(first, token_request(PROMPT))
-        link = Link(first, lambda: asyncio.sleep(0))
+        link = FaultyConnector(first, lambda: asyncio.sleep(0))
         for count in reads:
             await second.flush_cache()
             output = await collect(second, token_request(PROMPT), kv_peer=KVPeer("first", link))
             assert (output.tokens, link.reads) == (expected.tokens, count)
 
 
-async def test_a_large_checkpoint_is_fetched_to_the_end_since_the_spans_are_no_use_without(
+async def test_a_large_state_snapshot_is_fetched_to_the_end_since_the_spans_are_no_use_without(
     tiny_model, monkeypatch
 ):
     folder = tiny_model("recurrent")
@@ -154,7 +152,7 @@ async def test_only_what_the_disk_lacks_is_fetched(
 
 
 @pytest.mark.parametrize("kind", KINDS)
-async def test_a_worker_lends_a_state_only_for_the_same_cache_salt(tiny_model, kind):
+async def test_a_worker_shares_kv_cache_only_for_the_same_cache_salt(tiny_model, kind):
     async with (
         running_engine(tiny_model(kind)) as first,
         running_engine(tiny_model(kind)) as second,

@@ -1,3 +1,5 @@
+"""The `dtype` setting."""
+
 import mlx.core as mx
 from mlx.utils import tree_flatten
 

@@ -1,3 +1,5 @@
+"""Sampling and penalties, against NumPy formulas."""
+
 import mlx.core as mx
 import numpy as np
 import pytest

@@ -1,9 +1,11 @@
+"""The prefix cache's hits and evictions, through the real scheduler."""
+
 import numpy as np
 import pytest
 
 from deployments.router.policy import cached_tokens
 from servicer.protocol.prefix_keys import prefix_keys
-from tests.support.paper_engine import PLAIN, RECURRENT, SALT, PaperEngine, words
+from tests.support.simulated_engine import NAMESPACE, PLAIN, RECURRENT, SimulatedEngine, words
 
 SYSTEM = words(1000, 0)
 
@@ -13,14 +15,14 @@ def tokens(values):
 
 
 def chat(engine, history, prefix=SYSTEM):
-    """The prompt ends in three tokens that open the reply."""
+    """Run one turn, whose prompt ends in three tokens that begin the reply."""
     prompt = [*history, 7, 7, 7]
     return engine.ask(prompt, 20, boundaries=(len(prefix), len(history)))
 
 
 @pytest.mark.parametrize("capabilities", [PLAIN, RECURRENT])
 def test_a_conversation_that_takes_most_of_the_budget_hits_on_every_turn(capabilities):
-    engine, history = PaperEngine(capabilities, budget=4000), words(1500, 0)
+    engine, history = SimulatedEngine(capabilities, budget=4000), words(1500, 0)
     history += engine.ask(history, 20).tokens
     while len(history) < 3000:
         known, history = len(history), history + words(100, len(history))
@@ -29,23 +31,25 @@ def test_a_conversation_that_takes_most_of_the_budget_hits_on_every_turn(capabil
         history += answer.tokens
 
 
-def test_of_a_conversation_longer_than_the_cache_the_opening_is_kept():
-    engine, prompt = PaperEngine(cache=1500), words(3000, 0)
+def test_of_a_conversation_longer_than_the_cache_the_prefix_is_kept():
+    engine, prompt = SimulatedEngine(cache=1500), words(3000, 0)
     engine.ask(prompt)
     assert engine.ask(prompt).cached == 1500
 
 
 @pytest.mark.parametrize("capabilities", [PLAIN, RECURRENT])
-def test_an_opening_that_twenty_prompts_share_is_held_once(capabilities):
-    engine = PaperEngine(capabilities)
+def test_a_prefix_that_twenty_prompts_share_is_held_once(capabilities):
+    engine = SimulatedEngine(capabilities)
     for number in range(20):
         chat(engine, [*SYSTEM, 1000 + number, *words(9, number)])
     assert sum(map(len, engine.executor.spans.values())) == 1000 + 20 * (10 + 3 + 19)
 
 
 @pytest.mark.parametrize("rewrites_replies", [False, True])
-def test_an_agents_dead_turns_go_before_its_system_prompt_and_other_chats(rewrites_replies):
-    engine = PaperEngine(RECURRENT, budget=30_000, cache=11_000)
+def test_an_agents_abandoned_turns_are_evicted_before_its_system_prompt_and_other_chats(
+    rewrites_replies,
+):
+    engine = SimulatedEngine(RECURRENT, budget=30_000, cache=11_000)
     others = [words(60, seed) for seed in (1, 2)]
     for history in others:
         chat(engine, history, prefix=history[:20])
@@ -55,18 +59,18 @@ def test_an_agents_dead_turns_go_before_its_system_prompt_and_other_chats(rewrit
         answer = chat(engine, history)
         assert not turn or answer.cached >= known - 23
         history += [8, 8] if rewrites_replies else [7, 7, 7, *answer.tokens]
-    assert engine.scheduler.index.nbytes > 10_000
-    find = engine.scheduler.index.find
+    assert engine.scheduler.prefix_cache.nbytes > 10_000
+    find = engine.scheduler.prefix_cache.find
     found = [find(tokens([*known, 5]), "").length for known in (SYSTEM, *others)]
     assert found == [1000, 60, 60]
 
 
 def test_a_hit_saves_a_branch_from_eviction():
-    engine = PaperEngine(cache=300)
+    engine = SimulatedEngine(cache=300)
     prompts = [words(100, seed) for seed in range(4)]
     for index in (0, 1, 2, 0, 3):
         engine.ask(prompts[index], 1)
-    assert [engine.scheduler.index.find(tokens(p), "").length for p in prompts] == [
+    assert [engine.scheduler.prefix_cache.find(tokens(p), "").length for p in prompts] == [
         100,
         0,
         100,
@@ -76,10 +80,10 @@ def test_a_hit_saves_a_branch_from_eviction():
 
 @pytest.mark.parametrize(("capabilities", "expected"), [(PLAIN, 1024), (RECURRENT, 992)])
 def test_the_router_reads_from_the_keys_what_a_worker_can_restore(capabilities, expected):
-    engine, history = PaperEngine(capabilities), SYSTEM + words(100, 1)
+    engine, history = SimulatedEngine(capabilities), SYSTEM + words(100, 1)
     chat(engine, history)
-    stored, asked = engine.scheduler.index.keys(), [*history[:1030], *words(50, 2)]
-    assert cached_tokens(prefix_keys(asked, SALT, ""), stored, ()) == expected
+    stored, asked = engine.scheduler.prefix_cache.keys(), [*history[:1030], *words(50, 2)]
+    assert cached_tokens(prefix_keys(asked, NAMESPACE, ""), stored, ()) == expected
     assert cached_tokens(prefix_keys(asked, "other weights", ""), stored, ()) == 0
-    assert cached_tokens(prefix_keys(asked, SALT, "another caller"), stored, ()) == 0
+    assert cached_tokens(prefix_keys(asked, NAMESPACE, "another caller"), stored, ()) == 0
     assert expected <= engine.ask(asked).cached < expected + 16

@@ -1,4 +1,4 @@
-"""What is drafted, on paper. Time is what the paper executor says that a pass took."""
+"""The speculation policy, timed by the pass costs that the simulated executor reports."""
 
 import numpy as np
 import pytest
@@ -8,20 +8,20 @@ from hypothesis import strategies as st
 from servicer.engine.scheduler import speculation
 from servicer.engine.scheduler.ngram import LONGEST_MATCH, NgramProposer
 from servicer.engine.scheduler.speculation import Speculator
-from tests.support.paper_engine import COPY, PaperEngine, right_answer, words
+from tests.support.simulated_engine import COPY, SimulatedEngine, right_answer, words
 
 REWRITE = [COPY, *words(40, 0)]
 
 
 def speculating(*, has_draft_model=False, **costs):
-    engine = PaperEngine(speculator=Speculator(has_draft_model=has_draft_model))
+    engine = SimulatedEngine(speculator=Speculator(has_draft_model=has_draft_model))
     vars(engine.executor).update(costs)
     return engine
 
 
 def speed(engine, prompts, count=600):
-    """As a multiple of the speed without speculation."""
-    for each in (engine, plain := PaperEngine()):
+    """Return the engine's speed as a multiple of the speed without speculation."""
+    for each in (engine, plain := SimulatedEngine()):
         answers = [each.add(prompt, count) for prompt in prompts]
         each.run()
         assert [answer.tokens for answer in answers] == [right_answer(p, count) for p in prompts]
@@ -37,7 +37,7 @@ def test_a_lookup_follows_the_latest_of_the_longest_matches(tokens):
     end = max(range(len(tokens)), key=lambda end: (matched(end), end))
     lookup = NgramProposer(np.array(tokens, np.int32))
     assert lookup.matched == matched(end)
-    assert lookup.guess(5) == (tokens[end:] * 5)[:5] * bool(lookup.matched)
+    assert lookup.propose(5) == ((tokens[end:] * 5)[:5] if lookup.matched else [])
 
 
 @pytest.mark.parametrize("rows", [1, 4])

@@ -1,3 +1,5 @@
+"""The measurement of prefill and decode speed, and the sizing of prefill chunks."""
+
 import pytest
 
 from servicer.engine.scheduler.speed import WINDOW_STEPS, DecodeSpeed, PrefillPace
@@ -12,10 +14,10 @@ def measured(*steps_s):
 
 
 @pytest.mark.parametrize("odd_s", [0.0001, 600])
-@pytest.mark.parametrize("place", [0, 3, WINDOW_STEPS])
-def test_one_odd_step_changes_no_speed(odd_s, place):
+@pytest.mark.parametrize("position", [0, 3, WINDOW_STEPS])
+def test_one_odd_step_changes_no_speed(odd_s, position):
     steps_s = [0.02] * WINDOW_STEPS
-    steps_s.insert(place, odd_s)
+    steps_s.insert(position, odd_s)
     speed = measured(*steps_s)
     assert speed.tokens_per_s == speed.best_tokens_per_s == 50
 
@@ -30,8 +32,8 @@ def test_a_lasting_slowdown_is_followed_and_the_best_is_kept():
 
 
 async def test_an_engine_knows_its_speeds_when_ready_and_reports_the_best_while_idle(tiny_model):
-    def around_a_bad_spell(loop):
-        scheduler = loop.scheduler
+    def loads_around_a_slowdown(core):
+        scheduler = core.scheduler
         before = scheduler.load()
         for _ in range(WINDOW_STEPS):
             scheduler.speed.record(600)
@@ -39,7 +41,7 @@ async def test_an_engine_knows_its_speeds_when_ready_and_reports_the_best_while_
         return before, scheduler.load()
 
     async with running_engine(tiny_model()) as engine:
-        before, after = engine._thread.call(around_a_bad_spell).result()
+        before, after = engine._thread.call(loads_around_a_slowdown).result()
     assert after.decode_tokens_per_s == before.decode_tokens_per_s > 0
     assert after.prefill_tokens_per_s == before.prefill_tokens_per_s > 0
 

@@ -1,4 +1,4 @@
-"""The real scheduler over an executor without MLX, whose state is the tokens themselves."""
+"""The real scheduler over a simulated executor, whose KV cache is the tokens themselves."""
 
 import zlib
 
@@ -17,10 +17,10 @@ from servicer.protocol.prefix_keys import prefix_keys
 # A token costs a byte, so that budgets read as tokens.
 PLAIN = ModelCapabilities(KvCost(1))
 RECURRENT = ModelCapabilities(KvCost(1, recurrent_bytes=500), rewindable=False, packs=False)
-SALT = "paper"
+NAMESPACE = "simulated"
 
 
-# After a prompt that starts with this, the model repeats what came 20 tokens before, with slips.
+# After a prompt that starts with this token, the model mostly repeats the token 20 positions back.
 COPY = 1000
 
 
@@ -36,25 +36,28 @@ def right_answer(prompt, count):
     return history[len(prompt) :]
 
 
-class PaperExecutor:
+class SimulatedExecutor:
+    """Runs steps on lists of tokens, without MLX, and asserts that each step is consistent."""
+
     pass_s = 0.01
     # As shares of a pass: what a drafted token costs to verify, and to get from the draft model.
-    token_cost, model_cost = 0.02, 0.1
-    # The draft model is wrong at one place in so many.
+    token_cost = 0.02
+    model_cost = 0.1
+    # The draft model is wrong at one position in this many.
     model_errs_every = 10
 
     def __init__(self, capabilities):
         self.capabilities = capabilities
         self.rows, self.capacities, self.spans, self.snapshots = {}, {}, {}, {}
-        self.inputs, self.blocks, self.pending = {}, {}, {}
-        self.unsettled = {}
+        self.inputs, self.sub_batches, self.pending = {}, {}, {}
+        self.uncommitted = {}
         self.prefilled = self.seconds = 0
         self.fails = lambda: False
 
     @property
     def nbytes(self):
         cost = self.capabilities.cost
-        rows = ((self.blocks.get(s, -s), capacity) for s, capacity in self.capacities.items())
+        rows = ((self.sub_batches.get(s, -s), capacity) for s, capacity in self.capacities.items())
         return (
             self.capabilities.rows_bytes(rows)
             + cost.span_bytes * sum(map(len, self.spans.values()))
@@ -63,70 +66,81 @@ class PaperExecutor:
 
     def run(self, step):
         result = steps.ModelRunnerOutput(prefill_s=0.0, decode_s=self.pass_s)
-        for move in step.moves:
-            self._move(move)
+        for op in step.cache_ops:
+            self._apply(op)
         for restore in step.restores:
             self._restore(restore)
         for prefill in step.prefills:
-            self.unsettled.pop(prefill.sequence, None)
+            self.uncommitted.pop(prefill.sequence, None)
             assert prefill.tokens
             self.rows[prefill.sequence] += prefill.tokens
             assert len(self.rows[prefill.sequence]) <= self.capacities[prefill.sequence]
             self.prefilled += len(prefill.tokens)
             result.prefill_s += len(prefill.tokens) / 200
         for kept in step.snapshots:
-            self._move(kept)
+            self._apply(kept)
         for join in step.joins:
             self.inputs[join.sequence] = (join.output or join.request.prompt)[-1]
-            self.blocks[join.sequence], self.pending[join.sequence] = join.block, []
+            self.sub_batches[join.sequence] = join.sub_batch
+            self.pending[join.sequence] = []
         if self.fails():
             affected = {*self.inputs, *(prefill.sequence for prefill in step.prefills)}
             result.failed = dict.fromkeys(affected, RuntimeError("a fault"))
             for sequence in affected:
-                self._move(steps.Release(sequence))
-        if step.only_collects:
+                self._apply(steps.ReleaseSequence(sequence))
+        if step.collect_only:
             result.tokens = [pending.pop() for pending in self.pending.values()]
             return result
         drafts = {draft.sequence: draft for draft in step.drafts}
         assert not drafts or (step.eager and not step.joins and not any(self.pending.values()))
         for sequence, pending in self.pending.items():
             row = self.rows[sequence]
-            guesses = self._guesses(drafts.get(sequence), [*row, self.inputs[sequence]], result)
-            if len(row) + 1 + len(guesses) > self.capacities[sequence]:
+            draft_tokens = self._draft_tokens(
+                drafts.get(sequence), [*row, self.inputs[sequence]], result
+            )
+            if len(row) + 1 + len(draft_tokens) > self.capacities[sequence]:
                 self.capacities[sequence] = max(len(row) + GROWTH_TOKENS, self.capacities[sequence])
-            for accepted, guess in enumerate([*guesses, None]):  # noqa: B007
+            for accepted, draft_token in enumerate([*draft_tokens, None]):  # noqa: B007
                 row.append(self.inputs[sequence])
                 self.inputs[sequence] = next_token(row)
-                pending.append(steps.Decoded(sequence, self.inputs[sequence]))
-                if guess != self.inputs[sequence]:
+                pending.append(steps.SampledToken(sequence, self.inputs[sequence]))
+                if draft_token != self.inputs[sequence]:
                     break
             if drafts:
-                result.verdicts[sequence] = steps.DraftVerification(len(guesses), accepted)
-            result.tokens += [pending.pop(0) for _ in range(len(pending) - (not step.eager))]
-        self.seconds += result.decode_s * bool(self.pending)
+                result.verifications[sequence] = steps.DraftVerification(
+                    len(draft_tokens), accepted
+                )
+            ready = len(pending) if step.eager else len(pending) - 1
+            result.tokens += [pending.pop(0) for _ in range(ready)]
+        if self.pending:
+            self.seconds += result.decode_s
         return result
 
-    def _guesses(self, draft, history, result):
-        guesses = list(draft.tokens) if draft else []
+    def _draft_tokens(self, draft, history, result):
+        draft_tokens = list(draft.tokens) if draft else []
         for _ in range(draft.from_model if draft else 0):
-            errs = (len(history) + len(guesses)) % self.model_errs_every == 0
-            guesses.append(next_token(history + guesses) + errs)
+            token = next_token(history + draft_tokens)
+            errs = (len(history) + len(draft_tokens)) % self.model_errs_every == 0
+            draft_tokens.append(token + 1 if errs else token)
             result.draft_s += self.pass_s * self.model_cost
             result.decode_s += self.pass_s * self.model_cost
-        result.decode_s += self.pass_s * self.token_cost * len(guesses)
-        return guesses
+        result.decode_s += self.pass_s * self.token_cost * len(draft_tokens)
+        return draft_tokens
 
     def _restore(self, restore):
-        kv_chunk, held = restore.kv_chunk, self.unsettled.get(restore.sequence, [])
+        kv_chunk = restore.kv_chunk
+        held = self.uncommitted.get(restore.sequence, [])
         assert len(self.rows[restore.sequence]) + len(held) == restore.start
         held = (
             held + kv_chunk.buffers[restore.start - kv_chunk.start : kv_chunk.end - kv_chunk.start]
         )
-        self.rows[restore.sequence] += held * restore.settles
-        self.unsettled[restore.sequence] = [] if restore.settles else held
+        if restore.commits:
+            self.rows[restore.sequence] += held
+            held = []
+        self.uncommitted[restore.sequence] = held
 
-    def _move(self, move):
-        match move:
+    def _apply(self, op):
+        match op:
             case steps.KeepSpan(state, sequence, start, end):
                 assert end <= len(self.rows[sequence])
                 self.spans[state] = self.rows[sequence][start:end]
@@ -135,24 +149,28 @@ class PaperExecutor:
                 self.spans[head], self.spans[state] = whole[:length], whole[length:]
             case steps.KeepSnapshot(state, sequence):
                 self.snapshots[state] = list(self.rows[sequence])
-            case steps.Forget(state):
+            case steps.DropState(state):
                 del (self.spans if state in self.spans else self.snapshots)[state]
-            case steps.Release(sequence):
+            case steps.ReleaseSequence(sequence):
                 del self.rows[sequence], self.capacities[sequence]
-                for table in (self.inputs, self.blocks, self.pending, self.unsettled):
+                for table in (self.inputs, self.sub_batches, self.pending, self.uncommitted):
                     table.pop(sequence, None)
-            case steps.Start(sequence, source, capacity):
+            case steps.StartSequence(sequence, source, capacity):
                 stored = [token for state in source.spans for token in self.spans[state]]
                 tokens = (self.rows[source.parent] if source.parent else stored)[: source.length]
                 assert len(tokens) == source.length
                 if not self.capabilities.rewindable:
                     assert self.snapshots.get(source.snapshot, []) == tokens
-                self.rows[sequence], self.capacities[sequence] = tokens, capacity
+                self.rows[sequence] = tokens
+                self.capacities[sequence] = capacity
 
 
 class Answer:
+    """Receives one sequence's outputs, as its `send` callback."""
+
     def __init__(self):
-        self.tokens, self.cached, self.finish, self.error = [], None, None, None
+        self.tokens = []
+        self.cached = self.finish = self.error = None
         self.drafted = self.accepted = 0
 
     def __call__(self, item):
@@ -161,7 +179,8 @@ class Answer:
             self.error = item
             return
         self.tokens += item.tokens
-        self.drafted, self.accepted = self.drafted + item.drafted, self.accepted + item.accepted
+        self.drafted += item.drafted
+        self.accepted += item.accepted
         self.finish = item.finish
         if item.admission:
             self.cached = item.admission.cached_tokens
@@ -171,52 +190,55 @@ class Answer:
         return bool(self.finish or self.error)
 
 
-class PaperEngine:
-    """A chunk has 100 tokens. Each step is checked against the budget."""
+class SimulatedEngine:
+    """Steps a scheduler with prefill chunks of 100 tokens, and checks each step's memory."""
 
     def __init__(self, capabilities=PLAIN, *, budget=10**6, cache=None, rows=32, speculator=None):
         self.limits = SchedulerLimits(budget, budget if cache is None else cache, rows, 10**6, 0.5)
-        options = {"node": "paper", "weights": SALT, "speculator": speculator}
+        options = {"node": "simulated", "namespace": NAMESPACE, "speculator": speculator}
         self.scheduler = Scheduler(capabilities, self.limits, PrefillPace(200), **options)
-        self.executor = PaperExecutor(capabilities)
+        self.executor = SimulatedExecutor(capabilities)
         self.steps = []
-        self._added, self._deliveries = 0, []
+        self._added = 0
+        self._deliveries = []
 
     def add(self, prompt, max_tokens=4, *, request_id=None, **fields):
         self._added += 1
         name = request_id or str(self._added)
-        request = GenerateRequest(name, "paper", tuple(prompt), max_tokens, **fields)
+        request = GenerateRequest(name, "simulated", tuple(prompt), max_tokens, **fields)
         answer = Answer()
-        tokens, keys = np.array(prompt, np.int32), prefix_keys(prompt, SALT, request.cache_salt)
+        tokens = np.array(prompt, np.int32)
+        keys = prefix_keys(prompt, NAMESPACE, request.cache_salt)
         answer.sequence = Sequence(request, tokens, keys, answer, arrived=self._added)
         self.scheduler.add(answer.sequence)
         return answer
 
-    def supply(self, answer, length, *, fails_at=None):
-        """A piece of 64 tokens comes at each step, whose buffers are the tokens themselves."""
+    def offer_kv_load(self, answer, length, *, fails_at=None):
+        """Offer a KV load that delivers 64 tokens in each step. Its buffers are the tokens."""
         tokens = answer.sequence.to_prefill[:length].tolist()
 
-        def deliver(place):
-            for start in range(place // 64 * 64, length if fails_at is None else fails_at, 64):
+        def deliver(position):
+            for start in range(position // 64 * 64, length if fails_at is None else fails_at, 64):
                 yield
                 end = min(start + 64, length)
                 has_snapshot = end == length and not self.executor.capabilities.rewindable
-                supply.arrived.append(KVChunk(start, end, has_snapshot, "", tokens[start:end]))
-            supply.has_ended = True
+                kv_load.received.append(KVChunk(start, end, has_snapshot, "", tokens[start:end]))
+            kv_load.has_ended = True
 
-        supply = PendingKVLoad(length, lambda place: self._deliveries.append(deliver(place)))
-        answer.sequence.supply = supply
+        kv_load = PendingKVLoad(length, lambda position: self._deliveries.append(deliver(position)))
+        answer.sequence.kv_load = kv_load
         return answer
 
     def step(self):
         self._deliveries = [
             kv_chunks for kv_chunks in self._deliveries if next(kv_chunks, 0) is None
         ]
-        self.steps.append(step := self.scheduler.schedule())
+        step = self.scheduler.schedule()
+        self.steps.append(step)
         self.scheduler.update(self.executor.run(step))
         assert self.executor.nbytes <= self.limits.budget_bytes
         assert len(self.executor.rows) <= self.limits.max_rows
-        assert self.scheduler.index.nbytes <= self.limits.prefix_cache_bytes
+        assert self.scheduler.prefix_cache.nbytes <= self.limits.prefix_cache_bytes
 
     def run(self, until=None):
         for _ in range(50_000):
