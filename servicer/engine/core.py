@@ -15,6 +15,7 @@ from servicer.engine.distributed.profiling import self_test_stage
 from servicer.engine.model_runner import device
 from servicer.engine.model_runner.draft_model import DraftModel
 from servicer.engine.model_runner.loading import load_weights
+from servicer.engine.model_runner.pipeline_stage import PipelineStage
 from servicer.engine.model_runner.runner import ModelRunner
 from servicer.engine.model_runner.self_test import NOT_QUANTISED, run_self_test
 from servicer.engine.scheduler import rank_profile
@@ -208,14 +209,14 @@ class EngineCore:
         )
         device.limit_pool(divide_memory_limit(memory_limit, weights.nbytes)[1])
         model, grammars = weights.model, self._grammars
-        self_test = (
-            self_test_stage(model, config)
-            if pipeline
-            else run_self_test(model, config.kv_cache_bits)
-        )
+        if isinstance(model, PipelineStage):
+            self_test = self_test_stage(model, config)
+        else:
+            self_test = run_self_test(model, config.kv_cache_bits)
         draft_model = None if weights.draft_model is None else DraftModel(weights.draft_model)
         profile = self_test.profile(weights.nbytes, draft_model.row_bytes if draft_model else 0)
         if pipeline:
+            assert isinstance(model, PipelineStage)
             pipelined = PipelineExecutor(
                 pipeline.channel, model, self_test, profile, grammars, draft_model
             )

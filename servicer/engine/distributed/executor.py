@@ -20,8 +20,8 @@ from servicer.engine.distributed.messages import (
     StepFailure,
 )
 from servicer.engine.model_runner import device, serialising
-from servicer.engine.model_runner.caches import Cache
 from servicer.engine.model_runner.draft_model import DraftModel
+from servicer.engine.model_runner.forward_context import ForwardContext
 from servicer.engine.model_runner.pipeline_stage import PipelineStage
 from servicer.engine.model_runner.runner import ModelRunner
 from servicer.engine.model_runner.self_test import SelfTestResult, can_pad
@@ -70,8 +70,6 @@ class PipelineExecutor:
         self._draft_model = draft_model
         # The number of messages that have yet to return to rank 0.
         self._in_flight = 0
-        # Whether the next forward pass must wait for the last rank's hidden states.
-        self._wants_logits = True
         self._failure: StepFailure | None = None
         self.profiles: list[RankProfile] = [profile, *self._ask("profile")]
         modes = {profile.capabilities.decoding for profile in self.profiles}
@@ -125,7 +123,6 @@ class PipelineExecutor:
         is_awaited = bool(step.joins) or self._runner.is_decoding
         micro_batches = self._micro_batches(step.prefills) if is_awaited else [step.prefills]
         prefilled = {prefill.sequence for prefill in step.prefills}
-        self._wants_logits = any(prefill.logprob_targets for prefill in step.prefills)
         prefill_step = replace(step, joins=(), drafts=(), eager=False, collect_only=True)
         for micro_batch in micro_batches:
             is_last = micro_batch is micro_batches[-1]
@@ -135,7 +132,6 @@ class PipelineExecutor:
             )
             total.prompt_logprobs |= result.prompt_logprobs
             prefill_step = replace(prefill_step, cache_ops=(), restores=())
-        self._wants_logits = True
         if is_awaited:
             self._wait_until(0)
             prefill_s = time.monotonic() - started
@@ -199,26 +195,29 @@ class PipelineExecutor:
         while not isinstance(self._channel.receive(), PipelineReset):
             pass
         self._in_flight = 0
-        self._wants_logits = True
         self._failure = None
 
     def _choose(self, decide: Callable[[], Value]) -> Value:
         self._send(Choice(value := decide()))
         return value
 
-    def _forward(self, inputs: mx.array, cache: Cache) -> mx.array:
-        def onward(hidden: mx.array) -> mx.array:
+    def _forward(self, context: ForwardContext) -> mx.array:
+        def later_stages(hidden: mx.array) -> mx.array:
             self._send(
-                ForwardPass(np.array(inputs, np.int32), HiddenStates.of(hidden), self._wants_logits)
+                ForwardPass(
+                    np.array(context.tokens, np.int32),
+                    HiddenStates.of(hidden),
+                    context.needs_logits,
+                )
             )
             self._in_flight += 1
-            if not self._wants_logits:
+            if not context.needs_logits:
                 self._wait_until(len(self.profiles) - 1)
                 return hidden  # a placeholder, for logits that are never evaluated
             returned: HiddenStates = self._wait_until(0).hidden
             return returned.array()
 
-        return self._stage.run_first(inputs, cache, onward)
+        return self._stage.run_first(context, later_stages)
 
     def _ask(self, method: str, *arguments: Any) -> tuple[Any, ...]:
         self._send(Question(method, arguments))

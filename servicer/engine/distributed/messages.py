@@ -52,11 +52,11 @@ class HiddenStates:
 
 @dataclass(frozen=True, slots=True)
 class ForwardPass:
-    """One forward pass. It returns to rank 0 without hidden states unless they are wanted."""
+    """One forward pass. It returns to rank 0 with hidden states only if it `needs_logits`."""
 
     tokens: NDArray[np.int32]
     hidden: HiddenStates | None
-    is_wanted: bool
+    needs_logits: bool
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,8 +20,9 @@ from servicer.engine.distributed.messages import (
 )
 from servicer.engine.distributed.profiling import self_test_stage
 from servicer.engine.model_runner import caches, device
-from servicer.engine.model_runner.caches import Cache
+from servicer.engine.model_runner.forward_context import ForwardContext
 from servicer.engine.model_runner.loading import load_weights
+from servicer.engine.model_runner.pipeline_stage import PipelineStage
 from servicer.engine.model_runner.runner import ModelRunner
 from servicer.engine.model_runner.self_test import can_pad
 from servicer.engine.scheduler.capabilities import ModelCapabilities
@@ -54,6 +55,7 @@ class PipelineWorker:
         without_draft_model = config.model_copy(update={"draft_model": None})
         weights = load_weights([folder], without_draft_model, memory_limit, part)
         device.limit_pool(divide_memory_limit(memory_limit, weights.nbytes)[1])
+        assert isinstance(weights.model, PipelineStage)
         self._stage = weights.model
         self._weight_bytes = weights.nbytes
         self._self_test = self_test_stage(self._stage, config)
@@ -133,18 +135,20 @@ class PipelineWorker:
         self._send_on(choice := self._expect(Choice))
         return choice.value
 
-    def _forward(self, inputs: mx.array, cache: Cache) -> mx.array:
+    def _forward(self, context: ForwardContext) -> mx.array:
         """Run this rank's layers on the hidden states that arrive, and send the result on.
 
         The logits that it returns have one column, so every row samples token 0, which nothing
         reads.
         """
         given = self._expect(ForwardPass)
-        assert given.hidden and given.tokens.shape == inputs.shape
-        hidden = self._stage.run_later(mx.array(given.tokens), cache, given.hidden.array())
-        if self._is_last and not given.is_wanted:
-            caches.evaluate(cache)
+        assert given.hidden and given.tokens.shape == context.tokens.shape
+        hidden = self._stage.run_later(
+            replace(context, tokens=mx.array(given.tokens)), given.hidden.array()
+        )
+        if self._is_last and not given.needs_logits:
+            caches.evaluate(context.cache)
             self._channel.send(replace(given, hidden=None))
         else:
             self._channel.send(replace(given, hidden=HiddenStates.of(hidden)))
-        return mx.zeros((*inputs.shape, 1))
+        return mx.zeros((*context.tokens.shape, 1))

@@ -6,17 +6,30 @@ any range of tokens can be copied out of it.
 """
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache, make_prompt_cache
+from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache
 
 Cache = list[Any]
 # The keys and then the values of each sliceable leaf.
 Span = list[mx.array]
 # A copy of each leaf that is not sliceable.
 StateSnapshot = list[Any]
+
+
+class LeafProxy:
+    """Stands for a cache leaf during one pass. A subclass overrides some of the leaf's methods."""
+
+    def __init__(self, leaf: Any, **own_attributes: Any) -> None:
+        vars(self).update(own_attributes, _leaf=leaf)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._leaf, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._leaf, name, value)
 
 
 def leaves(cache: Sequence[Any]) -> Iterator[Any]:
@@ -75,12 +88,19 @@ def join_range(spans: list[Span], start: int, end: int) -> Span:
 class CacheLayout:
     """Splits one model's caches into spans and state snapshots, and builds caches from those."""
 
-    def __init__(self, model: Any, sample: Cache, length: int, *, allow_spans: bool = True) -> None:
+    def __init__(
+        self,
+        make_cache: Callable[[], Cache],
+        sample: Cache,
+        length: int,
+        *,
+        allow_spans: bool = True,
+    ) -> None:
         """Learn the layout from `sample`, a cache that holds `length` tokens.
 
         Without `allow_spans`, every leaf goes into the state snapshot.
         """
-        self._model = model
+        self._make_cache = make_cache
         # `is_trimmable` is no guide: some caches say yes although they have dropped old tokens.
         self.is_sliceable = [
             allow_spans and type(c) is KVCache and c.offset == length for c in leaves(sample)
@@ -153,7 +173,7 @@ class CacheLayout:
                 wanted -= parts[-1].shape[2]
             spare = mx.zeros((rows, heads, capacity - length, width), dtype)
             buffers.append(mx.concatenate([*parts, spare], axis=2))
-        cache = make_prompt_cache(self._model)
+        cache = self._make_cache()
         arrays = iter(buffers)
         others = iter(copy.deepcopy(snapshot or []))
         restored = []

@@ -1,14 +1,14 @@
 """The decode loop of one sub-batch: one token for each row in each step."""
 
 import sys
-from typing import Any, Protocol
+from typing import Protocol
 
 import mlx.core as mx
 from mlx_lm.generate import BatchGenerator
 
 from servicer.engine.model_runner import caches, device, unpadded
 from servicer.engine.model_runner.caches import Cache
-from servicer.engine.model_runner.multimodal import positions
+from servicer.engine.model_runner.forward_context import ForwardContext, LanguageModel
 from servicer.engine.model_runner.row import Row
 from servicer.engine.scheduler.capabilities import ModelCapabilities
 
@@ -52,7 +52,9 @@ class _GeneratorAdapter:
     and returns each row's input token, so that the rows share the next pass with the others.
     """
 
-    def __init__(self, model: Any, rows: dict[int, Row], *, regroups: bool = False) -> None:
+    def __init__(
+        self, model: LanguageModel, rows: dict[int, Row], *, regroups: bool = False
+    ) -> None:
         self._regroups = regroups
         self.joining = False
         self.passes_until_regroup = 0
@@ -75,9 +77,10 @@ class _GeneratorAdapter:
             self.passes_until_regroup -= 1
         elif self._regroups:
             unpadded.regroup(cache)
-        with positions.shifted([row.position_shift for row in self._rows.values()]):
-            # In float32, so that no row's rounding depends on how the other rows sample.
-            logits = self._model(inputs, cache=cache)[:, -1].astype(mx.float32)
+        shifts = tuple(row.position_shift for row in self._rows.values())
+        logits = self._model.forward(ForwardContext(inputs, cache, position_shifts=shifts))
+        # In float32, so that no row's rounding depends on how the other rows sample.
+        logits = logits[:, -1].astype(mx.float32)
         self._count += 1
         if self._count % EVALUATE_STATE_EVERY == 0:
             mx.async_eval([leaf.state for leaf in caches.leaves(cache)])
@@ -88,7 +91,7 @@ class _GeneratorAdapter:
 class BatchDecoder:
     """A sub-batch that mlx-lm's BatchGenerator decodes."""
 
-    def __init__(self, model: Any, capabilities: ModelCapabilities) -> None:
+    def __init__(self, model: LanguageModel, capabilities: ModelCapabilities) -> None:
         self.rows: dict[int, Row] = {}
         self._uids: dict[int, int] = {}
         self._adapter = _GeneratorAdapter(model, self.rows, regroups=capabilities.regroups)
@@ -139,7 +142,7 @@ class BatchDecoder:
 class SingleDecoder:
     """A sub-batch of one row, whose cache cannot be merged into a batch."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: LanguageModel) -> None:
         self.rows: dict[int, Row] = {}
         self._adapter = _GeneratorAdapter(model, self.rows)
         self._cache: Cache = []

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.cache import make_prompt_cache
 
 from servicer.engine.model_runner import caches, sampling
 from servicer.engine.model_runner.caches import Cache
+from servicer.engine.model_runner.forward_context import ForwardContext, LanguageModel
 from servicer.engine.model_runner.row import Row
 from servicer.engine.model_runner.self_test import measure_cost
 from servicer.engine.scheduler.capabilities import GROWTH_TOKENS
@@ -34,9 +34,9 @@ class _DraftCache:
 class DraftModel:
     """A draft model, with its KV cache for each sequence."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: LanguageModel) -> None:
         self._model = model
-        self._vocab_size = model(mx.array([[0]]), cache=make_prompt_cache(model)).shape[-1]
+        self._vocab_size = self._forward(mx.array([[0]]), model.make_cache()).shape[-1]
         self.row_bytes = measure_cost(model).row_bytes(MAX_TOKENS + GROWTH_TOKENS)
         self._drafts: dict[int, _DraftCache] = {}
 
@@ -60,7 +60,7 @@ class DraftModel:
         tokens: list[mx.array] = []
         for position in range(len(row.output), len(row.output) + count):
             if tokens:
-                logits = self._model(tokens[-1][None], cache=scratch)[:, -1]
+                logits = self._forward(tokens[-1][None], scratch)[:, -1]
             spare = [(0, 0), (0, max(0, row.vocab_size - self._vocab_size))]
             fitted = mx.pad(logits.astype(mx.float32), spare, constant_values=-mx.inf)
             tokens.append(
@@ -71,12 +71,15 @@ class DraftModel:
         caches.evaluate(cache)
         return tuple(itertools.takewhile(lambda t: t not in row.request.stop_token_ids, proposed))
 
+    def _forward(self, tokens: mx.array, cache: Cache) -> mx.array:
+        return self._model.forward(ForwardContext(tokens, cache))
+
     def _catch_up(self, row: Row) -> tuple[Cache, mx.array]:
         """Run the row's new tokens, and return the draft model's cache and last logits."""
         draft = self._drafts.get(row.sequence)
         new_tokens = row.output[draft.output_length :] if draft else []
         if draft is None or draft.length + len(new_tokens) > MAX_TOKENS:
-            draft = self._drafts[row.sequence] = _DraftCache(make_prompt_cache(self._model))
+            draft = self._drafts[row.sequence] = _DraftCache(self._model.make_cache())
             # The first token is kept, because models attend heavily to it, and it may be a special
             # one.
             prompt = row.request.prompt
@@ -89,8 +92,8 @@ class DraftModel:
         if (
             len(new_tokens) > RECENT_TOKENS // 16
         ):  # a pass of its own, whose logits are never computed
-            self._model(inputs[:, :-1], cache=draft.cache)
+            self._forward(inputs[:, :-1], draft.cache)
             inputs = inputs[:, -1:]
-        logits = self._model(inputs, cache=draft.cache)[:, -1]
+        logits = self._forward(inputs, draft.cache)[:, -1]
         caches.trim_windows(draft.cache)
         return draft.cache, logits

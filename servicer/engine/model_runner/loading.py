@@ -13,6 +13,7 @@ from mlx_lm.utils import load_config, load_model
 from servicer import libraries
 from servicer.config import ModelConfig
 from servicer.engine.model_runner import device
+from servicer.engine.model_runner.forward_context import MlxModel
 from servicer.engine.model_runner.layer_graph import NoChainError
 from servicer.engine.model_runner.multimodal.runner import MultiModalRunner, open_multimodal
 from servicer.engine.model_runner.pipeline_stage import PipelineStage
@@ -28,8 +29,8 @@ from servicer.protocol.errors import UnavailableError
 class LoadedModel:
     """A model with its weights in memory. `nbytes` includes the draft model and vision tower."""
 
-    model: Any
-    draft_model: Any | None
+    model: MlxModel | PipelineStage
+    draft_model: MlxModel | None
     nbytes: int
     # None for a model that takes no images. If its checkpoint has a vision tower,
     # `vision_unsupported_reason` says why that is not loaded.
@@ -49,21 +50,25 @@ def load_weights(
     `folders` has the model's folder, and then the draft model's if there is one. With `part`, only
     that pipeline rank's layers are read.
     """
+    model: MlxModel | PipelineStage
     if part:
         with part.as_whole_folder(folders[0]) as whole:
-            models = [build_stage(whole, config, part.layers, part.count)]
+            model = build_stage(whole, config, part.layers, part.count)
     else:
-        models = [build_model(folders[0], config)]
-    models += [build_model(*pair) for pair in zip(folders[1:], config.parts[1:], strict=True)]
-    parameters = [model.parameters() for model in models]
+        model = MlxModel(build_model(folders[0], config))
+    parameters = [model.parameters()]
+    draft_model = None
+    if len(folders) > 1:
+        draft_model = MlxModel(build_model(folders[1], config.parts[1]))
+        parameters.append(draft_model.parameters())
     nbytes = tree_reduce(lambda total, array: total + array.nbytes, parameters, 0)
     which = f"layers {part.layers[0]} to {part.layers[-1]} of " if part else ""
     require_room(which + config.model, nbytes, memory_limit)
     multimodal = None
     vision_unsupported_reason = ""
-    if vision_processor:
+    if vision_processor and isinstance(model, MlxModel):
         try:
-            multimodal = open_multimodal(vision_processor, models[0], config, nbytes, memory_limit)
+            multimodal = open_multimodal(vision_processor, model, config, nbytes, memory_limit)
         except VisionUnsupportedError as cause:
             vision_unsupported_reason = str(cause)
     if multimodal:
@@ -73,10 +78,9 @@ def load_weights(
     device.limit_pool(0)
     # One tensor at a time, so that a dtype conversion never holds two copies of many.
     tree_map(mx.eval, parameters)
-    if part:
-        check_stage(models[0], folders[0], config)
-    draft_model = models[1] if len(models) > 1 else None
-    return LoadedModel(models[0], draft_model, nbytes, multimodal, vision_unsupported_reason)
+    if isinstance(model, PipelineStage):
+        check_stage(model, folders[0], config)
+    return LoadedModel(model, draft_model, nbytes, multimodal, vision_unsupported_reason)
 
 
 def check_splits(config: ModelConfig) -> None:

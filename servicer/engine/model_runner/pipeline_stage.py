@@ -7,18 +7,21 @@ was received. MLX is lazy, so nothing else of the other ranks is ever computed.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_map
-from mlx_lm.models.cache import make_prompt_cache
 
 from servicer.engine.model_runner import caches, hooks, layer_graph
 from servicer.engine.model_runner.caches import Cache
+from servicer.engine.model_runner.forward_context import (
+    ForwardContext,
+    LaterStages,
+    MlxModel,
+    StageHandoff,
+)
 from servicer.engine.model_runner.layer_graph import NoChainError
-
-# Maps the output of rank 0's layers to the output of the model's last layer.
-LaterStages = Callable[[mx.array], mx.array]
 
 
 class _StageFinished(Exception):
@@ -39,39 +42,34 @@ class PipelineStage:
         graph = layer_graph.trace(model)
         # The forward pass. Until the rank has joined its pipeline, it runs alone, for the
         # self-test.
-        self.run: Callable[[mx.array, Cache], mx.array] = self._forward_alone
-        self._model = model
+        self.run: Callable[[ForwardContext], mx.array] = self._forward_alone
+        self._model = MlxModel(model)
         self._layers = layers
         self._output_forms = graph.outputs
         self._is_own = [owner in layers for owner in graph.owners]
         self._weights = _keep_own(model, all_layers, layers)
-        self._whole_cache = make_prompt_cache(model)
+        self._whole_cache = self._model.make_cache()
         self._stand_ins = _stand_ins(self._whole_cache, self._is_own)
         self._layer_before = (layers.start - 1) % count
-        self._received: Any = None
-        self._output: Any = None
-        self._later_stages: Any = None
         hooks.intercept(all_layers, self._on_layer)
 
-    def __call__(self, inputs: mx.array, cache: Cache) -> mx.array:
-        return self.run(inputs, cache)
+    def forward(self, context: ForwardContext) -> mx.array:
+        return self.run(context)
 
     def parameters(self) -> list[mx.array]:
         return self._weights
 
     def make_cache(self) -> Cache:
-        pairs = zip(make_prompt_cache(self._model), self._is_own, strict=True)
+        pairs = zip(self._model.make_cache(), self._is_own, strict=True)
         return [entry for entry, is_own in pairs if is_own]
 
-    def run_first(self, inputs: mx.array, cache: Cache, later_stages: LaterStages) -> mx.array:
+    def run_first(self, context: ForwardContext, later_stages: LaterStages) -> mx.array:
         """Run rank 0's part of a pass, from the tokens to the logits."""
-        self._later_stages = later_stages
-        return self._run_model(inputs, cache)
+        return self._run_model(context, StageHandoff(later_stages=later_stages))
 
-    def run_later(self, inputs: mx.array, cache: Cache, hidden: mx.array) -> mx.array:
+    def run_later(self, context: ForwardContext, hidden: mx.array) -> mx.array:
         """Run a later rank's layers on `hidden`, and return the hidden state after them."""
-        self._received = hidden
-        return self._run_model(inputs, cache)
+        return self._run_model(context, StageHandoff(received=hidden))
 
     def check(self, tokens: mx.array) -> None:
         """Run the layers alone, and raise NoChainError if they need anything from another rank."""
@@ -82,11 +80,11 @@ class PipelineStage:
         # The output must not depend on the offset of a cache that only another rank advances.
         offsets = (tokens.size, 0) if blanks else (0,)
         for position in offsets:
-            cache = self.make_cache()
-            self._forward_alone(tokens, cache)
+            context = ForwardContext(tokens, self.make_cache())
+            self._forward_alone(context)
             for leaf in blanks:
                 leaf.offset = position
-            outputs.append(self._forward_alone(tokens, cache))
+            outputs.append(self._forward_alone(context))
             for leaf in blanks:
                 leaf.offset = 0
         if mx.isnan(outputs[0]).any():
@@ -94,42 +92,47 @@ class PipelineStage:
         if not mx.array_equal(outputs[0], outputs[-1]):
             raise NoChainError(f"{which} take their position from a layer on another Mac")
 
-    def _forward_alone(self, inputs: mx.array, cache: Cache) -> mx.array:
+    def _forward_alone(self, context: ForwardContext) -> mx.array:
         """Run a pass without the other ranks.
 
         A later rank makes up hidden states from token ids.
         """
         form = self._output_forms[self._layer_before]
         if not self._layers.start:
-            return self.run_first(inputs, cache, lambda hidden: hidden.astype(form.dtype))
+            return self.run_first(context, lambda hidden: hidden.astype(form.dtype))
+        inputs = context.tokens
         waves = mx.sin((inputs[..., None] + 0.5) * mx.arange(math.prod(form.shape)))
         hidden = waves.reshape(*inputs.shape, *form.shape).astype(form.dtype)
-        return self.run_later(inputs, cache, hidden).flatten(2)
+        return self.run_later(context, hidden).flatten(2)
 
-    def _run_model(self, inputs: mx.array, cache: Cache) -> mx.array:
-        own = list(caches.leaves(cache))
+    def _run_model(self, context: ForwardContext, handoff: StageHandoff) -> mx.array:
+        own = list(caches.leaves(context.cache))
         pairs = zip(caches.leaves(self._whole_cache), self._stand_ins, strict=True)
         whole = caches.with_leaves(
             self._whole_cache, (b if n is None else own[n] for b, n in pairs)
         )
         try:
-            logits: mx.array = self._model(inputs, cache=whole)
+            return self._model.forward(replace(context, cache=whole, handoff=handoff))
         except _StageFinished:
-            logits = self._output
-        finally:
-            self._received = self._output = self._later_stages = None
-        return logits
+            assert handoff.output is not None
+            return handoff.output
 
     def _on_layer(self, number: int, run: Callable[[], Any], arguments: tuple[Any, ...]) -> Any:
+        handoff = self._model.slot.get().handoff
+        assert handoff
         if number in self._layers:
             output = run()
-            self._output = hooks.hidden_of(output)
+            handoff.output = hooks.hidden_of(output)
             if self._layers.start and number == self._layers[-1]:
                 raise _StageFinished
             return output
         hidden = arguments[0]
         if number == self._layer_before:
-            hidden = self._received if self._layers.start else self._later_stages(self._output)
+            if handoff.later_stages:
+                assert handoff.output is not None
+                hidden = handoff.later_stages(handoff.output)
+            else:
+                hidden = handoff.received
         return self._output_forms[number].of(hidden)
 
 

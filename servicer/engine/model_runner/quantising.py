@@ -12,6 +12,7 @@ import mlx.core as mx
 
 from servicer.engine.model_runner import caches
 from servicer.engine.model_runner.caches import Cache
+from servicer.engine.model_runner.forward_context import ForwardContext, LanguageModel
 from servicer.engine.model_runner.unpadded import ByRow
 
 # By bits: the group sizes that share a scale and a bias. The first that divides a head is used.
@@ -21,32 +22,30 @@ GROUPS = {8: (64, 32), 4: (32,)}
 class QuantisingModel:
     """Wraps a model, so that the `chosen` leaves of its cache store quantised keys and values."""
 
-    def __init__(self, model: Any, bits: int, chosen: list[bool]) -> None:
+    def __init__(self, model: LanguageModel, bits: int, chosen: list[bool]) -> None:
         self._model = model
         self._bits = bits
         self._chosen = chosen
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
-
-    def __call__(self, inputs: mx.array, cache: Cache, **options: Any) -> Any:
-        pairs = zip(caches.leaves(cache), self._chosen, strict=True)
+    def forward(self, context: ForwardContext) -> mx.array:
+        pairs = zip(caches.leaves(context.cache), self._chosen, strict=True)
         proxies = (_QuantisingCache(leaf, self._bits) if chosen else leaf for leaf, chosen in pairs)
-        return self._model(inputs, cache=caches.with_leaves(cache, proxies), **options)
+        cache = caches.with_leaves(context.cache, proxies)
+        return self._model.forward(replace(context, cache=cache))
+
+    def make_cache(self) -> Cache:
+        return self._model.make_cache()
+
+    def parameters(self) -> Any:
+        return self._model.parameters()
 
 
-class _QuantisingCache:
+class _QuantisingCache(caches.LeafProxy):
     """A proxy of a cache leaf that quantises what is stored and dequantises what is fetched."""
 
     def __init__(self, leaf: Any, bits: int) -> None:
         # Not `bits`: mlx-lm takes a cache with that attribute for one of its own quantised caches.
-        vars(self).update(_leaf=leaf, _bits=bits)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._leaf, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._leaf, name, value)
+        super().__init__(leaf, _bits=bits)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
         bits = self._bits

@@ -5,6 +5,7 @@ import logging
 import operator
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -13,6 +14,7 @@ from servicer.engine.model_runner import caches, device, sampling, serialising, 
 from servicer.engine.model_runner.caches import Cache, CacheLayout, Span, StateSnapshot
 from servicer.engine.model_runner.decoder import BatchDecoder, Decoder, SingleDecoder
 from servicer.engine.model_runner.draft_model import DraftModel
+from servicer.engine.model_runner.forward_context import ForwardContext, LanguageModel
 from servicer.engine.model_runner.multimodal.runner import MultiModalRunner
 from servicer.engine.model_runner.row import Row
 from servicer.engine.scheduler.capabilities import ModelCapabilities
@@ -46,7 +48,7 @@ class ModelRunner:
 
     def __init__(
         self,
-        model: Any,
+        model: LanguageModel,
         layout: CacheLayout,
         capabilities: ModelCapabilities,
         grammars: Mapping[int, Any],
@@ -255,13 +257,16 @@ class ModelRunner:
     ) -> None:
         rows = [self._prefilling[prefill.sequence] for prefill in group]
         if len(group) > 1:
-            unpadded.run_packed(self._model, rows, [prefill.tokens for prefill in group])
+            context = unpadded.packed_context(rows, [prefill.tokens for prefill in group])
+            self._model.forward(replace(context, needs_logits=False))
         elif self._multimodal and group[0].images:
             self._multimodal.prefill(self._model, rows[0], group[0])
         else:
             # The logits stay lazy, and cost nothing unless they are read.
             (prefill,) = group
-            logits = self._model(mx.array([prefill.tokens]), cache=rows[0])
+            tokens = mx.array([prefill.tokens])
+            needs_logits = bool(prefill.logprob_targets)
+            logits = self._model.forward(ForwardContext(tokens, rows[0], needs_logits=needs_logits))
             if prefill.logprob_targets:
                 result.prompt_logprobs[prefill.sequence] = sampling.read_logprobs(
                     logits[0, : len(prefill.logprob_targets)],

@@ -11,10 +11,11 @@ from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
-from mlx_lm.models.cache import ArraysCache, RotatingKVCache, make_prompt_cache
+from mlx_lm.models.cache import ArraysCache, RotatingKVCache
 
 from servicer.engine.model_runner import caches, device, serialising, unpadded, verifying
 from servicer.engine.model_runner.caches import Cache, CacheLayout
+from servicer.engine.model_runner.forward_context import ForwardContext, LanguageModel
 from servicer.engine.model_runner.quantising import QuantisingModel
 from servicer.engine.scheduler.capabilities import (
     GROWTH_TOKENS,
@@ -46,7 +47,7 @@ class SelfTestResult:
     """The fast paths that a model passed, with its cache layout and its prefill speed."""
 
     # The model to run: the one that was tested, or a wrapper that quantises its KV cache.
-    model: Any
+    model: LanguageModel
     capabilities: ModelCapabilities
     layout: CacheLayout
     prefill_tokens_per_s: float
@@ -69,7 +70,7 @@ class SelfTestResult:
         return replace(self, capabilities=capabilities, layout=layout)
 
 
-def run_self_test(model: Any, kv_cache_bits: int | None = None) -> SelfTestResult:
+def run_self_test(model: LanguageModel, kv_cache_bits: int | None = None) -> SelfTestResult:
     """Test a model. Raises UnavailableError if its KV cache cannot have `kv_cache_bits`."""
     plain = SelfTest(model)
     capabilities = plain.capabilities()
@@ -91,15 +92,15 @@ def run_self_test(model: Any, kv_cache_bits: int | None = None) -> SelfTestResul
     )
 
 
-def can_pad(model: Any) -> bool:
+def can_pad(model: LanguageModel) -> bool:
     """Return whether the model decodes correctly in a padded batch."""
     self_test = SelfTest(model)
     return self_test.has(ModelCapabilities(self_test.cost(), decoding="padded", packs=False))
 
 
-def measure_cost(model: Any) -> KvCost:
-    cache = _prefilled(model, make_prompt_cache(model), PROMPTS[0])
-    return _cost(model, cache, CacheLayout(model, cache, len(PROMPTS[0])))
+def measure_cost(model: LanguageModel) -> KvCost:
+    cache = _prefilled(model, model.make_cache(), PROMPTS[0])
+    return _cost(model, cache, CacheLayout(model.make_cache, cache, len(PROMPTS[0])))
 
 
 class SelfTest:
@@ -110,15 +111,15 @@ class SelfTest:
     quantisation.
     """
 
-    def __init__(self, model: Any, reference: "SelfTest | None" = None) -> None:
+    def __init__(self, model: LanguageModel, reference: "SelfTest | None" = None) -> None:
         self.model = model
         # The first pass compiles kernels and touches the weights, so the second is the one timed.
-        short = _prefilled(model, make_prompt_cache(model), PROMPTS[0])
+        short = _prefilled(model, model.make_cache(), PROMPTS[0])
         started = time.monotonic()
-        long = _prefilled(model, make_prompt_cache(model), PROMPTS[1])
+        long = _prefilled(model, model.make_cache(), PROMPTS[1])
         self.tokens_per_s = len(PROMPTS[1]) / (time.monotonic() - started)
         self._caches = short, long
-        self.layout = CacheLayout(model, long, len(PROMPTS[1]))
+        self.layout = CacheLayout(model.make_cache, long, len(PROMPTS[1]))
         parameters: Any = tree_flatten(model.parameters())
         has_half_precision = any(
             array.dtype in (mx.float16, mx.bfloat16) for _, array in parameters
@@ -138,7 +139,9 @@ class SelfTest:
         """Try every path, and return those that work."""
         long = self._caches[1]
         if not self._agrees(self._restored, 1):
-            self.layout = CacheLayout(self.model, long, len(PROMPTS[1]), allow_spans=False)
+            self.layout = CacheLayout(
+                self.model.make_cache, long, len(PROMPTS[1]), allow_spans=False
+            )
         decoding: Decoding = "single"
         if self._agrees(self._row_by_row, 0, 1):
             decoding = "unpadded"
@@ -202,16 +205,17 @@ class SelfTest:
 
     def _packed(self) -> Cache:
         rows = [self._restored(0), self._empty_cache()]
-        logits = unpadded.run_packed(self.model, rows, [CONTINUATIONS[0], PROMPTS[1]])
+        context = unpadded.packed_context(rows, [CONTINUATIONS[0], PROMPTS[1]])
+        logits = self.model.forward(context)[:, 0]
         self._check(logits[None, :2], 0)
         return rows[1]
 
     def _verified(self) -> Cache:
         layout = self.layout
         tokens = (PROMPTS[0][-1], *CONTINUATIONS[0])
-        cache = _prefilled(self.model, make_prompt_cache(self.model), PROMPTS[0][:-1])
+        cache = _prefilled(self.model, self.model.make_cache(), PROMPTS[0][:-1])
         earlier = None if layout.rewinds_in_place else layout.snapshot(cache)
-        self._check(self.model(mx.array([tokens]), cache=cache)[:, 1:], 0)
+        self._check(self.model.forward(ForwardContext(mx.array([tokens]), cache))[:, 1:], 0)
         return verifying.keep_first(self.model, layout, cache, tokens, 1, earlier)
 
     def _serialised(self) -> Cache:
@@ -225,17 +229,17 @@ class SelfTest:
         return cache
 
 
-def _prefilled(model: Any, cache: Cache, tokens: tuple[int, ...]) -> Cache:
-    model(mx.array([tokens]), cache=cache)
+def _prefilled(model: LanguageModel, cache: Cache, tokens: tuple[int, ...]) -> Cache:
+    model.forward(ForwardContext(mx.array([tokens]), cache))
     caches.trim_windows(cache)
     caches.evaluate(cache)
     return cache
 
 
-def _decoded(model: Any, cache: Cache, rows: list[int]) -> mx.array:
+def _decoded(model: LanguageModel, cache: Cache, rows: list[int]) -> mx.array:
     """Return the logits of two decode steps, since a wrong state may show only in the second."""
     inputs = mx.array([CONTINUATIONS[row] for row in rows])
-    steps = [model(column, cache=cache) for column in mx.split(inputs, 2, axis=1)]
+    steps = [model.forward(ForwardContext(column, cache)) for column in mx.split(inputs, 2, axis=1)]
     logits = mx.concatenate(steps, axis=1).astype(mx.float32)
     mx.eval(logits)
     return logits
@@ -249,7 +253,7 @@ def _joined(rows: list[Cache]) -> Cache:
     return first
 
 
-def _cost(model: Any, cache: Cache, layout: CacheLayout) -> KvCost:
+def _cost(model: LanguageModel, cache: Cache, layout: CacheLayout) -> KvCost:
     span = growing = recurrent = 0
     windows = Counter[int]()
     unknown = []

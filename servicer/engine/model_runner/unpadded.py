@@ -22,6 +22,7 @@ from mlx_lm.models.cache import KVCache, RotatingKVCache
 
 from servicer.engine.model_runner import caches
 from servicer.engine.model_runner.caches import Cache
+from servicer.engine.model_runner.forward_context import ForwardContext
 from servicer.engine.scheduler.capabilities import GROWTH_TOKENS
 
 ATTENTION_CACHES = (KVCache, RotatingKVCache)
@@ -180,14 +181,15 @@ def can_pack(cache: Cache) -> bool:
     return all(type(leaf) in ATTENTION_CACHES for leaf in caches.leaves(cache))
 
 
-def run_packed(model: Any, rows: list[Cache], inputs: list[tuple[int, ...]]) -> Any:
-    """Advance each row's cache by its input in one packed pass, and return each token's logits."""
+def packed_context(rows: list[Cache], inputs: list[tuple[int, ...]]) -> ForwardContext:
+    """Describe a packed pass that advances each row's cache by its input."""
     counts = [len(tokens) for tokens in inputs]
     layers = zip(*map(caches.leaves, rows), strict=True)
-    packed = caches.with_leaves(
+    cache = caches.with_leaves(
         rows[0], (RowCaches([*map(RowSlice, layer)], counts) for layer in layers)
     )
-    return model(mx.array(list(itertools.chain(*inputs)))[:, None], cache=packed)[:, 0]
+    tokens = mx.array(list(itertools.chain(*inputs)))[:, None]
+    return ForwardContext(tokens, cache, packed_lengths=tuple(counts))
 
 
 def _split(array: mx.array, form: ByRow) -> Any:

@@ -7,14 +7,14 @@ tie.
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
 
 from servicer.engine.model_runner import caches, unpadded
 from servicer.engine.model_runner.caches import Cache, CacheLayout, StateSnapshot
-from servicer.engine.model_runner.multimodal import positions
+from servicer.engine.model_runner.forward_context import ForwardContext, LanguageModel
 from servicer.engine.model_runner.row import Row
 from servicer.engine.scheduler.output import SampledToken
 
@@ -43,26 +43,25 @@ class RowVerification:
         return not last.error and self.draft[self.accepted :][:1] == (last.token,)
 
 
-def verify(model: Any, layout: CacheLayout, batch: list[RowVerification], choose: Choose) -> None:
+def verify(
+    model: LanguageModel, layout: CacheLayout, batch: list[RowVerification], choose: Choose
+) -> None:
     """Verify the rows' drafts in one pass, and rewind the rejected tokens.
 
     Several rows need a model that packs.
     """
     inputs = [(item.row.output[-1], *item.draft) for item in batch]
     earlier = None if layout.rewinds_in_place else layout.snapshot(batch[0].cache)
-    is_packed = len(batch) > 1
-    if is_packed:
-        shifts = [item.row.position_shift for item in batch for _ in range(1 + len(item.draft))]
+    shifts = tuple(item.row.position_shift for item in batch)
+    if len(batch) > 1:
+        context = unpadded.packed_context([item.cache for item in batch], inputs)
+        logits = model.forward(replace(context, position_shifts=shifts))[:, 0]
     else:
-        shifts = [batch[0].row.position_shift]
-    with positions.shifted(shifts):
-        if is_packed:
-            logits = unpadded.run_packed(model, [item.cache for item in batch], inputs)
-        else:
-            logits = model(mx.array(inputs), cache=batch[0].cache)[0]
-        counts = choose(lambda: _sample_until_rejection(batch, logits))
-        for item, tokens, kept in zip(batch, inputs, counts, strict=True):
-            item.cache = keep_first(model, layout, item.cache, tokens, kept, earlier)
+        context = ForwardContext(mx.array(inputs), batch[0].cache, position_shifts=shifts)
+        logits = model.forward(context)[0]
+    counts = choose(lambda: _sample_until_rejection(batch, logits))
+    for item, tokens, kept, shift in zip(batch, inputs, counts, shifts, strict=True):
+        item.cache = keep_first(model, layout, item.cache, tokens, kept, earlier, shift)
     caches.evaluate([layer for item in batch for layer in item.cache])
 
 
@@ -82,12 +81,13 @@ def _sample_until_rejection(batch: list[RowVerification], logits: mx.array) -> l
 
 
 def keep_first(
-    model: Any,
+    model: LanguageModel,
     layout: CacheLayout,
     cache: Cache,
     tokens: tuple[int, ...],
     count: int,
     earlier: StateSnapshot | None,
+    position_shift: int = 0,
 ) -> Cache:
     """Rewind the cache to the first `count` of the last pass's `tokens`.
 
@@ -98,6 +98,7 @@ def keep_first(
         cache = layout.rewind(cache, len(tokens) - count)
     elif count < len(tokens):
         cache = layout.rewind(cache, len(tokens), earlier)
-        model(mx.array([tokens[:count]]), cache=cache)
+        kept = mx.array([tokens[:count]])
+        model.forward(ForwardContext(kept, cache, position_shifts=(position_shift,)))
     caches.trim_windows(cache)
     return cache

@@ -14,6 +14,7 @@ from mlx_lm.models import llama
 from mlx_lm.models.cache import make_prompt_cache
 
 from servicer.config import ModelConfig
+from servicer.engine.model_runner.forward_context import ForwardContext
 from servicer.engine.model_runner.loading import build_stage, check_stage
 from servicer.engine.scheduler.ngram import NgramProposer
 from servicer.models.footprint import local_layer_sizes
@@ -115,10 +116,10 @@ def assert_same_logits(folder, stages):
 
         def later_stages(hidden, inputs=inputs):
             for stage, own in zip(stages[1:], held[1:], strict=True):
-                hidden = stage.run_later(inputs, own, hidden)
+                hidden = stage.run_later(ForwardContext(inputs, own), hidden)
             return hidden
 
-        logits = stages[0].run_first(inputs, held[0], later_stages)
+        logits = stages[0].run_first(ForwardContext(inputs, held[0]), later_stages)
         assert mx.allclose(logits, whole(inputs, cache=cache), atol=1e-5)
 
 

@@ -50,11 +50,11 @@ def on_rank_1(monkeypatch):
     """Return a function that installs a hook on the tokens of each pass on rank 1."""
     hooks, run_later = [], PipelineStage.run_later
 
-    def hooked(stage, inputs, cache, hidden):
+    def hooked(stage, context, hidden):
         if threading.current_thread().name == "rank 1":
             for hook in hooks:
-                hook(inputs.flatten().tolist())
-        return run_later(stage, inputs, cache, hidden)
+                hook(context.tokens.flatten().tolist())
+        return run_later(stage, context, hidden)
 
     monkeypatch.setattr(PipelineStage, "run_later", hooked)
     return hooks.append

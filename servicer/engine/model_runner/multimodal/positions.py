@@ -1,69 +1,42 @@
 """M-RoPE: positions that differ from a token's index in its cache, in and after Qwen's images.
 
-mlx-lm's attention calls its `rope` module with the cache's offset. A wrapper of that module adds
-each row's position shift, or applies three positions to each token. The caches are not involved.
+mlx-lm's attention calls its `rope` module with the cache's offset. A wrapper of that module applies
+the ForwardContext's positions: a shift for each row, or three positions for each token. The caches
+are not involved.
 """
 
-import contextlib
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from servicer.protocol.prefix_keys import Tokens
+from servicer.engine.model_runner.forward_context import ContextSlot, MlxModel
 
 
-class _Pass(threading.local):
-    # A shift for each entry of the batch axis, or a position for each axis and token of a single
-    # row.
-    shifts: mx.array | None = None
-    axes: mx.array | None = None
-
-
-_pass = _Pass()
-
-
-@contextlib.contextmanager
-def shifted(shifts: Sequence[int]) -> Iterator[None]:
-    _pass.shifts = mx.array(list(shifts), mx.int32) if any(shifts) else None
-    try:
-        yield
-    finally:
-        _pass.shifts = None
-
-
-@contextlib.contextmanager
-def placed(axes: Tokens) -> Iterator[None]:
-    _pass.axes = mx.array(axes)
-    try:
-        yield
-    finally:
-        _pass.axes = None
-
-
-def install(model: Any, sections: Sequence[int], *, interleaves: bool) -> None:
+def install(model: MlxModel, sections: Sequence[int], *, interleaves: bool) -> None:
     """Wrap the model's `rope` modules. `sections` has the number of frequencies for each axis."""
     axis_of = np.repeat(range(3), sections)
     if interleaves:
         numbers = np.arange(len(axis_of))
         axis_of = np.where(numbers // 3 < np.take(sections, numbers % 3), numbers % 3, 0)
-    for module in model.modules():
+    for module in model.module.modules():
         if (rope := module.pop("rope", None)) is not None:
-            module.rope = _MultimodalRope(rope, np.tile(axis_of, 2))
+            module.rope = _MultimodalRope(rope, np.tile(axis_of, 2), model.slot)
 
 
 class _MultimodalRope:
-    def __init__(self, rope: Any, axis_of: Any) -> None:
+    def __init__(self, rope: Any, axis_of: Any, slot: ContextSlot) -> None:
         self._rope = rope
         self._axis_of = axis_of
+        self._slot = slot
 
     def __call__(self, heads: mx.array, offset: Any = 0) -> Any:
-        if (axes := _pass.axes) is None:
-            return self._rope(
-                heads, offset=offset if _pass.shifts is None else offset + _pass.shifts
-            )
+        context = self._slot.get()
+        axes = context.mrope_positions
+        if axes is None:
+            shifts = context.batch_shifts
+            return self._rope(heads, offset=offset if shifts is None else offset + shifts)
         # With the tokens on the batch axis, the model's own module can rotate each by any position.
         rotated = mx.stack(
             [self._rope(heads.swapaxes(0, 2), offset=axis) for axis in axes], axis=-1

@@ -1,12 +1,10 @@
 """Encodes each sequence's current image, and prefills the chunks that contain image tokens."""
 
-import contextlib
 import functools
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
-from unittest import mock
 
 import mlx.core as mx
 import numpy as np
@@ -15,6 +13,12 @@ from mlx_lm.models.cache import RotatingKVCache
 from servicer.config import ModelConfig
 from servicer.engine.model_runner import caches, hooks
 from servicer.engine.model_runner.caches import Cache
+from servicer.engine.model_runner.forward_context import (
+    ContextSlot,
+    ForwardContext,
+    LanguageModel,
+    MlxModel,
+)
 from servicer.engine.model_runner.multimodal import positions
 from servicer.engine.model_runner.multimodal.vision_tower import ImageFeatures, VisionTower
 from servicer.engine.scheduler.output import ScheduledEncoderInput, ScheduledPrefill
@@ -35,12 +39,11 @@ _decoder = ThreadPoolExecutor(1, "images")
 class MultiModalRunner:
     """Runs the vision tower, and holds one image's features for each sequence."""
 
-    def __init__(self, tower: VisionTower, model: Any) -> None:
+    def __init__(self, tower: VisionTower, model: MlxModel) -> None:
         self.tower = tower
         vision_processor = tower.vision_processor
         self._encoding: dict[int, Generator[bool, None, ImageFeatures]] = {}
         self._encoded: dict[int, tuple[ImageInput, ImageFeatures]] = {}
-        self._deepstack: list[mx.array] = []
         settings = [
             vision_processor.text_config.get(key) or {}
             for key in ("rope_scaling", "rope_parameters")
@@ -52,7 +55,8 @@ class MultiModalRunner:
                 raise ValueError("its config.json has no mrope_section")
             positions.install(model, sections, interleaves=vision_processor.family.interleaves)
         if stacked := vision_processor.config["vision_config"].get("deepstack_visual_indexes"):
-            hooks.intercept(model.layers[: len(stacked)], self._add_deepstack)
+            add = functools.partial(_add_deepstack, model.slot)
+            hooks.intercept(model.module.layers[: len(stacked)], add)
 
     def encode(self, encoder_input: ScheduledEncoderInput) -> bool:
         """Work on the image for about the scheduled time, and return whether it is encoded."""
@@ -75,7 +79,7 @@ class MultiModalRunner:
             self._encoding.pop(sequence, None)
             self._encoded.pop(sequence, None)
 
-    def prefill(self, model: Any, cache: Cache, prefill: ScheduledPrefill) -> None:
+    def prefill(self, model: LanguageModel, cache: Cache, prefill: ScheduledPrefill) -> None:
         """Prefill a chunk.
 
         Any image tokens in it must belong to the last image that was encoded.
@@ -85,8 +89,10 @@ class MultiModalRunner:
         tokens = np.array([prefill.tokens])
         is_image = tokens[0] < 0
         if not is_image.any():
-            with positions.shifted([images.position_shift(prefill.images, start)]):
-                model(mx.array(tokens), cache=cache)
+            shifts = (images.position_shift(prefill.images, start),)
+            model.forward(
+                ForwardContext(mx.array(tokens), cache, position_shifts=shifts, needs_logits=False)
+            )
             return
         image, features = self._encoded[prefill.sequence]
         first = int(np.searchsorted(image.places, start))
@@ -99,14 +105,22 @@ class MultiModalRunner:
             return base
 
         embeddings = merged(self.tower.embed(inputs), features.embeddings)
-        with contextlib.ExitStack() as stack:
-            self._deepstack = [merged(mx.zeros_like(embeddings), a) for a in features.deepstack]
-            stack.callback(self._deepstack.clear)
-            if self._has_axes:
-                stack.enter_context(positions.placed(images.positions(prefill.images, start, end)))
-            if image.is_mutual and len(image_indices) > 1:
-                stack.enter_context(self._bidirectional_masks(cache, mx.array(is_image)))
-            model(inputs, cache=cache, input_embeddings=embeddings)
+        mrope_positions = None
+        if self._has_axes:
+            mrope_positions = mx.array(images.positions(prefill.images, start, end))
+        if image.is_mutual and len(image_indices) > 1:
+            cache = self._with_bidirectional_masks(cache, mx.array(is_image))
+        context = ForwardContext(
+            inputs,
+            cache,
+            mrope_positions=mrope_positions,
+            input_embeddings=embeddings,
+            deepstack=tuple(
+                merged(mx.zeros_like(embeddings), layer) for layer in features.deepstack
+            ),
+            needs_logits=False,
+        )
+        model.forward(context)
         if end >= image.end:
             self.release([prefill.sequence])
 
@@ -125,31 +139,39 @@ class MultiModalRunner:
             raise ValueError("this Mac's files cut the image up in another way than the head's")
         return (yield from self.tower.encode(arrays, spelling.runs))
 
-    def _add_deepstack(self, number: int, run: Any, arguments: tuple[Any, ...]) -> Any:
-        """Add the image's DeepStack features to the output of one of the first layers."""
-        return run() + self._deepstack[number] if self._deepstack else run()
-
-    @contextlib.contextmanager
-    def _bidirectional_masks(self, cache: Cache, is_image: mx.array) -> Iterator[None]:
-        """Let image tokens attend to later ones, through the masks that the caches make."""
+    def _with_bidirectional_masks(self, cache: Cache, is_image: mx.array) -> Cache:
+        """Wrap the cache, from which a model takes its masks, so that image tokens see ahead."""
         ahead = mx.triu(is_image[:, None] & is_image[None])
 
-        def bidirectional_mask(make_mask: Any, length: int, **options: Any) -> Any:
-            mask = make_mask(length, **{**options, "return_array": True})
-            return mask | mx.pad(ahead, [(0, 0), (mask.shape[-1] - length, 0)])
+        def wrapped(leaf: Any) -> Any:
+            kind = "sliding" if isinstance(leaf, RotatingKVCache) else "full"
+            if kind in self.tower.vision_processor.mutual_layers:
+                return _BidirectionalCache(leaf, ahead)
+            return leaf
 
-        with contextlib.ExitStack() as stack:
-            for leaf in caches.leaves(cache):
-                kind = "sliding" if isinstance(leaf, RotatingKVCache) else "full"
-                if kind in self.tower.vision_processor.mutual_layers:
-                    own = functools.partial(bidirectional_mask, leaf.make_mask)
-                    stack.enter_context(mock.patch.object(leaf, "make_mask", own))
-            yield
+        return caches.with_leaves(cache, map(wrapped, caches.leaves(cache)))
+
+
+class _BidirectionalCache(caches.LeafProxy):
+    """A proxy of a cache leaf whose mask also allows the pairs of new tokens in `ahead`."""
+
+    def __init__(self, leaf: Any, ahead: mx.array) -> None:
+        super().__init__(leaf, _ahead=ahead)
+
+    def make_mask(self, length: int, **options: Any) -> Any:
+        mask = self._leaf.make_mask(length, **{**options, "return_array": True})
+        return mask | mx.pad(self._ahead, [(0, 0), (mask.shape[-1] - length, 0)])
+
+
+def _add_deepstack(slot: ContextSlot, number: int, run: Any, arguments: tuple[Any, ...]) -> Any:
+    """Add an image's DeepStack features to the output of one of the first layers."""
+    deepstack = slot.get().deepstack
+    return run() + deepstack[number] if deepstack else run()
 
 
 def open_multimodal(
     vision_processor: ImageProcessor,
-    model: Any,
+    model: MlxModel,
     config: ModelConfig,
     weight_bytes: int,
     memory_limit: int,
@@ -159,7 +181,7 @@ def open_multimodal(
     Raises VisionUnsupportedError, after which the model still serves text.
     """
     try:
-        tower = VisionTower(vision_processor, model, config.dtype)
+        tower = VisionTower(vision_processor, model.module, config.dtype)
         # The memory that is left must still hold a conversation, as it would without the tower.
         kv_bytes = config.kv_cache_budget or max(LEAST_KV_BYTES, int(weight_bytes * TEXT_KV_SHARE))
         if memory_limit_for(kv_bytes, weight_bytes + tower.nbytes) > memory_limit:
