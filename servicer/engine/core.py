@@ -9,17 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from servicer.engine.distributed.executor import PipelineExecutor
 from servicer.engine.distributed.messages import MemoryLimits
-from servicer.engine.distributed.profiling import self_test_stage
+from servicer.engine.executor import Executor, ProfiledExecutor, create_executor
 from servicer.engine.model_runner import device
-from servicer.engine.model_runner.draft_model import DraftModel
 from servicer.engine.model_runner.loading import load_weights
-from servicer.engine.model_runner.pipeline_stage import PipelineStage
-from servicer.engine.model_runner.runner import ModelRunner
-from servicer.engine.model_runner.self_test import NOT_QUANTISED, run_self_test
+from servicer.engine.model_runner.self_test import NOT_QUANTISED
 from servicer.engine.scheduler import rank_profile
-from servicer.engine.scheduler.capabilities import GROWTH_TOKENS, ModelCapabilities
+from servicer.engine.scheduler.capabilities import GROWTH_TOKENS
 from servicer.engine.scheduler.output import SchedulerOutput
 from servicer.engine.scheduler.scheduler import Scheduler, SchedulerLimits
 from servicer.engine.scheduler.sequence import Sequence
@@ -82,7 +78,9 @@ class EngineCore:
         self._listed = CachedPrefixes()
         self._listed_at = 0.0
         config = model.config
-        self.executor, self.capabilities, profiles = self._load(folders)
+        loaded = self._load(folders)
+        self.executor: Executor = loaded.executor
+        self.capabilities = loaded.capabilities
         if config.draft_model and not self.capabilities.verifies:
             raise UnavailableError(f"{NO_SPECULATION} Remove draft_model.")
         if config.disk_cache_size and not self.capabilities.portable:
@@ -95,7 +93,7 @@ class EngineCore:
                 profile.weight_bytes,
                 rank_profile.cache_share(profile.capabilities.cost, self.capabilities.cost),
             )
-            for profile in profiles
+            for profile in loaded.profiles
         ]
         limits = self._limits()
         shortest = self.capabilities.cost.row_bytes(4 + GROWTH_TOKENS)
@@ -108,7 +106,7 @@ class EngineCore:
         self.least = tuple(
             memory_limit_for(math.ceil(shortest * share), weights) for weights, share in self._ranks
         )
-        pace = PrefillPace(rank_profile.prefill_tokens_per_s(profiles))
+        pace = PrefillPace(rank_profile.prefill_tokens_per_s(loaded.profiles))
         speculates = config.speculation and self.capabilities.verifies
         speculator = Speculator(has_draft_model=bool(config.draft_model)) if speculates else None
         self.scheduler = Scheduler(
@@ -189,9 +187,7 @@ class EngineCore:
         finally:
             self._export_s += time.monotonic() - started
 
-    def _load(
-        self, folders: list[Path]
-    ) -> tuple[ModelRunner | PipelineExecutor, ModelCapabilities, list[rank_profile.RankProfile]]:
+    def _load(self, folders: list[Path]) -> ProfiledExecutor:
         config = self._served.config
         pipeline = self._pipeline
         memory_limit = self._memory_limits[0]
@@ -208,28 +204,8 @@ class EngineCore:
             self._vision_unsupported_reason or weights.vision_unsupported_reason
         )
         device.limit_pool(divide_memory_limit(memory_limit, weights.nbytes)[1])
-        model, grammars = weights.model, self._grammars
-        if isinstance(model, PipelineStage):
-            self_test = self_test_stage(model, config)
-        else:
-            self_test = run_self_test(model, config.kv_cache_bits)
-        draft_model = None if weights.draft_model is None else DraftModel(weights.draft_model)
-        profile = self_test.profile(weights.nbytes, draft_model.row_bytes if draft_model else 0)
-        if pipeline:
-            assert isinstance(model, PipelineStage)
-            pipelined = PipelineExecutor(
-                pipeline.channel, model, self_test, profile, grammars, draft_model
-            )
-            return pipelined, pipelined.capabilities, pipelined.profiles
-        executor = ModelRunner(
-            self_test.model,
-            self_test.layout,
-            profile.capabilities,
-            grammars,
-            draft_model,
-            multimodal=weights.multimodal,
-        )
-        return executor, profile.capabilities, [profile]
+        channel = pipeline.channel if pipeline else None
+        return create_executor(weights, config, self._grammars, channel)
 
     def _send_memory_limits(self) -> None:
         if self._pipeline:

@@ -52,7 +52,7 @@ _BLANK_REQUEST = GenerateRequest("", "", (0,), 0, SamplingParams(temperature=0))
 
 
 class PipelineExecutor:
-    """The executor of a pipeline. It runs each step on rank 0, and has every other rank run it."""
+    """The pipeline-parallel Executor. It runs each step on rank 0 and on every other rank."""
 
     def __init__(
         self,

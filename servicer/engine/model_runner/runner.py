@@ -44,7 +44,7 @@ Item = TypeVar("Item")
 
 
 class ModelRunner:
-    """Runs each step, and holds every KV cache, by the id of its sequence or stored state."""
+    """The single-process Executor. It holds every KV cache, by the id of its sequence or state."""
 
     def __init__(
         self,
