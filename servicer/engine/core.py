@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from servicer.engine.distributed.messages import MemoryLimits
+from servicer.engine.distributed.messages import MemoryLimits, PipelineMessage
 from servicer.engine.executor import Executor, ProfiledExecutor, create_executor
 from servicer.engine.model_runner import device
 from servicer.engine.model_runner.loading import load_weights
@@ -48,7 +48,7 @@ class PipelineSetup:
     """What makes an engine rank 0 of a pipeline: its layers, and its channel to the other ranks."""
 
     part: ModelPartition
-    channel: PipelineChannel
+    channel: PipelineChannel[PipelineMessage]
 
 
 class EngineCore:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from servicer.config import ModelConfig
 from servicer.engine.distributed.executor import PipelineExecutor
+from servicer.engine.distributed.messages import PipelineMessage
 from servicer.engine.distributed.profiling import self_test_stage
 from servicer.engine.model_runner.draft_model import DraftModel
 from servicer.engine.model_runner.loading import LoadedModel
@@ -53,7 +54,7 @@ def create_executor(
     weights: LoadedModel,
     config: ModelConfig,
     grammars: Mapping[int, Any],
-    channel: PipelineChannel | None,
+    channel: PipelineChannel[PipelineMessage] | None,
 ) -> ProfiledExecutor:
     """Self-test a loaded model, and build its executor.
 

@@ -15,6 +15,7 @@ from mlx.utils import tree_flatten
 from servicer.config import ModelConfig
 from servicer.engine.async_engine import AsyncEngine
 from servicer.engine.core import PipelineSetup
+from servicer.engine.distributed.messages import PipelineMessage
 from servicer.engine.distributed.worker import PipelineWorker
 from servicer.models import copies, weight_files
 from servicer.models.layers import ModelPartition
@@ -73,6 +74,7 @@ class QueueChannel:
         self.sent = []
 
     def send(self, message):
+        assert isinstance(message, PipelineMessage)
         self.sent.append(type(message).__name__)
         self._outbox.put(pickle.dumps(message))
 

@@ -11,11 +11,18 @@ import mlx.core as mx
 import numpy as np
 
 from servicer.engine.distributed.messages import (
-    Choice,
+    CacheBytesQuery,
+    CommonCapabilities,
+    DraftTokens,
+    ExportQuery,
     ForwardPass,
     HiddenStates,
+    KeptCounts,
+    PaddingQuery,
+    PipelineMessage,
+    PipelineQuery,
     PipelineReset,
-    Question,
+    ProfileQuery,
     RankSteps,
     StepFailure,
 )
@@ -25,6 +32,7 @@ from servicer.engine.model_runner.forward_context import ForwardContext
 from servicer.engine.model_runner.pipeline_stage import PipelineStage
 from servicer.engine.model_runner.runner import ModelRunner
 from servicer.engine.model_runner.self_test import SelfTestResult, can_pad
+from servicer.engine.model_runner.verifying import Drafts
 from servicer.engine.scheduler.output import (
     ModelRunnerOutput,
     PrefixSource,
@@ -41,7 +49,7 @@ from servicer.protocol.sampling import SamplingParams
 
 logger = logging.getLogger(__name__)
 
-Value = TypeVar("Value")
+Query = TypeVar("Query", bound=PipelineQuery)
 
 # A prefill chunk that delays decoding is sent as micro-batches, so that the ranks work on it at the
 # same time. Each micro-batch reads the weights again, so it has at least this many tokens.
@@ -52,11 +60,14 @@ _BLANK_REQUEST = GenerateRequest("", "", (0,), 0, SamplingParams(temperature=0))
 
 
 class PipelineExecutor:
-    """The pipeline-parallel Executor. It runs each step on rank 0 and on every other rank."""
+    """The pipeline-parallel Executor. It runs each step on rank 0 and on every other rank.
+
+    It is also the DraftDecisions of rank 0's model runner.
+    """
 
     def __init__(
         self,
-        channel: PipelineChannel,
+        channel: PipelineChannel[PipelineMessage],
         stage: PipelineStage,
         self_test: SelfTestResult,
         profile: RankProfile,
@@ -71,20 +82,20 @@ class PipelineExecutor:
         # The number of messages that have yet to return to rank 0.
         self._in_flight = 0
         self._failure: StepFailure | None = None
-        self.profiles: list[RankProfile] = [profile, *self._ask("profile")]
+        self.profiles = [profile, *self._ask(ProfileQuery()).profiles]
         modes = {profile.capabilities.decoding for profile in self.profiles}
         is_mixed = modes == {"unpadded", "padded"}
-        pads = not is_mixed or (all(self._ask("can_pad")) and can_pad(self_test.model))
+        pads = not is_mixed or (all(self._ask(PaddingQuery()).can_pad) and can_pad(self_test.model))
         self.capabilities = common_capabilities(self.profiles, pads=pads)
         rewinds_in_place = all(profile.rewinds_in_place for profile in self.profiles)
-        self._ask("agree", self.capabilities, rewinds_in_place)
+        self._ask(CommonCapabilities(self.capabilities, rewinds_in_place))
         self._self_test = self_test.agreed(self.capabilities, rewinds_in_place=rewinds_in_place)
         self._runner = self._new_runner()
         stage.run = self._forward
 
     @property
     def nbytes(self) -> int:
-        return self._runner.nbytes + sum(self._ask("cache_bytes"))
+        return self._runner.nbytes + sum(self._ask(CacheBytesQuery()).sizes)
 
     def run(self, step: SchedulerOutput) -> ModelRunnerOutput:
         """Run a step on every rank.
@@ -110,7 +121,18 @@ class PipelineExecutor:
     def export(self, source: PrefixSource, start: int, end: int) -> KVChunk:
         """Return a KV chunk of the whole model, the same however its layers are split."""
         own = self._runner.export(source, start, end)
-        return serialising.join_layers([own, *self._ask("export", source, start, end)])
+        others = self._ask(ExportQuery(source, start, end)).kv_chunks
+        return serialising.join_layers([own, *others])
+
+    def draft_tokens(self, compute: Callable[[], Drafts]) -> Drafts:
+        drafts = compute()
+        self._send(DraftTokens(drafts))
+        return drafts
+
+    def kept_counts(self, compute: Callable[[], list[int]]) -> list[int]:
+        counts = compute()
+        self._send(KeptCounts(counts))
+        return counts
 
     def _prefill_and_decode(self, step: SchedulerOutput) -> ModelRunnerOutput:
         """Run a step that has a prefill chunk.
@@ -173,7 +195,7 @@ class PipelineExecutor:
         self._send(RankSteps(tuple(with_kv_chunks(blank, rank) for rank in range(1, len(counts)))))
         result = self._runner.run(with_kv_chunks(step, 0))
         if step.restores:  # wait, or KV chunks would pile up before a slow link
-            self._ask("cache_bytes")
+            self._ask(CacheBytesQuery())
         return result
 
     def _new_runner(self) -> ModelRunner:
@@ -184,7 +206,7 @@ class PipelineExecutor:
             self_test.capabilities,
             self._grammars,
             self._draft_model,
-            self._choose,
+            decisions=self,
         )
 
     def _reset(self, sequences: set[int]) -> None:
@@ -196,10 +218,6 @@ class PipelineExecutor:
             pass
         self._in_flight = 0
         self._failure = None
-
-    def _choose(self, decide: Callable[[], Value]) -> Value:
-        self._send(Choice(value := decide()))
-        return value
 
     def _forward(self, context: ForwardContext) -> mx.array:
         def later_stages(hidden: mx.array) -> mx.array:
@@ -214,25 +232,30 @@ class PipelineExecutor:
             if not context.needs_logits:
                 self._wait_until(len(self.profiles) - 1)
                 return hidden  # a placeholder, for logits that are never evaluated
-            returned: HiddenStates = self._wait_until(0).hidden
-            return returned.array()
+            returned = self._wait_until(0)
+            assert isinstance(returned, ForwardPass) and returned.hidden
+            return returned.hidden.array()
 
         return self._stage.run_first(context, later_stages)
 
-    def _ask(self, method: str, *arguments: Any) -> tuple[Any, ...]:
-        self._send(Question(method, arguments))
+    def _ask(self, query: Query) -> Query:
+        """Send a query through every rank, and return it with their answers."""
+        self._send(query)
         self._in_flight += 1
-        return tuple(self._wait_until(0).answers)
+        answered = self._wait_until(0)
+        assert isinstance(answered, type(query))
+        return answered
 
-    def _send(self, message: object) -> None:
+    def _send(self, message: PipelineMessage) -> None:
         self._raise_failure()
         self._channel.send(message)
 
-    def _wait_until(self, in_flight: int) -> Any:
+    def _wait_until(self, in_flight: int) -> PipelineMessage | None:
         """Receive until at most `in_flight` messages are out, and return the last received."""
         message = None
         while self._in_flight > in_flight:
-            if isinstance(message := self._channel.receive(), StepFailure):
+            message = self._channel.receive()
+            if isinstance(message, StepFailure):
                 self._failure = message
             self._raise_failure()
             self._in_flight -= 1

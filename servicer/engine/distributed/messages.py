@@ -1,21 +1,25 @@
-"""The messages between pipeline ranks. Rank 0 sends all of them first, except a failure."""
+"""The messages between pipeline ranks.
+
+Every message but a StepFailure starts at rank 0 and passes from rank to rank. The last rank sends
+a forward pass, a query, a failure or a reset back to rank 0, and keeps the others. Queries are sent
+only between steps, and each rank appends its answer.
+"""
 
 from dataclasses import dataclass
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from servicer.engine.scheduler.output import SchedulerOutput
+from servicer.engine.scheduler.capabilities import ModelCapabilities
+from servicer.engine.scheduler.output import PrefixSource, SchedulerOutput
+from servicer.engine.scheduler.rank_profile import RankProfile
+from servicer.protocol.kv_transfer import KVChunk
 
 
 @dataclass(frozen=True, slots=True)
 class MemoryLimits:
-    """The memory limits of the remaining ranks.
-
-    Each rank takes the first, and none sends it back.
-    """
+    """The memory limits of the remaining ranks. Each rank takes the first."""
 
     sizes: tuple[int, ...]
 
@@ -28,10 +32,17 @@ class RankSteps:
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
-    """A value that depends on sampled tokens, which only rank 0 knows. It is not sent back."""
+class DraftTokens:
+    """The draft tokens that a step is about to verify, by sequence id."""
 
-    value: Any
+    by_sequence: dict[int, tuple[int, ...]]
+
+
+@dataclass(frozen=True, slots=True)
+class KeptCounts:
+    """How many input tokens each row of a verification pass keeps in its KV cache."""
+
+    counts: list[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,17 +71,47 @@ class ForwardPass:
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
-    """A call between two steps. Each rank runs its method of this name, and appends the answer."""
+class ProfileQuery:
+    """Asks each rank for the result of its self-test."""
 
-    method: str
-    arguments: tuple[Any, ...] = ()
-    answers: tuple[Any, ...] = ()
+    profiles: tuple[RankProfile, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class PaddingQuery:
+    """Asks each rank whether its layers decode correctly in a padded batch."""
+
+    can_pad: tuple[bool, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class CommonCapabilities:
+    """The fast paths that every rank is to use. It returns like a query, once all have them."""
+
+    capabilities: ModelCapabilities
+    rewinds_in_place: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ExportQuery:
+    """Asks each rank for its layers' KV chunk of a range of a prefix."""
+
+    source: PrefixSource
+    start: int
+    end: int
+    kv_chunks: tuple[KVChunk, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class CacheBytesQuery:
+    """Asks each rank for the real size of its KV caches."""
+
+    sizes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class StepFailure:
-    """A rank's step has failed. That rank and the later ones ignore all messages until a reset."""
+    """A rank's step has failed. That rank and the later ones ignore all work until a reset."""
 
     cause: str
 
@@ -78,3 +119,16 @@ class StepFailure:
 @dataclass(frozen=True, slots=True)
 class PipelineReset:
     """Tells each rank to drop every sequence and stored state."""
+
+
+PipelineQuery = ProfileQuery | PaddingQuery | CommonCapabilities | ExportQuery | CacheBytesQuery
+PipelineMessage = (
+    MemoryLimits
+    | RankSteps
+    | DraftTokens
+    | KeptCounts
+    | ForwardPass
+    | PipelineQuery
+    | StepFailure
+    | PipelineReset
+)

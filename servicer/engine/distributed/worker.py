@@ -1,20 +1,28 @@
 """A pipeline rank after rank 0. It runs the same steps, on the hidden states that it receives."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 import mlx.core as mx
 
 from servicer.config import ModelConfig
 from servicer.engine.distributed.messages import (
-    Choice,
+    CacheBytesQuery,
+    CommonCapabilities,
+    DraftTokens,
+    ExportQuery,
     ForwardPass,
     HiddenStates,
+    KeptCounts,
     MemoryLimits,
+    PaddingQuery,
+    PipelineMessage,
+    PipelineQuery,
     PipelineReset,
-    Question,
+    ProfileQuery,
     RankSteps,
     StepFailure,
 )
@@ -25,33 +33,43 @@ from servicer.engine.model_runner.loading import load_weights
 from servicer.engine.model_runner.pipeline_stage import PipelineStage
 from servicer.engine.model_runner.runner import ModelRunner
 from servicer.engine.model_runner.self_test import can_pad
-from servicer.engine.scheduler.capabilities import ModelCapabilities
-from servicer.engine.scheduler.output import PrefixSource
-from servicer.engine.scheduler.rank_profile import RankProfile
+from servicer.engine.model_runner.verifying import Drafts
 from servicer.models.footprint import divide_memory_limit
 from servicer.models.layers import ModelPartition
-from servicer.protocol.kv_transfer import KVChunk
 from servicer.protocol.pipeline import PipelineChannel
 
 logger = logging.getLogger(__name__)
 
-Message = TypeVar("Message", ForwardPass, Choice)
+Expected = TypeVar("Expected", ForwardPass, DraftTokens, KeptCounts)
 
 
 class _StepAbandoned(Exception):
-    """An earlier rank has abandoned the step. The argument is the message that it sent instead."""
+    """An earlier rank has abandoned the step, and has sent `message` instead of continuing it."""
+
+    def __init__(self, message: PipelineMessage) -> None:
+        super().__init__()
+        self.message = message
 
 
 class PipelineWorker:
-    """Loads one later rank's layers, and serves the messages of the previous rank."""
+    """Loads one later rank's layers, and serves the messages of the previous rank.
+
+    It is also the DraftDecisions of that rank's model runner.
+    """
 
     def __init__(
-        self, channel: PipelineChannel, folder: Path, config: ModelConfig, part: ModelPartition
+        self,
+        channel: PipelineChannel[PipelineMessage],
+        folder: Path,
+        config: ModelConfig,
+        part: ModelPartition,
     ) -> None:
         """Wait for the memory limit from rank 0, then load and self-test this rank's layers."""
         self._channel = channel
         self._is_last = part.layers.stop == part.count
-        memory_limit = self._take_memory_limit(channel.receive())
+        first = channel.receive()
+        assert isinstance(first, MemoryLimits)
+        memory_limit = self._take_memory_limit(first)
         without_draft_model = config.model_copy(update={"draft_model": None})
         weights = load_weights([folder], without_draft_model, memory_limit, part)
         device.limit_pool(divide_memory_limit(memory_limit, weights.nbytes)[1])
@@ -64,76 +82,87 @@ class PipelineWorker:
 
     def serve(self) -> NoReturn:
         """Handle messages for ever. Raises when the channel is broken or the device has failed."""
-        message = None
+        message: PipelineMessage | None = None
         while True:
             current = message or self._channel.receive()
             message = None
             try:
                 self._handle(current)
             except _StepAbandoned as abandoned:
-                (message,) = abandoned.args
+                message = abandoned.message
             except Exception as error:
                 if device.is_fatal(error):
                     raise
                 logger.warning("A step failed on this pipeline rank", exc_info=error)
                 message = StepFailure(f"{type(error).__name__}: {error}")
 
-    def profile(self) -> RankProfile:
-        return self._self_test.profile(self._weight_bytes)
+    def draft_tokens(self, compute: Callable[[], Drafts]) -> Drafts:
+        message = self._expect(DraftTokens)
+        self._send_on(message)
+        return message.by_sequence
 
-    def can_pad(self) -> bool:
-        return can_pad(self._self_test.model)
+    def kept_counts(self, compute: Callable[[], list[int]]) -> list[int]:
+        message = self._expect(KeptCounts)
+        self._send_on(message)
+        return message.counts
 
-    def agree(self, capabilities: ModelCapabilities, rewinds_in_place: bool) -> None:
-        self._self_test = self._self_test.agreed(capabilities, rewinds_in_place=rewinds_in_place)
-        self._runner = self._new_runner()
-        self._stage.run = self._forward
-
-    def export(self, source: PrefixSource, start: int, end: int) -> KVChunk:
-        return self._runner.export(source, start, end)
-
-    def cache_bytes(self) -> int:
-        return self._runner.nbytes
-
-    def _handle(self, message: Any) -> None:
+    def _handle(self, message: PipelineMessage) -> None:
         match message:
             case MemoryLimits():
-                device.limit_pool(
-                    divide_memory_limit(self._take_memory_limit(message), self._weight_bytes)[1]
-                )
+                memory_limit = self._take_memory_limit(message)
+                device.limit_pool(divide_memory_limit(memory_limit, self._weight_bytes)[1])
             case PipelineReset() | StepFailure():
                 self._runner = self._new_runner()
                 self._is_in_sync = isinstance(message, PipelineReset)
                 self._channel.send(message)
-            case RankSteps(steps) if self._is_in_sync:
+            case ForwardPass() | DraftTokens() | KeptCounts():
+                pass  # the rest of a step that this rank has abandoned
+            case _ if not self._is_in_sync:
+                pass
+            case RankSteps(steps):
                 self._send_on(RankSteps(steps[1:]))
                 self._runner.run(steps[0])
-            case Question(method, arguments, answers) if self._is_in_sync:
-                answer = getattr(self, method)(*arguments)
-                self._channel.send(replace(message, answers=(*answers, answer)))
+            case _:
+                self._channel.send(self._answer(message))
+
+    def _answer(self, query: PipelineQuery) -> PipelineQuery:
+        match query:
+            case ProfileQuery(profiles):
+                return ProfileQuery((*profiles, self._self_test.profile(self._weight_bytes)))
+            case PaddingQuery(answers):
+                return PaddingQuery((*answers, can_pad(self._self_test.model)))
+            case CommonCapabilities(capabilities, in_place):
+                self._self_test = self._self_test.agreed(capabilities, rewinds_in_place=in_place)
+                self._runner = self._new_runner()
+                self._stage.run = self._forward
+                return query
+            case ExportQuery(source, start, end, kv_chunks):
+                own = self._runner.export(source, start, end)
+                return replace(query, kv_chunks=(*kv_chunks, own))
+            case CacheBytesQuery(sizes):
+                return CacheBytesQuery((*sizes, self._runner.nbytes))
 
     def _new_runner(self) -> ModelRunner:
         self_test = self._self_test
         return ModelRunner(
-            self_test.model, self_test.layout, self_test.capabilities, {}, choose=self._choose
+            self_test.model, self_test.layout, self_test.capabilities, {}, decisions=self
         )
 
     def _take_memory_limit(self, memory_limits: MemoryLimits) -> int:
         self._send_on(MemoryLimits(memory_limits.sizes[1:]))
         return memory_limits.sizes[0]
 
-    def _send_on(self, message: object) -> None:
+    def _send_on(self, message: PipelineMessage) -> None:
+        """Pass on a message that does not return to rank 0."""
         if not self._is_last:
             self._channel.send(message)
 
-    def _expect(self, kind: type[Message]) -> Message:
-        if not isinstance(message := self._channel.receive(), kind):
+    def _expect(self, kind: type[Expected]) -> Expected:
+        """Receive the message that the current step needs next."""
+        message = self._channel.receive()
+        if not isinstance(message, kind):
             raise _StepAbandoned(message)
         return message
-
-    def _choose(self, decide: Any) -> Any:
-        self._send_on(choice := self._expect(Choice))
-        return choice.value
 
     def _forward(self, context: ForwardContext) -> mx.array:
         """Run this rank's layers on the hidden states that arrive, and send the result on.

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import operator
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -53,16 +52,16 @@ class ModelRunner:
         capabilities: ModelCapabilities,
         grammars: Mapping[int, Any],
         draft_model: DraftModel | None = None,
-        choose: verifying.Choose | None = None,
+        decisions: verifying.DraftDecisions | None = None,
         multimodal: MultiModalRunner | None = None,
     ) -> None:
         """`grammars` has the compiled grammar of each sequence that has one.
 
-        With `choose`, the runner belongs to a pipeline rank. It then raises every failure, because
-        one rank cannot recover without the others.
+        With `decisions`, the runner belongs to a pipeline rank. It then raises every failure,
+        because one rank cannot recover without the others.
         """
-        self._is_pipeline_rank = choose is not None
-        self._choose = choose or operator.call
+        self._is_pipeline_rank = decisions is not None
+        self._decisions = decisions or verifying.LocalDraftDecisions()
         self._model = model
         self._layout = layout
         self._capabilities = capabilities
@@ -335,7 +334,7 @@ class ModelRunner:
         The rows leave their sub-batch for the verifying pass, and rejoin it. If the model packs,
         the rows without a draft share that pass.
         """
-        draft_tokens = self._choose(
+        draft_tokens = self._decisions.draft_tokens(
             lambda: {
                 d.sequence: self._draft_tokens(sub_batch.rows[d.sequence], d, result)
                 for d in drafts
@@ -353,7 +352,7 @@ class ModelRunner:
             sub_batch.step()
         tokens = _collect(sub_batch, eager=True)
         for group in self._by_pass(batch):
-            verifying.verify(self._model, self._layout, group, self._choose)
+            verifying.verify(self._model, self._layout, group, self._decisions)
         sub_batch.join(
             [(item.row, item.cache) for item in batch],
             after_verify=True,

@@ -8,7 +8,7 @@ tie.
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Protocol
 
 import mlx.core as mx
 
@@ -18,9 +18,30 @@ from servicer.engine.model_runner.forward_context import ForwardContext, Languag
 from servicer.engine.model_runner.row import Row
 from servicer.engine.scheduler.output import SampledToken
 
-# Calls a function that needs sampled tokens. In a pipeline only rank 0 does, and sends the result
-# to the other ranks.
-Choose = Callable[[Callable[[], Any]], Any]
+# By sequence id.
+Drafts = dict[int, tuple[int, ...]]
+
+
+class DraftDecisions(Protocol):
+    """The source of the two values in a step that depend on sampled tokens.
+
+    In a pipeline only rank 0 samples. It calls `compute` and sends the result on, and a later rank
+    receives the result without calling `compute`.
+    """
+
+    def draft_tokens(self, compute: Callable[[], Drafts]) -> Drafts: ...
+
+    def kept_counts(self, compute: Callable[[], list[int]]) -> list[int]: ...
+
+
+class LocalDraftDecisions:
+    """The DraftDecisions of a model that is not split."""
+
+    def draft_tokens(self, compute: Callable[[], Drafts]) -> Drafts:
+        return compute()
+
+    def kept_counts(self, compute: Callable[[], list[int]]) -> list[int]:
+        return compute()
 
 
 @dataclass(slots=True)
@@ -44,7 +65,10 @@ class RowVerification:
 
 
 def verify(
-    model: LanguageModel, layout: CacheLayout, batch: list[RowVerification], choose: Choose
+    model: LanguageModel,
+    layout: CacheLayout,
+    batch: list[RowVerification],
+    decisions: DraftDecisions,
 ) -> None:
     """Verify the rows' drafts in one pass, and rewind the rejected tokens.
 
@@ -59,7 +83,7 @@ def verify(
     else:
         context = ForwardContext(mx.array(inputs), batch[0].cache, position_shifts=shifts)
         logits = model.forward(context)[0]
-    counts = choose(lambda: _sample_until_rejection(batch, logits))
+    counts = decisions.kept_counts(lambda: _sample_until_rejection(batch, logits))
     for item, tokens, kept, shift in zip(batch, inputs, counts, shifts, strict=True):
         item.cache = keep_first(model, layout, item.cache, tokens, kept, earlier, shift)
     caches.evaluate([layer for item in batch for layer in item.cache])
