@@ -6,7 +6,7 @@ from typing import Protocol
 import mlx.core as mx
 from mlx_lm.generate import BatchGenerator
 
-from servicer.engine.model_runner import caches, device, unpadded
+from servicer.engine.model_runner import caches, unpadded
 from servicer.engine.model_runner.caches import Cache
 from servicer.engine.model_runner.forward_context import ForwardContext, LanguageModel
 from servicer.engine.model_runner.row import Row
@@ -96,16 +96,15 @@ class BatchDecoder:
         self._uids: dict[int, int] = {}
         self._adapter = _GeneratorAdapter(model, self.rows, regroups=capabilities.regroups)
         self._as_batch = unpadded.as_batch if capabilities.decoding == "unpadded" else list
-        with device.wired_limit_kept():
-            # The scheduler bounds the batch and ends the rows.
-            self._generator = BatchGenerator(
-                self._adapter,
-                sampler=self._adapter.sample,
-                max_tokens=sys.maxsize,
-                completion_batch_size=sys.maxsize,
-                prefill_batch_size=sys.maxsize,
-                stream=mx.default_stream(mx.default_device()),
-            )
+        # The scheduler bounds the batch and ends the rows.
+        self._generator = BatchGenerator(
+            self._adapter,
+            sampler=self._adapter.sample,
+            max_tokens=sys.maxsize,
+            completion_batch_size=sys.maxsize,
+            prefill_batch_size=sys.maxsize,
+            stream=mx.default_stream(mx.default_device()),
+        )
 
     @property
     def nbytes(self) -> int:

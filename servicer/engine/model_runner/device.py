@@ -1,11 +1,6 @@
 """The device, its memory limits and its errors. The Metal branches run only on a Mac."""
 
-import contextlib
-import importlib
-import threading
-from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import mlx.core as mx
 import psutil
@@ -15,7 +10,6 @@ from servicer.protocol.pipeline import PipelineBrokenError
 
 # The bytes to wire for each model. The limit is per process, and a process may run several models.
 _wired: dict[str, int] = {}
-_patching = threading.Lock()
 
 
 def has_gpu() -> bool:
@@ -78,17 +72,6 @@ def wire_memory(model: str, wired_memory: str, weight_bytes: int) -> None:
     if mx.metal.is_available():
         _wired[model] = {"weights": weight_bytes, "all": working_set, "none": 0}[wired_memory]
         mx.set_wired_limit(min(sum(_wired.values()), working_set))
-
-
-@contextlib.contextmanager
-def wired_limit_kept() -> Iterator[None]:
-    """Stop a new BatchGenerator from raising the wired limit.
-
-    Lowering the limit afterward would unwire buffers in no useful order.
-    """
-    generate = importlib.import_module("mlx_lm.generate")
-    with _patching, mock.patch.object(generate, "maybe_set_recommended_wired_limit", lambda: None):
-        yield
 
 
 def is_refused_allocation(error: Exception) -> bool:

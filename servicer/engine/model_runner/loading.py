@@ -16,6 +16,7 @@ from servicer.engine.model_runner import device
 from servicer.engine.model_runner.forward_context import MlxModel
 from servicer.engine.model_runner.layer_graph import NoChainError
 from servicer.engine.model_runner.multimodal.runner import MultiModalRunner, open_multimodal
+from servicer.engine.model_runner.patches import install_patches
 from servicer.engine.model_runner.pipeline_stage import PipelineStage
 from servicer.engine.model_runner.self_test import PROMPTS
 from servicer.models import architecture, copies, manifest, source, weight_files
@@ -45,11 +46,12 @@ def load_weights(
     part: ModelPartition | None = None,
     vision_processor: ImageProcessor | None = None,
 ) -> LoadedModel:
-    """Load a model within a memory limit.
+    """Load a model within a memory limit, and install the patches of MLX that running it needs.
 
     `folders` has the model's folder, and then the draft model's if there is one. With `part`, only
     that pipeline rank's layers are read.
     """
+    install_patches()
     model: MlxModel | PipelineStage
     if part:
         with part.as_whole_folder(folders[0]) as whole:

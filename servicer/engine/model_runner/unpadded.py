@@ -1,9 +1,9 @@
 """Batching without padding: rows of any lengths share a forward pass, each with its own cache.
 
 A model passes what its cache returns straight to `mx.fast.scaled_dot_product_attention`. So the
-cache here returns a `ByRow`, with a part for each row, and a wrapper of that function attends part
-by part. The linear layers stay batched. A model that inspects its keys or values fails the
-self-test, and gets another path.
+cache here returns a `ByRow`, with a part for each row, and `patches.py` wraps that function to
+attend part by part. The linear layers stay batched. A model that inspects its keys or values fails
+the self-test, and gets another path.
 
 Each part costs kernel launches, which outweigh the attention of a short row. So adjacent short rows
 of similar length share one padded part, whose padding stays within the margin that is reserved for
@@ -13,6 +13,7 @@ In a packed pass, the rows have several tokens each, and every token is an entry
 """
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -199,18 +200,19 @@ def _split(array: mx.array, form: ByRow) -> Any:
     )
 
 
-_attend = mx.fast.scaled_dot_product_attention
-
-
-def _attend_by_row(q: Any, k: Any, v: Any, *, mask: Any = None, **options: Any) -> mx.array:
-    if not isinstance(k, ByRow):
-        return _attend(q, k, v, mask=mask, **options)
+def attend_by_row(
+    attend: Callable[..., mx.array],
+    q: mx.array,
+    k: ByRow,
+    v: ByRow,
+    *,
+    mask: Any = None,
+    **options: Any,
+) -> mx.array:
+    """Call `attend`, MLX's attention, once for each part, and join the outputs."""
     if not isinstance(mask, ByRow) and (mask is not None or k.packed):
         raise TypeError("the model makes its own attention mask")
     masks = mask.parts if mask else [None] * len(k.parts)
     rows = zip(_split(q, k), k.parts, v.parts, masks, strict=True)
-    outputs = [_attend(*arrays, mask=own, **options) for *arrays, own in rows]
+    outputs = [attend(*arrays, mask=own, **options) for *arrays, own in rows]
     return mx.concatenate(outputs, axis=2).swapaxes(0, 2) if k.packed else mx.concatenate(outputs)
-
-
-mx.fast.scaled_dot_product_attention = _attend_by_row

@@ -9,7 +9,8 @@ import pytest
 
 from servicer.config import ModelConfig
 from servicer.engine.async_engine import AsyncEngine
-from servicer.engine.model_runner import device, unpadded
+from servicer.engine.model_runner import device
+from servicer.engine.model_runner.patches import install_patches
 from servicer.engine.model_runner.runner import ModelRunner
 from servicer.engine.scheduler.capabilities import GROWTH_TOKENS, KvCost
 from servicer.engine.scheduler.output import StartSequence
@@ -121,7 +122,9 @@ def add(core, length, count, seed):
 async def test_short_rows_beside_a_long_one_never_copy_it_and_attend_only_to_their_own_tokens(
     tmp_path, monkeypatch
 ):
-    attended, original = [], unpadded._attend
+    install_patches()
+    attention = mx.fast.scaled_dot_product_attention
+    attended, original = [], attention.original
 
     def counting(queries, keys, values, **options):
         attended.append(keys.shape[0] * keys.shape[2])
@@ -147,7 +150,7 @@ async def test_short_rows_beside_a_long_one_never_copy_it_and_attend_only_to_the
 
     # One layer's attention is not needed for a prefill, which is then quick.
     folder = write_tiny_model(tmp_path, num_hidden_layers=1, head_dim=64, num_key_value_heads=4)
-    monkeypatch.setattr(unpadded, "_attend", counting)
+    monkeypatch.setattr(attention, "original", counting)
     async with running_engine(folder) as engine:
         gc.collect()
         in_one_step, peak_in_tokens = await on_core(engine, measure)
