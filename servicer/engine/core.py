@@ -29,6 +29,7 @@ from servicer.protocol.errors import FleetError, UnavailableError
 from servicer.protocol.kv_transfer import KVChunk, Prefix
 from servicer.protocol.pipeline import PipelineChannel
 from servicer.protocol.prefix_keys import CachedPrefixes
+from servicer.protocol.progress import note_progress
 from servicer.protocol.sampling import SamplingParams
 
 logger = logging.getLogger(__name__)
@@ -239,5 +240,6 @@ class EngineCore:
         self.add(Sequence(request, np.zeros(2, np.int32), [], check))
         while self.scheduler.has_work:
             self.step()
+            note_progress()
         self.scheduler.flush_cache()
         self.step()

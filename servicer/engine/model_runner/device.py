@@ -4,9 +4,10 @@ from typing import Any
 
 import mlx.core as mx
 import psutil
-from mlx.utils import tree_map_with_path
+from mlx.utils import tree_flatten, tree_map_with_path
 
 from servicer.protocol.pipeline import PipelineBrokenError
+from servicer.protocol.progress import note_progress
 
 # The bytes to wire for each model. The limit is per process, and a process may run several models.
 _wired: dict[str, int] = {}
@@ -35,6 +36,17 @@ def set_dtype(model: Any, setting: str) -> None:
         return tensor.astype(getattr(mx, dtype)) if is_cast else tensor
 
     model.update(tree_map_with_path(cast, model.parameters()))
+
+
+def read_tensors(parameters: Any) -> None:
+    """Read a tree of lazy weights into memory, and count each tensor as a step of the load.
+
+    They are read one at a time, so that a dtype conversion never holds two copies of many.
+    """
+    named: Any = tree_flatten(parameters)
+    for _, tensor in named:
+        mx.eval(tensor)
+        note_progress()
 
 
 def working_set_bytes() -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_map, tree_reduce
+from mlx.utils import tree_reduce
 from mlx_lm.utils import load_config, load_model
 
 from servicer import libraries
@@ -78,8 +78,7 @@ def load_weights(
         nbytes += multimodal.tower.nbytes
     device.wire_memory(config.name, config.wired_memory, nbytes)
     device.limit_pool(0)
-    # One tensor at a time, so that a dtype conversion never holds two copies of many.
-    tree_map(mx.eval, parameters)
+    device.read_tensors(parameters)
     if isinstance(model, PipelineStage):
         check_stage(model, folders[0], config)
     return LoadedModel(model, draft_model, nbytes, multimodal, vision_unsupported_reason)

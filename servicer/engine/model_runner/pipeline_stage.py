@@ -22,6 +22,7 @@ from servicer.engine.model_runner.forward_context import (
     StageHandoff,
 )
 from servicer.engine.model_runner.layer_graph import NoChainError
+from servicer.protocol.progress import note_progress
 
 
 class _StageFinished(Exception):
@@ -82,9 +83,13 @@ class PipelineStage:
         for position in offsets:
             context = ForwardContext(tokens, self.make_cache())
             self._forward_alone(context)
+            caches.evaluate(context.cache)
+            note_progress()
             for leaf in blanks:
                 leaf.offset = position
             outputs.append(self._forward_alone(context))
+            mx.eval(outputs)
+            note_progress()
             for leaf in blanks:
                 leaf.offset = 0
         if mx.isnan(outputs[0]).any():

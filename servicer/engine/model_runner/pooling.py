@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx.utils import tree_flatten, tree_map
+from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model
 
 from servicer import extra, libraries
@@ -19,6 +19,7 @@ from servicer.models.tasks import EncoderFacts
 from servicer.protocol.backend import Vectors
 from servicer.protocol.errors import UnavailableError
 from servicer.protocol.prefix_keys import Tokens
+from servicer.protocol.progress import note_progress
 
 
 class PoolingRunner:
@@ -35,7 +36,7 @@ class PoolingRunner:
         self._last_type = getattr(self._model.config, "type_vocab_size", 1) - 1
 
     def read_weights(self) -> None:
-        tree_map(mx.eval, self._model.parameters())
+        device.read_tensors(self._model.parameters())
 
     def run(self, inputs: list[PoolingInput]) -> Vectors:
         """Return a vector or a logit for each input.
@@ -52,6 +53,7 @@ class PoolingRunner:
         for _ in range(2):
             started = time.monotonic()
             self._forward([np.full(length, 5, np.int32)], [length])
+            note_progress()
         return length / (time.monotonic() - started)
 
     def _forward(self, texts: list[Tokens], firsts: list[int]) -> Vectors:

@@ -26,6 +26,7 @@ from servicer.engine.scheduler.capabilities import (
 from servicer.engine.scheduler.output import RestoreKVChunk
 from servicer.engine.scheduler.rank_profile import RankProfile
 from servicer.protocol.errors import UnavailableError
+from servicer.protocol.progress import note_progress
 
 logger = logging.getLogger(__name__)
 
@@ -182,7 +183,9 @@ class SelfTest:
     def _check(self, logits: mx.array, *rows: int) -> None:
         wanted = mx.concatenate([self._expected[row] for row in rows])
         share = (mx.std(logits - wanted, axis=-1) / mx.std(wanted, axis=-1)).max()
-        if not bool(share < self._tolerance):
+        is_close = bool(share < self._tolerance)
+        note_progress()
+        if not is_close:
             raise ArithmeticError(f"the logits are off by {share.item()} of their spread")
 
     def _restored(self, row: int = 1) -> Cache:
@@ -233,16 +236,19 @@ def _prefilled(model: LanguageModel, cache: Cache, tokens: tuple[int, ...]) -> C
     model.forward(ForwardContext(mx.array([tokens]), cache))
     caches.trim_windows(cache)
     caches.evaluate(cache)
+    note_progress()
     return cache
 
 
 def _decoded(model: LanguageModel, cache: Cache, rows: list[int]) -> mx.array:
     """Return the logits of two decode steps, since a wrong state may show only in the second."""
     inputs = mx.array([CONTINUATIONS[row] for row in rows])
-    steps = [model.forward(ForwardContext(column, cache)) for column in mx.split(inputs, 2, axis=1)]
-    logits = mx.concatenate(steps, axis=1).astype(mx.float32)
-    mx.eval(logits)
-    return logits
+    steps = []
+    for column in mx.split(inputs, 2, axis=1):
+        steps.append(model.forward(ForwardContext(column, cache)))
+        mx.eval(steps)
+        note_progress()
+    return mx.concatenate(steps, axis=1).astype(mx.float32)
 
 
 def _joined(rows: list[Cache]) -> Cache:
