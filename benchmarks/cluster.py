@@ -17,9 +17,10 @@ import httpx
 import psutil
 from ray import serve
 
-from deployments.replica_settings import REPLICA_ENVIRONMENT, UNLIMITED
-from deployments.worker.replica import Poll, Worker
-from servicer.config import ModelConfig
+from deployments.ray.runtime import StateStore
+from deployments.ray.settings import REPLICA_ENVIRONMENT, UNLIMITED
+from deployments.worker.api import Heartbeat
+from deployments.worker.replica import Worker
 from servicer.protocol.backend import GenerateRequest
 from servicer.protocol.sampling import SamplingParams
 from tests.support.fleet import Fleet, frozen, running_fleet, send_signal
@@ -107,8 +108,9 @@ def through_the_ingress(fleet: Fleet) -> Ask:
     return ask
 
 
-def through_serves_own_router(folder: str) -> Ask:
+def through_serves_own_router() -> Ask:
     """The same workers, in place of the application, behind a plain handle."""
+    spec = next(iter(StateStore("mlx-fleet").read_table().spec.replicas.values()))
     serve.delete("mlx-fleet")
     wait_until(lambda: not serve.status().applications)
     deployment = serve.deployment(
@@ -118,16 +120,17 @@ def through_serves_own_router(folder: str) -> Ask:
         max_ongoing_requests=UNLIMITED,
         ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": REPLICA_ENVIRONMENT}},
     )
-    handle = serve.run(deployment.bind(ModelConfig(model=folder), "default"), route_prefix=None)
-    poll = Poll("benchmark", (1 << 30,), frozenset(), 0)
+    handle = serve.run(deployment.bind(spec, "default"), route_prefix=None)
+    heartbeat = Heartbeat("benchmark", (1 << 30,))
 
     def states() -> set[str]:
-        return {report.status.state for report in handle.broadcast("report", poll).results()}
+        reports = handle.broadcast("heartbeat", heartbeat).results()
+        return {report.status.state for report in reports}
 
     wait_until(lambda: states() == {"serving"})
 
     def ask(prompt: list[int]) -> tuple[list[int], int]:
-        request = GenerateRequest("id", folder, tuple(prompt), REPLY_TOKENS, SamplingParams())
+        request = GenerateRequest("id", "tiny", tuple(prompt), REPLY_TOKENS, SamplingParams())
         updates = list(handle.options(stream=True).generate.remote(request, "benchmark"))
         cached = next(update.admission.cached_tokens for update in updates if update.admission)
         return [token for update in updates for token in update.tokens], cached
@@ -150,7 +153,7 @@ def main() -> None:
         for process in ("ingress", "ProxyActor"):
             outages = [outage_s(fleet, process) for _ in range(ROUNDS)]
             print(f"outage after kill {process}: {summary(outages)}")
-        default = hit_rate(through_serves_own_router(folder))
+        default = hit_rate(through_serves_own_router())
         print(f"later turns that hit, Serve's default router: {default:.0%}")
 
 

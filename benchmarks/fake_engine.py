@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
-from deployments.application import build_application
+from deployments.ray.application import build_application
 from deployments.worker.replica import Worker
 from servicer.config import ModelConfig, parse_config
 from servicer.engine.output_collector import OutputCollector

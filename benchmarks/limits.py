@@ -31,7 +31,7 @@ from PIL import Image
 from servicer.config import CPU_MODEL, ModelConfig, parse_config
 from servicer.models.source import fetch
 from servicer.protocol import limits
-from servicer.protocol.backend import EngineOutput, GenerateRequest
+from servicer.protocol.backend import EngineOutput, EngineRequest, PoolingRequest
 from servicer.serving.service import Service
 from servicer.standalone import listening
 from tests.support.downloads import EMBEDDER, RERANKER, VISION_MODEL, download
@@ -52,9 +52,10 @@ Json = dict[str, Any]
 
 
 class IdleBackend(ScriptedBackend):
-    async def generate(self, request: GenerateRequest) -> AsyncGenerator[EngineOutput, None]:
-        if inputs := request.inputs:
-            vectors = np.random.default_rng(0).random((len(inputs.lengths), VECTOR_WIDTH), "f")
+    async def generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
+        if isinstance(request, PoolingRequest):
+            shape = len(request.inputs.lengths), VECTOR_WIDTH
+            vectors = np.random.default_rng(0).random(shape, "f")
             yield EngineOutput(vectors=vectors, finish="stop")
             return
         while request.sampling.seed == TICKING_SEED:

@@ -8,16 +8,16 @@ import random
 import socket
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import ray
 
 from benchmarks.peers.rounds import rotated
-from deployments.application import build_application
-from deployments.ledger import Share
-from deployments.nodes import head_node_id, live_nodes
+from deployments.ray.application import build_application
+from deployments.ray.nodes import head_node_id, live_nodes
+from deployments.spec import ReplicaSpec
 from deployments.worker.pipeline_group import PipelineGroup
 from deployments.worker.pipeline_rank import THREADS, PipelineRank
 from deployments.worker.replica import Worker
@@ -34,7 +34,7 @@ PROMPT_TOKENS, DECODED_TOKENS = 2000, 64
 MESSAGE_BYTES = {16 << 10: 200, 8 << 20: 10}
 
 
-class DistantShard(PipelineRank):
+class DistantRank(PipelineRank):
     """Each message is late, in both directions. The threads that wait do not compute."""
 
     def deliver(self, number: int, message: object) -> None:
@@ -49,10 +49,8 @@ class DistantShard(PipelineRank):
 
 
 class DelayingWorker(Worker):
-    def _make_group(self, config: ModelConfig, shares: Sequence[Share]) -> PipelineGroup:
-        return PipelineGroup(
-            config, shares, DistantShard if config.name == "delayed" else PipelineRank
-        )
+    def _make_group(self, spec: ReplicaSpec) -> PipelineGroup:
+        return PipelineGroup(spec, DistantRank if spec.model == "delayed" else PipelineRank)
 
 
 def build_app(args: Mapping[str, Any]) -> Any:
@@ -88,7 +86,7 @@ def compare(fleet: Fleet, measure: Callable[[Fleet, str, int], float], rounds: i
 
 
 class Echo(PipelineRank):
-    """A last shard that computes nothing."""
+    """A last rank that computes nothing."""
 
     def over_ray(self, count: int) -> None:
         for _ in range(count):
@@ -110,7 +108,7 @@ def compare_transports() -> None:
         echo.over_ray.remote(count)
         for number in range(sent, sent := sent + count):
             if number % 10 == 0:  # or it ends
-                echo.pulse.remote()
+                echo.heartbeat.remote()
             started = time.monotonic()
             echo.deliver.remote(number, message)
             ray.get(echo.take.remote())

@@ -1,1 +1,1 @@
-"""The Ray Serve application: the ingress, the workers and what lies between them."""
+"""The fleet on Ray Serve: a controller, routers and workers. See docs/architecture.md."""

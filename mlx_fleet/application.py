@@ -9,8 +9,8 @@ from typing import Any
 
 def build_app(args: Mapping[str, Any]) -> Any:
     """The Ray Serve application for the `args` of serve_config.yaml."""
-    from deployments.application import build_application
-    from deployments.ray_internals import blank_out_of_serves_log
+    from deployments.ray.application import build_application
+    from deployments.ray.internals import blank_out_of_serves_log
     from servicer.config import parse_config
     from servicer.spellings import as_list
 

@@ -3,10 +3,8 @@
 import os
 
 from servicer.blas import prefer_openblas
-from servicer.libraries import keep_open_file_limit
 
 # The choice of BLAS is fixed when mlx is first imported, and the tokenizer imports it too.
 prefer_openblas()
-keep_open_file_limit()
 # An M5 otherwise computes float32 at reduced precision.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")

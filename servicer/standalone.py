@@ -1,4 +1,4 @@
-"""Every front over the local engine, without Ray."""
+"""Every entrypoint over the local engine, without Ray."""
 
 import asyncio
 import atexit
@@ -30,6 +30,8 @@ DRAIN_S = 60
 
 @dataclass(frozen=True)
 class Addresses:
+    """Where a standalone server listens."""
+
     url: str
     grpc_address: str
 

@@ -12,8 +12,9 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 import pytest
 from hypothesis import settings
 
-import servicer  # noqa: F401  (chooses the BLAS before a test imports mlx)
+from servicer.libraries import keep_open_file_limit  # the package also chooses the BLAS
 
+keep_open_file_limit()
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")

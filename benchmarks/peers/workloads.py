@@ -10,7 +10,7 @@ from functools import partial
 from benchmarks.peers.calls import BenchmarkError, Call, Endpoint
 from benchmarks.peers.memory import read_memory
 from benchmarks.peers.prompts import Prompts, message
-from deployments.worker.replica import LEASE_S
+from deployments.timeouts import ROUTER_LEASE_S
 
 SHORT_PROMPT = 32
 LONG_PROMPT = 1000
@@ -180,7 +180,7 @@ def drained(endpoint: Endpoint, prompts: Prompts) -> Outcome:
     call.send()
     call.wait_for_text()
     endpoint.drain_busy_node()
-    moved_by = time.perf_counter() + LEASE_S + 3
+    moved_by = time.perf_counter() + ROUTER_LEASE_S + 3
     while call.is_open and sum(at > moved_by for at in call.text_times) < BRIEF_REPLY:
         time.sleep(0.25)
     if not call.is_open:

@@ -1,51 +1,44 @@
-"""How many workers a model's load calls for."""
+"""Autoscaling: how many replicas a model's load calls for."""
 
 import math
+from dataclasses import dataclass
 
 from servicer.config import ModelConfig
 
-# An agent's next request follows its last at once, and the gap is no reason to unload its model.
-IDLE_AFTER_S = 2.0
+
+@dataclass(frozen=True, slots=True)
+class Scaling:
+    """The autoscaler's state for one model."""
+
+    # The replicas to start up to, and those to keep if they exist.
+    wanted: int = 0
+    kept: int = 0
+    # When the present spell of requests began, or None if it is idle, and when it was last busy.
+    busy_since: float | None = None
+    used_at: float = -math.inf
+    # Since when the load has called for more replicas than there are, or for fewer.
+    high_since: float | None = None
+    low_since: float | None = None
 
 
-class Autoscaler:
-    """Is told of each sequence that opens or closes, and is asked several times a second."""
+def autoscale(
+    before: Scaling, config: ModelConfig, *, sequences: int, replicas: int, now: float
+) -> Scaling:
+    """The next state. The first replica is wanted at once, and other changes after their delay."""
 
-    def __init__(self) -> None:
-        self.open = 0
-        self.used_at = -math.inf
-        self.busy_since: float | None = None
-        self.wanted = self.kept = 0
-        self._recent: list[tuple[float, int]] = []
-        self._peak = 0
-        self._high_since: float | None = None
-        self._low_since: float | None = None
+    def since(start: float | None, holds: bool) -> float | None:
+        if not holds:
+            return None
+        return now if start is None else start
 
-    def count(self, change: int, now: float) -> None:
-        self.open += change
-        self._peak, self.used_at = max(self._peak, self.open), now
-        if self.busy_since is None:
-            self.busy_since = now
-
-    def update(self, config: ModelConfig, workers: int, now: float) -> None:
-        """The first worker is wanted at once. Every other change waits out its delay."""
-        self._recent = [(at, n) for at, n in self._recent if at > now - IDLE_AFTER_S]
-        self._recent.append((now, self._peak))
-        self._peak = self.open
-        needed = math.ceil(max(n for _, n in self._recent) / config.target_requests_per_replica)
-        if not needed:
-            self.busy_since = None
-        self._high_since = _since(self._high_since, needed > workers, now)
-        self._low_since = _since(self._low_since, needed < workers, now)
-        grows = _has_lasted(self._high_since, config.scale_up_delay_s, now)
-        shrinks = _has_lasted(self._low_since, config.scale_down_delay_s, now)
-        self.wanted = needed if grows else min(needed, max(workers, 1))
-        self.kept = needed if shrinks else max(workers, self.wanted)
-
-
-def _since(start: float | None, holds: bool, now: float) -> float | None:
-    return None if not holds else now if start is None else start
-
-
-def _has_lasted(start: float | None, seconds: float, now: float) -> bool:
-    return start is not None and now >= start + seconds
+    needed = math.ceil(sequences / config.target_requests_per_replica)
+    high_since = since(before.high_since, needed > replicas)
+    low_since = since(before.low_since, needed < replicas)
+    grows = high_since is not None and now >= high_since + config.scale_up_delay_s
+    shrinks = low_since is not None and now >= low_since + config.scale_down_delay_s
+    wanted = needed if grows else min(needed, max(replicas, 1))
+    kept = needed if shrinks else max(replicas, wanted)
+    used_at = now if needed else before.used_at
+    return Scaling(
+        wanted, kept, since(before.busy_since, needed > 0), used_at, high_since, low_since
+    )

@@ -8,7 +8,7 @@ REMEMBERED = 10_000
 
 
 class CancellationRegistry:
-    """A ticket names one call, and its abandonment may arrive before the call does."""
+    """The open calls of Python clients, by ticket. A cancellation may arrive before its call."""
 
     def __init__(self) -> None:
         self._requests = weakref.WeakValueDictionary[str, Request]()

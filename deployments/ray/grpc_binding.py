@@ -1,25 +1,25 @@
-"""Joins the gRPC front to Ray Serve, whose proxy calls the ingress method named after an RPC."""
+"""Joins the gRPC entrypoint to Ray Serve, whose proxy calls a method for each RPC."""
 
 import contextlib
 import os
 from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
-from deployments import ray_internals
+from deployments.ray import internals
 from servicer.entrypoints.grpc.entrypoint import RpcFailedError
 from servicer.entrypoints.grpc.rpcs import RPCS, Rpc, add_services
 
 
 def add_to_proxy(server: Any) -> None:
-    """Runs in Serve's proxy, which serves HTTP too and puts in its own implementations."""
-    os.environ.update(ray_internals.NO_GRPC_PROXY)
-    ray_internals.make_cancel_reliable()
-    ray_internals.make_streams_cancellable(server)
+    """Add the gRPC services to Serve's proxy, which puts in its own implementations."""
+    os.environ.update(internals.NO_GRPC_PROXY)
+    internals.make_cancel_reliable()
+    internals.make_streams_cancellable(server)
     add_services(server, lambda rpc: None)
 
 
 def add_rpc_methods(ingress: type) -> None:
-    """Give the class a method for each RPC, which calls its instance's `grpc_front`."""
+    """Give the class a method for each RPC, which calls its instance's `grpc_entrypoint`."""
     for rpc in RPCS:
         setattr(ingress, rpc.name, _method(rpc))
 

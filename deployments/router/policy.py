@@ -1,4 +1,4 @@
-"""Picks the worker with the least expected wait."""
+"""The routing policy: the replica with the least expected wait. These are pure functions."""
 
 import bisect
 import math
@@ -17,6 +17,8 @@ PREFILL_WEIGHT = 2
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
+    """One replica's load and speed, and how much of one request's prompt it has not cached."""
+
     uncached_tokens: int
     queued_prefill_tokens: int
     streams: int
@@ -48,5 +50,5 @@ def cached_tokens(keys: list[int], stored: Container[int], expected: Iterable[li
 
 
 def _common_blocks(first: list[int], second: list[int]) -> int:
-    places = range(min(len(first), len(second)))
-    return bisect.bisect_left(places, True, key=lambda place: first[place] != second[place])
+    positions = range(min(len(first), len(second)))
+    return bisect.bisect_left(positions, True, key=lambda at: first[at] != second[at])

@@ -1,144 +1,152 @@
-"""A Ray Serve replica around one engine."""
+"""The worker: a Ray Serve replica around one engine."""
 
 import asyncio
 import contextlib
-import dataclasses
 import functools
+import math
 import os
 import threading
 import time
-from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ray import serve
 
+from deployments import timeouts
 from deployments.background import repeat
-from deployments.ledger import Share
-from deployments.worker.kv_transfer import Handles, KVPeerAddress, RemoteKVConnector, in_messages
-from deployments.worker.model_distribution import obtain_model, obtain_other_original
-from deployments.worker.pipeline_group import PipelineGroup, RankFailure
+from deployments.ray import internals
+from deployments.ray.worker_client import RayWorkerClient, returns_errors, yields_errors
+from deployments.spec import ReplicaSpec
+from deployments.worker.api import Heartbeat, WorkerAddress, WorkerClient, WorkerReport
+from deployments.worker.model_distribution import obtain_files
+from deployments.worker.pipeline_group import PipelineGroup
 from deployments.worker.pipeline_rank import PipelineRank
 from servicer.config import ModelConfig
+from servicer.libraries import keep_open_file_limit
 from servicer.logs import configure_logging
+from servicer.models import manifest
 from servicer.models.hub import Progress
-from servicer.protocol.backend import EngineOutput, GenerateRequest
-from servicer.protocol.errors import FleetError, MigrationError, UnavailableError
+from servicer.protocol.backend import EngineOutput, EngineRequest, GenerateRequest
+from servicer.protocol.errors import MigrationError, UnavailableError
 from servicer.protocol.kv_transfer import KVChunk, KVPeer, Prefix
-from servicer.protocol.prefix_keys import CachedPrefixes
-from servicer.protocol.status import WorkerStatus
+from servicer.protocol.progress import progress_steps
 
 if TYPE_CHECKING:
     from servicer.engine.async_engine import AsyncEngine
 
-# A stream is dropped when its ingress has not polled for this long. Polls also end when a worker
-# is to stop, so this is how long its streams may go on before they move.
-LEASE_S = 10.0
-# Unpolled, a worker looks whether its fleet still exists, and in the end takes it that it does not.
-LOOK_AFTER_S = 3.0
-GIVE_UP_AFTER_S = 900.0
-
-
-@dataclass(frozen=True, slots=True)
-class Poll:
-    ingress: str
-    # For each shard. None from an ingress that has been replaced.
-    memory_limits: tuple[int, ...] | None
-    # The ids of the prompts whose other choices may still come.
-    prompts: frozenset[str]
-    cache_version: int
-
-
-@dataclass(frozen=True, slots=True)
-class WorkerReport:
-    status: WorkerStatus
-    # For each shard: the bytes that it may be using, and the fewest with which it can serve.
-    held: tuple[int, ...]
-    least: tuple[int, ...]
-    load_failure: str
-    # Set once a shard after the first has failed.
-    loss: RankFailure | None
-    # None if the ingress has this version.
-    cached: CachedPrefixes | None
+# After this long without a heartbeat, a worker asks Serve whether its fleet still exists.
+CHECK_FLEET_AFTER_S = 3.0
+# A larger message would hold up the event loop, and a state snapshot can pass gRPC's limit.
+MESSAGE_BYTES = 8 << 20
+KEPT_PEER_CLIENTS = 16
 
 
 class Worker:
-    """Starts at once and loads in the background, so that the ingress sees progress and errors."""
+    """The server of `WorkerClient`'s calls. It answers at once, and loads in the background."""
 
-    async def __init__(self, config: ModelConfig, fleet: str, shares: Sequence[Share] = ()) -> None:  # type: ignore[misc]
+    async def __init__(self, spec: ReplicaSpec, fleet: str) -> None:  # type: ignore[misc]
         """`fleet` is the name of the ingress's application."""
         configure_logging()
-        threading.Thread(target=_end_with_node, args=(os.getppid(),), daemon=True).start()
-        context = serve.get_replica_context()
-        self._engine = self._make_engine(config, context.replica_id.unique_id)
-        self._application, self._fleet, self._model = context.app_name, fleet, config.model
-        self._group = self._make_group(config, shares) if len(shares) > 1 else None
-        self._polled: dict[str, float] = {"": time.monotonic()}
-        # By id: the first choice of each prompt that has several, and when it was last wanted.
+        keep_open_file_limit()
+        threading.Thread(target=_exit_with_node, args=(os.getppid(),), daemon=True).start()
+        self._spec, self._fleet = spec, fleet
+        process_id = serve.get_replica_context().replica_id.unique_id
+        self._engine = self._make_engine(spec.revision.config, process_id)
+        self._group = self._make_group(spec) if len(spec.ranks) > 1 else None
+        self._heard_from = {"": time.monotonic()}
+        self._migrate_at = math.inf
+        # By id: the first sample of each prompt that has several, and when it was last wanted.
         self._prompts: dict[str, tuple[GenerateRequest, float]] = {}
-        self._kv_peers = Handles()
-        self._granted = asyncio.Event()
+        self._peers: dict[WorkerAddress, WorkerClient] = {}
+        self._has_memory_limits = asyncio.Event()
         self._load_failure = ""
+        self._is_verified = False
         self._tasks = [asyncio.create_task(self._load()), repeat(self._leave_if_orphaned, 2)]
 
-    async def generate(
-        self, request: GenerateRequest, ingress: str, kv_peer: KVPeerAddress | None = None
-    ) -> AsyncGenerator[EngineOutput | FleetError, None]:
-        """An error is yielded, because Serve would wrap a raised one in a traceback."""
-        self._polled[ingress] = time.monotonic()
-
-        def must_leave() -> bool:
-            return time.monotonic() > self._polled[ingress] + LEASE_S
-
-        try:
-            request = self._with_prompt(request)
-            stream = self._engine.generate(request, await self._kv_peer_at(kv_peer), must_leave)
-            async with contextlib.aclosing(stream) as updates:
-                async for update in updates:
-                    yield update
-        except FleetError as error:
-            yield error
-
-    async def reach(self, fingerprint: str, prefix: Prefix) -> AsyncGenerator[int, None]:
-        """For another worker, as `lend` is."""
-        if (kv_store := self._engine.kv_store) and kv_store.fingerprint == fingerprint:
-            yield await kv_store.reach(prefix)
-
-    async def lend(
-        self, fingerprint: str, prefix: Prefix, place: int
-    ) -> AsyncGenerator[KVChunk, None]:
-        if (kv_store := self._engine.kv_store) and kv_store.fingerprint == fingerprint:
-            kv_chunk = await kv_store.read(prefix, place)
-            for message in in_messages(kv_chunk) if kv_chunk else ():
-                yield message
-
-    async def report(self, poll: Poll) -> WorkerReport:
-        now = self._polled[poll.ingress] = time.monotonic()
-        if poll.memory_limits is not None:
-            self._engine.set_memory_limits(*poll.memory_limits)
-            self._granted.set()
+    @returns_errors
+    async def heartbeat(self, heartbeat: Heartbeat) -> WorkerReport:
+        engine, group = self._engine, self._group
+        now = self._heard_from[heartbeat.sender] = time.monotonic()
+        if heartbeat.memory_limits is not None:
+            engine.set_memory_limits(*heartbeat.memory_limits)
+            self._has_memory_limits.set()
         self._prompts = {
-            name: (first, now if name in poll.prompts else wanted)
-            for name, (first, wanted) in self._prompts.items()
-            if name in poll.prompts or now < wanted + LEASE_S
+            id: (first, now if id in heartbeat.prompts else wanted_at)
+            for id, (first, wanted_at) in self._prompts.items()
+            if id in heartbeat.prompts or now < wanted_at + timeouts.ROUTER_LEASE_S
         }
-        cached = self._engine.cached
-        news = None if cached.version == poll.cache_version else cached
-        engine, status = self._engine, self._engine.status()
-        if status.state == "failed" and not (self._load_failure or engine.fault):
-            status = dataclasses.replace(status, state="loading", detail="")  # it has a second try
-        if group := self._group:
-            status = group.describe(status, engine.held)
-        loss = group.loss if group else None
-        return WorkerReport(status, engine.held, engine.least, self._load_failure, loss, news)
+        status = group.describe(engine.status(), engine.held) if group else engine.status()
+        if self._load_failure:
+            status = replace(status, state="failed", detail=self._load_failure)
+        elif status.state == "serving" and not (group or self._is_verified):
+            status = replace(status, state="loading")
+        is_news = heartbeat.cache_version not in (None, engine.cached.version)
+        return WorkerReport(
+            status,
+            # Until it has its limits, the engine would claim all of the device's memory.
+            memory_held=engine.held if self._has_memory_limits.is_set() else (),
+            min_memory=engine.least,
+            progress_steps=progress_steps() + (group.progress_steps if group else 0),
+            load_failure=self._load_failure,
+            rank_failure=group.failure if group else None,
+            is_draining=self._migrate_at < math.inf,
+            cached=engine.cached if is_news else None,
+        )
 
+    @returns_errors
+    async def drain(self) -> None:
+        self._migrate_at = min(self._migrate_at, time.monotonic() + timeouts.MIGRATE_AFTER_S)
+
+    @returns_errors
     async def flush_cache(self) -> int:
-        return await asyncio.shield(self._engine.flush_cache())  # the ingress may give up waiting
+        return await asyncio.shield(self._engine.flush_cache())  # the router may give up waiting
+
+    @yields_errors
+    async def generate(
+        self, request: EngineRequest, router: str, kv_peer: WorkerAddress | None = None
+    ) -> AsyncGenerator[EngineOutput, None]:
+        self._heard_from[router] = time.monotonic()
+
+        def must_migrate() -> bool:
+            lease_end = self._heard_from[router] + timeouts.ROUTER_LEASE_S
+            return time.monotonic() > min(self._migrate_at, lease_end)
+
+        if isinstance(request, GenerateRequest):
+            request = self._with_prompt(request)
+        stream = self._engine.generate(request, await self._kv_peer_at(kv_peer), must_migrate)
+        async with contextlib.aclosing(stream):
+            async for output in stream:
+                yield output
+
+    @returns_errors
+    async def cached_length(self, fingerprint: str, prefix: Prefix) -> int:
+        store = self._engine.kv_store
+        return await store.reach(prefix) if store and store.fingerprint == fingerprint else 0
+
+    @yields_errors
+    async def read_kv_chunk(
+        self, fingerprint: str, prefix: Prefix, start: int
+    ) -> AsyncGenerator[KVChunk, None]:
+        """Yield the KV chunk several times, each with the next of its buffers."""
+        store = self._engine.kv_store
+        if (
+            store
+            and store.fingerprint == fingerprint
+            and (chunk := await store.read(prefix, start))
+        ):
+            part = replace(chunk, buffers=[])
+            for buffer in chunk.buffers:
+                if part.nbytes >= MESSAGE_BYTES:
+                    yield part
+                    part = replace(chunk, buffers=[])
+                part.buffers.append(buffer)
+            yield part
 
     async def check_health(self) -> None:
-        """A group that has lost a shard is not started again in the same places."""
-        if (fault := self._engine.fault) and not (self._group and self._group.loss):
+        """Have Serve restart a dead engine. A group that has lost a rank is replaced instead."""
+        if (fault := self._engine.fault) and not (self._group and self._group.failure):
             raise RuntimeError(fault)
 
     async def __del__(self) -> None:
@@ -154,17 +162,20 @@ class Worker:
 
         return AsyncEngine(config, worker_id=worker_id)
 
-    def _make_group(self, config: ModelConfig, shares: Sequence[Share]) -> PipelineGroup:
-        return PipelineGroup(config, shares, PipelineRank)
+    def _make_group(self, spec: ReplicaSpec) -> PipelineGroup:
+        return PipelineGroup(spec, PipelineRank)
 
-    async def _kv_peer_at(self, address: KVPeerAddress | None) -> KVPeer | None:
-        if not (address and (kv_store := self._engine.kv_store)):
+    async def _kv_peer_at(self, address: WorkerAddress | None) -> KVPeer | None:
+        if not (address and (store := self._engine.kv_store)):
             return None
-        connector = RemoteKVConnector(await self._kv_peers.of(address), kv_store.fingerprint)
-        return KVPeer(address.machine, connector)
+        client = self._peers.pop(address) if address in self._peers else RayWorkerClient(address)
+        self._peers[address] = client
+        if len(self._peers) > KEPT_PEER_CLIENTS:
+            await self._peers.pop(next(iter(self._peers))).close()
+        return KVPeer(address.machine, RemoteKVConnector(client, store.fingerprint))
 
     def _with_prompt(self, request: GenerateRequest) -> GenerateRequest:
-        """Only the first choice of a prompt brings it along."""
+        """The request with its prompt, which only the first sample of a prompt brings along."""
         if request.prompt:
             if request.prompt_id:
                 self._prompts[request.prompt_id] = request, time.monotonic()
@@ -172,41 +183,53 @@ class Worker:
         if request.prompt_id not in self._prompts:
             raise MigrationError("The worker no longer has the prompt.")
         first, _ = self._prompts[request.prompt_id]
-        return dataclasses.replace(
-            request, prompt=first.prompt, grammar=first.grammar, images=first.images
-        )
+        return replace(request, prompt=first.prompt, grammar=first.grammar, images=first.images)
 
     async def _load(self) -> None:
-        """If this Mac's files do not load, another's that differ from them may."""
-        await self._granted.wait()
-        if self._group:
-            try:
-                await self._group.run(self._engine)
-            except UnavailableError as error:
-                self._load_failure = error.message
-            return
-        try:
-            await self._engine.start(obtain_model)
-        except UnavailableError as first:
-            try:
-                await self._engine.start(functools.partial(self._obtain_again, first.message))
-            except UnavailableError as second:
-                self._load_failure = second.message
+        await self._has_memory_limits.wait()
+        revision, checks = self._spec.revision, []
 
-    async def _obtain_again(self, failure: str, config: ModelConfig, report: Progress) -> Path:
-        if config.model != self._model:  # the draft model
-            return await obtain_model(config, report)
-        return await obtain_other_original(failure, config, report)
+        async def obtain(part: ModelConfig, report: Progress) -> Path:
+            files = revision.manifests[revision.config.parts.index(part)]
+            folder = await obtain_files(part, files, report)
+            checks.append(functools.partial(manifest.has_files, folder, files, list(files.sizes)))
+            return folder
+
+        try:
+            if self._group:
+                await self._group.run(self._engine, obtain)
+                return
+            await self._engine.start(obtain)
+            if not await asyncio.to_thread(lambda: all(check() for check in checks)):
+                raise UnavailableError(
+                    f"The files of {revision.config.model} changed while it was loading."
+                )
+            self._is_verified = True
+        except UnavailableError as error:
+            self._load_failure = error.message
 
     async def _leave_if_orphaned(self) -> None:
-        if (unpolled_s := time.monotonic() - max(self._polled.values())) > LOOK_AFTER_S:
+        if (silent_s := time.monotonic() - max(self._heard_from.values())) > CHECK_FLEET_AFTER_S:
             status = await asyncio.to_thread(serve.status)
-            if self._fleet not in status.applications or unpolled_s > GIVE_UP_AFTER_S:
-                await asyncio.to_thread(serve.delete, self._application, _blocking=False)
+            if self._fleet not in status.applications or silent_s > timeouts.ORPHAN_TIMEOUT_S:
+                await asyncio.to_thread(internals.delete_application, self._spec.id)
 
 
-def _end_with_node(raylet: int) -> None:
-    """Ray's own watch can hang in a process that wakes with calls to dead actors still open."""
+class RemoteKVConnector:
+    """The KVConnector to another worker."""
+
+    def __init__(self, client: WorkerClient, fingerprint: str) -> None:
+        self._client, self._fingerprint = client, fingerprint
+
+    async def reach(self, prefix: Prefix) -> int:
+        return await self._client.cached_length(self._fingerprint, prefix)
+
+    async def read(self, prefix: Prefix, start: int) -> KVChunk | None:
+        return await self._client.read_kv_chunk(self._fingerprint, prefix, start)
+
+
+def _exit_with_node(raylet: int) -> None:
+    """End the process with its raylet. Ray's own watch can hang in a process that has slept."""
     while os.getppid() == raylet:
         time.sleep(1)
     os._exit(1)

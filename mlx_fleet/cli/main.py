@@ -22,6 +22,7 @@ from mlx_fleet.cli.commands.status import status
 from mlx_fleet.cli.commands.up import up
 from mlx_fleet.cli.errors import CommandError
 from servicer.config import ConfigError
+from servicer.libraries import keep_open_file_limit
 from servicer.protocol.errors import FleetError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -61,6 +62,7 @@ def _root(
 
 
 def main() -> None:
+    keep_open_file_limit()
     # gRPC would print each failed TLS handshake beside our own message about it.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -9,17 +9,18 @@ import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from servicer.config import ModelConfig
 from servicer.engine.core import EngineCore, PipelineSetup
-from servicer.engine.core_thread import EngineCoreThread, call_soon
+from servicer.engine.core_thread import AnyEngineCore, EngineCoreThread, call_soon
 from servicer.engine.kv_transfer.loader import KVLoader
 from servicer.engine.kv_transfer.store import TieredKVStore
 from servicer.engine.model_runner import device
 from servicer.engine.model_runner.grammar import compile_grammar
 from servicer.engine.output_collector import HEARTBEAT_INTERVAL_S, OutputCollector
 from servicer.engine.pooling_core import PoolingEngineCore
+from servicer.engine.scheduler.pooling import PoolingSequence
 from servicer.engine.scheduler.sequence import Sequence
 from servicer.machine import this_machine
 from servicer.models.copies import content_version
@@ -28,7 +29,7 @@ from servicer.models.manifest import has_files
 from servicer.models.source import download
 from servicer.models.tokenizer import load_tokenizer
 from servicer.processing.served_model import ServedModel, open_model
-from servicer.protocol.backend import EngineOutput, GenerateRequest
+from servicer.protocol.backend import EngineOutput, EngineRequest, GenerateRequest, PoolingRequest
 from servicer.protocol.errors import FleetError, PreconditionError, UnavailableError
 from servicer.protocol.images import with_image_hashes
 from servicer.protocol.kv_transfer import KVPeer, Prefix
@@ -39,6 +40,9 @@ from servicer.protocol.status import EngineLoad, WorkerState, WorkerStatus
 Obtain = Callable[[ModelConfig, Progress], Awaitable[Path]]
 # A prompt's tokens, its prefix keys, and its compiled grammar if it has one.
 Prepared = tuple[Tokens, list[int], Any]
+
+Core = TypeVar("Core")
+Send = Callable[[EngineOutput | FleetError], None]
 
 # A longer prompt is hashed in a thread, so that it does not block the event loop.
 INLINE_TOKENS = 8192
@@ -183,7 +187,7 @@ class AsyncEngine:
 
     async def generate(
         self,
-        request: GenerateRequest,
+        request: EngineRequest,
         kv_peer: KVPeer | None = None,
         must_leave: Callable[[], bool] = lambda: False,
     ) -> AsyncGenerator[EngineOutput, None]:
@@ -192,36 +196,14 @@ class AsyncEngine:
         `kv_peer` is a worker that may have the prompt's prefix. Once `must_leave` returns true, the
         stream ends with a MigrationError, so that it can continue on another worker.
         """
-        thread = self._serving_thread()
-        if request.images and not thread.takes_images:
-            raise PreconditionError(f"On {self._machine.name}: {thread.note}")
-        preparing = self._prepared.get(request.prompt_id)
-        if preparing is None:
-            preparing = asyncio.ensure_future(self._prepare(request))
-            if request.prompt_id:
-                self._prepared[request.prompt_id] = preparing
-        while not (await asyncio.wait([preparing], timeout=HEARTBEAT_INTERVAL_S))[0]:
-            yield EngineOutput()
-        prompt, keys, grammar = preparing.result()
         collector = OutputCollector()
         send = functools.partial(self._send, asyncio.get_running_loop(), collector)
-        sequence = Sequence(request, prompt, keys, send)
         with contextlib.ExitStack() as stack:
-            stack.callback(setattr, sequence, "is_finished", True)
-            has_connector = kv_peer or (self.kv_store and self.kv_store.disk)
-            if self._kv_loader and has_connector and request.prompt_logprobs is None:
-                tokens = sequence.to_prefill
-                salt = request.cache_salt
-                prefill_keys = prefix_keys(tokens, self._config.cache_namespace, salt, keys)
-                prefix = Prefix(tokens, prefill_keys, salt)
-                finding = asyncio.create_task(
-                    self._kv_loader.find(prefix, sequence.reply_start, kv_peer)
-                )
-                stack.callback(finding.cancel)
-                while not (await asyncio.wait([finding], timeout=HEARTBEAT_INTERVAL_S))[0]:
-                    yield EngineOutput()
-                stack.enter_context(self._kv_loader.loading(sequence, finding.result()))
-            thread.call(lambda core: core.add(sequence, grammar))
+            submitting = asyncio.create_task(self._submit(request, send, kv_peer, stack))
+            stack.callback(submitting.cancel)
+            while not (await asyncio.wait([submitting], timeout=HEARTBEAT_INTERVAL_S))[0]:
+                yield EngineOutput()
+            sequence = submitting.result()
             while True:
                 output = await collector.take()
                 yield output
@@ -259,6 +241,42 @@ class AsyncEngine:
         self._state = "downloading"
         self._progress = progress
 
+    async def _submit(
+        self,
+        request: EngineRequest,
+        send: Send,
+        kv_peer: KVPeer | None,
+        stream_end: contextlib.ExitStack,
+    ) -> Sequence | PoolingSequence:
+        """Hand a request to the MLX thread, which drops it when `stream_end` is closed."""
+        thread = self._serving_thread()
+        if isinstance(request, PoolingRequest):
+            batch = PoolingSequence(request, send)
+            stream_end.callback(setattr, batch, "is_finished", True)
+            thread.call(lambda core: _core_of(PoolingEngineCore, core).scheduler.add(batch))
+            return batch
+        if request.images and not thread.takes_images:
+            raise PreconditionError(f"On {self._machine.name}: {thread.note}")
+        preparing = self._prepared.get(request.prompt_id)
+        if preparing is None:
+            preparing = asyncio.ensure_future(self._prepare(request))
+            if request.prompt_id:
+                self._prepared[request.prompt_id] = preparing
+        # The callback holds the future, and so keeps it for the prompt's later samples.
+        stream_end.callback(preparing.done)
+        prompt, keys, grammar = await asyncio.shield(preparing)
+        sequence = Sequence(request, prompt, keys, send)
+        stream_end.callback(setattr, sequence, "is_finished", True)
+        has_connector = kv_peer or (self.kv_store and self.kv_store.disk)
+        if self._kv_loader and has_connector and request.prompt_logprobs is None:
+            tokens, salt = sequence.to_prefill, request.cache_salt
+            prefill_keys = prefix_keys(tokens, self._config.cache_namespace, salt, keys)
+            prefix = Prefix(tokens, prefill_keys, salt)
+            found = await self._kv_loader.find(prefix, sequence.reply_start, kv_peer)
+            stream_end.enter_context(self._kv_loader.loading(sequence, found))
+        thread.call(lambda core: _core_of(EngineCore, core).add(sequence, grammar))
+        return sequence
+
     async def _prepare(self, request: GenerateRequest) -> Prepared:
         def prepare() -> Prepared:
             prompt = with_image_hashes(request.prompt, request.images)
@@ -294,6 +312,12 @@ class AsyncEngine:
         while self._outbox:
             collector, item = self._outbox.popleft()
             collector.put(item)
+
+
+def _core_of(kind: type[Core], core: AnyEngineCore) -> Core:
+    """The core, which validation has already matched with the kind of the request."""
+    assert isinstance(core, kind)
+    return core
 
 
 def _open_model(config: ModelConfig, folders: list[Path]) -> ServedModel:

@@ -15,7 +15,6 @@ import mlx.core as mx
 from servicer.engine.scheduler.capabilities import KvCost, ModelCapabilities
 from servicer.engine.scheduler.pooling import PoolingScheduler
 from servicer.engine.scheduler.scheduler import Scheduler
-from servicer.engine.scheduler.sequence import Sequence
 from servicer.protocol.errors import FleetError, UnavailableError
 from servicer.protocol.pipeline import PipelineBrokenError
 from servicer.protocol.prefix_keys import CachedPrefixes
@@ -47,8 +46,6 @@ class AnyEngineCore(Protocol):
 
     @property
     def scheduler(self) -> Scheduler | PoolingScheduler: ...
-
-    def add(self, sequence: Sequence, grammar: Any = None) -> None: ...
 
     def set_memory_limits(self, sizes: tuple[int, ...]) -> None: ...
 

@@ -6,12 +6,14 @@ from collections.abc import AsyncGenerator
 from servicer.config import ConfigError, FleetConfig
 from servicer.engine.async_engine import AsyncEngine
 from servicer.models.footprint import footprint
-from servicer.protocol.backend import EngineOutput, GenerateRequest
+from servicer.protocol.backend import EngineOutput, EngineRequest
 from servicer.protocol.errors import UnavailableError
 from servicer.protocol.status import FleetStatus, Health
 
 
 class LocalBackend:
+    """Runs each model in an AsyncEngine, and divides the memory among them by their sizes."""
+
     def __init__(self, config: FleetConfig) -> None:
         models = config.models
         if split := next((model for model in models if model.shards not in ("auto", 1)), None):
@@ -22,7 +24,7 @@ class LocalBackend:
         self._engines = {
             m.name: AsyncEngine(m, worker_id=f"local-{n}") for n, m in enumerate(models)
         }
-        if models[1:]:
+        if len(models) > 1:
             # A model of no known size cannot be loaded either.
             needs = [size.recommended if (size := footprint(model)) else 1 for model in models]
             for engine, need in zip(self._engines.values(), needs, strict=True):
@@ -42,7 +44,7 @@ class LocalBackend:
                     raise UnavailableError(f"The server cannot go on: {engine.fault}.")
             await asyncio.sleep(1)
 
-    def generate(self, request: GenerateRequest) -> AsyncGenerator[EngineOutput, None]:
+    def generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
         return self._engines[request.model].generate(request)
 
     def health(self, model: str) -> Health:

@@ -8,7 +8,7 @@ from servicer.engine.model_runner import device
 from servicer.engine.model_runner.pooling import PoolingRunner
 from servicer.engine.scheduler.capabilities import KvCost, ModelCapabilities
 from servicer.engine.scheduler.pooling import MIN_PASS_TOKENS, PoolingScheduler
-from servicer.engine.scheduler.sequence import Sequence, client_error
+from servicer.engine.scheduler.sequence import client_error
 from servicer.models.footprint import PROCESS_BYTES, require_room
 from servicer.processing.served_model import ServedModel
 from servicer.protocol.prefix_keys import CachedPrefixes
@@ -43,9 +43,6 @@ class PoolingEngineCore:
             tokens_per_s=speed, pass_s=config.prefill_chunk_s, node=node
         )
         self.set_memory_limits((memory_limit,))
-
-    def add(self, sequence: Sequence, grammar: None = None) -> None:
-        self.scheduler.add(sequence)
 
     def set_memory_limits(self, sizes: tuple[int, ...]) -> None:
         self.held = tuple(map(max, sizes, self.least))

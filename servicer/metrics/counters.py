@@ -15,7 +15,7 @@ WAIT_BOUNDS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 1
 TOKEN_GAP_BOUNDS_S = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2, 5)
 DURATION_BOUNDS_S = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640, 1280)
 
-MAX_COUNTER_TABLE = 256
+MAX_PLACES = 256
 FORGET_AFTER_S = 900
 NO_NODE = "none"
 OTHER_NODES = "other"
@@ -24,6 +24,8 @@ Place = tuple[str, str]  # model, node
 
 
 class Histogram:
+    """The counts of values up to each bound, and their sum."""
+
     __slots__ = ("bounds", "counts", "total")
 
     def __init__(self, bounds: Sequence[float]) -> None:
@@ -37,6 +39,8 @@ class Histogram:
 
 
 class Counters:
+    """The totals of one model on one node."""
+
     def __init__(self) -> None:
         self.requests: dict[str, int] = dict.fromkeys(get_args(Outcome), 0)
         self.prompt_tokens = 0
@@ -45,6 +49,8 @@ class Counters:
         self.drafted_tokens = 0
         self.accepted_tokens = 0
         self.failovers = 0
+        # Tokens whose KV cache a worker loaded, by source.
+        self.restored_tokens = {"disk": 0, "worker": 0}
         self.first_token = Histogram(WAIT_BOUNDS_S)
         self.queued = Histogram(WAIT_BOUNDS_S)
         self.token_gap = Histogram(TOKEN_GAP_BOUNDS_S)
@@ -52,6 +58,8 @@ class Counters:
 
 
 class CallerCounters:
+    """The totals of one key name."""
+
     def __init__(self) -> None:
         self.requests: dict[str, int] = dict.fromkeys(get_args(Outcome), 0)
         self.prompt_tokens = 0
@@ -59,7 +67,7 @@ class CallerCounters:
 
 
 class CounterTable:
-    """At most MAX_TALLIES named nodes, however many come and go. The rest share one tally."""
+    """The counters of each model and node. Beyond MAX_PLACES, further nodes share one set."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.by_place: dict[Place, Counters] = {}
@@ -69,7 +77,7 @@ class CounterTable:
     def at(self, model: str, node: str) -> Counters:
         if counters := self.by_place.get((model, node)):
             return counters
-        if len(self.by_place) >= MAX_COUNTER_TABLE and node not in (NO_NODE, OTHER_NODES):
+        if len(self.by_place) >= MAX_PLACES and node not in (NO_NODE, OTHER_NODES):
             return self.at(model, OTHER_NODES)
         counters = self.by_place[model, node] = Counters()
         return counters

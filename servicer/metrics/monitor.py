@@ -3,8 +3,10 @@
 import json
 import logging
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import get_args
+
+from cachetools import LRUCache
 
 from servicer.auth import OPERATOR, Identity
 from servicer.config import FleetConfig
@@ -26,6 +28,7 @@ RECENT_REQUESTS = 20
 # These are kept apart, so that a run of good requests does not push them out.
 FILTERS = {"failed": is_failed, "slow": is_slow}
 KEPT_FOR_A_FILTER = 200
+KEPT_WORKERS = 4096
 REPLY_ID_PREFIXES = ("chatcmpl-", "cmpl-", "msg_", "resp_")
 
 
@@ -39,6 +42,7 @@ class Monitor:
         # By the key's name. The empty name has all other callers.
         self.callers = defaultdict[str, CallerCounters](CallerCounters)
         self.history = History()
+        self._restored = LRUCache[str, dict[str, int]](KEPT_WORKERS)
         self.generated_tokens = 0
         self.outcomes: dict[str, int] = dict.fromkeys(get_args(Outcome), 0)
         self.reconfigure(config)
@@ -78,7 +82,7 @@ class Monitor:
             statistics_log.info("%s", json.dumps(event))
 
     def recent(self, reader: Identity, only: str | None = None) -> list[Record]:
-        """Newest first, and running ones before the others."""
+        """The records that the reader may see: running requests first, and then the newest."""
         if only is None:
             traces = self.traces.recent(RECENT_REQUESTS, lambda trace: reader.may_see(trace.caller))
         elif only in FILTERS:
@@ -105,8 +109,19 @@ class Monitor:
             "request_id",
         )
 
-    def counter_table(self, workers: Iterable[WorkerStatus]) -> CounterTable:
+    def note_workers(self, workers: Iterable[WorkerStatus]) -> None:
+        """Add what each worker has restored since it was last seen, so that a total outlives it."""
+        for worker in workers:
+            now = {"disk": worker.load.tokens_from_disk, "worker": worker.load.tokens_from_workers}
+            before = self._restored.get(worker.worker_id, {})
+            totals = self._counter_table.at(worker.model, worker.machine.name).restored_tokens
+            for source, count in now.items():
+                totals[source] += max(0, count - before.get(source, 0))
+            self._restored[worker.worker_id] = now
+
+    def counter_table(self, workers: Sequence[WorkerStatus]) -> CounterTable:
         """The totals, with one for each of the workers that exist now."""
+        self.note_workers(workers)
         present = {(worker.model, worker.machine.name) for worker in workers}
         self._counter_table.follow(present | {(model, NO_NODE) for model in self._models})
         return self._counter_table

@@ -17,6 +17,7 @@ def text_sections(config: Config) -> list[Config]:
 
 def model_classes(config: Config) -> tuple[Any, Any] | None:
     """Return mlx-lm's model class and arguments class, or None if it lacks the architecture."""
+    libraries.keep_open_file_limit()
     with libraries.first_use:
         from mlx_lm.utils import _get_classes
 

@@ -19,6 +19,7 @@ from servicer.models import weight_files
 from servicer.models.hub import Progress
 from servicer.models.source import find_local, model_files
 from servicer.protocol.errors import UnavailableError
+from servicer.protocol.progress import note_progress
 
 CHUNK_BYTES = 16 << 20
 PARTIAL = ".partial"
@@ -58,14 +59,14 @@ def newest_copy(config: ModelConfig) -> Path | None:
 
 
 def local_model_files(config: ModelConfig) -> LocalModelFiles | None:
-    """This reads every file that it has not seen before."""
+    """The whole model on this machine. This hashes each file that it has not seen before."""
     folder = local_folder(config)
-    return _offer(folder, config) if folder else None
+    return _describe(folder, config) if folder else None
 
 
 def content_version(folder: Path, config: ModelConfig) -> str:
-    """This reads every file that it has not seen before."""
-    return _offer(folder, config).version
+    """A folder's content digest. This hashes each file that it has not seen before."""
+    return _describe(folder, config).version
 
 
 def read_chunk(folder: str, name: str, offset: int) -> bytes:
@@ -76,25 +77,29 @@ def read_chunk(folder: str, name: str, offset: int) -> bytes:
 
 async def copy_model(
     config: ModelConfig,
-    offer: LocalModelFiles,
+    theirs: LocalModelFiles,
     read: Read,
     report: Progress,
     only: list[str] | None = None,
 ) -> Path:
-    """Go on from where an earlier try stopped, check each file, and then drop older copies."""
-    shelf = shelf_of(config)
-    shelf.mkdir(parents=True, exist_ok=True)
+    """Copy the files, or `only` some, from another machine, and then delete older copies.
+
+    It goes on from where an earlier try stopped, and checks each file's digest.
+    """
+    copies_folder = shelf_of(config)
+    copies_folder.mkdir(parents=True, exist_ok=True)
     label = {"format": LABEL_FORMAT, "model": config.model, "revision": config.revision}
-    shelf.with_suffix(".json").write_text(json.dumps(label))
+    copies_folder.with_suffix(".json").write_text(json.dumps(label))
     # Two served names can stand for one model, and their workers share this machine's copy.
-    with shelf.with_suffix(".lock").open("w") as lock:
+    with copies_folder.with_suffix(".lock").open("w") as lock:
         while True:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
+                note_progress()  # the worker that holds the lock has a deadline of its own
                 await asyncio.sleep(0.2)
             else:
-                return await _copy(config, offer, read, report, only or list(offer.sizes))
+                return await _copy(config, theirs, read, report, only or list(theirs.sizes))
 
 
 def shelves() -> Path:
@@ -114,14 +119,14 @@ def partial_folder(config: ModelConfig, version: str) -> Path:
 
 
 async def _copy(
-    config: ModelConfig, offer: LocalModelFiles, read: Read, report: Progress, names: list[str]
+    config: ModelConfig, theirs: LocalModelFiles, read: Read, report: Progress, names: list[str]
 ) -> Path:
     own = await asyncio.to_thread(newest_copy, config)
-    if own and (await asyncio.to_thread(_offer, own, config)).version == offer.version:
+    if own and (await asyncio.to_thread(_describe, own, config)).version == theirs.version:
         return own
-    partial = partial_folder(config, offer.version)
+    partial = partial_folder(config, theirs.version)
     partial.mkdir(parents=True, exist_ok=True)
-    sizes = {name: offer.sizes[name] for name in names}
+    sizes = {name: theirs.sizes[name] for name in names}
     total, done = sum(sizes.values()), 0
     paths = {
         name: partial.joinpath(*(step for step in name.split("/") if step != ".."))
@@ -138,17 +143,17 @@ async def _copy(
                 report((done + file.tell()) / total)
             file.flush()
             await asyncio.to_thread(os.fsync, file)
-        if await asyncio.to_thread(digest, path) != offer.digests[name]:
+        if await asyncio.to_thread(digest, path) != theirs.digests[name]:
             path.unlink()
             raise UnavailableError(f"The copy of {name} has a wrong checksum.")
         done += size
     for older in partial.parent.iterdir():
         if older != partial and older.is_dir():
             await asyncio.to_thread(shutil.rmtree, older)
-    return partial.rename(partial.with_suffix("")) if sizes == offer.sizes else partial
+    return partial.rename(partial.with_suffix("")) if sizes == theirs.sizes else partial
 
 
-def _offer(folder: Path, config: ModelConfig) -> LocalModelFiles:
+def _describe(folder: Path, config: ModelConfig) -> LocalModelFiles:
     files = {str(path.relative_to(folder)): path for path in model_files(folder, config)}
     sizes = {name: path.stat().st_size for name, path in files.items()}
     digests = {name: digest(path) for name, path in files.items()}
@@ -156,14 +161,18 @@ def _offer(folder: Path, config: ModelConfig) -> LocalModelFiles:
 
 
 def digest(path: Path) -> str:
-    """A large file's digest is kept for as long as the file is untouched."""
+    """A file's SHA-256. That of a large file is kept for as long as the file is untouched."""
     stat = path.stat()
     stamp = f"{path.name} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
     note = cache_folder() / "digests-v1" / short_hash(stamp)
     with contextlib.suppress(OSError, ValueError):
         return str(json.loads(note.read_bytes()))
     with path.open("rb") as file:
-        found = hashlib.file_digest(file, "sha256").hexdigest()
+        hasher = hashlib.sha256()
+        while block := file.read(CHUNK_BYTES):
+            hasher.update(block)
+            note_progress()
+    found = hasher.hexdigest()
     if stat.st_size > CHUNK_BYTES:
         with contextlib.suppress(OSError):
             note.parent.mkdir(parents=True, exist_ok=True)

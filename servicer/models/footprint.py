@@ -1,15 +1,18 @@
-"""How much memory a model needs, and how a worker divides what it is granted."""
+"""How much memory a model needs, and how a worker divides its memory limit."""
 
 import contextlib
 import fnmatch
 import math
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from servicer import extra
 from servicer.config import ModelConfig
 from servicer.models import copies, hub, image_processor, manifest, source, tasks, weight_files
 from servicer.models.layers import LayerSizes, layer_sizes
+from servicer.models.manifest import Manifest
 from servicer.protocol.errors import UnavailableError
 from servicer.protocol.limits import MIB
 
@@ -28,6 +31,8 @@ COMFORT_SHARE = 0.2
 
 @dataclass(frozen=True, slots=True)
 class Footprint:
+    """The memory that a model needs, in bytes."""
+
     # With less than this the engine could not serve. The other is a rough estimate.
     least: int
     recommended: int
@@ -35,7 +40,7 @@ class Footprint:
     takes_spare: bool = True
 
     def reservation(self, largest_node: int) -> int:
-        """The estimate gives way where it alone would keep the model from being served."""
+        """The memory request: the recommended size, or less if no node is that large."""
         if self.least > largest_node:
             return self.least
         return min(self.recommended, largest_node)
@@ -54,7 +59,7 @@ class LayerFootprint:
         return len(self.weights.each)
 
     def fixed_bytes(self, *, is_first: bool) -> int:
-        return PROCESS_BYTES + self.weights.rest * is_first
+        return PROCESS_BYTES + (self.weights.rest if is_first else 0)
 
     def part(self, start: int, end: int) -> Footprint:
         weights = sum(self.weights.each[start:end])
@@ -66,36 +71,52 @@ class LayerFootprint:
         return self.part(0, self.layer_count).least + (macs - 1) * PROCESS_BYTES
 
 
-def divide_memory_limit(grant: int, weight_bytes: int) -> tuple[int, int]:
+def divide_memory_limit(memory_limit: int, weight_bytes: int) -> tuple[int, int]:
     """The bounds on the KV caches, and on MLX's pool of freed buffers."""
-    rest = max(0, grant - weight_bytes - PROCESS_BYTES)
+    rest = max(0, memory_limit - weight_bytes - PROCESS_BYTES)
     return int(rest * KV_SHARE), min(int(rest * POOL_SHARE), MAX_POOL_BYTES)
 
 
 def memory_limit_for(kv_bytes: int, weight_bytes: int) -> int:
-    """The least grant that leaves so much for the KV caches."""
+    """The least memory limit that leaves so much for the KV caches."""
     return weight_bytes + PROCESS_BYTES + math.ceil((kv_bytes + 1) / KV_SHARE)
 
 
-def require_room(what: str, weight_bytes: int, grant: int) -> None:
-    if weight_bytes + PROCESS_BYTES > grant:
+def require_room(what: str, weight_bytes: int, memory_limit: int) -> None:
+    if weight_bytes + PROCESS_BYTES > memory_limit:
         raise UnavailableError(
             f"The weights of {what} take {weight_bytes:,} bytes, the process takes "
-            f"{PROCESS_BYTES:,}, and it may use {grant:,} here. "
+            f"{PROCESS_BYTES:,}, and it may use {memory_limit:,} here. "
             "Choose a smaller or more quantised model."
         )
 
 
 def footprint(config: ModelConfig) -> Footprint | None:
-    """None when the model's size is unknown. This may ask the Hub."""
+    """The footprint as this disk or the Hub tells it, or None if neither does."""
     if config.memory is not None:
         return Footprint(int(config.memory), int(config.memory))
     sizes = [known_weight_bytes(part) for part in config.parts]
     return footprint_of(config, sum(sizes)) if all(sizes) else None
 
 
+def measure(
+    config: ModelConfig, manifests: Sequence[Manifest], folder: Path
+) -> tuple[Footprint, LayerFootprint | None]:
+    """The footprints of a resolved model, whole and by layer. The folder has its config.json."""
+    float_bytes, local = _float_bytes(config), config.model_copy(update={"model": str(folder)})
+    sizes = [
+        weight_files.tensors_bytes(own.headers, float_bytes=float_bytes) or sum(own.sizes.values())
+        for own in manifests
+    ]
+    whole = footprint_of(local, sum(sizes))
+    if config.memory is not None:
+        whole = Footprint(int(config.memory), int(config.memory))
+    layers = layer_sizes(folder, manifests[0].headers, float_bytes=float_bytes)
+    return whole, layer_footprint_of(local, layers, sum(sizes[1:]))
+
+
 def known_weight_bytes(config: ModelConfig) -> int:
-    """Without those of its draft model. 0 if neither this disk nor the Hub says."""
+    """The size of the weights, without a draft model's. 0 if neither disk nor Hub says."""
     return local_weight_bytes(config) or _listed_weight_bytes(config)
 
 
@@ -109,7 +130,7 @@ def footprint_of(config: ModelConfig, weight_bytes: int) -> Footprint:
 
 
 def layer_footprint(config: ModelConfig) -> LayerFootprint | None:
-    """None when neither this disk nor the Hub says."""
+    """The footprint by layer as this disk or the Hub tells it, or None if neither does."""
     if (weights := known_layer_sizes(config)) is None:
         return None
     return layer_footprint_of(
@@ -120,7 +141,7 @@ def layer_footprint(config: ModelConfig) -> LayerFootprint | None:
 def layer_footprint_of(
     config: ModelConfig, weights: LayerSizes, draft_bytes: int
 ) -> LayerFootprint:
-    """An encoder counts as having no layers, so that it is never split."""
+    """The footprint by layer. An encoder counts as having no layers, and so is never split."""
     if _is_encoder(config):
         weights = LayerSizes((), sum(weights.each) + weights.rest)
     weights = LayerSizes(weights.each, weights.rest + draft_bytes)
@@ -149,7 +170,7 @@ def local_layer_sizes(config: ModelConfig) -> LayerSizes | None:
 
 
 def local_weight_bytes(config: ModelConfig) -> int:
-    """0 if this machine lacks them. Files that cannot be read count by their size."""
+    """The size of the weights on this machine, or 0. Unreadable files count by their size."""
     if (folder := copies.local_folder(config)) is None:
         return 0
     on_disk = sum(path.stat().st_size for path in folder.glob(weight_files.WEIGHTS))
@@ -157,7 +178,7 @@ def local_weight_bytes(config: ModelConfig) -> int:
 
 
 def _tower_bytes(config: ModelConfig) -> int:
-    """A model serves text without it, so it never keeps one from being placed."""
+    """The size of the vision tower. It is only recommended, as a model serves text without it."""
     folder = copies.local_folder(config)
     if not (folder and extra.has_extra() and image_processor.supports_vision(folder)):
         return 0
@@ -171,7 +192,7 @@ def _is_encoder(config: ModelConfig) -> bool:
 
 
 def _listed_weight_bytes(config: ModelConfig) -> int:
-    """The Hub's list gives no types, so the weights are taken to be of half precision."""
+    """The size of the weights from the Hub's list of files, taking them for half precision."""
     sizes = {} if source.is_folder(config.model) else hub.file_sizes(config.model, config.revision)
     listed = sum(sizes[name] for name in fnmatch.filter(sizes, weight_files.WEIGHTS))
     return listed * (_float_bytes(config) or 2) // 2

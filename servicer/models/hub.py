@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub
@@ -17,7 +17,7 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils._xet import abort_xet_session
 from huggingface_hub.utils.tqdm import tqdm
 
-from servicer.models.weight_files import WEIGHTS
+from servicer.models.weight_files import MODULES, WEIGHTS
 from servicer.protocol.errors import UnavailableError
 
 Progress = Callable[[float], None]
@@ -25,6 +25,8 @@ Progress = Callable[[float], None]
 
 @dataclass(frozen=True, slots=True)
 class WeightFile:
+    """One safetensors file on the Hub."""
+
     size: int
     digest: str
     tensors: dict[str, Any]
@@ -58,12 +60,12 @@ def download(model: str, revision: str, patterns: list[str], on_progress: Progre
 
 
 def abort_downloads() -> None:
-    """An error from a progress callback ends a plain download, and only this ends one by Xet."""
+    """End the downloads that go by Xet, which an error from a progress callback does not."""
     abort_xet_session()  # type: ignore[no-untyped-call]
 
 
 def file_sizes(model: str, revision: str) -> dict[str, int]:
-    """Empty when the Hub does not say."""
+    """The size of each of a revision's files. It is empty when the Hub does not say."""
     try:
         info = huggingface_hub.model_info(model, revision=revision, files_metadata=True, timeout=10)
     except Exception:
@@ -72,7 +74,7 @@ def file_sizes(model: str, revision: str) -> dict[str, int]:
 
 
 def weight_files(model: str, commit: str) -> dict[str, WeightFile]:
-    """Only their headers are fetched."""
+    """A commit's weight files, also those in a folder such as 2_Dense. Only headers are fetched."""
 
     def describe(file: Any) -> WeightFile:
         if not file.lfs:
@@ -88,12 +90,21 @@ def weight_files(model: str, commit: str) -> dict[str, WeightFile]:
 
     try:
         info = huggingface_hub.model_info(model, revision=commit, files_metadata=True, timeout=10)
-        listed = (file for file in info.siblings or [] if "/" not in file.rfilename)
-        files = {f.rfilename: f for f in listed if fnmatch.fnmatch(f.rfilename, WEIGHTS)}
+        files = {
+            file.rfilename: file
+            for file in info.siblings or []
+            if _is_weight_file(PurePosixPath(file.rfilename))
+        }
         with ThreadPoolExecutor(8) as threads:
             return dict(zip(files, threads.map(describe, files.values()), strict=True))
     except Exception as error:
         raise UnavailableError(_explain(model, commit, error)) from None
+
+
+def _is_weight_file(path: PurePosixPath) -> bool:
+    folders = path.parent.parts
+    is_served = not folders or (len(folders) == 1 and fnmatch.fnmatch(folders[0], MODULES))
+    return is_served and fnmatch.fnmatch(path.name, WEIGHTS)
 
 
 def _snapshot(model: str, revision: str, patterns: list[str], **options: Any) -> Any:
@@ -116,7 +127,7 @@ def _require_disk(model: str, needed: int) -> None:
 
 
 def _remove_debris(model: str) -> None:
-    """A killed download leaves files that nothing resumes. One that still runs holds a lock."""
+    """Delete the files of killed downloads, which nothing resumes. A live one holds a lock."""
     cache = Path(constants.HF_HUB_CACHE).expanduser()
     repository = repo_folder_name(repo_id=model, repo_type="model")
     for path in (cache / repository / "blobs").glob("*.incomplete"):
@@ -147,7 +158,10 @@ def _explain(model: str, revision: str, error: BaseException) -> str:
 
 
 def _reporting_bar(on_progress: Progress | None, expected_bytes: int) -> type[tqdm]:
-    """The Hub library counts the same bytes on two bars, whose totals grow as files start."""
+    """A progress bar that reports the share done.
+
+    The Hub library counts the same bytes on two bars, whose totals grow as files start.
+    """
     furthest = 0.0
 
     class ReportingBar(tqdm):

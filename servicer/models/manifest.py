@@ -1,4 +1,4 @@
-"""All that the Macs of a group must agree on about a model's files, none of them having all."""
+"""A model's manifest: the exact content of its files, which every worker of a revision holds."""
 
 import contextlib
 from pathlib import Path
@@ -7,11 +7,14 @@ from typing import Literal
 from pydantic import BaseModel
 
 from servicer.config import ModelConfig
-from servicer.models import copies, hub, source
+from servicer.models import copies, hub, source, weight_files
 from servicer.models.weight_files import Headers
+from servicer.protocol.errors import UnavailableError
 
 
 class Manifest(BaseModel):
+    """The size and the SHA-256 of each file, and the tensors that the weight files have."""
+
     format: Literal[1] = 1
     # By file.
     sizes: dict[str, int]
@@ -22,11 +25,48 @@ class Manifest(BaseModel):
 
     @property
     def version(self) -> str:
+        """The content digest."""
         return copies.version_of(self.digests)
+
+    @property
+    def small_files(self) -> list[str]:
+        """All but the weights: the configuration, the tokenizer and the template."""
+        return [name for name in self.sizes if not name.endswith(".safetensors")]
+
+
+def local_manifest(config: ModelConfig) -> tuple[Manifest, bool] | None:
+    """The manifest of the whole model on this machine, and whether that is only a copy."""
+    if source.find_local(config, weights=True):
+        source.fetch(config, weights=True)  # it adds any small file that the snapshot lacks
+    if (files := copies.local_model_files(config)) is None:
+        return None
+    folder = Path(files.folder)
+    is_snapshot = not (files.is_copy or source.is_folder(config.model))
+    manifest = Manifest(
+        sizes=files.sizes,
+        digests=files.digests,
+        headers=weight_files.read_headers(folder),
+        commit=folder.name if is_snapshot else None,
+    )
+    return manifest, files.is_copy
+
+
+def from_source(config: ModelConfig) -> Manifest:
+    """The manifest of a model that no machine has whole. This raises the cause if there is none."""
+    if not source.is_folder(config.model):
+        source.fetch(config, weights=False)
+        with contextlib.suppress(UnavailableError):
+            if (described := from_hub(config)).headers:
+                return described
+    # A Hub that serves files and does not describe them leaves only the download.
+    source.fetch(config, weights=True)
+    if (found := local_manifest(config)) is None:
+        raise UnavailableError(f"The files of {config.model} changed while they were being read.")
+    return found[0]
 
 
 def from_hub(config: ModelConfig) -> Manifest:
-    """No weights are downloaded. It is kept, so that the Hub is asked once for each commit."""
+    """The manifest as the Hub describes it, without downloading weights. It is asked only once."""
     folder = source.fetch(config, weights=False)
     commit = folder.name
     name = copies.short_hash(f"{config.model} {commit} {config.trust_remote_code}")
@@ -34,16 +74,14 @@ def from_hub(config: ModelConfig) -> Manifest:
     with contextlib.suppress(OSError, ValueError):
         return Manifest.model_validate_json(note.read_bytes())
     files = hub.weight_files(config.model, commit)
-    others = [
-        path
-        for path in source.model_files(folder, config)
-        if path.parent == folder and path.name not in files
-    ]
+    paths = {str(path.relative_to(folder)): path for path in source.model_files(folder, config)}
+    others = {name: path for name, path in paths.items() if name not in files}
     manifest = Manifest(
-        sizes={p.name: p.stat().st_size for p in others} | {n: f.size for n, f in files.items()},
-        digests={p.name: copies.digest(p) for p in others}
+        sizes={n: p.stat().st_size for n, p in others.items()}
+        | {n: f.size for n, f in files.items()},
+        digests={name: copies.digest(path) for name, path in others.items()}
         | {name: file.digest for name, file in files.items()},
-        headers={name: file.tensors for name, file in files.items()},
+        headers={name: file.tensors for name, file in files.items() if "/" not in name},
         commit=commit,
     )
     with contextlib.suppress(OSError):
@@ -53,9 +91,10 @@ def from_hub(config: ModelConfig) -> Manifest:
 
 
 def find_files(config: ModelConfig, manifest: Manifest, names: list[str]) -> Path | None:
-    """A folder on this machine with those files. This reads each that it has not seen before."""
+    """A folder on this machine with those files of the manifest, and with no other weights."""
     folders = [
-        copies.local_folder(config),
+        source.find_local(config, weights=False),
+        copies.newest_copy(config),
         copies.partial_folder(config, manifest.version),
         hub.cached(config.model, manifest.commit, names) if manifest.commit else None,
     ]
@@ -63,6 +102,11 @@ def find_files(config: ModelConfig, manifest: Manifest, names: list[str]) -> Pat
 
 
 def has_files(folder: Path, manifest: Manifest, names: list[str]) -> bool:
+    """Whether the folder has that content. This hashes each file that it has not seen before."""
+    # mlx-lm loads every weight file that it finds.
+    present = {path.name for path in folder.glob(weight_files.WEIGHTS)}
+    if not present.isdisjoint(names) and not present <= manifest.sizes.keys():
+        return False
     with contextlib.suppress(OSError):
         is_there = all((folder / name).stat().st_size == manifest.sizes[name] for name in names)
         return is_there and all(copies.digest(folder / n) == manifest.digests[n] for n in names)

@@ -10,13 +10,11 @@ from pathlib import Path
 from servicer.config import ModelConfig
 from servicer.models import hub, weight_files
 from servicer.models.hub import Progress
-from servicer.models.weight_files import WEIGHTS
+from servicer.models.weight_files import MODULES, WEIGHTS
 from servicer.protocol.errors import UnavailableError
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "*.model", "*.tiktoken")
 TEXT_FILES = ("*.json", "*.model", "*.tiktoken", "*.txt", "*.jinja")
-# The folders in which an embedding model has its pooling and its last layers.
-MODULES = "[0-9]_*"
 
 
 def file_patterns(config: ModelConfig, *, weights: bool) -> list[str]:

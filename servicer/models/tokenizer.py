@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from servicer.libraries import keep_open_file_limit
 from servicer.models.source import has_tokenizer
 
 # Counting a long text in slices of this many characters keeps the memory small.
@@ -135,6 +136,7 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Tokenizer | None
     """Load a model's tokenizer, or return None if the folder has no tokenizer files."""
     if not has_tokenizer(folder):
         return None
+    keep_open_file_limit()
     from mlx_lm.utils import load_tokenizer as load_wrapper
 
     options: dict[str, Any] = {"trust_remote_code": trust_remote_code}

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 WEIGHTS = "model*.safetensors"
+# The folders in which an embedding model has its pooling and its last layers.
+MODULES = "[0-9]_*"
 
 # By file and by name: each tensor's `dtype`, `shape` and `data_offsets`.
 Headers = dict[str, dict[str, Any]]
@@ -52,17 +54,26 @@ def loaded_bytes(
     *,
     float_bytes: int | None,
 ) -> int:
-    """The size of those tensors in memory."""
+    """The size in memory of those tensors of a folder."""
+    return tensors_bytes(read_headers(folder), is_wanted, float_bytes=float_bytes)
+
+
+def tensors_bytes(
+    headers: Headers,
+    is_wanted: Callable[[str], bool] = is_of_language_model,
+    *,
+    float_bytes: int | None,
+) -> int:
     return sum(
         tensor_bytes(tensor, float_bytes)
-        for tensors in read_headers(folder).values()
+        for tensors in headers.values()
         for name, tensor in tensors.items()
         if is_wanted(name)
     )
 
 
 def tensor_bytes(tensor: dict[str, Any], float_bytes: int | None) -> int:
-    """In memory, where floats may be converted to another width."""
+    """A tensor's size in memory, where floats may be converted to another width."""
     if float_bytes and tensor["dtype"] in ("F16", "BF16", "F32"):
         return int(math.prod(tensor["shape"]) * float_bytes)
     return int(tensor["data_offsets"][1] - tensor["data_offsets"][0])

@@ -40,6 +40,8 @@ class ServedModel:
     vision_unsupported_reason: str = ""
     # Patterns of the hosts from which image URLs may be fetched.
     image_hosts: Sequence[str] = ()
+    # In a fleet: the revision that these files are, to which a request is then bound.
+    revision_digest: str = ""
 
     @property
     def name(self) -> str:

@@ -1,8 +1,8 @@
-"""The seam between the fronts and whatever generates tokens: one engine, or a cluster of them."""
+"""The seam between the entrypoints and what runs a model: one engine, or a fleet of them."""
 
-from collections.abc import AsyncGenerator
-from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,18 +17,37 @@ Vectors = NDArray[np.float32]
 
 @dataclass(frozen=True, slots=True)
 class PoolingInputs:
-    """For an encoder: a prompt that is several inputs, end to end."""
+    """Where the inputs of a pooling request begin and end in its prompt."""
 
     lengths: tuple[int, ...]
-    # How many tokens of each have the type of a pair's first text.
+    # How many tokens of each have the token type of a pair's first text.
     firsts: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class GenerateRequest:
-    """One validated sequence to generate, or a batch of inputs to encode."""
+class PoolingRequest:
+    """A validated batch of inputs for an embedding model or a reranker."""
 
-    # The same for all choices of a request.
+    # The same for all batches of a client's request.
+    request_id: str
+    model: str
+    # The inputs, end to end.
+    prompt: tuple[int, ...]
+    inputs: PoolingInputs
+    # As in GenerateRequest.
+    tenant: str = ""
+    revision_digest: str = ""
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt)
+
+
+@dataclass(frozen=True, slots=True)
+class GenerateRequest:
+    """One validated sequence to generate."""
+
+    # The same for all samples of a client's request.
     request_id: str
     model: str
     prompt: tuple[int, ...]
@@ -36,9 +55,9 @@ class GenerateRequest:
     sampling: SamplingParams = field(default_factory=SamplingParams)
     # Every token that ends the sequence: the model's EOS ids are here unless they are ignored.
     stop_token_ids: frozenset[int] = frozenset()
-    # None of those is picked before the output has this many tokens.
+    # No stop token is sampled before the output has this many tokens.
     min_tokens: int = 0
-    # How many alternatives to report beside each token. None reports nothing.
+    # How many top logprobs to report beside each token. None reports nothing.
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     # An llguidance grammar over the whole output.
@@ -51,18 +70,29 @@ class GenerateRequest:
     tenant: str = ""
     # Requests reuse each other's cached prefixes only if this is equal.
     cache_salt: str = ""
-    # Set where several choices share the prompt and grammar, so that those are handled once.
+    # Set where several samples share the prompt and grammar, so that those are handled once.
     prompt_id: str = ""
-    # Which weights the tokens are for, as a name can pass to others while a request runs.
+    # The revision that the request is bound to, since a name may pass to another while it runs.
     revision_digest: str = ""
     # In the order of the prompt.
     images: tuple[ImageInput, ...] = ()
-    inputs: PoolingInputs | None = None
+
+    @property
+    def length(self) -> int:
+        """The tokens that the sequence has before it generates any more."""
+        return len(self.prompt) + len(self.resumed)
+
+    def resuming(self, tokens: Sequence[int]) -> Self:
+        """The request that goes on after these further tokens of output."""
+        return replace(self, resumed=(*self.resumed, *tokens))
+
+
+EngineRequest = GenerateRequest | PoolingRequest
 
 
 @dataclass(frozen=True, slots=True)
 class LogprobEntry:
-    """A token's log-probability before penalties, bias and temperature, with its rivals."""
+    """A token's log-probability before penalties, bias and temperature, with the top logprobs."""
 
     token: int
     logprob: float
@@ -71,7 +101,7 @@ class LogprobEntry:
 
 @dataclass(frozen=True, slots=True)
 class SequenceStart:
-    """Where and how a sequence began to run. A moved sequence has one for each worker."""
+    """Where and how a sequence began to run. A sequence that fails over has one for each worker."""
 
     node: str
     cached_tokens: int
@@ -80,7 +110,7 @@ class SequenceStart:
 
 @dataclass(frozen=True, slots=True)
 class EngineOutput:
-    """Progress of one sequence. An empty update is a beat: the sequence is alive but waiting.
+    """Progress of one sequence. An empty output is a keep-alive: the sequence is alive but waiting.
 
     When `finish` is "stop", the last token is the stop token, or else it has vectors.
     """
@@ -90,10 +120,10 @@ class EngineOutput:
     # For each prompt token but the first. Sent once, no later than the first token.
     prompt_logprobs: tuple[LogprobEntry, ...] | None = None
     admission: SequenceStart | None = None
-    # How many times the sequence lost its worker since the previous update.
+    # How many times the sequence lost its worker since the previous output.
     failovers: int = 0
     finish: FinishReason | None = None
-    # The draft tokens that were verified since the previous update, and those that were right.
+    # The draft tokens that were verified since the previous output, and those that were right.
     drafted: int = 0
     accepted: int = 0
     # A row for each of an encoder's inputs: its vector, or a reranker's logit.
@@ -101,10 +131,10 @@ class EngineOutput:
 
 
 class Backend(Protocol):
-    """Turns token requests into tokens."""
+    """Runs requests: tokens in, and a stream of outputs back."""
 
-    def generate(self, request: GenerateRequest) -> AsyncGenerator[EngineOutput, None]:
-        """Stream updates until one has a finish reason. Closing the stream aborts the request."""
+    def generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
+        """Stream outputs until one has a finish reason. Closing the stream aborts the request."""
         ...
 
     def health(self, model: str) -> Health:

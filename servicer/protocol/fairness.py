@@ -7,14 +7,14 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from typing import Protocol, TypeVar
 
-from servicer.protocol.backend import GenerateRequest
+from servicer.protocol.backend import EngineRequest
 
 
 class Schedulable(Protocol):
     """A waiting or running sequence: its request and its arrival time."""
 
     @property
-    def request(self) -> GenerateRequest: ...
+    def request(self) -> EngineRequest: ...
 
     @property
     def arrived(self) -> float: ...

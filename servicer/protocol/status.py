@@ -1,7 +1,7 @@
-"""What a backend says about itself."""
+"""A backend's status: its health, its workers and its machines."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 WorkerState = Literal["downloading", "loading", "serving", "suspect", "draining", "failed"]
@@ -9,14 +9,20 @@ WorkerState = Literal["downloading", "loading", "serving", "suspect", "draining"
 
 @dataclass(frozen=True, slots=True)
 class Health:
+    """Whether a model, or the server, can serve, and why not."""
+
     serving: bool
     reason: str = ""
     # True when waiting will not help, as after a model failed to load.
     failed: bool = False
+    # True when no replica will come, so that a request should not wait for one.
+    is_hopeless: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Machine:
+    """One Mac."""
+
     name: str
     chip: str
     memory_bytes: int
@@ -51,13 +57,15 @@ class EngineLoad:
     # About how many tokens all rows together can hold.
     kv_capacity_tokens: int = 0
     disk_cache_bytes: int = 0
-    # Tokens whose state it has taken and not computed, since it started.
+    # Tokens whose KV cache it has loaded and not computed, since it started.
     tokens_from_disk: int = 0
     tokens_from_workers: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class RankStatus:
+    """One pipeline rank of a model that is split over several Macs."""
+
     machine: Machine
     # The number of each layer that it runs, from 0.
     layers: tuple[int, ...]
@@ -68,6 +76,8 @@ class RankStatus:
 
 @dataclass(frozen=True, slots=True)
 class WorkerStatus:
+    """One replica of a model."""
+
     worker_id: str
     model: str
     machine: Machine
@@ -87,14 +97,36 @@ class WorkerStatus:
         return tuple(shard.machine for shard in self.shards) or (self.machine,)
 
 
+def describe_worker(worker: WorkerStatus) -> str:
+    """Where a worker is and its state, for a message."""
+    if worker.state == "failed":
+        return f"{joined_names(worker.machines)} failed: {worker.detail}"
+    return f"{joined_names(worker.machines)} is {worker.state}"
+
+
+@dataclass(frozen=True, slots=True)
+class Rollout:
+    """The ids of a model's revision that serves and of the one that its config asks for."""
+
+    # None while there is none, or the model's files cannot be read.
+    serving: str | None = None
+    wanted: str | None = None
+    # Why they differ.
+    reason: str = ""
+
+
 @dataclass(frozen=True, slots=True)
 class FleetEvent:
+    """One line of the fleet's event log."""
+
     timestamp_s: float
     message: str
 
 
 @dataclass(frozen=True, slots=True)
 class FleetStatus:
+    """All that a backend reports."""
+
     workers: tuple[WorkerStatus, ...] = ()
     # Machines of the cluster that run no worker now.
     idle_machines: tuple[Machine, ...] = ()
@@ -103,3 +135,5 @@ class FleetStatus:
     # The names of the machines that an operator has taken out, and of those that have just left.
     drained: tuple[str, ...] = ()
     absent: tuple[str, ...] = ()
+    # By model. The standalone server has none.
+    rollouts: Mapping[str, Rollout] = field(default_factory=dict)

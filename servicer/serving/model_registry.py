@@ -1,10 +1,11 @@
-"""The served models by name and alias, each opened in the background."""
+"""The served models, by name and by alias."""
 
 import asyncio
 import fnmatch
+import functools
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from servicer.config import ModelConfig
 from servicer.processing.served_model import ServedModel, open_model
@@ -13,71 +14,96 @@ from servicer.protocol.status import Health
 
 RETRY_AFTER_S = 10
 
+Opener = Callable[[], Awaitable[ServedModel]]
 
-class _Entry:
-    """Opens a model in the background, and again when it is asked for some time after a failure."""
 
-    def __init__(self, config: ModelConfig) -> None:
-        self.config = config
+class _RegistryEntry:
+    """One name. Its model goes on answering until the next is open."""
+
+    def __init__(self) -> None:
         self.model: ServedModel | None = None
-        self.fault = ""
-        self._failed_at = 0.0
-        self._task = asyncio.create_task(self._open())
+        # Why it has no model, if that is known.
+        self.fault: Health | None = None
+        # Set while it has a model or a fault.
+        self.settled = asyncio.Event()
+        self.version: object = None
+        self.task: asyncio.Task[None] | None = None
+        self._opener: Opener | None = None
+        self._failed_at: float | None = None
 
-    def task(self) -> asyncio.Task[None]:
-        if self.fault and self._task.done() and time.monotonic() > self._failed_at + RETRY_AFTER_S:
-            self._task = asyncio.create_task(self._open())
-        return self._task
+    def open(self, version: object, opener: Opener) -> None:
+        if self.task:
+            self.task.cancel()
+        if self.model is None:
+            self.settled.clear()
+        self.version, self._opener, self._failed_at = version, opener, None
+        self.task = asyncio.create_task(self._open(opener))
 
-    async def _open(self) -> None:
+    def retry_if_due(self) -> None:
+        if self._opener and self._failed_at and time.monotonic() > self._failed_at + RETRY_AFTER_S:
+            self.open(self.version, self._opener)
+
+    async def _open(self, opener: Opener) -> None:
         try:
-            self.model, self.fault = await asyncio.to_thread(open_model, self.config), ""
+            self.model, self.fault = await opener(), None
         except Exception as error:
-            self.fault, self._failed_at = str(error) or type(error).__name__, time.monotonic()
+            self.fault = Health(False, str(error) or type(error).__name__, failed=True)
+            self._failed_at = time.monotonic()
+        self.settled.set()
 
 
 class ModelRegistry:
-    def __init__(self, configs: Sequence[ModelConfig]) -> None:
-        self._openings: dict[str, _Entry] = {}
-        self._next: dict[str, _Entry] = {}
-        self.update(configs)
+    """Maps a request's `model` to a ServedModel, which it opens in the background."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, _RegistryEntry] = {}
+        self._aliases: list[tuple[re.Pattern[str], str]] = []
+
+    @classmethod
+    def from_disk(cls, configs: Sequence[ModelConfig]) -> "ModelRegistry":
+        """A registry that opens whatever files this machine has under each model's name."""
+        registry = cls()
+        registry.set_names(configs)
+        for config in configs:
+            opener = functools.partial(asyncio.to_thread, open_model, config)
+            registry.serve(config.name, config, opener)
+        return registry
 
     @property
     def names(self) -> list[str]:
-        return list(self._openings)
+        return list(self._entries)
 
-    def update(self, configs: Sequence[ModelConfig]) -> None:
-        """Names and aliases change at once. A model that is open stays as it is until `switch`."""
-        openings, following = {}, {}
-        for config in configs:
-            now, waiting = self._openings.get(config.name), self._next.get(config.name)
-            new = next((o for o in (now, waiting) if o and o.config == config), None)
-            openings[config.name] = now or _Entry(config)
-            if now and new is not now:
-                following[config.name] = new or _Entry(config)
-        self._openings, self._next = openings, following
+    @property
+    def opening(self) -> list[str]:
+        """The names whose next model is being opened."""
+        return [name for name, own in self._entries.items() if own.task and not own.task.done()]
+
+    def set_names(self, configs: Sequence[ModelConfig]) -> None:
+        """Set the names and aliases. A request for a new name waits until `serve` or `refuse`."""
+        before = self._entries
+        self._entries = {c.name: before.pop(c.name, _RegistryEntry()) for c in configs}
+        for removed in before.values():
+            removed.fault = Health(False, "The model has just been removed.")
+            removed.settled.set()
         aliases = [(alias, config.name) for config in configs for alias in config.aliases]
         # An exact alias comes first, and then the pattern that spells out the most.
         aliases.sort(key=lambda pair: ("*" in pair[0], -len(pair[0].replace("*", ""))))
         self._aliases = [(_pattern(alias), name) for alias, name in aliases]
 
-    def can_switch(self, name: str) -> bool:
-        """A model that works is not given up for one that does not."""
-        if following := self._next.get(name):
-            following.task()
-        return not following or bool(following.model or self._openings[name].fault)
+    def serve(self, name: str, version: object, opener: Opener) -> None:
+        """Have the name stand for what `opener` gives, unless it has that `version` already."""
+        entry = self._entries[name]
+        if entry.version != version:
+            entry.open(version, opener)
+        entry.retry_if_due()
 
-    def fault_of_next(self, name: str) -> str:
-        return self._next[name].fault if name in self._next else ""
-
-    def in_use(self, name: str) -> ModelConfig:
-        return self._openings[name].config
-
-    def switch(self, name: str) -> None:
-        self._openings[name] = self._next.pop(name, self._openings[name])
+    def refuse(self, name: str, fault: Health) -> None:
+        """Fail the requests for a name that has no model to open."""
+        self._entries[name].fault = fault
+        self._entries[name].settled.set()
 
     def require_model(self, fields: object) -> None:
-        """A wrong model comes first: mending any other fault of a request would not help."""
+        """Refuse an unknown model before any other fault, which it would be no use to mend."""
         if isinstance(fields, Mapping) and isinstance(name := fields.get("model"), str):
             self.resolve(name)
 
@@ -85,7 +111,7 @@ class ModelRegistry:
         """The served name that `name` means. No name means the first model."""
         if not name:
             return self.names[0]
-        if name in self._openings:
+        if name in self._entries:
             return name
         for pattern, served in self._aliases:
             if pattern.match(name):
@@ -97,24 +123,26 @@ class ModelRegistry:
         )
 
     async def get(self, name: str | None) -> ServedModel:
-        opening = self._openings[self.resolve(name)]
-        if not (task := opening.task()).done():
-            await asyncio.shield(task)
-        if opening.model is None:
-            raise UnavailableError(opening.fault)
-        return opening.model
+        entry = self._entries[self.resolve(name)]
+        entry.retry_if_due()
+        while not entry.settled.is_set():
+            await entry.settled.wait()
+        if entry.model is None:
+            raise UnavailableError(entry.fault.reason if entry.fault else "")
+        return entry.model
 
     def opened(self, name: str) -> ServedModel | None:
         """The model if its files have been read, for a caller that must not wait."""
-        return self._openings[name].model
+        return self._entries[name].model
 
     def health(self, name: str) -> Health:
-        (opening := self._openings[name]).task()
-        if opening.fault:
-            return Health(False, opening.fault, failed=True)
-        return Health(True) if opening.model else Health(False, "reading the model's tokenizer")
+        entry = self._entries[name]
+        entry.retry_if_due()
+        if entry.model:
+            return Health(True)
+        return entry.fault or Health(False, "reading the model's files")
 
 
 def _pattern(alias: str) -> re.Pattern[str]:
-    """Only * is special: Claude Code's names have brackets."""
+    """An alias as a regex. Only * is special, since Claude Code's names have brackets."""
     return re.compile(fnmatch.translate(re.sub(r"[\[?]", r"[\g<0>]", alias)))

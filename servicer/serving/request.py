@@ -1,4 +1,4 @@
-"""One request, from its arrival at a front to its last byte."""
+"""One request, from its arrival at an entrypoint to its last byte."""
 
 import asyncio
 import contextlib
@@ -6,20 +6,20 @@ import dataclasses
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, Self
 
 from servicer.auth import Identity
 from servicer.metrics.trace import ChoiceTrace, Observer, Trace
 from servicer.protocol import limits
-from servicer.protocol.backend import Backend, GenerateRequest
+from servicer.protocol.backend import Backend, EngineRequest, GenerateRequest
 from servicer.protocol.errors import AbortedError, FleetError, InternalError, UnavailableError
 from servicer.serving.admission import QueueEntry
 from servicer.serving.call import Call
 from servicer.serving.causes import cause_of
 from servicer.serving.choice import Choice, Delta, Finish
-from servicer.serving.validation import token_requests
+from servicer.serving.validation import generate_requests, pooling_requests
 
 logger = logging.getLogger(__name__)
 
@@ -28,10 +28,10 @@ MAX_UNREAD_WEIGHT = 65_536
 
 
 class Request:
-    """Use it as a context manager: leaving the block ends the request, as a stalled reader does.
+    """A client's request. It is a context manager, and leaving the block ends it.
 
-    Call `start`, then iterate for deltas until every choice has finished. The backend is read
-    in the background, so a slow reader holds no place in the batch.
+    Call `start`, then iterate for deltas until every choice has finished. The backend is read in
+    the background, so a slow reader holds no row in the batch. One that stalls ends the request.
     """
 
     def __init__(
@@ -46,6 +46,8 @@ class Request:
     ) -> None:
         self.trace = trace
         self.caller = caller
+        # The model's name and revision digest that it is bound to, from its start to its end.
+        self.revision: tuple[str, str] | None = None
         self._backend = backend
         self._observer = observer
         self._admit = admit
@@ -80,16 +82,20 @@ class Request:
         return QueueEntry(self.id, self.caller.tenant, waiting, running, has_begun=bool(begun))
 
     def start(self, call: Call) -> None:
-        """Validate the call and begin to generate."""
+        """Validate the call, and send its sequences to the backend."""
         self.trace.model = call.model.name
-        requests = token_requests(call, self.caller)
+        validate = pooling_requests if call.model.encoder else generate_requests
+        requests: Sequence[EngineRequest] = validate(call, self.caller)
         self._admit(call, QueueEntry(self.id, self.caller.tenant, waiting=len(requests)))
+        self.revision = call.model.name, call.model.revision_digest
         for index, request in enumerate(requests):
             trace = ChoiceTrace(index, index // call.n, len(request.prompt))
             self.trace.choices.append(trace)
-            make_output_parser = call.prompts[trace.prompt_index].output_parser
-            output_parser = make_output_parser(request.min_tokens) if make_output_parser else None
-            choice = Choice(trace, output_parser, request.max_tokens)
+            choice = Choice(trace, None, 0)
+            if isinstance(request, GenerateRequest):
+                make_parser = call.prompts[trace.prompt_index].output_parser
+                parser = make_parser(request.min_tokens) if make_parser else None
+                choice = Choice(trace, parser, request.max_tokens)
             self._pumps.append(asyncio.create_task(self._pump(request, choice)))
         if self._aborted:
             self.abort()
@@ -164,7 +170,7 @@ class Request:
         self._on_close()
         self._observer.closed(trace)
 
-    async def _pump(self, request: GenerateRequest, choice: Choice) -> None:
+    async def _pump(self, request: EngineRequest, choice: Choice) -> None:
         try:
             while not await self._follow(request, choice):
                 self._drained.clear()
@@ -172,6 +178,7 @@ class Request:
                     self._paused.add(choice.trace.index)
                     await self._drained.wait()
                     self._paused.remove(choice.trace.index)
+                assert isinstance(request, GenerateRequest)  # a pooling request has one output
                 request = dataclasses.replace(
                     request, resumed=tuple(choice.tokens), prompt_logprobs=None
                 )
@@ -181,7 +188,7 @@ class Request:
             logger.exception("Request %r failed", self.id)
             self.fail(InternalError(cause_of(error), public=cause_of(error)))
 
-    async def _follow(self, request: GenerateRequest, choice: Choice) -> bool:
+    async def _follow(self, request: EngineRequest, choice: Choice) -> bool:
         """Read until the choice finishes (True) or is diverted, or the reader falls far behind."""
         trace = choice.trace
         async with contextlib.aclosing(self._backend.generate(request)) as updates:

@@ -1,4 +1,4 @@
-"""What every front talks to: the models, the open requests and the backend."""
+"""The service behind every entrypoint: the models, the open requests and the backend."""
 
 import time
 from collections.abc import Iterable
@@ -34,23 +34,52 @@ ABILITIES = {
 }
 
 
-class Service:
-    """Make it, and use it, on one running event loop."""
+# A request that has not started holds its model's revision for this long, while it is read.
+LONGEST_PREPARATION_S = 60
 
-    def __init__(self, config: FleetConfig, backend: Backend) -> None:
-        self.config = config
+
+class Service:
+    """The state that all entrypoints share. Make it, and use it, on one running event loop."""
+
+    def __init__(
+        self, config: FleetConfig, backend: Backend, registry: ModelRegistry | None = None
+    ) -> None:
+        """Without a `registry`, the models are opened from this machine's disk."""
         self.backend = backend
-        self.access = AccessRule(config)
-        self.registry = ModelRegistry(config.models)
+        self.registry = registry or ModelRegistry.from_disk(config.models)
         self.monitor = Monitor(config)
         self.draining = False
         self._started = time.monotonic()
         self._requests: dict[str, Request] = {}
+        # By request id: the revisions that new requests were bound to when it arrived.
+        self._revisions_at_arrival: dict[str, frozenset[tuple[str, str]]] = {}
+        self.reconfigure(config)
 
     def reconfigure(self, config: FleetConfig) -> None:
-        """All but the catalog, which follows the backend as that gets ready."""
+        """Apply a config's names, aliases and access rules. A model's revision changes apart."""
         self.config, self.access = config, AccessRule(config)
+        self.registry.set_names(config.models)
         self.monitor.reconfigure(config)
+
+    def revisions_in_use(self) -> set[tuple[str, str]]:
+        """The name and digest of each revision that an open or a new request may need."""
+        revisions = set(self._current_revisions())
+        for id, request in self._requests.items():
+            if request.revision and request.open_choices:
+                revisions.add(request.revision)
+            elif (
+                not request.revision
+                and request.trace.now() < request.trace.received_at + LONGEST_PREPARATION_S
+            ):
+                revisions |= self._revisions_at_arrival[id]
+        return revisions
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether the fleet has started: the first model that must run, and still may, serves."""
+        resident = (self.model_health(m.name) for m in self.config.models if m.min_replicas != 0)
+        first = next((own for own in resident if not (own.failed or own.is_hopeless)), None)
+        return (first or self.health()).serving
 
     @property
     def uptime_s(self) -> float:
@@ -74,8 +103,9 @@ class Service:
             raise DuplicateRequestError(f"A request with the id {request_id!r} is still running.")
 
         def forget() -> None:
-            del self._requests[request_id]
+            del self._requests[request_id], self._revisions_at_arrival[request_id]
 
+        self._revisions_at_arrival[request_id] = self._current_revisions()
         request = self._requests[request_id] = Request(
             Trace(request_id, entrypoint, caller=caller.name),
             caller=caller,
@@ -87,7 +117,7 @@ class Service:
         return request
 
     async def model(self, name: str | None, task: Task = "generate") -> ServedModel:
-        """No name means the first model that has the task."""
+        """The model of that name, which must have the task. No name means the first that has it."""
         model = await (self.registry.get(name) if name else self._first_for(task))
         if model.task != task:
             able = [
@@ -112,13 +142,13 @@ class Service:
         return replace(model, image_hosts=self.config.image_hosts)
 
     def abilities(self, name: str, workers: Iterable[WorkerStatus]) -> dict[str, Any]:
-        """What is None is unknown, until the model's files have been read."""
+        """The model's task and input modalities. They are None until its files have been read."""
         if (model := self.registry.opened(name)) is None:
             return {"task": None, "input_modalities": None}
         sees = model.vision_processor is not None and not why_no_worker_takes_images(
             w for w in workers if w.model == name
         )
-        return {"task": model.task, "input_modalities": ["text", *["image"] * sees]}
+        return {"task": model.task, "input_modalities": ["text", "image"] if sees else ["text"]}
 
     @property
     def body_bytes(self) -> int:
@@ -141,7 +171,7 @@ class Service:
         return self.backend.health(name) if files.serving else files
 
     def health(self) -> Health:
-        """Serving while some model is. The reason names each model that is not."""
+        """The server's health. It serves while some model does, and names each that does not."""
         models = {name: self.model_health(name) for name in self.registry.names}
         faults = [f"{name}: {h.reason}" for name, h in models.items() if not h.serving]
         return Health(
@@ -155,8 +185,15 @@ class Service:
         names = [self.registry.resolve(model)] if model else self.registry.names
         return sum([await self.backend.flush_cache(name) for name in names])
 
+    def _current_revisions(self) -> frozenset[tuple[str, str]]:
+        models = filter(None, map(self.registry.opened, self.registry.names))
+        return frozenset((model.name, model.revision_digest) for model in models)
+
     async def _first_for(self, task: Task) -> ServedModel:
-        """One that does not open may be the default for text, which no other is to stand in for."""
+        """The first model with the task.
+
+        A model that does not open may be the default for text, and no other then stands in for it.
+        """
         for name in self.registry.names:
             try:
                 if (model := await self.registry.get(name)).task == task:

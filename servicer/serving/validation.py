@@ -1,4 +1,7 @@
-"""Fills in defaults and refuses what must not reach MLX, which checks no index."""
+"""Turns a call into engine requests: it fills in defaults, and checks every id and number.
+
+MLX checks no index, so nothing may reach it unchecked.
+"""
 
 import dataclasses
 import hashlib
@@ -12,7 +15,7 @@ from servicer.auth import Identity
 from servicer.config import SamplingDefaults, describe
 from servicer.processing.served_model import ServedModel
 from servicer.protocol import limits
-from servicer.protocol.backend import GenerateRequest
+from servicer.protocol.backend import GenerateRequest, PoolingRequest
 from servicer.protocol.errors import ContextLengthError, InvalidRequestError
 from servicer.protocol.sampling import SamplingParams
 from servicer.serving.call import Call, Options, new_request_id
@@ -20,22 +23,26 @@ from servicer.serving.call import Call, Options, new_request_id
 MAX_LOGIT_BIAS = 100
 
 
-def token_requests(call: Call, caller: Identity) -> list[GenerateRequest]:
+def pooling_requests(call: Call, caller: Identity) -> list[PoolingRequest]:
+    """One request for each batch of inputs, which are validated already."""
+    model, request_id = call.model, new_request_id()
+    return [
+        PoolingRequest(
+            request_id,
+            model.name,
+            tuple(batch.tokens),
+            inputs,
+            caller.tenant,
+            model.revision_digest,
+        )
+        for batch in call.prompts
+        if (inputs := batch.inputs)
+    ]
+
+
+def generate_requests(call: Call, caller: Identity) -> list[GenerateRequest]:
     """One request for each choice, in the order of their indexes."""
     model, options = call.model, call.options
-    if model.encoder:
-        batch = GenerateRequest(
-            new_request_id(),
-            model.name,
-            (),
-            0,
-            tenant=caller.tenant,
-            revision_digest=model.config.cache_namespace,
-        )
-        return [
-            dataclasses.replace(batch, prompt=tuple(p.tokens), inputs=p.inputs)
-            for p in call.prompts
-        ]
     if call.n < 1:
         raise InvalidRequestError(f"n must be at least 1, not {call.n}.", "n")
     if not call.prompts:
@@ -54,8 +61,8 @@ def token_requests(call: Call, caller: Identity) -> list[GenerateRequest]:
     requests, request_id = [], new_request_id()
     cache_salt = caller.cache_salt(options.cache_salt)
     for prompt in call.prompts:
-        for name in ("ignore_eos", "min_tokens") if prompt.grammar else ():
-            if getattr(options, name):
+        for name in ("ignore_eos", "min_tokens"):
+            if prompt.grammar and getattr(options, name):
                 raise InvalidRequestError(
                     f"{name} cannot be used with a schema, a regex or an enforced tool call.", name
                 )
@@ -81,7 +88,7 @@ def token_requests(call: Call, caller: Identity) -> list[GenerateRequest]:
                 tenant=caller.tenant,
                 cache_salt=cache_salt,
                 prompt_id=prompt_id,
-                revision_digest=model.config.cache_namespace,
+                revision_digest=model.revision_digest,
                 images=tuple(prompt.images),
             )
             for choice in range(call.n)
@@ -154,7 +161,7 @@ def _max_tokens(prompt_length: int, options: Options, model: ServedModel) -> int
 
 def _require_in_vocabulary(ids: Collection[int], model: ServedModel, param: str) -> None:
     size = model.facts.vocab_size
-    for extreme in (min(ids), max(ids)) if ids else ():
+    for extreme in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= extreme < size:
             raise InvalidRequestError(
                 f"{param} has the token id {extreme}, outside the vocabulary (0 to {size - 1}).",

@@ -8,6 +8,7 @@ import pytest
 
 from servicer.config import CPU_MODEL, ModelConfig
 from servicer.models.source import fetch
+from tests.support.commands import invoke
 from tests.support.fleet import running_fleet
 from tests.support.mlx_engine_contract import KEY
 from tests.support.trained_model import model_for_cases
@@ -81,3 +82,16 @@ def fleet(cluster):
         cluster.add_node(node, memory_gib=20)
     cluster.wait_for("tiny", {"left", "right"})
     return cluster
+
+
+@pytest.fixture
+def reload(fleet, fleet_args):
+    """Reloads the cluster's first config with other models beside "tiny" and "qwen3"."""
+    kept = [model for model in fleet_args["models"] if model["name"] in ("tiny", "qwen3")]
+
+    def reload(*models, dry_run=False, **args):
+        path = fleet.write_config(reload.args(*models) | args)
+        return invoke("reload", path, *(["--dry-run"] if dry_run else []))
+
+    reload.args = lambda *models: {**fleet_args, "models": [*kept, *models]}
+    return reload

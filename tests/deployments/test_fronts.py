@@ -13,7 +13,7 @@ import pytest
 import ray
 
 import mlx_fleet
-from deployments.replica_settings import REPLICA_ENVIRONMENT
+from deployments.ray.settings import REPLICA_ENVIRONMENT
 from servicer.entrypoints.grpc.messages import mlx_engine_pb2 as pb
 from tests.support.grpc_client import complete, engine_stub, generate_request, open_channel
 from tests.support.http_server import websocket_status

@@ -1,16 +1,22 @@
 """Faults and scaling on the real cluster."""
 
+import asyncio
 import contextlib
 import json
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 
 import mlx_fleet
+from deployments.background import repeat
+from deployments.ray.runtime import RayRuntime
+from deployments.router.router import Router
 from servicer.entrypoints.grpc.messages import mlx_engine_pb2 as pb
+from servicer.protocol.backend import GenerateRequest
+from servicer.protocol.sampling import SamplingParams
+from tests.support.engines import collect
 from tests.support.fleet import frozen, send_signal
 from tests.support.grpc_client import engine_stub, open_channel
 from tests.support.streams import GREEDY, Stream, every_kind_of_stream
@@ -129,15 +135,10 @@ def test_under_ray_a_reader_that_stalls_is_paused_and_loses_nothing(fleet):
     body = {"model": "tiny", "prompt": [5], "n": 16, "max_tokens": 1500, "ignore_eos": True}
     body |= {"logprobs": 20, "stream": True}
 
-    def is_paused():
-        before = fleet.status()["generated_tokens"]
-        time.sleep(1.5)
-        return fleet.is_idle("tiny") and fleet.status()["generated_tokens"] == before
-
     start = fleet.status()["generated_tokens"]
     url = f"{fleet.url}/v1/completions"
     with httpx.stream("POST", url, json=body, trust_env=False, timeout=120) as response:
-        wait_until(is_paused, 200)
+        fleet.wait_until_paused("tiny")
         made = fleet.status()["generated_tokens"] - start
         assert made < 20_000
         # Each token's offset follows from the one before, up to and past the pause.
@@ -161,3 +162,30 @@ def test_a_worker_drops_the_streams_of_an_ingress_that_has_gone_silent(fleet):
         wait_until(lambda: fleet.client.request_stats(endless.request_id)["failovers"])
         fleet.client.abort(endless.request_id)
         assert run.result().finish_reason == "abort"
+
+
+async def test_a_second_router_serves_from_the_same_workers_and_its_demand_counts(fleet):
+    """It runs in this process, and has only the state store in common with the ingress."""
+    runtime = RayRuntime("mlx-fleet", object, "")
+    router = Router(runtime.connect, None)
+
+    async def follow():
+        await asyncio.to_thread(runtime.store.write_demand, router.demand([], []))
+        await router.apply(await asyncio.to_thread(runtime.store.read_table))
+
+    await follow()
+    following = repeat(follow, 0.2)
+    try:
+        wait_until(lambda: not fleet.workers("elastic"), 120)
+        _, digest = runtime.store.read_table().spec.models["elastic"].serving.key
+        request = GenerateRequest(
+            "id", "elastic", (5, 6), 12, SamplingParams(temperature=0), revision_digest=digest
+        )
+        output = await collect(router, request)
+        expected = await fleet.client.generate_async(
+            [5, 6], model="elastic", max_tokens=12, **GREEDY
+        )
+        assert output.tokens == expected.token_ids
+    finally:
+        following.cancel()
+        await router.close()

@@ -30,15 +30,6 @@ from tests.support.vision_models import NO_MARKERS, mlx_vlms_pass, picture, user
 from tests.support.waiting import wait_until
 
 
-@pytest.fixture
-def reload(fleet, fleet_args):
-    """Reloads the cluster's first config with other models beside "tiny" and "qwen3"."""
-    kept = [model for model in fleet_args["models"] if model["name"] in ("tiny", "qwen3")]
-    return lambda *models, **args: invoke(
-        "reload", fleet.write_config({**fleet_args, "models": [*kept, *models], **args})
-    )
-
-
 def ids(fleet, model):
     return {node: worker["worker_id"] for node, worker in fleet.workers(model).items()}
 

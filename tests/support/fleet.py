@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import tempfile
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -66,13 +67,12 @@ class Fleet:
                 wait=False,
             )
 
-    def give_model(self, node, model_id, folder):
+    def give_model(self, node, model_id, folder, commit="0" * 40):
         """Put a folder's files in the node's cache, as if it had downloaded them."""
         repository = self.scratch / node / "hf" / "hub" / f"models--{model_id.replace('/', '--')}"
-        revision = "0" * 40
-        shutil.copytree(folder, repository / "snapshots" / revision, copy_function=_link)
+        shutil.copytree(folder, repository / "snapshots" / commit, copy_function=_link)
         (repository / "refs").mkdir()
-        (repository / "refs" / "main").write_text(revision)
+        (repository / "refs" / "main").write_text(commit)
 
     def write_config(self, args, *, import_path="mlx_fleet:build_app"):
         """The repository's serve_config.yaml, with these `args` and this fleet's ports."""
@@ -120,6 +120,16 @@ class Fleet:
         workers = self.workers(model).values() if model else self.status()["workers"]
         loads = [worker["load"] for worker in workers]
         return not any(load["running"] or load["waiting"] for load in loads)
+
+    def wait_until_paused(self, model):
+        """Wait until the open streams have filled their buffers, and hold no row."""
+
+        def is_paused():
+            before = self.status()["generated_tokens"]
+            time.sleep(1.5)
+            return self.is_idle(model) and self.status()["generated_tokens"] == before
+
+        wait_until(is_paused, 200)
 
     def processes(self, node):
         """The node's raylet and all that it started."""

@@ -114,10 +114,10 @@ def write_tokenizer(
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def make_model(kind, **overrides):
+def make_model(kind, seed=0, **overrides):
     config = {**_SHARED, **ARCHITECTURES[kind], **overrides}
     module = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
-    mx.random.seed(0)
+    mx.random.seed(seed)
     return module.Model(module.ModelArgs.from_dict(config)), config
 
 

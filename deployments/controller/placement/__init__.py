@@ -1,14 +1,13 @@
-"""Decides which workers run where, and how many bytes each may use. It is a pure function.
+"""Placement: which replicas run where, and how much memory each may use. It is a pure function.
 
-A worker has a reservation, without which it does not start, and a grant: the reservation and a part
-of what is spare on its node. A grant can shrink, but its bytes count as held until they are back.
-A worker whose model is split has both on each of its nodes, and starts and stops as one.
+On each of its nodes a replica has a memory request, without which it does not start, and a memory
+limit: the request and a part of what is spare there. A limit can shrink, but its bytes count as
+held until the worker has given them back. The ranks of a pipeline group start and stop as one.
 """
 
 from deployments.controller.placement.planner import place
 from deployments.controller.placement.terms import (
     Allocation,
-    ExtraUse,
     ModelNeeds,
     NodeCapacity,
     PlacedReplica,
@@ -19,7 +18,6 @@ from deployments.controller.placement.terms import (
 
 __all__ = [
     "Allocation",
-    "ExtraUse",
     "ModelNeeds",
     "NodeCapacity",
     "PlacedReplica",

@@ -25,13 +25,15 @@ def down() -> None:
 
 
 def _remove_application() -> None:
-    """For a fleet that `serve run` or `serve deploy` started."""
+    """Stop a fleet that `serve run` or `serve deploy` started."""
     with connected() as fleet:
         from ray import serve
 
+        from deployments.ray import internals
+
         say("Stopping once running requests end.")
-        names = {fleet.application, *(worker.id for worker in fleet.overview().assignments)}
-        serve.delete(fleet.application, _blocking=False)
+        names = {fleet.application, *fleet.routing_table().spec.replicas}
+        internals.delete_application(fleet.application)
         _wait_until(lambda: not names & serve.status().applications.keys())
     say("Stopped. Ray itself runs until the command that started it is ended.")
 

@@ -14,23 +14,24 @@ NodeName = Annotated[str, typer.Argument(help="A Mac's name, as `mlx-fleet statu
 def drain(node: NodeName) -> None:
     """Move a Mac's models and requests to the others. It gets no more until it is resumed."""
     with connected() as fleet:
-        from deployments.nodes import head_node_id
+        from deployments.ray.nodes import head_node_id
+        from deployments.spec import ReplicaTarget
 
         workers = fleet.workers()
         name = fleet.call("drain", node, True)
         say(f"Draining {name}.")
-        for overview in fleet.follow(workers):
-            ids = {node.id for node in overview.nodes if node.name == name}
-            own = [assignment for assignment in overview.assignments if assignment.nodes & ids]
+        for table in fleet.follow(workers):
+            ids = {id for id, machine in table.machines.items() if machine.name == name}
+            own = [replica for replica in table.spec.replicas.values() if replica.nodes & ids]
             if not own:
                 break
-            for model in (assignment.config.name for assignment in own if not assignment.leaving):
-                outlook = overview.outlooks.get(model)
-                if outlook and outlook.trouble and not outlook.is_changing:
+            for model in (replica.model for replica in own if replica.target is ReplicaTarget.RUN):
+                status = table.models.get(model)
+                if status and status.trouble and not status.is_changing:
                     raise CommandError(
                         plain(
                             f"{name} goes on serving {model}, which has nowhere else to go: "
-                            f"{outlook.trouble}\nIt moves once there is room. "
+                            f"{status.trouble}\nIt moves once there is room. "
                             f"To call this off, run `mlx-fleet resume {name}`."
                         )
                     )

@@ -119,7 +119,7 @@ def _wait_for_head(run: Run, head: HostPort, token: str) -> Route | None:
             peer = find_route(head).peer
             cluster = ask_head(peer, token)
             check_versions(cluster)
-            route = find_route(cluster.control_store(peer))
+            route = find_route(cluster.head_address(peer))
         except UnreachableError as error:
             if str(error) != last_error:
                 last_error = str(error)

@@ -12,7 +12,8 @@ import typer
 
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node import macos
-from mlx_fleet.cli.node.connection import ANSWER_TIMEOUT_S, connected, say
+from mlx_fleet.cli.node.connection import connected, say
+from servicer.protocol.errors import UnavailableError
 
 FOLLOW_S = 0.5
 # A file's inode and an offset in it.
@@ -29,19 +30,15 @@ def logs(
         _show(functools.partial(read_log, lines), follow=follow)
         return
     with connected() as fleet:
-        import ray
+        from deployments.ray.nodes import result_on
 
-        from deployments.nodes import run_on
-
-        (found,), task = fleet.nodes([node]), ray.remote(read_log)
+        ((node_id, name),) = fleet.nodes([node]).items()
 
         def read(place: Place | None) -> tuple[list[str], Place]:
             try:
-                reading = run_on(found.id, task, lines, place)
-                return ray.get(reading, timeout=ANSWER_TIMEOUT_S)  # type: ignore[no-any-return]
-            except ray.exceptions.RayError as error:
-                cause = getattr(error, "cause", "It does not answer.")
-                raise CommandError(f"{found.name}: {cause}") from None
+                return result_on(node_id, read_log, lines, place)
+            except UnavailableError as error:
+                raise CommandError(f"{name}: {error}") from None
 
         _show(read, follow=follow)
 

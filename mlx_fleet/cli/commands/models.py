@@ -1,8 +1,9 @@
 """`mlx-fleet models`: what is served, and what is on each Mac's disk."""
 
+import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -12,9 +13,6 @@ from mlx_fleet.cli.terminal.display import place_of, size
 from mlx_fleet.cli.terminal.journal import plain
 from servicer.config import FleetConfig, ModelConfig, parse_config
 from servicer.protocol.errors import UnavailableError
-
-if TYPE_CHECKING:
-    from deployments.controller.placement import NodeCapacity
 
 app = typer.Typer(help="List, fetch and delete the models on the Macs.", no_args_is_help=True)
 
@@ -28,9 +26,9 @@ Nodes = Annotated[
 def list_models() -> None:
     """Show where each model runs, and what each Mac has on its disk."""
     with connected() as fleet:
-        from deployments import disks
+        from deployments.worker import disks
 
-        overview, status = fleet.overview(), fleet.call("status")
+        config, status = fleet.routing_table().spec.config, fleet.call("status")
         say("Served")
         for model in status["models"]:
             places = [
@@ -40,28 +38,40 @@ def list_models() -> None:
             ]
             say(f"  {model['name']}: {model['reason'] or ', '.join(places) or 'starts when asked'}")
 
-        def describe(node: "NodeCapacity") -> str:
-            found = disks.list_on(node.id, _parts(overview.config.models))
+        def describe(node: str, name: str) -> str:
+            found = disks.list_on(node, _parts(config.models))
             lines = [f"\n  {size(s.size):>9}  {s.kind:<12}  {s.model}" for s in found]
-            return f"On the disk of {node.name}{''.join(lines) or ': nothing'}"
+            return f"On the disk of {name}{''.join(lines) or ': nothing'}"
 
-        _on_each(overview.nodes, describe)
+        _on_each(fleet.nodes(), describe)
 
 
 @app.command()
 def pull(model: Model, nodes: Nodes = None) -> None:
     """Fetch a model ahead of time, to each Mac that may run it."""
     with connected() as fleet:
-        from deployments import disks
+        from deployments.worker import disks
+        from deployments.worker.model_distribution import resolve_files
 
-        config = _config_of(model, fleet.overview().config)
+        spec = fleet.routing_table().spec
+        config = _config_of(model, spec.config)
+        if (
+            (served := spec.models.get(config.name))
+            and served.wanted
+            and served.wanted.config == config
+        ):
+            manifests = served.wanted.manifests
+        else:
+            manifests = tuple(asyncio.run(resolve_files(part)) for part in config.parts)
 
-        def fetch(node: "NodeCapacity") -> str:
+        def fetch(node: str, name: str) -> str:
             shown = None
-            for progress in (p for part in config.parts for p in disks.pull_on(node.id, part)):
-                if shown != (shown := int(progress * 10) * 10):
-                    say(f"{node.name}: {shown}%")
-            return f"{node.name} has {config.model}."
+            for part, files in zip(config.parts, manifests, strict=True):
+                for progress in disks.pull_on(node, part, files):
+                    if (percent := int(progress * 10) * 10) != shown:
+                        say(f"{name}: {percent}%")
+                        shown = percent
+            return f"{name} has {config.model}."
 
         _on_each(fleet.nodes(nodes or config.nodes), fetch)
 
@@ -70,28 +80,24 @@ def pull(model: Model, nodes: Nodes = None) -> None:
 def delete(model: Model, nodes: Nodes = None) -> None:
     """Free the disk that a model takes, wherever it is not in use. Your own folders stay."""
     with connected() as fleet:
-        from deployments import disks
-        from deployments.nodes import head_node_id
+        from deployments.ray.nodes import head_node_id
+        from deployments.worker import disks
 
-        overview, head, seen = fleet.overview(), head_node_id(), []
-        wanted = _config_of(model, overview.config).model
+        spec, head, seen = fleet.routing_table().spec, head_node_id(), []
+        wanted = _config_of(model, spec.config).model
 
-        def free(node: "NodeCapacity") -> str:
-            found = [
-                s
-                for s in disks.list_on(node.id, _parts(overview.config.models))
-                if s.model == wanted
-            ]
-            found = [stored for stored in found if stored.kind != "folder"]
+        def free(node: str, name: str) -> str:
+            listed = disks.list_on(node, _parts(spec.config.models))
+            found = [own for own in listed if own.model == wanted and own.kind != "folder"]
             seen.extend(found)
-            users = _parts([a.config for a in overview.assignments if node.id in a.nodes])
-            # The head reads the tokenizer of every model in the config.
-            users += overview.config.models if node.id == head else []
+            users = _parts([r.revision.config for r in spec.replicas.values() if node in r.nodes])
+            if node == head:  # it reads the tokenizer of every model in the config
+                users += spec.config.models
             if found and (names := {user.name for user in users if user.model == wanted}):
                 raise UnavailableError(f"It is in use, by {' and '.join(sorted(names))}.")
             for stored in found:
-                disks.delete_on(node.id, stored)
-            return f"{node.name}: freed {size(sum(s.size for s in found))}." if found else ""
+                disks.delete_on(node, stored)
+            return f"{name}: freed {size(sum(s.size for s in found))}." if found else ""
 
         _on_each(fleet.nodes(nodes), free)
         if not seen:
@@ -109,15 +115,15 @@ def _parts(configs: list[ModelConfig]) -> list[ModelConfig]:
     return [part for config in configs for part in config.parts]
 
 
-def _on_each(nodes: list["NodeCapacity"], job: Callable[["NodeCapacity"], str]) -> None:
-    """One Mac's failure holds up no other."""
+def _on_each(nodes: dict[str, str], job: Callable[[str, str], str]) -> None:
+    """Run the job for each node's id and name at once. One Mac's failure holds up no other."""
     faults = []
     threads = ThreadPoolExecutor(16)
-    for node, outcome in [(node, threads.submit(job, node)) for node in nodes]:
+    for name, outcome in [(name, threads.submit(job, id, name)) for id, name in nodes.items()]:
         try:
             if text := outcome.result():
                 say(text)
         except UnavailableError as error:
-            faults.append(plain(f"{node.name}: {error}"))
+            faults.append(plain(f"{name}: {error}"))
     if faults:
         raise CommandError("\n".join(faults))

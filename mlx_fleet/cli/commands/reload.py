@@ -1,7 +1,9 @@
 """`mlx-fleet reload`: applies the config file to the running fleet."""
 
+import asyncio
 import dataclasses
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,9 +16,11 @@ from mlx_fleet.cli.node.connection import POLL_S, Connection, connected, prepare
 from mlx_fleet.cli.node.launch import Launch
 from servicer.config import FleetConfig, parse_config
 from servicer.keys import configured_keys, shareable_args
+from servicer.protocol.errors import UnavailableError
 
 if TYPE_CHECKING:
-    from deployments.ingress.outlook import Outlook
+    from deployments.spec import FleetSpec
+    from deployments.status import ModelStatus
 
 RunningConfig = Annotated[
     Path | None,
@@ -37,41 +41,46 @@ def reload(
     configured_keys(settings.fleet)
     wanted = parse_config(shareable_args(settings.fleet))
     with connected() as fleet:
-        from deployments import ray_internals
+        from deployments.ray import internals
 
         (application,) = settings.serve["applications"]
         if (name := application["name"]) != fleet.application:
             raise CommandError(f"The file is for {name!r}, and {fleet.application!r} is running.")
-        running = fleet.overview().config
+        spec = fleet.routing_table().spec
         say(f"Read {settings.path}")
         if overrides.model:
             say("`up` was given --model, which stands in for this file's models.")
-        for line in describe_changes(running, wanted) or ["The models and keys are unchanged."]:
+        revisions = asyncio.run(_describe_revisions(spec, wanted))
+        lines = describe_changes(spec.config, wanted) + list(revisions.values())
+        for line in lines or ["The models and keys are unchanged."]:
             say(line)
-        if (application.get("runtime_env") or {}) != ray_internals.runtime_env_of(name):
+        if (application.get("runtime_env") or {}) != internals.runtime_env_of(name):
             say("~ runtime_env: changed (the ingress and all workers will be replaced)")
         listening = (settings.host, settings.http_port, settings.grpc_port)
-        if listening != ray_internals.listening_ports():
+        if listening != internals.listening_ports():
             say("The host and the ports change only with a restart.")
         if dry_run:
             return
         workers = fleet.workers()
-        ray_internals.submit_config(settings.for_serve())
+        internals.submit_config(settings.for_serve())
         if launch:
             launch.model_copy(update={"config": settings.path, "overrides": overrides}).save()
         _await_serve(name)
-        outlooks = _await_workers(fleet, wanted, workers)
-    for name, outlook in outlooks.items():
-        if outlook.trouble:
-            say(f"{name}: {outlook.trouble}")
-    changed = [model.name for model in wanted.models if model not in running.models]
-    if failed := [name for name in changed if outlooks[name].trouble and not outlooks[name].is_met]:
+        fleet.call("reread_files")
+        changed = [
+            m.name for m in wanted.models if m not in spec.config.models or m.name in revisions
+        ]
+        models = _await_rollout(fleet, wanted, changed, workers)
+    for name, model in models.items():
+        if model.trouble:
+            say(f"{name}: {model.trouble}")
+    if failed := [name for name in changed if models[name].trouble and not models[name].is_met]:
         raise CommandError(f"The config is applied, but {' and '.join(failed)} did not follow it.")
     say("Done.")
 
 
 def running_settings(path: Path | None, launch: Launch | None) -> tuple[Settings, Overrides]:
-    """The options of `up` still hold, except that another file brings its own models."""
+    """The settings to apply. `up`'s options still hold, but another file brings its own models."""
     overrides = launch.overrides if launch else Overrides()
     known = launch.config if launch else None
     if path and path.expanduser().absolute() != known:
@@ -82,7 +91,7 @@ def running_settings(path: Path | None, launch: Launch | None) -> tuple[Settings
 def _await_serve(name: str) -> None:
     from ray import serve
 
-    from deployments.worker.applications import fault_of
+    from deployments.ray.runtime import fault_of
 
     while application := serve.status().applications.get(name):
         if fault := fault_of(application):
@@ -93,15 +102,34 @@ def _await_serve(name: str) -> None:
     raise CommandError("The fleet has been stopped.")
 
 
-def _await_workers(
-    fleet: Connection, wanted: FleetConfig, workers: dict[str, str]
-) -> dict[str, "Outlook"]:
-    names = {model.name for model in wanted.models}
-    for overview in fleet.follow(workers):
-        if overview.config != wanted:
+async def _describe_revisions(spec: "FleetSpec", wanted: FleetConfig) -> dict[str, str]:
+    """A line for each model whose files do not open, or are not those that it serves."""
+    from deployments.worker.model_distribution import resolve_revision
+
+    lines = {}
+    for config in wanted.models:
+        serving = spec.models[config.name].serving if config.name in spec.models else None
+        try:
+            found = await resolve_revision(config, serving.code if serving else "")
+        except UnavailableError as error:
+            if serving or config not in spec.config.models:
+                lines[config.name] = f"! {config.name}: {error}"
+            continue
+        if serving and serving.id != found.id and config in spec.config.models:
+            is_same = [m.version for m in serving.manifests] == [m.version for m in found.manifests]
+            change = "its config has yet to take effect" if is_same else "its files have changed"
+            lines[config.name] = f"~ {config.name}: {change} (revision {serving.id} -> {found.id})"
+    return lines
+
+
+def _await_rollout(
+    fleet: Connection, wanted: FleetConfig, changed: list[str], workers: dict[str, str]
+) -> Mapping[str, "ModelStatus"]:
+    """Wait for the changed and the removed models. Any other may take as long as it likes."""
+    for table in fleet.follow(workers):
+        if table.spec.config != wanted:
             raise CommandError("Another config has been applied since.")
-        outlooks = overview.outlooks
-        is_cleared = all(assignment.config.name in names for assignment in overview.assignments)
-        if outlooks and is_cleared and not any(o.is_changing for o in outlooks.values()):
+        is_cleared = all(replica.model in table.models for replica in table.spec.replicas.values())
+        if is_cleared and not any(table.models[name].is_changing for name in changed):
             break
-    return outlooks
+    return table.models

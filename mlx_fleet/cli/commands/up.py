@@ -71,7 +71,7 @@ def up(
     check_free_ports(listening_endpoints(settings, ray_port))
     environment, keys = node_environment(token_file.token_path()), []
     if settings.host not in (LOOPBACK, "0.0.0.0"):
-        # This command then reaches the front from an address that may not be trusted.
+        # This command then reaches the fleet from an address that may not be trusted.
         keys = [secrets.token_hex()]
         environment[KEYS_VARIABLE] = f"{os.environ.get(KEYS_VARIABLE, '')},{keys[0]}"
     launch = Launch(command="up", head=str(head), config=settings.path, overrides=overrides)
@@ -125,7 +125,7 @@ class Application:
         self.driver.send(json.dumps({"address": str(head), "config": serve_config}))
 
     def check(self, *, starting: bool) -> None:
-        """Once the fleet has served, a config that Serve refuses is no reason to stop it."""
+        """Raise if Ray has stopped, or if Serve refuses the config of a `starting` fleet."""
         if self._failure and starting:
             raise CommandError(f"The deployment failed. {self._failure}")
         if not self._node.process.is_running() or not self.driver.is_running():
@@ -145,7 +145,7 @@ class Application:
 def watch(
     run: Run, application: Application, settings: Settings, keys: list[str], head: HostPort
 ) -> None:
-    """Until some model has served, the failure of all of them ends the command."""
+    """Print the fleet's changes. Until it is ready, the failure of all models ends the command."""
     announced, reason = False, ""
     workers: dict[str, str] = {}
     with progress.connect(settings, keys) as client:
@@ -161,7 +161,7 @@ def watch(
                     reason = health.reason
                     if reason:
                         run.journal.say(reason)
-                if health.serving and not announced:
+                if now.is_ready and not announced:
                     run.journal.say(_endpoints(settings, head))
                     announced = True
                 workers = now.workers
@@ -169,7 +169,7 @@ def watch(
 
 
 def head_address() -> str:
-    """Setting Ray's own cluster variable to 0 asks for a head on loopback."""
+    """The head's default address. Setting Ray's own cluster variable to 0 asks for loopback."""
     alone = os.environ.get(CLUSTER_VARIABLE, "").lower() in ("0", "false")
     return LOOPBACK if alone else next(iter(local_addresses()), LOOPBACK)
 
@@ -183,7 +183,7 @@ def listening_endpoints(settings: Settings, ray_port: int) -> dict[str, HostPort
 
 
 def check_model_folders(settings: Settings) -> None:
-    """One model that is missing is no reason to keep the others from serving."""
+    """Refuse a config all of whose models are missing folders. One alone does not stop others."""
     folders = [model.model for model in settings.fleet.models]
     if all(f.startswith("/") and not os.path.isdir(f) for f in folders):  # noqa: PTH112
         raise CommandError(f"The model folder {folders[0]} does not exist.")

@@ -38,9 +38,10 @@ def check_fit(configs: list[ModelConfig], offers: list[tuple[str, int]]) -> Iter
             )
             yield Finding("warn", "Memory", message, "Check `nodes`, with --head if it has joined.")
         elif config.shards != 1 and (config.shards != "auto" or size.least > largest.memory):
-            model = replace(model, division=layer_footprint(config), shards=config.shards)
+            model = replace(model, layer_footprint=layer_footprint(config), shards=config.shards)
             findings = list(_check_split(config, model, nodes))
-            fitting += [model] * all(finding.level == "ok" for finding in findings)
+            if all(finding.level == "ok" for finding in findings):
+                fitting.append(model)
             yield from findings
         else:
             needed = size.recommended if size.recommended <= largest.memory else size.least
@@ -54,8 +55,8 @@ def check_fit(configs: list[ModelConfig], offers: list[tuple[str, int]]) -> Iter
                 yield Finding("warn", "Memory", f"{sizes} Little is left for long prompts.", REMEDY)
             else:
                 yield Finding("ok", "Memory", sizes)
-    for name, obstacle in placement.place(fitting, nodes, []).obstacles.items():
-        message = f"{name} would not reach its min_replicas: {obstacle.reason}."
+    for name, unschedulable in placement.place(fitting, nodes, []).unschedulable.items():
+        message = f"{name} would not reach its min_replicas: {unschedulable.reason}."
         yield Finding(
             "warn", "Memory", message, "Join another Mac, or give some `min_replicas: 0`."
         )
@@ -66,21 +67,23 @@ def _check_split(
 ) -> Iterator[Finding]:
     from servicer.engine.model_runner.loading import check_splits
 
-    if model.division is None and config.shards != "auto":
+    if model.layer_footprint is None and config.shards != "auto":
         message = f"The layers of {config.name} are unknown: neither the disk nor the Hub says."
         yield Finding("warn", "Memory", message, "Run this on a Mac that has the model.")
         return
-    plan = placement.place([replace(model, low=1)], nodes, [])
-    if obstacle := plan.obstacles.get(model.name):
+    plan = placement.place([replace(model, min_replicas=1)], nodes, [])
+    if unschedulable := plan.unschedulable.get(model.name):
         remedy = f"{REMEDY} With --head, the Macs that have joined count too."
-        yield Finding("fail", "Memory", f"{config.name} does not fit: {obstacle.reason}.", remedy)
+        yield Finding(
+            "fail", "Memory", f"{config.name} does not fit: {unschedulable.reason}.", remedy
+        )
         return
-    by_id, (worker,) = {node.id: node for node in nodes}, plan.starts
+    by_id, (replica,) = {node.id: node for node in nodes}, plan.starts
     parts = [
-        f"{layer_range(range(*share.layers))} on {by_id[share.node].name} "
-        f"({gib(share.memory_request)} of {gib(by_id[share.node].memory)})"
-        for share in worker.shares
-        if share.layers
+        f"{layer_range(range(*rank.layers))} on {by_id[rank.node].name} "
+        f"({gib(rank.memory_request)} of {gib(by_id[rank.node].memory)})"
+        for rank in replica.ranks
+        if rank.layers
     ]
     yield Finding("ok", "Memory", f"{config.name} is split: {', '.join(parts)}.")
     try:

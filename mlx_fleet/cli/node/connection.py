@@ -16,14 +16,15 @@ from mlx_fleet.cli.node.ray_node import CLUSTER_VARIABLE, DEFAULTS
 from mlx_fleet.cli.terminal.journal import plain
 
 if TYPE_CHECKING:
-    from deployments.controller.placement import NodeCapacity
-    from deployments.ingress.supervisor import Overview
+    from deployments.status import RoutingTable
 
 ANSWER_TIMEOUT_S = 60
 POLL_S = 0.5
 
 
 class Connection:
+    """A handle of the fleet's ingress."""
+
     def __init__(self, application: str, handle: Any) -> None:
         self.application = application
         self._handle = handle
@@ -38,32 +39,34 @@ class Connection:
         except (RayActorError, TimeoutError):
             raise CommandError("The fleet's ingress does not answer. Try again.") from None
 
-    def overview(self) -> "Overview":
-        overview: Overview = self.call("overview")
-        return overview
+    def routing_table(self) -> "RoutingTable":
+        table: RoutingTable = self.call("routing_table")
+        return table
 
-    def nodes(self, names: list[str] | None) -> list["NodeCapacity"]:
-        """The named ones, or all."""
+    def nodes(self, names: list[str] | None = None) -> dict[str, str]:
+        """The name of each of those Macs, or of all, by its node's id."""
         from deployments.controller.placement import is_named
 
-        nodes = self.overview().nodes
-        for name in names or ():
-            if not any(is_named(node, name) for node in nodes):
-                known = ", ".join(node.name for node in nodes)
+        nodes = {id: machine.name for id, machine in self.routing_table().machines.items()}
+        if not names:
+            return nodes
+        for name in names:
+            if not any(is_named(own, name) for own in nodes.values()):
+                known = ", ".join(nodes.values())
                 raise CommandError(plain(f"No Mac is named {name!r}. The fleet has {known}."))
-        return [node for node in nodes if not names or any(is_named(node, n) for n in names)]
+        return {id: own for id, own in nodes.items() if any(is_named(own, n) for n in names)}
 
     def workers(self) -> dict[str, str]:
         return progress.describe(self.call("status")["workers"])
 
-    def follow(self, before: dict[str, str]) -> Iterator["Overview"]:
-        """Yield an overview twice a second, and print how the workers have changed."""
+    def follow(self, before: dict[str, str]) -> Iterator["RoutingTable"]:
+        """Yield the routing table twice a second, and print how the workers have changed."""
         while True:
-            overview, after = self.overview(), self.workers()
+            table, after = self.routing_table(), self.workers()
             for line in progress.changes(before, after):
                 say(line)
             before = after
-            yield overview
+            yield table
             time.sleep(POLL_S)
 
 
@@ -72,7 +75,7 @@ def say(message: str) -> None:
 
 
 def prepare_for_ray() -> None:
-    """Ray reads these when it is imported."""
+    """Set the variables that Ray reads when it is imported."""
     for name, value in {**DEFAULTS, CLUSTER_VARIABLE: "0"}.items():
         os.environ.setdefault(name, value)
 
@@ -83,14 +86,14 @@ def connected() -> Iterator[Connection]:
     import ray
     from ray import serve
 
-    from deployments import ray_internals
+    from deployments.ray.runtime import StateStore
 
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
             _join()
             stack.callback(ray.shutdown)
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
-        fleets = [name for name in serve.status().applications if ray_internals.read_value(name)]
+        fleets = [name for name in serve.status().applications if StateStore(name).read_table()]
         if not fleets:
             raise CommandError("Ray is running, but no fleet has started on it yet.")
         name = "mlx-fleet" if "mlx-fleet" in fleets else fleets[0]

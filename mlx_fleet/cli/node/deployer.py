@@ -19,9 +19,9 @@ POLL_S = 1
 def main() -> None:
     import ray
     from ray import serve
-    from ray.serve import scripts
 
-    from deployments.worker.applications import fault_of
+    from deployments.ray import internals
+    from deployments.ray.runtime import fault_of
 
     # The imports above overlap with the start of the head, after which the order comes.
     if not (line := sys.stdin.readline()):
@@ -31,7 +31,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "serve_config.yaml"
         path.write_text(yaml.safe_dump(order["config"]))
-        scripts.run.main([str(path), "--non-blocking"], standalone_mode=False)
+        internals.run_config_file(path)
 
     name, reported = order["config"]["applications"][0]["name"], ""
     while not select.select([sys.stdin], [], [], POLL_S)[0]:

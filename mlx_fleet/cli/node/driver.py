@@ -1,10 +1,9 @@
 """Prepares this process to join a cluster as a Ray driver, over TLS where the cluster has it."""
 
 import os
-from typing import Any
 
 from mlx_fleet.cli.node import tls, token_file
-from mlx_fleet.cli.node.head import answers_in_clear, ask_head
+from mlx_fleet.cli.node.head import answers_in_clear, ask_head, control_store
 from mlx_fleet.cli.node.launch import Launch
 from mlx_fleet.cli.node.network import parse_endpoint
 
@@ -17,20 +16,17 @@ def prepare_driver(address: str) -> str:
     Clear text is used only for a cluster that was started on this machine in another way than by
     `up` or `join`. A fault is raised at once, where Ray would keep trying.
     """
-    from ray import _raylet
-    from ray._private import services
-
     while _set_by_us:  # for an earlier connection
         os.environ.pop(_set_by_us.pop(), None)
     launch = Launch.find()
     if launch and address == "auto":
         address = launch.head
-    address = services.get_ray_address_from_environment(address, None)
+    address, local_heads = control_store.find_head(address)
     if address == "local" or "://" in address:
         return address
     head = parse_endpoint(address, 0)
     is_launched_here = launch is not None and parse_endpoint(launch.head, 0).port == head.port
-    has_node_here = head.port in {parse_endpoint(a, 0).port for a in services.find_gcs_addresses()}
+    has_node_here = head.port in {parse_endpoint(a, 0).port for a in local_heads}
     has_certificates = os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true")
     if is_launched_here or not (has_certificates or (has_node_here and answers_in_clear(head))):
         # With TLS, Ray's gRPC reports its own slow shutdown as an error at every exit.
@@ -40,7 +36,6 @@ def prepare_driver(address: str) -> str:
         variables = tls.tls_environment(token, (m.endpoint.host for m in cluster.members))
         os.environ.update(variables)
         _set_by_us.extend(variables)
-        address = str(cluster.control_store(head))
-    raylet: Any = _raylet
-    raylet.Config.initialize("")  # Ray read its variables when it was imported
+        address = str(cluster.head_address(head))
+    control_store.reread_environment()
     return address

@@ -1,16 +1,26 @@
-"""Asks a head about its cluster without joining it, through Ray's private gRPC messages."""
+"""Asks a head about its cluster without joining it."""
 
 import json
 import platform
+import runpy
 import secrets
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Any
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node import tls
 from mlx_fleet.cli.node.network import HostPort, UnreachableError
 from mlx_fleet.cli.node.ray_node import LAUNCH_LABEL, VERSION_LABEL, fleet_version
+
+if TYPE_CHECKING:
+    from deployments.ray import control_store as control_store
+else:
+    # By its path, since the Python client runs in programs that have a `deployments` of their own.
+    _path = Path(__file__).parents[3] / "deployments/ray/control_store.py"
+    control_store = SimpleNamespace(**runpy.run_path(str(_path)))
 
 ANSWER_TIMEOUT_S = 5
 # A shared connection would remember its back-off from before the head came up.
@@ -24,6 +34,8 @@ class TokenError(CommandError):
 
 @dataclass(frozen=True, slots=True)
 class Member:
+    """One live node of a cluster."""
+
     endpoint: HostPort
     is_head: bool
     name: str
@@ -35,6 +47,8 @@ class Member:
 
 @dataclass(frozen=True, slots=True)
 class Cluster:
+    """A cluster's versions and nodes, as its head reports them."""
+
     ray_version: str
     python_version: str
     members: tuple[Member, ...]
@@ -43,7 +57,7 @@ class Cluster:
     def head(self) -> Member:
         return next(member for member in self.members if member.is_head)
 
-    def control_store(self, reached_at: HostPort) -> HostPort:
+    def head_address(self, reached_at: HostPort) -> HostPort:
         """The address to give Ray: the head's own, which its certificate is sure to name."""
         return HostPort(self.head.endpoint.host, reached_at.port)
 
@@ -52,13 +66,9 @@ class Cluster:
 
 
 def ask_head(head: HostPort, token: str) -> Cluster:
-    """The token is sent only over TLS, and only to a head that has proved that it knows it."""
+    """Ask the head. It is sent the token over TLS, once it has proved that it knows the token."""
     import grpc
-    from ray.core.generated import gcs_pb2, gcs_service_pb2, gcs_service_pb2_grpc
 
-    messages: Any = gcs_service_pb2
-    stubs: Any = gcs_service_pb2_grpc
-    states: Any = gcs_pb2
     # Anyone could derive the certificate authority of an empty token.
     own = tls.credentials(token or _NO_TOKEN)
     credentials = grpc.ssl_channel_credentials(
@@ -68,12 +78,7 @@ def ask_head(head: HostPort, token: str) -> Cluster:
     call = {"timeout": ANSWER_TIMEOUT_S, "metadata": [("authorization", f"Bearer {token}")]}
     try:
         with grpc.secure_channel(str(head), credentials, options) as channel:
-            versions = stubs.InternalKVGcsServiceStub(channel).InternalKVGet(
-                messages.InternalKVGetRequest(key=b"CLUSTER_METADATA", namespace=b"cluster"), **call
-            )
-            nodes = stubs.NodeInfoGcsServiceStub(channel).GetAllNodeInfo(
-                messages.GetAllNodeInfoRequest(state_filter=states.GcsNodeInfo.ALIVE), **call
-            )
+            versions, nodes = control_store.read_cluster(channel, **call)
     except grpc.RpcError as error:
         is_other_authority = "CERTIFICATE_VERIFY_FAILED" in (error.details() or "")
         if is_other_authority or error.code() == grpc.StatusCode.UNAUTHENTICATED:
@@ -97,11 +102,11 @@ def ask_head(head: HostPort, token: str) -> Cluster:
             node.labels.get(LAUNCH_LABEL, ""),
             node.labels.get(VERSION_LABEL, ""),
         )
-        for node in nodes.node_info_list
+        for node in nodes
     )
-    if not versions.value or not any(member.is_head for member in members):
+    if not versions or not any(member.is_head for member in members):
         raise UnreachableError(f"The head at {head} is still starting.")
-    facts = json.loads(versions.value)
+    facts = json.loads(versions)
     return Cluster(facts["ray_version"], facts["python_version"], members)
 
 
@@ -110,7 +115,7 @@ def answers_in_clear(head: HostPort) -> bool:
     import grpc
 
     with grpc.insecure_channel(str(head), _CHANNEL_OPTIONS) as channel:
-        ask: Any = channel.unary_unary("/ray.rpc.InternalKVGcsService/InternalKVGet")
+        ask: Any = channel.unary_unary(control_store.PROBE_METHOD)
         code = ask.future(b"", timeout=ANSWER_TIMEOUT_S).code()
     return code in (grpc.StatusCode.OK, grpc.StatusCode.UNAUTHENTICATED)
 

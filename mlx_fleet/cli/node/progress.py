@@ -15,6 +15,9 @@ _EVERY_ADDRESS = {"0.0.0.0": LOOPBACK, "::": "::1"}
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
+    """The part of one status report that `up` follows."""
+
+    is_ready: bool
     # It counts as failed only when every model has.
     health: Health
     # A line for each worker, by its id.
@@ -24,7 +27,7 @@ class Snapshot:
 
 
 def base_url(settings: Settings, *, outside_address: str | None = None) -> str:
-    """The HTTP front as this machine reaches it, or as others do at `outside_address`."""
+    """The HTTP entrypoint as this machine reaches it, or as others do at `outside_address`."""
     host = settings.host
     if host in _EVERY_ADDRESS:
         host = outside_address or _EVERY_ADDRESS[host]
@@ -43,7 +46,7 @@ def connect(settings: Settings, keys: list[str]) -> httpx.Client:
 
 
 def look(client: httpx.Client) -> Snapshot | None:
-    """None until the application answers. Before that, Ray's proxy refuses or says 404."""
+    """The fleet's status, or None while Ray's proxy still refuses or says 404."""
     try:
         status = client.get("/status").json()
         failed = all(model["failed"] for model in status["models"])
@@ -51,6 +54,7 @@ def look(client: httpx.Client) -> Snapshot | None:
     except (httpx.HTTPError, ValueError, KeyError, TypeError):
         return None
     return Snapshot(
+        status["ready"],
         health,
         describe(workers),
         any(worker["state"] in ("downloading", "loading") for worker in workers),

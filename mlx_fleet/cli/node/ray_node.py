@@ -56,6 +56,8 @@ DEFAULTS = {
 
 @dataclass(frozen=True, slots=True)
 class RunningNode:
+    """This machine's Ray node, while it runs."""
+
     process: Child
     # Tells this node from others in the head's list, and from its own earlier lives.
     launch: str
@@ -89,7 +91,7 @@ def node_environment(token_file: Path) -> dict[str, str]:
         "RAY_TMPDIR": str(temp_root()),
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN_PATH": str(token_file),
-        # The module ray_start allows a cluster in the one process that asks.
+        # deployments.ray.commands allows a cluster in the one process that asks.
         CLUSTER_VARIABLE: "0",
     }
 
@@ -126,7 +128,7 @@ def running_node(
     drain = {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0" if is_head else str(DRAIN_S)}
     role = ["--head", f"--port={head.port}", "--no-monitor"] if is_head else [f"--address={head}"]
     arguments = [
-        address,
+        *("ray", "start", address),
         *role,
         f"--memory={memory}",
         f"--node-name={machine_name()}",
@@ -134,14 +136,14 @@ def running_node(
         f"--object-store-memory={macos.GIB // 2}",
         f"--temp-dir={temp}",
         f"--labels={VERSION_LABEL}={fleet_version()},{LAUNCH_LABEL}={launch}",
-        # Ports of the system's choice never clash with the fronts or with another node.
+        # Ports of the system's choice never clash with the entrypoints or with another node.
         "--min-worker-port=0",
         "--max-worker-port=0",
         "--dashboard-agent-listen-port=0",
     ]
     with tempfile.TemporaryDirectory(prefix="mlx-fleet-", ignore_cleanup_errors=True) as folder:
         process = Child(
-            "mlx_fleet.cli.node.ray_start",
+            "deployments.ray.commands",
             arguments,
             environment={**environment, **drain},
             folder=Path(folder),
@@ -155,7 +157,7 @@ def running_node(
 
 
 def _forget_cluster(note: Path, head: HostPort) -> None:
-    """Ray leaves this note behind, and a later `serve run` would wait for the dead cluster."""
+    """Delete Ray's note of the cluster, for which a later `serve run` would otherwise wait."""
     with contextlib.suppress(OSError):
         if note.read_text().strip() == str(head):
             note.unlink()

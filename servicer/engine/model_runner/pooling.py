@@ -43,7 +43,9 @@ class PoolingRunner:
 
         Vectors are not normalised here, because that must follow any cut to fewer dimensions.
         """
-        return self._forward([item.tokens for item in inputs], [item.first for item in inputs])
+        return self._forward(
+            [item.tokens for item in inputs], [item.first_text_tokens for item in inputs]
+        )
 
     def warm_up(self, length: int) -> float:
         """Return the speed in tokens a second, from the second of two passes.

@@ -2,13 +2,13 @@
 
 import itertools
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from servicer.engine.scheduler.sequence import Sequence
 from servicer.engine.scheduler.speed import PrefillPace
-from servicer.protocol.backend import EngineOutput, SequenceStart, Vectors
+from servicer.protocol.backend import EngineOutput, PoolingRequest, SequenceStart, Vectors
 from servicer.protocol.errors import FleetError, MigrationError
 from servicer.protocol.prefix_keys import Tokens
 from servicer.protocol.status import EngineLoad
@@ -25,26 +25,29 @@ UNLIMITED_TOKENS = 1 << 40
 class PoolingInput:
     """One text to embed, or one pair to rerank."""
 
-    sequence: Sequence
+    sequence: "PoolingSequence"
     index: int
     tokens: Tokens
     # How many tokens have the token type of a pair's first text.
-    first: int
+    first_text_tokens: int
     # Whether the input was in a forward pass that failed. It is then retried alone.
     is_suspect: bool = False
 
 
-class _PoolingProgress:
-    """The inputs of one sequence that are still to run, longest first, and the results so far."""
+class PoolingSequence:
+    """The scheduler's record of one PoolingRequest. Its flags are those of a Sequence."""
 
-    def __init__(self, sequence: Sequence) -> None:
-        inputs = sequence.request.inputs
-        assert inputs
-        parts = np.split(sequence.prompt, list(itertools.accumulate(inputs.lengths))[:-1])
-        items = (
-            PoolingInput(sequence, n, parts[n], first) for n, first in enumerate(inputs.firsts)
-        )
-        self.pending = sorted(items, key=lambda item: -len(item.tokens))
+    def __init__(
+        self, request: PoolingRequest, send: Callable[[EngineOutput | FleetError], None]
+    ) -> None:
+        self.request, self.send, self.arrived = request, send, time.monotonic()
+        self.is_finished = self.must_migrate = self.admitted = False
+        ends = list(itertools.accumulate(request.inputs.lengths))
+        parts = np.split(np.array(request.prompt, np.int32), ends[:-1])
+        firsts = enumerate(request.inputs.firsts)
+        inputs = (PoolingInput(self, n, parts[n], first) for n, first in firsts)
+        # The inputs that are still to run, longest first, and the results so far by index.
+        self.pending = sorted(inputs, key=lambda item: -len(item.tokens))
         self.vectors: dict[int, Vectors] = {}
 
 
@@ -60,34 +63,30 @@ class PoolingScheduler:
         self._pace = PrefillPace(tokens_per_s)
         self._pass_s = pass_s
         self._node = node
-        self._progress: dict[Sequence, _PoolingProgress] = {}
+        self.sequences: list[PoolingSequence] = []
         self._turn = 0
         # For each tenant and each request: the turn of its last pass, or else of its arrival.
         self._turns: dict[tuple[str, str], float] = {}
 
     @property
-    def sequences(self) -> list[Sequence]:
-        return list(self._progress)
-
-    @property
     def has_work(self) -> bool:
-        return bool(self._progress)
+        return bool(self.sequences)
 
-    def add(self, sequence: Sequence) -> None:
-        self._progress[sequence] = _PoolingProgress(sequence)
+    def add(self, sequence: PoolingSequence) -> None:
+        self.sequences.append(sequence)
         for key in _fairness_keys(sequence):
             self._turns.setdefault(key, self._turn - 0.5)
 
     def schedule(self) -> list[PoolingInput]:
         """Return the inputs of the next forward pass, longest first."""
-        for sequence in self.sequences:
+        for sequence in list(self.sequences):
             if sequence.must_migrate and not sequence.is_finished:
                 self._end(sequence, MigrationError("The worker has let go of the inputs."))
             elif sequence.is_finished:
-                del self._progress[sequence]
-        self._turns = {p: self._turns[p] for s in self._progress for p in _fairness_keys(s)}
+                self.sequences.remove(sequence)
+        self._turns = {p: self._turns[p] for s in self.sequences for p in _fairness_keys(s)}
         order = sorted(
-            self._progress, key=lambda s: [self._turns[key] for key in _fairness_keys(s)]
+            self.sequences, key=lambda s: [self._turns[key] for key in _fairness_keys(s)]
         )
         if not order:
             return []
@@ -105,14 +104,13 @@ class PoolingScheduler:
         padded = len(inputs) * len(inputs[0].tokens)
         self._pace.record(padded, 0, seconds, planned_tokens=self._budget)
         for item, vector in zip(inputs, vectors, strict=True):
-            self._progress[item.sequence].vectors[item.index] = vector
+            item.sequence.vectors[item.index] = vector
         for sequence in {item.sequence for item in inputs}:
-            progress = self._progress[sequence]
-            progress.pending = [
-                item for item in progress.pending if item.index not in progress.vectors
+            sequence.pending = [
+                item for item in sequence.pending if item.index not in sequence.vectors
             ]
-            if not progress.pending:
-                done = np.stack([progress.vectors[index] for index in sorted(progress.vectors)])
+            if not sequence.pending:
+                done = np.stack([sequence.vectors[index] for index in sorted(sequence.vectors)])
                 self._end(sequence, EngineOutput(vectors=done, finish="stop"))
 
     def fail(self, inputs: list[PoolingInput], error: FleetError) -> None:
@@ -129,14 +127,12 @@ class PoolingScheduler:
         return 0
 
     def load(self) -> EngineLoad:
-        unfinished = {s: progress for s, progress in self._progress.items() if not s.is_finished}
+        unfinished = [s for s in self.sequences if not s.is_finished]
         running = sum(sequence.admitted for sequence in unfinished)
         return EngineLoad(
             running=running,
             waiting=len(unfinished) - running,
-            pending_prefill_tokens=sum(
-                len(item.tokens) for b in unfinished.values() for item in b.pending
-            ),
+            pending_prefill_tokens=sum(len(item.tokens) for s in unfinished for item in s.pending),
             prefill_tokens_per_s=self._pace.tokens_per_s,
             max_sequence_tokens=UNLIMITED_TOKENS,
             kv_capacity_tokens=UNLIMITED_TOKENS,
@@ -148,15 +144,15 @@ class PoolingScheduler:
         in_time = int(self._pace.tokens_per_s * self._pass_s)
         return max(MIN_PASS_TOKENS, min(self.max_pass_tokens, in_time))
 
-    def _fill(self, order: list[Sequence]) -> list[PoolingInput]:
+    def _fill(self, order: list[PoolingSequence]) -> list[PoolingInput]:
         """Take the first sequence's longest input, and add the inputs nearest to it in length."""
-        anchor = self._progress[order[0]].pending[0]
+        anchor = order[0].pending[0]
         if anchor.is_suspect:
             return [anchor]
         budget = self._budget
         inputs: list[PoolingInput] = []
         longest = tokens = 0
-        trusted = (item for s in order for item in self._progress[s].pending if not item.is_suspect)
+        trusted = (item for s in order for item in s.pending if not item.is_suspect)
         for item in sorted(trusted, key=lambda item: abs(len(item.tokens) - len(anchor.tokens))):
             longest = max(longest, len(item.tokens))
             tokens += len(item.tokens)
@@ -166,13 +162,13 @@ class PoolingScheduler:
             inputs.append(item)
         return sorted(inputs, key=lambda item: -len(item.tokens))
 
-    def _end(self, sequence: Sequence, last: EngineOutput | FleetError) -> None:
+    def _end(self, sequence: PoolingSequence, last: EngineOutput | FleetError) -> None:
         sequence.is_finished = True
-        del self._progress[sequence]
+        self.sequences.remove(sequence)
         sequence.send(last)
 
 
-def _fairness_keys(sequence: Sequence) -> list[tuple[str, str]]:
+def _fairness_keys(sequence: PoolingSequence) -> list[tuple[str, str]]:
     """Return the keys under which a sequence takes turns: its tenant's, then its request's."""
     request = sequence.request
     return [(request.tenant, ""), (request.tenant, request.request_id)]

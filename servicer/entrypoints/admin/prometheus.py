@@ -108,6 +108,12 @@ def _request_metrics(counter_table: Mapping[Place, Counters]) -> Iterator[Metric
         for place, counters in counter_table.items():
             counter.add_metric(place, getattr(counters, attribute))
         yield counter
+    text = "Tokens whose KV cache a worker loaded from its disk or from another worker."
+    restored = CounterMetricFamily(PREFIX + "restored_tokens", text, labels=[*PLACE, "source"])
+    for place, counters in counter_table.items():
+        for source, count in counters.restored_tokens.items():
+            restored.add_metric([*place, source], count)
+    yield restored
     text = "The share of all draft tokens so far that were right."
     rates = GaugeMetricFamily(PREFIX + "spec_decoding_acceptance_rate", text, labels=PLACE)
     for place, counters in counter_table.items():
@@ -140,7 +146,7 @@ def _caller_metrics(callers: Mapping[str, CallerCounters]) -> Iterator[Metric]:
 
 
 def _shard_metrics(workers: tuple[WorkerStatus, ...]) -> Iterator[Metric]:
-    """`group` is the node under which a split model's worker has its other metrics."""
+    """The metrics of each pipeline rank. `group` is the node that has the replica's others."""
     shards = {
         (worker.model, shard.machine.name, worker.machine.name): shard
         for worker in sorted(workers, key=lambda worker: worker.state == "serving")
@@ -165,12 +171,6 @@ def _worker_metrics(workers: tuple[WorkerStatus, ...]) -> Iterator[Metric]:
         for state in get_args(WorkerState):
             states.add_metric([*place, state], sum(worker.state == state for worker in group))
     yield states
-    text = "Tokens whose state a worker took from its disk or from another worker."
-    restored = CounterMetricFamily(PREFIX + "restored_tokens", text, labels=[*PLACE, "source"])
-    for place, group in groups.items():
-        restored.add_metric([*place, "disk"], sum(w.load.tokens_from_disk for w in group))
-        restored.add_metric([*place, "worker"], sum(w.load.tokens_from_workers for w in group))
-    yield restored
     for name, (attribute, text) in (LOADS | SPEEDS).items():
         gauge = GaugeMetricFamily(PREFIX + name, text, labels=PLACE)
         for place, group in groups.items():

@@ -11,21 +11,29 @@ from servicer.entrypoints.admin.status_schema import (
     StatusJson,
     WorkerJson,
 )
-from servicer.protocol.status import EngineLoad, Machine, RankStatus, WorkerStatus
+from servicer.protocol.status import (
+    EngineLoad,
+    FleetStatus,
+    Machine,
+    RankStatus,
+    Rollout,
+    WorkerStatus,
+)
 from servicer.serving.service import Service
 
 
 def status_report(service: Service, reader: Identity = OPERATOR) -> StatusJson:
-    """Plain JSON data. It holds no key, prompt or output."""
+    """The fleet's status as plain JSON data. It holds no key, prompt or output."""
     health, fleet, monitor = service.health(), service.backend.status(), service.monitor
     workers = sorted(fleet.workers, key=lambda w: (w.machine.name, w.model, w.worker_id))
     return {
+        "ready": service.is_ready,
         "serving": health.serving,
         "reason": health.reason,
         "failed": health.failed,
         "timestamp_s": time.time(),
         "uptime_s": service.uptime_s,
-        "models": [_model(service, name, workers) for name in service.registry.names],
+        "models": [_model(service, name, fleet) for name in service.registry.names],
         "workers": [_worker(worker) for worker in workers],
         "idle_machines": [_machine(machine) for machine in fleet.idle_machines],
         "drained": list(fleet.drained),
@@ -104,9 +112,13 @@ def _worker(worker: WorkerStatus) -> WorkerJson:
     }
 
 
-def _model(service: Service, name: str, workers: list[WorkerStatus]) -> ModelJson:
+def _model(service: Service, name: str, fleet: FleetStatus) -> ModelJson:
     model, health = service.registry.opened(name), service.model_health(name)
-    chat, abilities = model.optional_chat if model else None, service.abilities(name, workers)
+    chat = model.optional_chat if model else None
+    abilities, rollout = service.abilities(name, fleet.workers), fleet.rollouts.get(name, Rollout())
+    warnings = [chat.warning if chat else ""]
+    if rollout.serving and rollout.reason:
+        warnings.append(f"An earlier revision serves: {rollout.reason}")
     return {
         "name": name,
         "serving": health.serving,
@@ -115,5 +127,10 @@ def _model(service: Service, name: str, workers: list[WorkerStatus]) -> ModelJso
         "task": abilities["task"],
         "input_modalities": abilities["input_modalities"],
         "format": chat.format.name if chat else None,
-        "warning": chat.warning if chat else "",
+        "warning": " ".join(filter(None, warnings)),
+        "revision": {
+            "serving": rollout.serving,
+            "wanted": rollout.wanted,
+            "reason": rollout.reason,
+        },
     }

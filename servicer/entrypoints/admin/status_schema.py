@@ -59,6 +59,14 @@ class WorkerJson(TypedDict):
     takes_images: bool
 
 
+class RevisionJson(TypedDict):
+    """The ids of a model's serving and wanted revisions, and why they differ."""
+
+    serving: str | None
+    wanted: str | None
+    reason: str
+
+
 class ModelJson(TypedDict):
     """One served model. What is None is unknown until its files have been read."""
 
@@ -70,6 +78,7 @@ class ModelJson(TypedDict):
     input_modalities: list[str] | None
     format: str | None
     warning: str
+    revision: RevisionJson
 
 
 class EventJson(TypedDict):
@@ -91,6 +100,7 @@ class CallerJson(TypedDict):
 class StatusJson(TypedDict):
     """The whole report."""
 
+    ready: bool
     serving: bool
     reason: str
     failed: bool

@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 from collections.abc import AsyncGenerator, AsyncIterator
-from pathlib import Path
 from typing import Any
 
 from google.protobuf import json_format
@@ -33,7 +32,8 @@ class RpcMethods:
     def __init__(self, service: Service) -> None:
         self._service = service
         # By model name: the folder that was bundled, the tokenizer bundle and its SHA-256.
-        self._bundles: dict[str, tuple[Path, bytes, str]] = {}
+        # By model: the revision, its bundle, and that bundle's SHA-256.
+        self._bundles: dict[str, tuple[str, bytes, str]] = {}
         self._bundle_lock = asyncio.Lock()
         self._reflection = reflection.aio.ReflectionServicer(SERVICE_NAMES)
 
@@ -80,13 +80,13 @@ class RpcMethods:
     async def GetTokenizer(self, message: Any, caller: Caller) -> AsyncGenerator[Any, None]:
         model = await self._service.registry.get(caller.model)
 
-        def build() -> tuple[Path, bytes, str]:
+        def build() -> tuple[str, bytes, str]:
             bundle = build_bundle(model.facts.folder)
-            return model.facts.folder, bundle, hashlib.sha256(bundle).hexdigest()
+            return model.revision_digest, bundle, hashlib.sha256(bundle).hexdigest()
 
         async with self._bundle_lock:
             cached = self._bundles.get(model.name)
-            if cached is None or cached[0] != model.facts.folder:
+            if cached is None or cached[0] != model.revision_digest:
                 self._bundles[model.name] = await asyncio.to_thread(build)
             _, bundle, digest = self._bundles[model.name]
         for start in range(0, len(bundle), BUNDLE_CHUNK_BYTES):

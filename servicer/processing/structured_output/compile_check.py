@@ -70,7 +70,7 @@ async def fit_schemas(schemas: Sequence[str], param: str, cache_salt: str) -> li
     """Remove from each schema, given as JSON text, the keywords that a grammar cannot enforce."""
 
     def fit(uncached: list[str], deadline: float) -> Any:
-        return _run_trial({"schemas": uncached}, deadline, param)
+        return _run_compiler({"schemas": uncached}, deadline, param)
 
     def read(schema: Json, removed: list[Any]) -> FittedSchema:
         return FittedSchema(
@@ -85,14 +85,15 @@ async def check_grammar(model: ServedModel, grammar: str, param: str, cache_salt
     """Raise unless the grammar compiles within the limits and matches some output."""
 
     def find_error(uncached: list[str], deadline: float) -> list[str]:
-        if error := _run_trial({"grammar": grammar}, deadline, param):
+        if error := _run_compiler({"grammar": grammar}, deadline, param):
             return [error[:500]]
         matcher = new_matcher(grammar_vocabulary(model), grammar)
         matcher.compute_bitmask()
         error = matcher.get_error()[:500]
         return ["no text matches it." if error.startswith("NoExtension") else error]
 
-    (result,) = await _cached(f"{model.facts.folder} {cache_salt}", [grammar], find_error)
+    namespace = f"{model.facts.folder} {model.revision_digest} {cache_salt}"
+    (result,) = await _cached(namespace, [grammar], find_error)
     if error := json.loads(result):
         raise InvalidRequestError(f"{param} does not compile: {error}", param)
 
@@ -128,7 +129,7 @@ async def _cached(
     return [cached[key] for key in keys]
 
 
-def _run_trial(job: Json, deadline: float, param: str) -> Any:
+def _run_compiler(job: Json, deadline: float, param: str) -> Any:
     """Run one job in a new `compile_process`, and return its result."""
     busy = UnavailableError("The server is too busy to compile the schema now. Try again shortly.")
     if (seconds_left := deadline - time.monotonic()) <= 0:

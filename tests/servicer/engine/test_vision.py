@@ -21,7 +21,7 @@ from servicer.processing.served_model import open_model
 from servicer.protocol.errors import InternalError, PreconditionError
 from servicer.protocol.kv_transfer import KVPeer
 from servicer.serving.call import Call, Options
-from servicer.serving.validation import token_requests
+from servicer.serving.validation import generate_requests
 from tests.support.engines import always_draft, collect, on_core, running_engine, together
 from tests.support.groups import running_pipeline
 from tests.support.vision_models import (
@@ -67,7 +67,7 @@ async def request_for(folder, messages, count=8):
         logprobs=5,
     )
     call = Call(served(folder), [await chat_prompt(served(folder), messages)], options)
-    return token_requests(call, OPERATOR)[0]
+    return generate_requests(call, OPERATOR)[0]
 
 
 def assert_as_mlx_vlm(folder, messages, request, output):

@@ -91,8 +91,8 @@ def test_every_entrypoint_gives_a_caller_the_same_salt(scripted):
     ("module", "slow_step", "body"),
     [
         (image_files, "normalised", {"messages": [user(picture(71), "What is it?")]}),
-        (compile_check, "_run_trial", {"messages": HELLO, "regex": "[{}]{2,71}"}),
-        (compile_check, "_run_trial", {"messages": HELLO, "guided_json": {"title": "71"}}),
+        (compile_check, "_run_compiler", {"messages": HELLO, "regex": "[{}]{2,71}"}),
+        (compile_check, "_run_compiler", {"messages": HELLO, "guided_json": {"title": "71"}}),
     ],
 )
 def test_an_image_or_a_schema_is_no_quicker_because_another_key_sent_it(

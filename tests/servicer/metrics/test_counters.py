@@ -1,12 +1,12 @@
-from servicer.metrics.counters import FORGET_AFTER_S, MAX_COUNTER_TABLE, CounterTable
+from servicer.metrics.counters import FORGET_AFTER_S, MAX_PLACES, CounterTable
 
 
 def test_a_stream_of_new_nodes_shares_one_label_and_loses_no_count():
     counter_table = CounterTable()
-    for number in range(10 * MAX_COUNTER_TABLE):
+    for number in range(10 * MAX_PLACES):
         counter_table.at("tiny", f"node-{number}").generated_tokens += 1
-    assert len(counter_table.by_place) == MAX_COUNTER_TABLE + 1
-    assert counter_table.by_place["tiny", "other"].generated_tokens == 9 * MAX_COUNTER_TABLE
+    assert len(counter_table.by_place) == MAX_PLACES + 1
+    assert counter_table.by_place["tiny", "other"].generated_tokens == 9 * MAX_PLACES
 
 
 def test_a_node_is_forgotten_only_after_a_long_absence():

@@ -138,3 +138,19 @@ async def test_the_manual_lists_exactly_the_metrics_that_exist(make_service):
     names = {f.name + ("_total" if f.type == "counter" else "") for f in families}
     manual = (DOCS / "monitoring.md").read_text()
     assert set(re.findall(r"`(mlx_fleet_[a-z_]+)`", manual)) == names
+
+
+async def test_restored_tokens_never_fall_when_a_worker_leaves_or_restarts(make_service):
+    service = await make_service(backend := ScriptedBackend())
+
+    def scrape(*workers):
+        machine = Machine("mac", "", 0)
+        own = (
+            WorkerStatus(id, "tiny", machine, "serving", load=EngineLoad(tokens_from_disk=count))
+            for id, count in workers
+        )
+        backend.fleet_status = FleetStatus(tuple(own))
+        return Scrape(service)("restored_tokens_total", source="disk")
+
+    totals = [scrape(("a", 100)), scrape(("a", 150), ("b", 5)), scrape(), scrape(("c", 7))]
+    assert totals == [100, 155, 155, 162]

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from deployments.worker.applications import last_error
+from deployments.ray.runtime import last_error
 from mlx_fleet.cli.commands import up
 from mlx_fleet.cli.config.config_file import Overrides, load_settings
 from mlx_fleet.cli.node import progress, token_file

@@ -5,9 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from servicer.engine.scheduler.pooling import PADDING_SHARE, PoolingScheduler
-from servicer.engine.scheduler.sequence import Sequence
-from servicer.protocol.backend import GenerateRequest, PoolingInputs
+from servicer.engine.scheduler.pooling import PADDING_SHARE, PoolingScheduler, PoolingSequence
+from servicer.protocol.backend import PoolingInputs, PoolingRequest
 from servicer.protocol.errors import MigrationError
 
 BUDGET = 512
@@ -22,8 +21,8 @@ def scheduler():
 
 def add(scheduler, lengths, tenant="", request_id="r"):
     inputs, sent = PoolingInputs(tuple(lengths), tuple(lengths)), []
-    request = GenerateRequest(request_id, "m", (), 0, tenant=tenant, inputs=inputs)
-    sequence = Sequence(request, np.repeat(np.arange(len(lengths)), lengths), [], sent.append)
+    prompt = tuple(np.repeat(np.arange(len(lengths)), lengths))
+    sequence = PoolingSequence(PoolingRequest(request_id, "m", prompt, inputs, tenant), sent.append)
     sequence.sent = sent
     scheduler.add(sequence)
     return sequence

@@ -1,0 +1,218 @@
+"""The control loop: it observes, calls `reconcile`, publishes the result and takes the actions."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import math
+import secrets
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+
+from deployments.controller.autoscaler import Scaling, autoscale
+from deployments.controller.disk_sweeper import DiskSweeper
+from deployments.controller.node_registry import NodeRegistry
+from deployments.controller.observations import Action, ClusterStatus, Resolution, Verb
+from deployments.controller.placement import is_named
+from deployments.controller.reconcile import reconcile
+from deployments.controller.resolver import RevisionResolver
+from deployments.controller.runtime import ClusterRuntime
+from deployments.failure_detector import FailureDetector
+from deployments.spec import FleetSpec, ModelSpec, ReplicaTarget
+from deployments.status import ReplicaPhase, RouterDemand, RoutingTable
+from deployments.worker.api import Heartbeat, WorkerReport, WorkerUnreachableError
+from servicer.config import FleetConfig
+from servicer.protocol.errors import NotFoundError
+from servicer.protocol.status import FleetEvent, describe_worker
+
+logger = logging.getLogger(__name__)
+
+KEPT_EVENTS = 100
+LIST_NODES_S = 2.0
+LIST_APPLICATIONS_S = 30.0
+LIST_APPLICATIONS_WHILE_CHANGING_S = 0.5
+
+
+class FleetController:
+    """The only writer of the spec. One runs in the fleet at a time, on one event loop."""
+
+    def __init__(
+        self, name: str, config: FleetConfig, runtime: ClusterRuntime, last: RoutingTable | None
+    ) -> None:
+        """`last` is the table of an earlier controller, whose replicas this one takes over."""
+        self.table = last or RoutingTable(FleetSpec(config, f"{name}-{secrets.token_hex(3)}"))
+        self._spec, self._runtime = self.table.spec, runtime
+        self._events = deque(self.table.events, maxlen=KEPT_EVENTS)
+        self._nodes = NodeRegistry(
+            runtime, self.table.machines, self.table.known_names, self._announce
+        )
+        self._resolver, self._sweeper = RevisionResolver(runtime.resolve), DiskSweeper(runtime)
+        self._detectors: dict[str, FailureDetector] = {}
+        self._announced: dict[str, str] = {}
+        self._scaling: dict[str, Scaling] = {}
+        self._applications: dict[str, str] = {}
+        self._nodes_listed_at = self._applications_listed_at = -math.inf
+        self._round = asyncio.Lock()
+        self.configure(config)
+
+    def configure(self, config: FleetConfig, *, rereads_files: bool = False) -> None:
+        """Put a config in force. Only its new and changed models are resolved, unless all are."""
+        if config != self._spec.config:
+            self._announce("the config has changed")
+        self._spec = replace(self._spec, config=config, configured_at=time.monotonic())
+        self._resolver.keep_only([model.name for model in config.models])
+        for model in config.models:
+            known = self._spec.models.get(model.name, ModelSpec()).wanted
+            settings = (self._runtime.code, model.for_worker())
+            if known and (known.code, known.config.for_worker()) == settings and not rereads_files:
+                self._resolver.settle(model.name, Resolution(known))
+            else:
+                self._resolver.start(model)
+
+    def set_drained(self, name: str, *, drained: bool) -> str:
+        """Drain or resume a Mac, and return the fleet's spelling of its name."""
+        live, before = (
+            [machine.name for machine, _ in self._nodes.nodes.values()],
+            self._spec.drained,
+        )
+        found = next((known for known in (*live, *before) if is_named(known, name)), None)
+        if found is None:
+            raise NotFoundError(f"No Mac is named {name!r}. The fleet has {', '.join(live)}.")
+        if drained != (found in before):
+            after = (*before, found) if drained else tuple(n for n in before if n != found)
+            self._spec = replace(self._spec, drained=after)
+            self._announce(f"{found} is {'drained' if drained else 'resumed'}")
+        return found
+
+    async def flush_disk_caches(self, model: str) -> int:
+        """Empty the model's disk cache on every node, also where it has no replica."""
+        flushes = {**self._spec.flushes, model: secrets.token_hex(8)}
+        self._spec = replace(self._spec, flushes=flushes)
+        sweeps = self._sweeper.start(self._spec, self._nodes.nodes)
+        return sum(await asyncio.gather(*map(asyncio.shield, sweeps)))
+
+    async def run_round(self, routers: Sequence[RouterDemand]) -> RoutingTable:
+        """Reconcile once, and return the table that is then in force."""
+        async with self._round:
+            await self._list_nodes_and_applications()
+            if not self._nodes.nodes:
+                return self.table
+            now = time.monotonic()
+            result = reconcile(self._spec, self._observe(routers, now), now)
+            self._spec = result.spec
+            for message in result.events:
+                self._announce(message)
+            for name, status in result.models.items():
+                earlier = self.table.models.get(name)
+                is_news = status.trouble and not (earlier and earlier.trouble)
+                if is_news and not result.spec.models[name].failures:
+                    self._announce(f"{name}: {status.trouble}")
+            table = RoutingTable(
+                result.spec,
+                result.models,
+                dict(self._nodes.machines),
+                dict(self._nodes.known_names),
+                self._absent(),
+                tuple(self._events),
+            )
+            if table != self.table:
+                await self._runtime.publish(table)
+                self.table = table
+            await self._watch_replicas()
+            for action in result.actions:
+                await self._take(action)
+            self._sweeper.start(self._spec, self._nodes.nodes)
+            return self.table
+
+    async def close(self) -> None:
+        self._resolver.keep_only(())
+        await asyncio.gather(*(detector.close() for detector in self._detectors.values()))
+
+    async def _list_nodes_and_applications(self) -> None:
+        now = time.monotonic()
+        if now > self._nodes_listed_at + LIST_NODES_S:
+            await self._nodes.refresh()
+            self._nodes_listed_at = now
+        is_changing = any(
+            replica.target is ReplicaTarget.DELETE
+            or id not in self._detectors
+            or self._detectors[id].status.phase is ReplicaPhase.PENDING
+            for id, replica in self._spec.replicas.items()
+        )
+        period_s = LIST_APPLICATIONS_WHILE_CHANGING_S if is_changing else LIST_APPLICATIONS_S
+        if now > self._applications_listed_at + period_s:
+            self._applications = await self._runtime.applications()
+            self._applications_listed_at = now
+
+    def _observe(self, routers: Sequence[RouterDemand], now: float) -> ClusterStatus:
+        running = [r for r in self._spec.replicas.values() if r.target is ReplicaTarget.RUN]
+        self._scaling = {
+            config.name: autoscale(
+                self._scaling.get(config.name, Scaling()),
+                config,
+                sequences=sum(router.sequences.get(config.name, 0) for router in routers),
+                replicas=len({r.ranks[0].node for r in running if r.model == config.name}),
+                now=now,
+            )
+            for config in self._spec.config.models
+        }
+        return ClusterStatus(
+            nodes=self._nodes.nodes,
+            replicas={id: detector.status for id, detector in self._detectors.items()},
+            applications=self._applications,
+            routers=routers,
+            resolutions=self._resolver.resolutions,
+            scaling=self._scaling,
+            absent=self._absent(),
+            has_unknown_nodes=self._nodes.has_unknown_nodes,
+        )
+
+    def _absent(self) -> tuple[str, ...]:
+        return tuple(name for name in self._nodes.absent if name not in self._spec.drained)
+
+    async def _watch_replicas(self) -> None:
+        """Keep a failure detector for each replica of the published spec."""
+        replicas = self.table.spec.replicas
+        for id in replicas.keys() - self._detectors.keys():
+            self._detectors[id] = FailureDetector(
+                self._runtime.connect(replicas[id]),
+                functools.partial(self._heartbeat_for, id),
+                functools.partial(self._announce_phase, id),
+            )
+        for id in self._detectors.keys() - replicas.keys():
+            self._announced.pop(id, None)
+            await self._detectors.pop(id).close()
+
+    def _heartbeat_for(self, id: str) -> Heartbeat:
+        """A worker hears only of limits that are published, so a successor knows what it holds."""
+        replica = self.table.spec.replicas.get(id)
+        limits = tuple(rank.memory_limit for rank in replica.ranks) if replica else None
+        return Heartbeat("controller", limits)
+
+    async def _take(self, action: Action) -> None:
+        replica = action.replica
+        if action.verb is Verb.START:
+            await self._runtime.start_replica(replica)
+            self._applications[replica.id] = ""
+        elif action.verb is Verb.DELETE:
+            await self._runtime.delete_replica(replica)
+        elif action.verb is Verb.DRAIN:
+            with contextlib.suppress(WorkerUnreachableError):  # a later round asks again
+                await self._detectors[replica.id].client.drain()
+        else:
+            for config in self._spec.config.models:
+                if config.name == replica.model:
+                    self._resolver.start(config, quietly=True)
+
+    def _announce_phase(self, id: str, report: WorkerReport | None) -> None:
+        replica, detector = self.table.spec.replicas.get(id), self._detectors.get(id)
+        worker = detector.status.worker_status(replica) if replica and detector else None
+        if worker and self._announced.get(id) != worker.state:
+            self._announced[id] = worker.state
+            self._announce(f"{worker.model} on {describe_worker(worker)}")
+
+    def _announce(self, message: str) -> None:
+        self._events.append(FleetEvent(time.time(), message))
+        logger.info("%s", message)

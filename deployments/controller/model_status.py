@@ -1,0 +1,71 @@
+"""Derives a model's status from its replicas and from what placement could do for it."""
+
+from deployments.controller import placement
+from deployments.controller.observations import ClusterStatus, Resolution
+from deployments.spec import FleetSpec, ReplicaTarget
+from deployments.status import ModelStatus, ReplicaPhase
+from servicer.config import ModelConfig
+from servicer.protocol.status import Health, describe_worker
+
+WAITING = "waiting for a worker to start"
+
+
+def describe_model(
+    config: ModelConfig,
+    spec: FleetSpec,
+    status: ClusterStatus,
+    plan: placement.PlacementPlan | None,
+    now: float,
+) -> ModelStatus:
+    """The status of one model. There is no plan while placement waits for models and nodes."""
+    name, model = config.name, spec.models[config.name]
+    resolution, on_demand = status.resolutions.get(name, Resolution()), config.min_replicas == 0
+    if plan is None:
+        return ModelStatus(Health(False, WAITING), resolve_error=resolution.error)
+    own = [replica for replica in spec.replicas.values() if replica.model == name]
+    running = [replica for replica in own if replica.target is ReplicaTarget.RUN]
+    observed = [(r, status.replicas[r.id]) for r in running if r.id in status.replicas]
+    phases = {seen.phase for _, seen in observed}
+    pending = [planned for planned in plan.pending if planned.model == name]
+    unschedulable = plan.unschedulable.get(name)
+
+    causes = [
+        resolution.error,
+        *(f"{f.machine.name} failed: {f.cause}" for f in model.failures.values()),
+    ]
+    trouble = "; ".join(filter(None, [*causes, unschedulable.reason if unschedulable else ""]))
+    tries = [r.nodes for r in running if not r.has_served] + [planned.nodes for planned in pending]
+    is_changing = (
+        resolution.is_pending
+        or any(replica.has_served for replica in own if replica not in running)
+        or any(nodes.isdisjoint(model.failures) for nodes in tries)
+    )
+    has_prospects = (
+        is_changing
+        or resolution.is_transient
+        or not model.homes.isdisjoint(status.absent)
+        or any(replica.has_served for replica in running)
+        or ReplicaPhase.DOWNLOADING in phases
+        or (unschedulable is not None and not unschedulable.lasting)
+    )
+    # A model that starts on demand is tried again by the first request after the backoff.
+    has_failed = any(not on_demand or now < f.retry_at for f in model.failures.values())
+    failed = (has_failed or model.wanted is None) and not has_prospects
+    if failed or unschedulable or (model.wanted is None and trouble):
+        health = Health(False, trouble, failed, is_hopeless=not has_prospects)
+    elif on_demand and model.wanted and ReplicaPhase.UNREACHABLE not in phases:
+        health = Health(True)
+    else:
+        workers = filter(None, (seen.worker_status(replica) for replica, seen in observed))
+        waiting = "waiting for memory to be given back" if pending else WAITING
+        health = Health(False, "; ".join(map(describe_worker, workers)) or waiting)
+
+    served = {replica.revision.id for replica in running if replica.has_served}
+    is_met = served == {model.wanted.id} if model.wanted and served else health.serving
+    # A change is over only when every router has followed it.
+    ready = [replica for replica, seen in observed if seen.phase is ReplicaPhase.READY]
+    is_spreading = any(
+        use.is_starting for replica in ready for use in status.uses_of(replica)
+    ) or any(name in router.opening or router.version < spec.version for router in status.routers)
+    is_met = is_met and not resolution.error
+    return ModelStatus(health, is_changing or is_spreading, is_met, trouble, resolution.error)

@@ -1,0 +1,106 @@
+"""How many replicas one model should have on these nodes, whatever the other models need."""
+
+import math
+from collections.abc import Sequence
+
+from deployments.controller.placement import cuts
+from deployments.controller.placement.terms import (
+    Allocation,
+    ModelNeeds,
+    NodeCapacity,
+    PlacedReplica,
+    nodes_of,
+)
+from servicer.protocol.limits import MIB
+
+GIB = 1 << 30
+
+
+class ReplicaBounds:
+    """A model's allowed nodes and memory request, and its least, target and most replicas."""
+
+    def __init__(
+        self, model: ModelNeeds, nodes: Sequence[NodeCapacity], replicas: Sequence[PlacedReplica]
+    ) -> None:
+        self.model = model
+        self.allowed = {node.id: node for node in nodes if model.may_run_on(node)}
+        self.largest = max((node.memory for node in self.allowed.values()), default=0)
+        self.memory_request = model.footprint.reservation(self.largest) if model.footprint else 0
+        alike = [w for w in replicas if self._is_alike(w) and w.state != "leaving"]
+        homes = {w.ranks[0].node for w in alike if not w.is_split}
+        fitting = [
+            n for n in self.allowed.values() if n.memory >= self.memory_request or n.id in homes
+        ]
+        self.count = None if model.shards == "auto" else model.shards
+        self.is_split = (
+            self.count != 1 if self.count else bool(model.layer_footprint and not fitting)
+        )
+        # How many replicas the nodes could hold, were they empty.
+        self.places = self._count_groups(alike) if self.is_split else len(fitting)
+        places = self.places
+        min_replicas, max_replicas = (
+            places if b == "all" else min(b, places)
+            for b in (model.min_replicas, model.max_replicas)
+        )
+        self.least = min(min_replicas, max_replicas)
+        self.target = max(self.least, min(model.wanted, max_replicas))
+        self.most = max(self.target, min(model.kept, max_replicas))
+        self.is_needed = model.min_replicas != 0 or model.busy_since is not None
+
+    def is_current(self, replica: PlacedReplica) -> bool:
+        return self._is_alike(replica) and replica.is_split == self.is_split
+
+    def split_over(self, capacities: dict[str, int]) -> tuple[Allocation, ...]:
+        """The model's ranks on those nodes, largest first, or none if they do not hold it."""
+        if (layer_footprint := self.model.layer_footprint) is None:
+            return ()
+        order = sorted(capacities, key=lambda node: -capacities[node])
+        layers = cuts.cut(layer_footprint, tuple(capacities[node] for node in order), self.count)
+        return tuple(
+            Allocation(node, layer_footprint.part(*own).reservation(capacities[node]), layers=own)
+            for node, own in zip(order, layers, strict=False)
+        )
+
+    def shortfall(self) -> str:
+        """Why the nodes could not hold it, were they empty."""
+        layer_footprint, macs = self.model.layer_footprint, len(self.allowed)
+        whole = (
+            f"it needs {gib(self.memory_request)} of memory, "
+            f"and the largest node offers {gib(self.largest)}"
+        )
+        if not self.count and (macs < 2 or not layer_footprint):
+            return whole
+        if self.count == 1:
+            return f"{whole}; `shards: 1` keeps it from being split"
+        if not (layer_footprint and layer_footprint.layer_count > 1):
+            return f"{whole}; its files have no layers by which to split it"
+        capacities = tuple(sorted((node.memory for node in self.allowed.values()), reverse=True))
+        if (missing := cuts.missing_bytes(layer_footprint, capacities, self.count)) is None:
+            has = (
+                f"{macs} may run it"
+                if macs < layer_footprint.layer_count
+                else f"it has {layer_footprint.layer_count} layers"
+            )
+            return f"`shards` asks for {self.count} Macs, and {has}"
+        lack = f"{gib(missing)} is missing" if missing > 0 else "no cut between its layers fits"
+        split = f"split over {self.count or 'the'} Macs, {lack}"
+        return split if self.count else f"{whole}; {split}"
+
+    def _is_alike(self, replica: PlacedReplica) -> bool:
+        is_same = (replica.model, replica.revision) == (self.model.name, self.model.revision)
+        return is_same and replica.nodes <= self.allowed.keys()
+
+    def _count_groups(self, alike: list[PlacedReplica]) -> int:
+        taken = nodes_of(alike)
+        capacities = {id: node.memory for id, node in self.allowed.items() if id not in taken}
+        count = len(alike)
+        while ranks := self.split_over(capacities):
+            count += 1
+            for rank in ranks:
+                del capacities[rank.node]
+        return count
+
+
+def gib(size: int) -> str:
+    """A size in GiB, or in MiB if it would round to nothing."""
+    return f"{size / GIB:.1f} GiB" if size >= GIB // 10 else f"{math.ceil(size / MIB)} MiB"

@@ -1,0 +1,49 @@
+"""What the controller needs from the cluster. `deployments.ray.runtime` does it with Ray."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from deployments.spec import ModelRevision, ReplicaSpec
+from deployments.status import RoutingTable
+from deployments.worker.api import WorkerClient
+from servicer.config import ModelConfig
+from servicer.protocol.status import Machine
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """A live node, as Ray lists it."""
+
+    id: str
+    hostname: str
+    address: str
+    # What Ray may hand out, which `up` and `join` set to what models can use.
+    memory_bytes: int
+
+
+class ClusterRuntime(Protocol):
+    """The cluster's nodes, its replicas and its state store."""
+
+    # What `ModelRevision.code` is for a revision that is resolved now.
+    code: str
+
+    async def live_nodes(self) -> list[Node]: ...
+
+    async def describe_node(self, node: Node) -> Machine: ...
+
+    async def resolve(self, config: ModelConfig) -> ModelRevision: ...
+
+    async def applications(self) -> dict[str, str]:
+        """The applications that exist, each with the reason if Serve has given up on it."""
+
+    async def start_replica(self, replica: ReplicaSpec) -> None: ...
+
+    async def delete_replica(self, replica: ReplicaSpec) -> None: ...
+
+    def connect(self, replica: ReplicaSpec) -> WorkerClient: ...
+
+    async def sweep_disk_cache(self, node: str, kept: Mapping[str, str]) -> int:
+        """Run `retention.sweep` on the node."""
+
+    async def publish(self, table: RoutingTable) -> None: ...

@@ -1,1 +1,0 @@
-"""The replica that clients reach: queueing, routing and failover."""

@@ -1,0 +1,43 @@
+"""The private Ray APIs that find a cluster and ask its head about it, without joining it.
+
+It imports nothing of `deployments`: a user's program may have a module of that name, so the
+Python client loads this file by its path.
+"""
+
+from typing import Any
+
+# A call of it without a token tells whether a head without TLS listens.
+PROBE_METHOD = "/ray.rpc.InternalKVGcsService/InternalKVGet"
+
+
+def read_cluster(channel: Any, **call: Any) -> tuple[bytes, list[Any]]:
+    """The head's versions in JSON, and its live nodes as protobuf messages."""
+    from ray.core.generated import gcs_pb2, gcs_service_pb2, gcs_service_pb2_grpc
+
+    messages: Any = gcs_service_pb2
+    stubs: Any = gcs_service_pb2_grpc
+    states: Any = gcs_pb2
+    versions = stubs.InternalKVGcsServiceStub(channel).InternalKVGet(
+        messages.InternalKVGetRequest(key=b"CLUSTER_METADATA", namespace=b"cluster"), **call
+    )
+    nodes = stubs.NodeInfoGcsServiceStub(channel).GetAllNodeInfo(
+        messages.GetAllNodeInfoRequest(state_filter=states.GcsNodeInfo.ALIVE), **call
+    )
+    return versions.value, list(nodes.node_info_list)
+
+
+def find_head(address: str) -> tuple[str, set[str]]:
+    """The head that `ray.init(address)` would join, and those of this machine's running nodes."""
+    from ray._private import services
+
+    return services.get_ray_address_from_environment(address, None), set(
+        services.find_gcs_addresses()
+    )
+
+
+def reread_environment() -> None:
+    """Have Ray read its variables again. It has read them once, when it was imported."""
+    from ray import _raylet
+
+    raylet: Any = _raylet
+    raylet.Config.initialize("")

@@ -1,0 +1,105 @@
+"""The nodes of the Ray cluster, and tasks that run on a given one."""
+
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from deployments.controller.runtime import Node
+from deployments.ray import internals
+from servicer.protocol.errors import UnavailableError
+
+T = TypeVar("T")
+
+ANSWER_TIMEOUT_S = 60
+# Ray exports a function to the cluster each time that it is made remote.
+_remote = functools.cache(ray.remote)
+
+
+def live_nodes() -> list[Node]:
+    """This blocks."""
+    return [
+        Node(
+            node["NodeID"],
+            node["NodeManagerHostname"],
+            node["NodeManagerAddress"],
+            int(node["Resources"].get("memory", 0)),
+        )
+        for node in ray.nodes()
+        if node["Alive"]
+    ]
+
+
+def head_node_id() -> str:
+    heads = (n for n in ray.nodes() if internals.HEAD_RESOURCE in n["Resources"] and n["Alive"])
+    return str(next(heads)["NodeID"])
+
+
+def this_node_id() -> str:
+    return str(ray.get_runtime_context().get_node_id())
+
+
+def run_on(
+    node: str, function: Callable[..., T], *args: object, exits: bool = False
+) -> Awaitable[T]:
+    """Start a Ray task on that node. With `exits`, its process then ends and frees its memory."""
+    task: Any = ray.remote(max_calls=1)(function) if exits else _remote(function)
+    strategy = NodeAffinitySchedulingStrategy(node, soft=False)
+    running: Awaitable[T] = task.options(
+        num_cpus=0, max_retries=0, scheduling_strategy=strategy
+    ).remote(*args)
+    return running
+
+
+def result_on(node: str, function: Callable[..., T], *args: object) -> T:
+    """Run a Ray task on that node, and block until it has a result."""
+    with in_plain_words():
+        running: Any = run_on(node, function, *args)
+        result: T = ray.get(running, timeout=ANSWER_TIMEOUT_S)
+        return result
+
+
+@contextlib.contextmanager
+def in_plain_words() -> Iterator[None]:
+    """Turn the error of a Ray task into an UnavailableError without a traceback."""
+    try:
+        yield
+    except ray.exceptions.RayError as error:
+        raise UnavailableError(str(getattr(error, "cause", "It does not answer."))) from None
+
+
+@contextlib.contextmanager
+def cluster_lock(name: str) -> Iterator[bool]:
+    """Try to take a lock. It is a placement group's name, which Ray frees when its owner dies."""
+    try:
+        group = ray.util.placement_group([{"memory": 1}], name=name)
+    except ray.exceptions.RaySystemError:
+        yield False
+        return
+    try:
+        yield True
+    finally:
+        ray.util.remove_placement_group(group)
+
+
+def resize_node_of_serve_run() -> None:
+    """Offer all the memory that models can use, and not only what was free at Ray's start."""
+    if ray.is_initialized() and _was_started_by_serve_run():
+        from servicer.engine.model_runner.device import model_memory
+
+        internals.set_node_memory(this_node_id(), model_memory())
+
+
+def _was_started_by_serve_run() -> bool:
+    """Any other node may have been given its memory on purpose."""
+    with contextlib.suppress(psutil.Error):
+        for process in psutil.Process().parents():
+            if process.name() == "raylet" and (starter := process.parent()):
+                words = [Path(word).name for word in starter.cmdline()]
+                return "serve" in words and "run" in words[words.index("serve") :]
+    return False

@@ -1,0 +1,23 @@
+"""What the ingress and the workers are started with."""
+
+from deployments.ray.internals import NO_GRPC_PROXY
+
+# These make a streamed message several times cheaper. User code then shares the replica's event
+# loop, and must never block it.
+REPLICA_ENVIRONMENT = {
+    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    # Serve's own metrics are otherwise gathered ten times a second.
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    # The default of 4 MiB is less than the largest request, or a long prompt's logprobs.
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(256 << 20),
+    # The ingress logs what happens to workers in plain words, and Serve's files keep the rest.
+    "RAY_SERVE_LOG_TO_STDERR": "0",
+    # Ray would set OMP_NUM_THREADS to 1, and a BLAS on the CPU would then use one core.
+    "RAY_NUM_THREADS_ENV_VARS": "",
+    **NO_GRPC_PROXY,
+}
+# Queues are bounded in the ingress, where a refusal can have the client's own dialect.
+UNLIMITED = 100_000
+LOGGING = {"log_level": "WARNING", "enable_access_log": False}

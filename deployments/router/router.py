@@ -1,0 +1,144 @@
+"""The router: the Backend that sends requests to the replicas of a routing table."""
+
+import asyncio
+import contextlib
+import time
+import uuid
+from collections import Counter
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
+
+from deployments.router.endpoint import Endpoint
+from deployments.router.failover import Failover
+from deployments.router.fair_queue import FairQueue
+from deployments.spec import ReplicaSpec, RevisionKey
+from deployments.status import RouterDemand, RoutingTable
+from deployments.worker.api import WorkerClient
+from servicer.protocol.backend import EngineOutput, EngineRequest
+from servicer.protocol.errors import UnavailableError
+from servicer.protocol.status import FleetStatus, Health, Rollout, WorkerStatus
+
+# An agent's next request follows its last at once, and the gap is no reason to unload its model.
+DEMAND_WINDOW_S = 2.0
+STARTING = Health(False, "waiting for a worker to start")
+REPLACED = Health(False, "it has been changed or removed", is_hopeless=True)
+
+
+class Router:
+    """Routes by the latest table that it was given. It needs no controller to go on serving."""
+
+    def __init__(
+        self,
+        connect: Callable[[ReplicaSpec], WorkerClient],
+        flush_disk_caches: Callable[[str], Awaitable[int]],
+    ) -> None:
+        self.id = uuid.uuid4().hex
+        self._connect, self._flush_disk_caches = connect, flush_disk_caches
+        self._table: RoutingTable | None = None
+        self._endpoints: dict[str, Endpoint] = {}
+        self._failovers: dict[RevisionKey, Failover] = {}
+        # By model: its open sequences, and when each such count was last left behind.
+        self._open = Counter[str]()
+        self._peaks: dict[tuple[str, int], float] = {}
+
+    async def apply(self, table: RoutingTable) -> None:
+        """Route by this table from now on."""
+        self._table, replicas = table, table.spec.replicas
+        live = {
+            revision.key: (revision, table.models[name].health)
+            for name, model in table.spec.models.items()
+            for revision in (model.serving, model.wanted)
+            if revision
+        }
+        for revision in (*(r.revision for r in replicas.values()), *(r for r, _ in live.values())):
+            if revision.key not in self._failovers:
+                queue = FairQueue(revision.config.name)
+                self._failovers[revision.key] = Failover(queue, revision.config.cache_namespace)
+        gone = [self._endpoints.pop(id) for id in self._endpoints.keys() - replicas.keys()]
+        for id, replica in replicas.items():
+            if id not in self._endpoints:
+                on_change = self._failovers[replica.revision.key].queue.note_change
+                self._endpoints[id] = Endpoint(replica, self._connect(replica), self.id, on_change)
+            self._endpoints[id].spec = replica
+        for key, failover in list(self._failovers.items()):
+            queue = failover.queue
+            queue.endpoints = [e for e in self._endpoints.values() if e.spec.revision.key == key]
+            queue.health = live[key][1] if key in live else REPLACED
+            homes = {
+                *table.absent,
+                *(r.machine.name for e in queue.endpoints for r in e.spec.ranks),
+            }
+            queue.capacities = {mac: n for mac, n in queue.capacities.items() if mac in homes}
+            queue.note_change()
+            if key not in live and not queue.endpoints:
+                del self._failovers[key]
+        await asyncio.gather(*(endpoint.detector.close() for endpoint in gone))
+
+    def demand(self, revisions: Collection[RevisionKey], opening: Collection[str]) -> RouterDemand:
+        """The report for the controller. The arguments come from this router's Service."""
+        since = time.monotonic() - DEMAND_WINDOW_S
+        self._peaks = {peak: at for peak, at in self._peaks.items() if at > since}
+        sequences = dict(self._open)
+        for model, count in self._peaks:
+            sequences[model] = max(count, sequences.get(model, 0))
+        uses = {id: endpoint.use() for id, endpoint in self._endpoints.items()}
+        version = self._table.spec.version if self._table else 0
+        return RouterDemand(
+            self.id, version, sequences, frozenset(revisions), uses, frozenset(opening)
+        )
+
+    async def generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
+        failover = self._failovers.get((request.model, request.revision_digest))
+        if failover is None or self._table is None:
+            raise UnavailableError(f"The model {request.model} has just been changed or removed.")
+        self._open[request.model] += 1
+        try:
+            stream = failover.generate(request, self._table.spec.config.worker_wait_s)
+            async with contextlib.aclosing(stream):
+                async for output in stream:
+                    yield output
+        finally:
+            self._peaks[request.model, self._open[request.model]] = time.monotonic()
+            self._open[request.model] -= 1
+
+    def health(self, model: str) -> Health:
+        if self._table is None or model not in self._table.models:
+            return STARTING
+        serving = self._table.spec.models[model].serving
+        if serving and self._failovers[serving.key].queue.ready:
+            return Health(True)
+        return self._table.models[model].health
+
+    def status(self) -> FleetStatus:
+        if (table := self._table) is None:
+            return FleetStatus()
+        shown = {e: status for e in self._endpoints.values() if (status := e.status)}
+        # A retry that is under way is shown in place of the failure before it.
+        trying = {(e.spec.revision.id, node) for e in shown for node in e.spec.nodes}
+        failures = [
+            WorkerStatus(f"failed-{model.wanted.id}-{node[:8]}", name, f.machine, "failed", f.cause)
+            for name, model in table.spec.models.items()
+            for node, f in model.failures.items()
+            if model.wanted and (model.wanted.id, node) not in trying
+        ]
+        workers = (*shown.values(), *failures)
+        busy = {machine.name for worker in workers for machine in worker.machines}
+        idle = tuple(machine for machine in table.machines.values() if machine.name not in busy)
+        rollouts = {name: _rollout(table, name) for name in table.models}
+        return FleetStatus(workers, idle, table.events, table.spec.drained, table.absent, rollouts)
+
+    async def flush_cache(self, model: str) -> int:
+        own = [e for e in self._endpoints.values() if e.spec.model == model and e.can_be_kv_peer]
+        freed = sum(await asyncio.gather(*(endpoint.flush_cache() for endpoint in own)))
+        return freed + await self._flush_disk_caches(model)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(endpoint.detector.close() for endpoint in self._endpoints.values()))
+
+
+def _rollout(table: RoutingTable, name: str) -> Rollout:
+    model, status = table.spec.models[name], table.models[name]
+    serving = model.serving.id if model.serving else None
+    wanted = model.wanted.id if model.wanted and not status.resolve_error else None
+    if serving == wanted and serving:
+        return Rollout(serving, wanted)
+    return Rollout(serving, wanted, status.trouble or "its first replica is starting")

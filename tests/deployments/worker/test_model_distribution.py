@@ -1,0 +1,79 @@
+"""Where a model's files come from, with other nodes that answer on cue and no Hub."""
+
+import asyncio
+from contextlib import nullcontext
+
+import pytest
+
+from deployments.controller.resolver import SlowNodeError
+from deployments.controller.runtime import Node
+from deployments.worker import model_distribution
+from deployments.worker.model_distribution import obtain_files, resolve_revision
+from servicer.config import ModelConfig
+from servicer.protocol.errors import UnavailableError
+from tests.support.groups import write_split_model
+from tests.support.tiny_models import write_tiny_model
+
+
+class OtherNode:
+    """The one other node, which has nothing that this one lacks."""
+
+    is_slow = False
+
+    async def run(self, node, function, *arguments):
+        await asyncio.sleep(600 if self.is_slow else 0)
+        return function(*arguments)
+
+
+@pytest.fixture(autouse=True)
+def other(monkeypatch, tmp_path):
+    other = OtherNode()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(model_distribution, "live_nodes", lambda: [Node("b", "studio", "", 0)])
+    monkeypatch.setattr(model_distribution, "this_node_id", lambda: "a")
+    monkeypatch.setattr(model_distribution, "run_on", other.run)
+    monkeypatch.setattr(model_distribution, "cluster_lock", lambda name: nullcontext(True))
+    monkeypatch.setattr(model_distribution, "ANSWER_TIMEOUT_S", 0.2)
+    return other
+
+
+async def test_a_node_that_is_slow_to_answer_is_named_and_the_hub_is_not_blamed(other):
+    config = ModelConfig(model="test/only-on-the-studio")
+    with pytest.raises(UnavailableError, match="cannot be downloaded") as answered:
+        await resolve_revision(config, "code")
+    assert not isinstance(answered.value, SlowNodeError)
+    other.is_slow = True
+    with pytest.raises(SlowNodeError, match=r"^studio did not say in time") as slow:
+        await resolve_revision(config, "code")
+    assert "Hub" not in str(slow.value)
+
+
+async def test_a_revision_is_its_files_content_and_no_other_files_stand_in_for_it(other, tmp_path):
+    folder = write_tiny_model(tmp_path / "model")
+    config = ModelConfig(model=str(folder))
+    first = await resolve_revision(config, "code")
+    (folder / "model.safetensors").touch()
+    assert await resolve_revision(config, "code") == first
+    assert await obtain_files(config, first.manifests[0], print) == folder
+
+    with (folder / "model.safetensors").open("r+b") as weights:
+        weights.seek(-4, 2)
+        weights.write(b"\1\2\3\4")
+    second = await resolve_revision(config, "code")
+    assert first.id != second.id
+    assert first.key != second.key
+    with pytest.raises(UnavailableError, match="No Mac has the files"):
+        await obtain_files(config, first.manifests[0], print)
+    other.is_slow = True
+    with pytest.raises(SlowNodeError, match="studio did not say"):
+        await obtain_files(config, first.manifests[0], print)
+
+
+async def test_a_revision_has_its_sizes_whole_and_by_layer(tmp_path):
+    folder = write_split_model(tmp_path / "model", "plain")
+    found = await resolve_revision(ModelConfig(model=str(folder), memory="21GiB"), "code")
+    weights = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+    sizes = found.layer_footprint.weights
+    assert (found.footprint.least, len(sizes.each)) == (21 << 30, 7)
+    assert sum(sizes.each) + sizes.rest == pytest.approx(weights, rel=0.05)

@@ -1,0 +1,37 @@
+import pytest
+
+from servicer.config import parse_config
+from servicer.entrypoints.admin.status import status_report
+from servicer.protocol.status import Health
+from servicer.serving.service import Service
+from tests.support.scripted import ScriptedBackend
+
+SERVING, LOADING = Health(True), Health(False, "a is loading")
+FAILED = Health(False, "a failed", failed=True, is_hopeless=True)
+
+
+@pytest.mark.parametrize(
+    ("models", "is_ready"),
+    [
+        ([(0, SERVING), (1, LOADING)], False),
+        ([(1, LOADING), (0, SERVING)], False),
+        ([(0, SERVING), (1, SERVING), (1, LOADING)], True),
+        ([(1, FAILED), (1, LOADING), (0, SERVING)], False),
+        ([(1, FAILED), (1, SERVING)], True),
+        ([(0, SERVING)], True),
+    ],
+)
+async def test_a_model_that_starts_on_demand_does_not_make_the_fleet_ready(
+    tiny_model, models, is_ready
+):
+    """`up` prints "Ready." on this field. Each model is its min_replicas and its health."""
+    entries = [
+        {"model": str(tiny_model()), "name": str(number), "min_replicas": least}
+        for number, (least, _) in enumerate(models)
+    ]
+    backend = ScriptedBackend()
+    backend.health = lambda name: models[int(name)][1]
+    service = Service(parse_config({"models": entries}), backend)
+    for name in service.registry.names:
+        await service.registry.get(name)
+    assert status_report(service)["ready"] == is_ready
