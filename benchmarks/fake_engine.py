@@ -19,7 +19,7 @@ DEFAULT_RATE = 100
 class FakeEngine:
     """Also a Backend, for the same measurement without Ray."""
 
-    fault, held, least, kv_store = None, (), (), None
+    fault, memory_held, min_memory, kv_store = None, (), (), None
     cached = CachedPrefixes()
 
     def __init__(self, config: ModelConfig) -> None:

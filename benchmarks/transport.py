@@ -72,13 +72,13 @@ async def measure(fleet, standalone) -> None:
     processes = [fleet.process("head", title) for title in titles]
     through_ray = Client(fleet.url, fleet.grpc_address)
     direct = Client(standalone.url, standalone.grpc_address)
-    for front in ("over_http", "over_grpc"):
-        stream = getattr(through_ray, front)
+    for entrypoint in ("over_http", "over_grpc"):
+        stream = getattr(through_ray, entrypoint)
         with_ray, without = (
             await first_token_ms(stream),
-            await first_token_ms(getattr(direct, front)),
+            await first_token_ms(getattr(direct, entrypoint)),
         )
-        print(f"{front}: first token {with_ray:.1f} ms through Ray, {without:.1f} ms without")
+        print(f"{entrypoint}: first token {with_ray:.1f} ms through Ray, {without:.1f} ms without")
         for streams, rate in LOADS:
             per_token, per_message = [], []
             for _ in range(ROUNDS):

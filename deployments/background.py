@@ -1,4 +1,4 @@
-"""Work that repeats for as long as its replica lives."""
+"""Background tasks that repeat for as long as their process lives."""
 
 import asyncio
 import logging
@@ -8,7 +8,7 @@ logger = logging.getLogger(__name__)
 
 
 def repeat(round_: Callable[[], Awaitable[None]], period_s: float) -> asyncio.Task[None]:
-    """A round that fails is logged, unless the one before it failed alike, and the next follows."""
+    """Start a task that repeats `round_`. It logs an error that is new, and goes on."""
 
     async def run() -> None:
         fault = ""
@@ -18,7 +18,8 @@ def repeat(round_: Callable[[], Awaitable[None]], period_s: float) -> asyncio.Ta
                 fault = ""
             except (Exception, asyncio.CancelledError) as error:
                 raise_if_cancelled(error)
-                if fault != (fault := repr(error)):
+                if repr(error) != fault:
+                    fault = repr(error)
                     logger.exception("%s failed, and will be tried again", round_.__qualname__)
             await asyncio.sleep(period_s)
 
@@ -26,7 +27,7 @@ def repeat(round_: Callable[[], Awaitable[None]], period_s: float) -> asyncio.Ta
 
 
 def raise_if_cancelled(error: BaseException) -> None:
-    """gRPC also raises CancelledError when it is the call, not this task, that was cancelled."""
+    """Raise if this task is being cancelled. gRPC also raises CancelledError for a lost call."""
     task = asyncio.current_task()
     if task and task.cancelling():
         raise asyncio.CancelledError from error

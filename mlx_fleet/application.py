@@ -12,7 +12,7 @@ def build_app(args: Mapping[str, Any]) -> Any:
     from deployments.ray.application import build_application
     from deployments.ray.internals import blank_out_of_serves_log
     from servicer.config import parse_config
-    from servicer.spellings import as_list
+    from servicer.config_values import as_list
 
     # First, because a config that is refused has been logged too.
     blank_out_of_serves_log([key for key in as_list(args.get("api_keys")) if isinstance(key, str)])

@@ -62,7 +62,7 @@ class Client:
     def stream(
         self, prompt: Input, **options: Unpack[GenerationOptions]
     ) -> Generator[Output, None, None]:
-        """Yield the output in pieces. Closing the stream stops the generation."""
+        """Yield the output in parts. Closing the stream stops the generation."""
         with self._calling("stream", _request(prompt, options)) as replies:
             for reply in replies:
                 yield Output.from_dict(reply)
@@ -93,7 +93,7 @@ class Client:
         return Ranking.from_dict(await self._call_async("rerank", request))
 
     def abort(self, request_id: str) -> bool:
-        """End a request from any front, and say whether it was running."""
+        """End a request from any entrypoint, and say whether it was running."""
         return bool(self._call("abort", request_id))
 
     async def abort_async(self, request_id: str) -> bool:

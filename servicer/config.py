@@ -24,7 +24,7 @@ from pydantic import (
     model_validator,
 )
 
-from servicer import spellings
+from servicer import config_values
 from servicer.protocol import limits
 from servicer.protocol.sampling import SamplingFields
 
@@ -49,12 +49,12 @@ _LIVE_KEYS = (
     "scale_down_delay_s",
 )
 
-Replicas = Annotated[int | Literal["all"], BeforeValidator(spellings.replica_count)]
-Shards = Annotated[int | Literal["auto"], BeforeValidator(spellings.shard_count)]
+Replicas = Annotated[int | Literal["all"], BeforeValidator(config_values.replica_count)]
+Shards = Annotated[int | Literal["auto"], BeforeValidator(config_values.shard_count)]
 Seconds = Annotated[float, Field(gt=0)]
-Size = Annotated[ByteSize, BeforeValidator(spellings.size_in_bytes)]
-Text = Annotated[str, BeforeValidator(spellings.as_text)]
-Key = Annotated[SecretStr, BeforeValidator(spellings.api_key)]
+Size = Annotated[ByteSize, BeforeValidator(config_values.size_in_bytes)]
+Text = Annotated[str, BeforeValidator(config_values.as_text)]
+Key = Annotated[SecretStr, BeforeValidator(config_values.api_key)]
 
 
 class ConfigError(ValueError):
@@ -97,7 +97,7 @@ class ModelConfig(Section):
     model: Text = Field(min_length=1)
     name: Text = ""
     aliases: list[Annotated[Text, Field(min_length=1)]] = []
-    revision: Annotated[Text, AfterValidator(spellings.revision)] = MAIN
+    revision: Annotated[Text, AfterValidator(config_values.revision)] = MAIN
     min_replicas: Replicas = 1
     max_replicas: Replicas = "all"
     nodes: list[Annotated[Text, Field(min_length=1)]] = []
@@ -122,7 +122,9 @@ class ModelConfig(Section):
     prefill_chunk_s: Seconds = 0.5
     speculation: bool = True
     draft_model: Text | None = Field(None, min_length=1)
-    kv_cache_bits: Annotated[Literal[4, 8] | None, BeforeValidator(spellings.whole_number)] = None
+    kv_cache_bits: Annotated[Literal[4, 8] | None, BeforeValidator(config_values.whole_number)] = (
+        None
+    )
     disk_cache_size: Size = ByteSize(0)
 
     max_queued_requests: int = Field(256, ge=0)
@@ -163,7 +165,9 @@ class ModelConfig(Section):
     @classmethod
     def _take_revision_from_address(cls, data: Any) -> Any:
         model = data.get("model") if isinstance(data, Mapping) else None
-        revision = spellings.revision_in_address(model.strip()) if isinstance(model, str) else None
+        revision = (
+            config_values.revision_in_address(model.strip()) if isinstance(model, str) else None
+        )
         if not revision:
             return data
         if str(data.get("revision") or revision).strip() != revision:
@@ -173,12 +177,12 @@ class ModelConfig(Section):
     @field_validator("model", "draft_model")
     @classmethod
     def _find_model(cls, model: str, info: ValidationInfo) -> str:
-        return spellings.model_reference(model, _folder(info))
+        return config_values.model_reference(model, _folder(info))
 
     @field_validator("aliases", "nodes", mode="before")
     @classmethod
     def _list_names(cls, names: Any) -> Any:
-        return spellings.as_list(names)
+        return config_values.as_list(names)
 
     @field_validator("sampling_defaults", "dtype", "pooling", "wired_memory", mode="before")
     @classmethod
@@ -216,31 +220,31 @@ class FleetConfig(Section):
     trusted_networks: list[IPvAnyNetwork] = []
     allowed_hosts: list[Text] = []
     cors_origins: list[Text] = []
-    image_hosts: list[Annotated[Text, AfterValidator(spellings.host_and_port)]] = []
+    image_hosts: list[Annotated[Text, AfterValidator(config_values.host_and_port)]] = []
     worker_wait_s: Seconds = 120
 
     @field_validator("models", mode="before")
     @classmethod
     def _list_models(cls, models: Any) -> Any:
-        entries = spellings.as_list(models)
+        entries = config_values.as_list(models)
         return [{"model": entry} if isinstance(entry, str) else entry for entry in entries]
 
     @field_validator("api_keys", "allowed_hosts", "cors_origins", "image_hosts", mode="before")
     @classmethod
     def _list_entries(cls, entries: Any) -> Any:
-        return spellings.as_list(entries)
+        return config_values.as_list(entries)
 
     @field_validator("trusted_networks", mode="before")
     @classmethod
     def _list_networks(cls, networks: Any) -> Any:
         # People copy an interface's address, 192.168.1.20/24, to mean its network.
-        entries = spellings.as_list(networks)
+        entries = config_values.as_list(networks)
         return [ipaddress.ip_network(str(entry).strip(), strict=False) for entry in entries]
 
     @field_validator("api_keys_file")
     @classmethod
     def _find_keys_file(cls, path: str | None, info: ValidationInfo) -> str | None:
-        return spellings.absolute_path(path, _folder(info)) if path else None
+        return config_values.absolute_path(path, _folder(info)) if path else None
 
     @model_validator(mode="after")
     def _refuse_repeated_names(self) -> Self:

@@ -33,18 +33,18 @@ class Traffic:
 
     def learn_chats(self, model: str) -> list[Stream]:
         chance = random.Random(0)
-        kinds = [(front, {"temperature": 0}) for front in ("messages", "responses")]
+        kinds = [(entrypoint, {"temperature": 0}) for entrypoint in ("messages", "responses")]
         kinds += itertools.product(SEEDED_FRONTS, (GREEDY, SEEDED, GUESSABLE))
         kinds += itertools.product(SEEDED_FRONTS[1:], [SCHEMA])
         shared = self._tokens(chance, 40)
         cases = [
             Stream(
-                front,
+                entrypoint,
                 model,
                 shared[: chance.choice((0, 40))] + self._tokens(chance, length),
                 {**options, "max_tokens": chance.choice((16, 24, 48, 96))},
             )
-            for front, options in kinds
+            for entrypoint, options in kinds
             for length in (2, 20, 60)
         ]
         with ThreadPoolExecutor(4) as pool:
@@ -53,11 +53,11 @@ class Traffic:
     def learn_conversations(self, model: str, count: int) -> list[list[Stream]]:
         def converse(number: int) -> list[Stream]:
             chance, turns = random.Random(number), []
-            front, options = chance.choice(("grpc", "handle")), (SEEDED, GUESSABLE)[number % 2]
+            entrypoint, options = chance.choice(("grpc", "handle")), (SEEDED, GUESSABLE)[number % 2]
             history = self._tokens(chance, FIRST_TURN_TOKENS - TURN_TOKENS)
             for _ in range(TURNS):
                 history += self._tokens(chance, TURN_TOKENS)
-                turn = Stream(front, model, history, {**options, "max_tokens": 64})
+                turn = Stream(entrypoint, model, history, {**options, "max_tokens": 64})
                 turns.append(turn.run(self.fleet))
                 history += tuple(turn.output)
             return turns
@@ -114,11 +114,13 @@ class Traffic:
         return tuple(chance.choices(range(20, self.vocab_size), k=count))
 
     def _again(self, case: Stream, model: str) -> Stream:
-        return Stream(case.front, model, case.prompt, case.options, key=self.key)
+        return Stream(case.entrypoint, model, case.prompt, case.options, key=self.key)
 
     def _expect(self, stream: Stream, case: Stream) -> None:
         result = stream.run(self.fleet).result
-        assert result == case.result, f"{stream.model} {stream.front}: {result} != {case.result}"
+        assert result == case.result, (
+            f"{stream.model} {stream.entrypoint}: {result} != {case.result}"
+        )
 
     def _refusal(self, stream: Stream) -> str:
         try:

@@ -22,7 +22,7 @@ _remote = functools.cache(ray.remote)
 
 
 def live_nodes() -> list[Node]:
-    """This blocks."""
+    """The nodes that Ray lists as alive. This blocks."""
     return [
         Node(
             node["NodeID"],
@@ -96,7 +96,7 @@ def resize_node_of_serve_run() -> None:
 
 
 def _was_started_by_serve_run() -> bool:
-    """Any other node may have been given its memory on purpose."""
+    """Whether `serve run` started this node. Any other may have its memory set on purpose."""
     with contextlib.suppress(psutil.Error):
         for process in psutil.Process().parents():
             if process.name() == "raylet" and (starter := process.parent()):

@@ -18,6 +18,6 @@ REPLICA_ENVIRONMENT = {
     "RAY_NUM_THREADS_ENV_VARS": "",
     **NO_GRPC_PROXY,
 }
-# Queues are bounded in the ingress, where a refusal can have the client's own dialect.
+# Queues are bounded in the ingress, where a refusal can have the form of the client's API.
 UNLIMITED = 100_000
 LOGGING = {"log_level": "WARNING", "enable_access_log": False}

@@ -52,7 +52,7 @@ class Failover:
             # The last try of a request that may kill workers waits until it would leave one alive.
             is_last_try = strikes == MAX_STRIKES - 1
             spare = 1 if is_last_try and had_several_replicas else 0
-            waiting = self._wait(request, wait_s, spare, is_last_try, has_begun=failovers > 0)
+            waiting = self._wait(request, wait_s, spare, is_last_try, has_started=failovers > 0)
             async with contextlib.aclosing(waiting):
                 async for output in waiting:
                     yield output
@@ -125,7 +125,12 @@ class Failover:
                     yield output
 
     async def _wait(
-        self, request: EngineRequest, wait_s: float, spare: int, is_last_try: bool, has_begun: bool
+        self,
+        request: EngineRequest,
+        wait_s: float,
+        spare: int,
+        is_last_try: bool,
+        has_started: bool,
     ) -> AsyncGenerator[EngineOutput, None]:
         """Wait until a replica can take the sequence. Last tries run one at a time."""
         queue, length, needs_vision = self.queue, request.length, has_images(request)
@@ -136,7 +141,7 @@ class Failover:
             return bool(queue.eligible(length, has_images=needs_vision))
 
         started = time.monotonic()
-        keep_alive_at = started + (KEEP_ALIVE_S if has_begun else FIRST_KEEP_ALIVE_S)
+        keep_alive_at = started + (KEEP_ALIVE_S if has_started else FIRST_KEEP_ALIVE_S)
         while not may_go(spare):
             may_take_images = queue.has_taken_images or len(queue.ready) < len(queue.endpoints)
             workers = filter(None, (endpoint.status for endpoint in queue.endpoints))

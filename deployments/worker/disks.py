@@ -29,7 +29,7 @@ def pull_on(node: str, config: ModelConfig, files: Manifest) -> Iterator[float]:
 
 
 def _pull(config: ModelConfig, files: Manifest) -> Iterator[float]:
-    """Ray sends a value into the generator at each step, which `yield from` would pass on."""
+    """The Ray task of `pull_on`. It avoids `yield from`, which would pass on what Ray sends it."""
     latest = deque[float](maxlen=1)
     with ThreadPoolExecutor(1) as thread:
         pulling = thread.submit(asyncio.run, obtain_files(config, files, latest.append))

@@ -77,7 +77,7 @@ class Worker:
             for id, (first, wanted_at) in self._prompts.items()
             if id in heartbeat.prompts or now < wanted_at + timeouts.ROUTER_LEASE_S
         }
-        status = group.describe(engine.status(), engine.held) if group else engine.status()
+        status = group.describe(engine.status(), engine.memory_held) if group else engine.status()
         if self._load_failure:
             status = replace(status, state="failed", detail=self._load_failure)
         elif status.state == "serving" and not (group or self._is_verified):
@@ -86,8 +86,8 @@ class Worker:
         return WorkerReport(
             status,
             # Until it has its limits, the engine would claim all of the device's memory.
-            memory_held=engine.held if self._has_memory_limits.is_set() else (),
-            min_memory=engine.least,
+            memory_held=engine.memory_held if self._has_memory_limits.is_set() else (),
+            min_memory=engine.min_memory,
             progress_steps=progress_steps() + (group.progress_steps if group else 0),
             load_failure=self._load_failure,
             rank_failure=group.failure if group else None,
@@ -123,7 +123,9 @@ class Worker:
     @returns_errors
     async def cached_length(self, fingerprint: str, prefix: Prefix) -> int:
         store = self._engine.kv_store
-        return await store.reach(prefix) if store and store.fingerprint == fingerprint else 0
+        return (
+            await store.matched_tokens(prefix) if store and store.fingerprint == fingerprint else 0
+        )
 
     @yields_errors
     async def read_kv_chunk(
@@ -221,7 +223,7 @@ class RemoteKVConnector:
     def __init__(self, client: WorkerClient, fingerprint: str) -> None:
         self._client, self._fingerprint = client, fingerprint
 
-    async def reach(self, prefix: Prefix) -> int:
+    async def matched_tokens(self, prefix: Prefix) -> int:
         return await self._client.cached_length(self._fingerprint, prefix)
 
     async def read(self, prefix: Prefix, start: int) -> KVChunk | None:

@@ -71,10 +71,10 @@ class AsyncEngine:
         # By prompt_id, for as long as a choice of that prompt runs.
         self._prepared = weakref.WeakValueDictionary[str, asyncio.Future[Prepared]]()
 
-    async def start(self, obtain: Obtain = download, group: PipelineSetup | None = None) -> None:
+    async def start(self, obtain: Obtain = download, pipeline: PipelineSetup | None = None) -> None:
         """Fetch, load and warm up the model. After a failure this may be called again.
 
-        With `group`, this engine is rank 0 of a pipeline.
+        With `pipeline`, this engine is rank 0 of a pipeline.
         """
         config = self._config
         thread = None
@@ -82,12 +82,14 @@ class AsyncEngine:
             folders = [await obtain(part, self._note_download) for part in config.parts]
             self._set_state("loading")
             model = await asyncio.to_thread(_open_model, config, folders)
-            digest = await asyncio.to_thread(_content_digest, config, folders[0], group)
+            digest = await asyncio.to_thread(_content_digest, config, folders[0], pipeline)
             memory_limits = self._memory_limits_at_start = self._memory_limits
-            thread = EngineCoreThread(lambda: self._make_core(model, folders, memory_limits, group))
+            thread = EngineCoreThread(
+                lambda: self._make_core(model, folders, memory_limits, pipeline)
+            )
             await asyncio.wrap_future(thread.loaded)
             if not digest or digest != await asyncio.to_thread(
-                _content_digest, config, folders[0], group
+                _content_digest, config, folders[0], pipeline
             ):
                 raise UnavailableError(f"The files of {config.model} changed while it was loading.")
             if thread.capabilities.portable:
@@ -136,15 +138,15 @@ class AsyncEngine:
             self._thread.call(lambda core: core.set_memory_limits(sizes))
 
     @property
-    def held(self) -> tuple[int, ...]:
+    def memory_held(self) -> tuple[int, ...]:
         """The bytes that each rank may be using. A lowered limit shows once it is in force."""
-        earlier = self._thread.held if self._thread else self._memory_limits_at_start
+        earlier = self._thread.memory_held if self._thread else self._memory_limits_at_start
         return tuple(map(max, self._memory_limits, earlier or self._memory_limits))
 
     @property
-    def least(self) -> tuple[int, ...]:
+    def min_memory(self) -> tuple[int, ...]:
         """The lowest memory limit at which each rank can serve. Empty until the model is loaded."""
-        return self._thread.least if self._thread else ()
+        return self._thread.min_memory if self._thread else ()
 
     async def stop(self) -> None:
         """Finish the pending writes to the disk cache, and stop the MLX thread."""
@@ -181,7 +183,7 @@ class AsyncEngine:
             detail=fault or self._detail,
             progress=self._progress,
             load=load,
-            memory_limit_bytes=sum(self.held),
+            memory_limit_bytes=sum(self.memory_held),
             takes_images=bool(self._thread and self._thread.takes_images),
         )
 
@@ -189,12 +191,12 @@ class AsyncEngine:
         self,
         request: EngineRequest,
         kv_peer: KVPeer | None = None,
-        must_leave: Callable[[], bool] = lambda: False,
+        must_migrate: Callable[[], bool] = lambda: False,
     ) -> AsyncGenerator[EngineOutput, None]:
         """Stream a sequence's outputs, with an empty one as a heartbeat while it waits.
 
-        `kv_peer` is a worker that may have the prompt's prefix. Once `must_leave` returns true, the
-        stream ends with a MigrationError, so that it can continue on another worker.
+        `kv_peer` is a worker that may have the prompt's prefix. Once `must_migrate` returns true,
+        the stream ends with a MigrationError, so that it can continue on another worker.
         """
         collector = OutputCollector()
         send = functools.partial(self._send, asyncio.get_running_loop(), collector)
@@ -209,7 +211,7 @@ class AsyncEngine:
                 yield output
                 if output.finish:
                     return
-                sequence.must_migrate = must_leave()
+                sequence.must_migrate = must_migrate()
                 if not output.tokens:
                     self._serving_thread()
 
@@ -328,7 +330,7 @@ def _open_model(config: ModelConfig, folders: list[Path]) -> ServedModel:
         if not (
             draft_tokenizer
             and model.optional_tokenizer
-            and draft_tokenizer.spells_like(model.tokenizer)
+            and draft_tokenizer.has_same_vocabulary(model.tokenizer)
         ):
             raise UnavailableError(
                 f"The draft model {config.draft_model} does not have the tokenizer of "

@@ -71,7 +71,7 @@ class EngineCore:
         """
         self._served = model
         self._pipeline = pipeline
-        self.held = self._memory_limits = memory_limits
+        self.memory_held = self._memory_limits = memory_limits
         self.takes_images = False
         self._vision_unsupported_reason = model.vision_unsupported_reason
         self._export_s = 0.0
@@ -104,7 +104,7 @@ class EngineCore:
                 f"shortest request needs {shortest:,}. Raise kv_cache_budget, or choose a "
                 "smaller model."
             )
-        self.least = tuple(
+        self.min_memory = tuple(
             memory_limit_for(math.ceil(shortest * share), weights) for weights, share in self._ranks
         )
         pace = PrefillPace(rank_profile.prefill_tokens_per_s(loaded.profiles))
@@ -139,8 +139,8 @@ class EngineCore:
 
     def set_memory_limits(self, sizes: tuple[int, ...]) -> None:
         """Set each rank's memory limit. `held` falls to it once the running sequences fit."""
-        self._memory_limits = tuple(map(max, sizes, self.least))
-        self.held = tuple(map(max, self.held, self._memory_limits))
+        self._memory_limits = tuple(map(max, sizes, self.min_memory))
+        self.memory_held = tuple(map(max, self.memory_held, self._memory_limits))
         self._send_memory_limits()
         device.limit_pool(divide_memory_limit(self._memory_limits[0], self._ranks[0][0])[1])
         self.scheduler.resize(self._limits())
@@ -156,7 +156,7 @@ class EngineCore:
         for ended in self._grammars.keys() - {s.id for s in self.scheduler.sequences}:
             del self._grammars[ended]
         if not self.scheduler.is_resizing:
-            self.held = self._memory_limits
+            self.memory_held = self._memory_limits
         return bool(self.scheduler.running) or step != SchedulerOutput(eager=step.eager)
 
     def list_prefixes(self) -> CachedPrefixes:

@@ -38,8 +38,8 @@ class AnyEngineCore(Protocol):
     capabilities: ModelCapabilities
     takes_images: bool
     # For each pipeline rank: the bytes that it may be using, and its lowest workable memory limit.
-    held: tuple[int, ...]
-    least: tuple[int, ...]
+    memory_held: tuple[int, ...]
+    min_memory: tuple[int, ...]
 
     @property
     def note(self) -> str: ...
@@ -67,8 +67,8 @@ class EngineCoreThread:
         self.note = ""
         self.capabilities = ModelCapabilities(KvCost(0))
         self.takes_images = False
-        self.held: tuple[int, ...] = ()
-        self.least: tuple[int, ...] = ()
+        self.memory_held: tuple[int, ...] = ()
+        self.min_memory: tuple[int, ...] = ()
         self.cached = CachedPrefixes()
         self._stop_cause: str | None = None
         self._step_started: float | None = None
@@ -116,8 +116,8 @@ class EngineCoreThread:
             self.note = core.note
             self.capabilities = core.capabilities
             self.takes_images = core.takes_images
-            self.held = core.held
-            self.least = core.least
+            self.memory_held = core.memory_held
+            self.min_memory = core.min_memory
             self.load = core.scheduler.load()
         except Exception as error:
             known = isinstance(error, FleetError)
@@ -141,7 +141,7 @@ class EngineCoreThread:
                 has_worked = core.step()
                 self.cached = core.list_prefixes()
                 self.load = core.scheduler.load()
-                self.held = core.held
+                self.memory_held = core.memory_held
                 self._step_started = None
                 if core.scheduler.has_work and not has_worked:
                     with contextlib.suppress(queue.Empty):

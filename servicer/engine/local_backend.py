@@ -28,7 +28,7 @@ class LocalBackend:
             # A model of no known size cannot be loaded either.
             needs = [size.recommended if (size := footprint(model)) else 1 for model in models]
             for engine, need in zip(self._engines.values(), needs, strict=True):
-                engine.set_memory_limits(sum(engine.held) * need // sum(needs))
+                engine.set_memory_limits(sum(engine.memory_held) * need // sum(needs))
 
     async def start(self) -> None:
         for engine in self._engines.values():

@@ -34,7 +34,7 @@ class PoolingEngineCore:
         self._node = node
         self._runner = PoolingRunner(folder, config, facts)
         self._token_bytes = ACTIVATION_BYTES * facts.width
-        self.least: tuple[int, ...] = (self._runner.nbytes + PROCESS_BYTES,)
+        self.min_memory: tuple[int, ...] = (self._runner.nbytes + PROCESS_BYTES,)
         require_room(config.model, self._runner.nbytes, memory_limit)
         device.wire_memory(config.name, config.wired_memory, self._runner.nbytes)
         self._runner.read_weights()
@@ -45,8 +45,8 @@ class PoolingEngineCore:
         self.set_memory_limits((memory_limit,))
 
     def set_memory_limits(self, sizes: tuple[int, ...]) -> None:
-        self.held = tuple(map(max, sizes, self.least))
-        spare = self.held[0] - self.least[0]
+        self.memory_held = tuple(map(max, sizes, self.min_memory))
+        spare = self.memory_held[0] - self.min_memory[0]
         self.scheduler.max_pass_tokens = min(MAX_PASS_TOKENS, spare // 2 // self._token_bytes)
         device.limit_pool(min(spare // 2, MAX_PASS_TOKENS * self._token_bytes))
 

@@ -13,7 +13,7 @@ from servicer.processing.ignored import describe_ignored
 from servicer.processing.output_parsers.parts import ParsedToolCall, Reasoning, Text
 from servicer.processing.prompts import Prompt, chat_prompt, text_prompt
 from servicer.processing.served_model import ServedModel
-from servicer.processing.structured_output.constraints import Regex, Schema, sole
+from servicer.processing.structured_output.constraints import Regex, Schema, single_constraint
 from servicer.protocol.errors import InvalidRequestError
 from servicer.protocol.sampling import SamplingFields
 from servicer.serving.call import Call, Options
@@ -170,7 +170,7 @@ def _parse(kind: type[ParamsT], fields: Mapping[str, Any]) -> ParamsT:
 async def _prompt(params: HandleRequest, model: ServedModel, cache_salt: str) -> Prompt:
     stop = [params.stop] if isinstance(params.stop, str) else params.stop or []
     chat = {name: value for name in CHAT_FIELDS if (value := getattr(params, name)) is not None}
-    constraint = sole(
+    constraint = single_constraint(
         [
             None if params.json_schema is None else Schema(params.json_schema),
             None if params.regex is None else Regex(params.regex),

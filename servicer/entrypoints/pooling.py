@@ -8,7 +8,12 @@ from typing import Any
 import numpy as np
 
 from servicer.processing.ignored import Ignored, describe_ignored
-from servicer.processing.pooling_inputs import Batches, Truncate, embedding_batches, rerank_batches
+from servicer.processing.pooling_inputs import (
+    PoolingBatches,
+    Truncate,
+    embedding_batches,
+    rerank_batches,
+)
 from servicer.processing.served_model import ServedModel
 from servicer.protocol.backend import Vectors
 from servicer.protocol.errors import AbortedError, InvalidRequestError
@@ -82,7 +87,7 @@ def common_fields(request: Request, ignored: list[Ignored]) -> dict[str, Any]:
     }
 
 
-async def _encode(request: Request, model: ServedModel, batches: Batches) -> Vectors:
+async def _encode(request: Request, model: ServedModel, batches: PoolingBatches) -> Vectors:
     """Run the batches, and return their vectors in the order of the request's inputs."""
     request.start(Call(model, batches.prompts))
     parts = {delta.index: delta.vectors async for delta in request if delta.vectors is not None}

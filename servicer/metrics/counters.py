@@ -15,12 +15,12 @@ WAIT_BOUNDS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 1
 TOKEN_GAP_BOUNDS_S = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2, 5)
 DURATION_BOUNDS_S = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640, 1280)
 
-MAX_PLACES = 256
+MAX_LABEL_PAIRS = 256
 FORGET_AFTER_S = 900
 NO_NODE = "none"
 OTHER_NODES = "other"
 
-Place = tuple[str, str]  # model, node
+ModelAndNode = tuple[str, str]  # model, node
 
 
 class Histogram:
@@ -70,28 +70,28 @@ class CounterTable:
     """The counters of each model and node. Beyond MAX_PLACES, further nodes share one set."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.by_place: dict[Place, Counters] = {}
-        self._absent_since: dict[Place, float] = {}
+        self.by_labels: dict[ModelAndNode, Counters] = {}
+        self._absent_since: dict[ModelAndNode, float] = {}
         self._clock = clock
 
     def at(self, model: str, node: str) -> Counters:
-        if counters := self.by_place.get((model, node)):
+        if counters := self.by_labels.get((model, node)):
             return counters
-        if len(self.by_place) >= MAX_PLACES and node not in (NO_NODE, OTHER_NODES):
+        if len(self.by_labels) >= MAX_LABEL_PAIRS and node not in (NO_NODE, OTHER_NODES):
             return self.at(model, OTHER_NODES)
-        counters = self.by_place[model, node] = Counters()
+        counters = self.by_labels[model, node] = Counters()
         return counters
 
-    def follow(self, present: Collection[Place]) -> None:
+    def follow(self, present: Collection[ModelAndNode]) -> None:
         """Forget nodes that left long ago, and start new ones at zero so that rates see them."""
         now = self._clock()
         self._absent_since = {
-            place: self._absent_since.get(place, now)
-            for place in self.by_place
-            if place not in present and place[1] not in (NO_NODE, OTHER_NODES)
+            labels: self._absent_since.get(labels, now)
+            for labels in self.by_labels
+            if labels not in present and labels[1] not in (NO_NODE, OTHER_NODES)
         }
-        for place, since in list(self._absent_since.items()):
+        for labels, since in list(self._absent_since.items()):
             if now - since > FORGET_AFTER_S:
-                del self.by_place[place], self._absent_since[place]
-        for place in present:
-            self.at(*place)
+                del self.by_labels[labels], self._absent_since[labels]
+        for labels in present:
+            self.at(*labels)

@@ -144,7 +144,7 @@ class Monitor:
     def _count_choices(self, trace: Trace) -> None:
         prompts: dict[int, list[ChoiceTrace]] = {}
         for choice in trace.choices:
-            for node in choice.lost:
+            for node in choice.failover_nodes:
                 self._counter_table.at(trace.model, node or NO_NODE).failovers += 1
             if choice.queued_s is not None:
                 last = self._counter_table.at(trace.model, choice.nodes[-1])

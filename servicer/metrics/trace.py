@@ -31,11 +31,11 @@ class ChoiceTrace:
     finish_reason: str | None = None
     nodes: list[str] = field(default_factory=list)
     # One entry for each failover: the last node that had admitted the choice, or None.
-    lost: list[str | None] = field(default_factory=list)
+    failover_nodes: list[str | None] = field(default_factory=list)
 
     @property
     def failovers(self) -> int:
-        return len(self.lost)
+        return len(self.failover_nodes)
 
 
 @dataclass(frozen=True, slots=True)

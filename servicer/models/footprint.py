@@ -34,15 +34,15 @@ class Footprint:
     """The memory that a model needs, in bytes."""
 
     # With less than this the engine could not serve. The other is a rough estimate.
-    least: int
+    minimum: int
     recommended: int
     # Whether more memory would be of use to it.
     takes_spare: bool = True
 
     def reservation(self, largest_node: int) -> int:
         """The memory request: the recommended size, or less if no node is that large."""
-        if self.least > largest_node:
-            return self.least
+        if self.minimum > largest_node:
+            return self.minimum
         return min(self.recommended, largest_node)
 
 
@@ -56,19 +56,19 @@ class LayerFootprint:
 
     @property
     def layer_count(self) -> int:
-        return len(self.weights.each)
+        return len(self.weights.per_layer)
 
     def fixed_bytes(self, *, is_first: bool) -> int:
-        return PROCESS_BYTES + (self.weights.rest if is_first else 0)
+        return PROCESS_BYTES + (self.weights.other if is_first else 0)
 
     def part(self, start: int, end: int) -> Footprint:
-        weights = sum(self.weights.each[start:end])
+        weights = sum(self.weights.per_layer[start:end])
         caches = -(-self.cache_bytes * (end - start) // self.layer_count)
-        least = self.fixed_bytes(is_first=start == 0) + weights + caches
-        return Footprint(least, least + int(weights * self.comfort_share))
+        minimum = self.fixed_bytes(is_first=start == 0) + weights + caches
+        return Footprint(minimum, minimum + int(weights * self.comfort_share))
 
-    def least(self, macs: int) -> int:
-        return self.part(0, self.layer_count).least + (macs - 1) * PROCESS_BYTES
+    def minimum(self, macs: int) -> int:
+        return self.part(0, self.layer_count).minimum + (macs - 1) * PROCESS_BYTES
 
 
 def divide_memory_limit(memory_limit: int, weight_bytes: int) -> tuple[int, int]:
@@ -122,11 +122,11 @@ def known_weight_bytes(config: ModelConfig) -> int:
 
 def footprint_of(config: ModelConfig, weight_bytes: int) -> Footprint:
     if _is_encoder(config):
-        least = weight_bytes + PROCESS_BYTES + PASS_BYTES
-        return Footprint(least, least + int(weight_bytes * COMFORT_SHARE), takes_spare=False)
-    least = memory_limit_for(config.kv_cache_budget or LEAST_KV_BYTES, weight_bytes)
-    recommended = least + int(weight_bytes * COMFORT_SHARE) + _tower_bytes(config)
-    return Footprint(least, recommended, not config.kv_cache_budget)
+        minimum = weight_bytes + PROCESS_BYTES + PASS_BYTES
+        return Footprint(minimum, minimum + int(weight_bytes * COMFORT_SHARE), takes_spare=False)
+    minimum = memory_limit_for(config.kv_cache_budget or LEAST_KV_BYTES, weight_bytes)
+    recommended = minimum + int(weight_bytes * COMFORT_SHARE) + _tower_bytes(config)
+    return Footprint(minimum, recommended, not config.kv_cache_budget)
 
 
 def layer_footprint(config: ModelConfig) -> LayerFootprint | None:
@@ -143,12 +143,12 @@ def layer_footprint_of(
 ) -> LayerFootprint:
     """The footprint by layer. An encoder counts as having no layers, and so is never split."""
     if _is_encoder(config):
-        weights = LayerSizes((), sum(weights.each) + weights.rest)
-    weights = LayerSizes(weights.each, weights.rest + draft_bytes)
+        weights = LayerSizes((), sum(weights.per_layer) + weights.other)
+    weights = LayerSizes(weights.per_layer, weights.other + draft_bytes)
     caches = memory_limit_for(config.kv_cache_budget or LEAST_KV_BYTES, 0) - PROCESS_BYTES
     if config.memory is None:
         return LayerFootprint(weights, caches, COMFORT_SHARE)
-    beside = config.memory - sum(weights.each) - weights.rest - PROCESS_BYTES
+    beside = config.memory - sum(weights.per_layer) - weights.other - PROCESS_BYTES
     return LayerFootprint(weights, max(caches, beside), 0)
 
 

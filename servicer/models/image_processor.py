@@ -37,15 +37,15 @@ class VisionFamily:
     # The text that the chat template writes for an image, and the token whose positions the image's
     # embeddings fill.
     placeholder: str
-    soft_token: str
+    image_token: str
     # Builds an image's placeholder from the processor's output and the model's config.
     make_placeholder: Callable[[Any, Config], ImagePlaceholder]
     # Whether the image is split into tiles, each of which the vision tower encodes separately.
     is_tiled: bool = False
     # Whether positions have three axes (M-RoPE), and whether the axes are interleaved across the
     # rotary frequencies.
-    has_grid: bool = False
-    interleaves: bool = False
+    uses_mrope: bool = False
+    mrope_interleaved: bool = False
 
 
 def _tiled_placeholder(inputs: Any, config: Config) -> ImagePlaceholder:
@@ -92,9 +92,9 @@ _QWEN2 = VisionFamily(
     "<|vision_start|><|image_pad|><|vision_end|>",
     "<|image_pad|>",
     _grid_placeholder,
-    has_grid=True,
+    uses_mrope=True,
 )
-_QWEN3 = replace(_QWEN2, interleaves=True)
+_QWEN3 = replace(_QWEN2, mrope_interleaved=True)
 FAMILIES = {
     "idefics3": _IDEFICS,
     "smolvlm": replace(_IDEFICS, processor="SmolVLM"),
@@ -123,7 +123,7 @@ class ImageProcessor:
         self.text_config = next(iter(text_sections(config)), config)
 
     @property
-    def mutual_layers(self) -> tuple[str, ...]:
+    def bidirectional_layers(self) -> tuple[str, ...]:
         """The kinds of attention layer in which an image's tokens attend bidirectionally."""
         if self.config["model_type"] == "gemma3":
             return "sliding", "full"

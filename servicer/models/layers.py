@@ -25,8 +25,8 @@ _MTP_NAME = re.compile(r"(?:^|\.)mtp[._]")
 class LayerSizes:
     """The bytes in memory of each layer's weights, and of the rest: embeddings and output layer."""
 
-    each: tuple[int, ...]
-    rest: int
+    per_layer: tuple[int, ...]
+    other: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,10 +84,10 @@ def layer_sizes(folder: Path, headers: Headers, *, float_bytes: int | None) -> L
     for file, name, layer in _tensors(headers, count):
         size = weight_files.tensor_bytes(headers[file][name], float_bytes)
         sizes[layer] = sizes.get(layer, 0) + size
-    rest = sizes.pop(None)
+    other = sizes.pop(None)
     if sizes.keys() != set(range(len(sizes))):
-        return LayerSizes((), rest)
-    return LayerSizes(tuple(sizes[layer] for layer in range(len(sizes))), rest)
+        return LayerSizes((), other)
+    return LayerSizes(tuple(sizes[layer] for layer in range(len(sizes))), other)
 
 
 def _layer_count(config: Config) -> int | None:

@@ -74,7 +74,7 @@ class Tokenizer:
         """Return a token's bytes, which are empty for an id that only pads the vocabulary."""
         return self._token_bytes[token] if 0 <= token < len(self._token_bytes) else b""
 
-    def spells_like(self, other: "Tokenizer") -> bool:
+    def has_same_vocabulary(self, other: "Tokenizer") -> bool:
         """Whether two tokenizers have the same vocabulary.
 
         Added tokens are not compared, because the models of one family may differ in them.

@@ -14,14 +14,14 @@ class Ignored:
     what: str
     # The location in the request. It is not compared, because a content block is still the same
     # block when a later request sends it at another index.
-    place: str = field(default="", compare=False)
+    location: str = field(default="", compare=False)
 
 
 def describe_ignored(ignored: Iterable[Ignored]) -> list[str]:
     """Return one line per kind of entry, so that a hundred screenshots do not hide one keyword."""
     locations_by_kind: dict[str, dict[str, None]] = {}
     for entry in ignored:
-        locations_by_kind.setdefault(entry.what[:80], {})[entry.place[:160]] = None
+        locations_by_kind.setdefault(entry.what[:80], {})[entry.location[:160]] = None
     entries = []
     for what, locations in locations_by_kind.items():
         shown = list(filter(None, locations))

@@ -25,7 +25,7 @@ Truncate = bool | int | None
 
 
 @dataclass(frozen=True, slots=True)
-class Batches:
+class PoolingBatches:
     """The inputs of one pooling request, packed into one prompt per batch."""
 
     prompts: list[Prompt]
@@ -35,7 +35,7 @@ class Batches:
     ignored: list[Ignored]
 
 
-def embedding_batches(model: ServedModel, given: object, truncate: Truncate) -> Batches:
+def embedding_batches(model: ServedModel, given: object, truncate: Truncate) -> PoolingBatches:
     """Batch the input of an embedding request: a text, token ids, or an array of either.
 
     An integer `truncate` is the length to truncate each input to.
@@ -60,7 +60,7 @@ def embedding_batches(model: ServedModel, given: object, truncate: Truncate) -> 
 
 def rerank_batches(
     model: ServedModel, query: str, documents: Sequence[str], truncate: Truncate
-) -> Batches:
+) -> PoolingBatches:
     """Batch the query-document pairs of a rerank request.
 
     An integer `truncate` is the length to truncate each document to.
@@ -121,7 +121,7 @@ def _validate_input(item: Any, location: str, model: ServedModel) -> None:
 
 def _batches(
     model: ServedModel, encoded: Iterable[EncodedInput], param: str, truncate: Truncate
-) -> Batches:
+) -> PoolingBatches:
     limit = model.facts.context_length
     may_truncate = _may_truncate(model, truncate)
     inputs: list[EncodedInput] = []
@@ -154,7 +154,7 @@ def _batches(
         zip(order, starts, strict=False), lambda pair: pair[1] // batch_tokens
     )
     prompts = [_prompt([inputs[index] for index, _ in group]) for _, group in groups]
-    return Batches(prompts, order, ignored)
+    return PoolingBatches(prompts, order, ignored)
 
 
 def _prompt(batch: list[EncodedInput]) -> Prompt:

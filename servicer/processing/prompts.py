@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from servicer.models.tokenizer import SLICE_CHARACTERS
 from servicer.processing.chat.boundaries import find_boundaries
-from servicer.processing.chat.chat_format import Thinking, section_after
+from servicer.processing.chat.chat_format import ThinkingOptions, section_after
 from servicer.processing.chat.content import ImagePart
 from servicer.processing.chat.messages import read_messages
 from servicer.processing.chat.template import TemplateInput, replace_image_markers
@@ -43,7 +43,7 @@ from servicer.protocol.images import ImageInput
 LIKELY_CHARACTERS_PER_TOKEN = 4
 # An estimate of at least this many times the context length proves that a text is too long.
 ESTIMATE_MARGIN = 1.1
-DEFAULT_THINKING = Thinking()
+DEFAULT_THINKING = ThinkingOptions()
 
 T = TypeVar("T")
 
@@ -113,7 +113,7 @@ async def chat_prompt(
     tools: list[Json] | None = None,
     tool_choice: str | Json | None = None,
     parallel_tool_calls: bool = True,
-    thinking: Thinking = DEFAULT_THINKING,
+    thinking: ThinkingOptions = DEFAULT_THINKING,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     add_generation_prompt: bool = True,
     continue_final_message: bool = False,
@@ -181,7 +181,7 @@ async def count_chat_tokens(
     *,
     tools: list[Json] | None = None,
     tool_choice: str | Json | None = None,
-    thinking: Thinking = DEFAULT_THINKING,
+    thinking: ThinkingOptions = DEFAULT_THINKING,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     continue_final_message: bool = False,
     cache_salt: str = "",
@@ -291,7 +291,9 @@ def _with_reasoning_budget(
     return replace(parser_config, reasoning_budget=budget, closers=closers)
 
 
-def _variables(model: ServedModel, thinking: Thinking, given: Mapping[str, Any] | None) -> Json:
+def _variables(
+    model: ServedModel, thinking: ThinkingOptions, given: Mapping[str, Any] | None
+) -> Json:
     variables = {} if given is None else expect(given, dict, "chat_template_kwargs")
     return model.chat.variables(model.config.chat_template_kwargs, thinking, variables)
 

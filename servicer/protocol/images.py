@@ -21,7 +21,7 @@ class ImageInput:
     # The image's rows and columns of tokens, for a model with three-axis positions (M-RoPE).
     grid: tuple[int, int] | None = None
     # Whether the image's tokens attend bidirectionally, so that they must share one forward pass.
-    is_mutual: bool = False
+    is_bidirectional: bool = False
     # Whether a model that cuts images into tiles takes this one whole.
     low_detail: bool = False
 
@@ -34,7 +34,7 @@ class ImageInput:
         return self.runs[-1][1]
 
     @property
-    def places(self) -> Tokens:
+    def token_indices(self) -> Tokens:
         """The index in the prompt of each of the image's tokens."""
         return np.concatenate([np.arange(*run, dtype=np.int32) for run in self.runs])
 
@@ -47,21 +47,21 @@ def with_image_hashes(prompt: Sequence[int], images: Sequence[ImageInput]) -> To
     """
     tokens = np.array(prompt, np.int32)
     for image in images:
-        places = image.places
-        hashed = hashlib.shake_128(image.digest).digest(4 * len(places))
-        tokens[places] = np.frombuffer(hashed, "<i4") | np.int32(-(1 << 31))
+        token_indices = image.token_indices
+        hashed = hashlib.shake_128(image.digest).digest(4 * len(token_indices))
+        tokens[token_indices] = np.frombuffer(hashed, "<i4") | np.int32(-(1 << 31))
     return tokens
 
 
-def position_shift(images: Sequence[ImageInput], place: int) -> int:
-    """Return the RoPE position minus the token index, for the text token at index `place`.
+def position_shift(images: Sequence[ImageInput], index: int) -> int:
+    """Return the RoPE position minus the token index, for the text token at `index`.
 
     An image with a grid advances the position by its longer side, not by its number of tokens.
     """
     return sum(
         max(image.grid) - (image.end - image.start)
         for image in images
-        if image.grid and image.end <= place
+        if image.grid and image.end <= index
     )
 
 

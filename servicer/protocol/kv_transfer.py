@@ -53,12 +53,12 @@ class KVConnector(Protocol):
     method may fail, or find that the prefix has been evicted.
     """
 
-    async def reach(self, prefix: Prefix) -> int:
+    async def matched_tokens(self, prefix: Prefix) -> int:
         """Return how many leading tokens of `prefix` the source can restore."""
         ...
 
-    async def read(self, prefix: Prefix, place: int) -> KVChunk | None:
-        """Return the KV chunk that contains the token at position `place`.
+    async def read(self, prefix: Prefix, position: int) -> KVChunk | None:
+        """Return the KV chunk that contains the token at `position`.
 
         `prefix` must be one that the source can restore in full.
         """

@@ -14,7 +14,7 @@ class QueueEntry:
     waiting: int
     running: int = 0
     # A request that has had output is never refused.
-    has_begun: bool = False
+    has_started: bool = False
 
 
 def requests_to_refuse(
@@ -39,6 +39,6 @@ def requests_to_refuse(
             return [arrival]
         newest_first.remove(entry)
         waiting[entry.tenant] -= entry.waiting
-        if not entry.has_begun:
+        if not entry.has_started:
             refused.append(entry)
     return refused

@@ -51,7 +51,7 @@ class Choice:
         self.tokens: list[int] = []
         # Whether the last delta ends with tokens that the output parser forced, as at the end of a
         # thinking budget. The engine must then resume from `tokens`.
-        self.is_diverted = False
+        self.has_forced_tokens = False
         self._output_parser = output_parser
         self._max_tokens = max_tokens
 
@@ -63,7 +63,7 @@ class Choice:
         self.trace.drafted_tokens += output.drafted
         self.trace.accepted_tokens += output.accepted
         tokens, logprobs = output.tokens, output.logprobs
-        self.is_diverted = False
+        self.has_forced_tokens = False
         finish = None
         if output.finish:
             finish = Finish(output.finish, tokens[-1] if output.finish == "stop" else None)
@@ -76,7 +76,7 @@ class Choice:
                     tokens, logprobs = tokens[:count], logprobs[:count]
                     finish = Finish("stop")
                     break
-                forced = output_parser.interruption()
+                forced = output_parser.forced_tokens()
                 if forced and len(self.tokens) + count + len(forced) < self._max_tokens:
                     parts += (part for token in forced for part in output_parser.feed(token))
                     tokens = tokens[:count] + forced
@@ -84,7 +84,7 @@ class Choice:
                         forced_logprobs = (LogprobEntry(token, 0.0) for token in forced)
                         logprobs = (*logprobs[:count], *forced_logprobs)
                     finish = None
-                    self.is_diverted = True
+                    self.has_forced_tokens = True
                     break
             if finish:
                 parts += output_parser.finish(cut_off=finish.reason != "stop")
@@ -100,7 +100,7 @@ class Choice:
         """Record the output's failovers and the node that admitted the sequence."""
         trace = self.trace
         last_node = trace.nodes[-1] if trace.nodes else None
-        trace.lost += [last_node] * output.failovers
+        trace.failover_nodes += [last_node] * output.failovers
         if admission := output.admission:
             # Only the first admission counts, so that a failover does not change the usage.
             if trace.queued_s is None:

@@ -79,7 +79,7 @@ class Request:
         begun = [choice for choice in self.trace.choices if choice.queued_s is not None]
         running = sum(c.finish_reason is None and c.index not in self._paused for c in begun)
         waiting = self.open_choices - running
-        return QueueEntry(self.id, self.caller.tenant, waiting, running, has_begun=bool(begun))
+        return QueueEntry(self.id, self.caller.tenant, waiting, running, has_started=bool(begun))
 
     def start(self, call: Call) -> None:
         """Validate the call, and send its sequences to the backend."""
@@ -207,7 +207,9 @@ class Request:
                 if delta.finish:
                     trace.finish_reason, trace.finished_at = delta.finish.reason, now
                     return True
-                if choice.is_diverted or (delta.tokens and self._unread_weight > MAX_UNREAD_WEIGHT):
+                if choice.has_forced_tokens or (
+                    delta.tokens and self._unread_weight > MAX_UNREAD_WEIGHT
+                ):
                     return False
         raise InternalError("The engine ended the stream without a finish reason.")
 

@@ -21,9 +21,9 @@ from tests.support.commands import invoke
 from tests.support.encoders import mlx_vlms_score, mlx_vlms_vector, write_encoder
 from tests.support.engines import random_prompt, reference
 from tests.support.fleet import frozen, send_signal
-from tests.support.groups import write_split_model
 from tests.support.grpc_client import open_channel, rpc_named
 from tests.support.mlx_engine_contract import KEY
+from tests.support.pipelines import write_split_model
 from tests.support.streams import GREEDY, Stream
 from tests.support.tiny_models import write_tiny_model
 from tests.support.vision_models import NO_MARKERS, mlx_vlms_pass, picture, user, write_vision_model
@@ -36,18 +36,18 @@ def ids(fleet, model):
 
 @contextlib.contextmanager
 def under_load(fleet, model):
-    """Each front asks again and again, and must be answered. Yields the answers that came."""
+    """Each entrypoint asks again and again, and must be answered. Yields the answers that came."""
     over, seen = threading.Event(), set()
 
-    def ask(front):
+    def ask(entrypoint):
         while not over.wait(1):
-            stream = Stream(front, model, (5, 6), {**GREEDY, "max_tokens": 12}).run(fleet)
+            stream = Stream(entrypoint, model, (5, 6), {**GREEDY, "max_tokens": 12}).run(fleet)
             assert stream.finish_reason == "length"
-            if front != "http":
+            if entrypoint != "http":
                 seen.add(tuple(stream.output))
 
     with ThreadPoolExecutor(3) as pool:
-        clients = [pool.submit(ask, front) for front in ("grpc", "http", "handle")]
+        clients = [pool.submit(ask, entrypoint) for entrypoint in ("grpc", "http", "handle")]
         try:
             yield seen
         finally:
@@ -173,10 +173,10 @@ def test_a_drained_node_fails_no_request_and_its_copies_can_be_deleted_and_pulle
     invoke("resume", "right")
 
 
-def test_three_models_take_turns_on_a_node_that_holds_two_and_stay_within_their_grants(
+def test_three_models_take_turns_on_a_node_that_holds_two_and_stay_within_their_memory_limits(
     fleet, reload, tiny_model
 ):
-    # This node's own files for one of them are spoilt, and the head has them whole.
+    # This node's own files are spoilt, and the head has them whole.
     spoilt = shutil.copytree(tiny_model(), fleet.scratch / "spoilt")
     (spoilt / "model.safetensors").write_bytes(b"not weights")
     fleet.give_model("small", "test/tiny", spoilt)
@@ -206,7 +206,7 @@ def test_three_models_take_turns_on_a_node_that_holds_two_and_stay_within_their_
         fleet.client.generate("hello", model="b")
 
 
-def test_a_split_model_answers_as_a_whole_one_through_the_death_of_a_shard(fleet, reload, tmp_path):
+def test_a_split_model_answers_as_a_whole_one_through_the_death_of_a_rank(fleet, reload, tmp_path):
     folder = write_split_model(tmp_path, "sliding")
     reload({"model": str(folder), "name": "split", "shards": 2, "nodes": ["head", "left"]})
     ((first, worker),) = fleet.workers("split").items()

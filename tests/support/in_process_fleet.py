@@ -28,7 +28,7 @@ ROUND_S = 0.01
 class HeldEngine:
     """Each sequence gives the token 1 once `prefilling` is set, and 2 once its row is set."""
 
-    cached, fault, held, least, kv_store = CachedPrefixes(), None, (), (), None
+    cached, fault, memory_held, min_memory, kv_store = CachedPrefixes(), None, (), (), None
 
     def __init__(self, node):
         self.node, self.state, self.load, self.rows, self.started = node, "serving", LOAD, [], []
@@ -47,7 +47,7 @@ class HeldEngine:
     async def start(self, obtain):
         pass
 
-    async def generate(self, request, kv_peer, must_leave):
+    async def generate(self, request, kv_peer, must_migrate):
         self.started.append(request)
         self.rows.append(end := asyncio.Event())
         try:
@@ -56,7 +56,7 @@ class HeldEngine:
                 raise self.error
             first = () if request.resumed else (1,)
             yield EngineOutput(first, admission=SequenceStart(self.node, 0, 0))
-            await until(lambda: end.is_set() or must_leave(), 600)
+            await until(lambda: end.is_set() or must_migrate(), 600)
             if self.state != "serving":
                 raise UnavailableError("it died")
             if not end.is_set():

@@ -9,7 +9,7 @@ from servicer.protocol.status import FleetStatus, Health, Machine, WorkerStatus
 class ScriptedBackend:
     """Plays `script` for every request. It is a list, or a function from the request to one.
 
-    An item is a list of tokens, an Update, an exception to raise, or an asyncio.Event to wait
+    An item is a list of tokens, an EngineOutput, an exception to raise, or an asyncio.Event to wait
     for. max_tokens, stop tokens and resumed tokens are honoured.
     """
 

@@ -1,4 +1,4 @@
-"""Streams one prompt through any front, and records what arrived and when."""
+"""Streams one prompt through any entrypoint, and records what arrived and when."""
 
 import json
 import time
@@ -9,12 +9,12 @@ import httpx
 from servicer.serving.call import new_request_id
 from tests.support.grpc_client import engine_stub, generate_request, open_channel
 
-FRONTS = ("grpc", "http", "handle")
+ENTRYPOINTS = ("grpc", "http", "handle")
 
 
 @dataclass
 class Stream:
-    front: str
+    entrypoint: str
     model: str
     prompt: tuple
     options: dict
@@ -36,10 +36,10 @@ class Stream:
         return max(b - a for a, b in zip(self.arrivals, self.arrivals[1:], strict=False))
 
     def again(self):
-        return Stream(self.front, self.model, self.prompt, self.options)
+        return Stream(self.entrypoint, self.model, self.prompt, self.options)
 
     def run(self, fleet, *, leave_after=None):
-        pieces = getattr(self, f"_over_{self.front}")(fleet)
+        pieces = getattr(self, f"_over_{self.entrypoint}")(fleet)
         try:
             for piece in pieces:
                 self.output += piece
@@ -154,12 +154,17 @@ SCHEMA = {"temperature": 1, "seed": 3, "json_schema": LONG_ARRAY}
 
 
 def every_kind_of_stream(model, max_tokens):
-    """Greedy, seeded and schema streams on each front. MlxEngine has no field for a schema."""
-    kinds = [(front, options) for front in FRONTS for options in (GREEDY, SEEDED, SCHEMA)]
+    """Greedy, seeded and schema streams on each entrypoint. MlxEngine has no field for a schema."""
+    kinds = [
+        (entrypoint, options) for entrypoint in ENTRYPOINTS for options in (GREEDY, SEEDED, SCHEMA)
+    ]
     return [
         Stream(
-            front, model, tuple(range(10 + n, 40 + 2 * n)), {**options, "max_tokens": max_tokens}
+            entrypoint,
+            model,
+            tuple(range(10 + n, 40 + 2 * n)),
+            {**options, "max_tokens": max_tokens},
         )
-        for n, (front, options) in enumerate(kinds)
-        if (front, options) != ("grpc", SCHEMA)
+        for n, (entrypoint, options) in enumerate(kinds)
+        if (entrypoint, options) != ("grpc", SCHEMA)
     ]

@@ -1,4 +1,4 @@
-"""A scripted fleet behind the real fronts, for tests of the status page and the terminal views."""
+"""A scripted fleet behind the real entrypoints, for the status page and the terminal views."""
 
 import contextlib
 import dataclasses

@@ -17,7 +17,7 @@ GIB = 1 << 30
 
 
 class ReplicaBounds:
-    """A model's allowed nodes and memory request, and its least, target and most replicas."""
+    """A model's allowed nodes and memory request, and its minimum, target and maximum count."""
 
     def __init__(
         self, model: ModelNeeds, nodes: Sequence[NodeCapacity], replicas: Sequence[PlacedReplica]
@@ -26,25 +26,23 @@ class ReplicaBounds:
         self.allowed = {node.id: node for node in nodes if model.may_run_on(node)}
         self.largest = max((node.memory for node in self.allowed.values()), default=0)
         self.memory_request = model.footprint.reservation(self.largest) if model.footprint else 0
-        alike = [w for w in replicas if self._is_alike(w) and w.state != "leaving"]
-        homes = {w.ranks[0].node for w in alike if not w.is_split}
-        fitting = [
-            n for n in self.allowed.values() if n.memory >= self.memory_request or n.id in homes
-        ]
+        alike = [r for r in replicas if self._is_alike(r) and r.state != "leaving"]
+        homes = {r.ranks[0].node for r in alike if not r.is_split}
+        large = {id for id, node in self.allowed.items() if node.memory >= self.memory_request}
+        fitting = large | homes
+        # The ranks that `shards` asks for, if it names a number.
         self.count = None if model.shards == "auto" else model.shards
-        self.is_split = (
-            self.count != 1 if self.count else bool(model.layer_footprint and not fitting)
-        )
+        must_split = model.layer_footprint is not None and not fitting
+        self.is_split = self.count > 1 if self.count else must_split
         # How many replicas the nodes could hold, were they empty.
-        self.places = self._count_groups(alike) if self.is_split else len(fitting)
-        places = self.places
+        self.capacity = self._count_groups(alike) if self.is_split else len(fitting)
         min_replicas, max_replicas = (
-            places if b == "all" else min(b, places)
-            for b in (model.min_replicas, model.max_replicas)
+            self.capacity if bound == "all" else min(bound, self.capacity)
+            for bound in (model.min_replicas, model.max_replicas)
         )
-        self.least = min(min_replicas, max_replicas)
-        self.target = max(self.least, min(model.wanted, max_replicas))
-        self.most = max(self.target, min(model.kept, max_replicas))
+        self.minimum = min(min_replicas, max_replicas)
+        self.target = max(self.minimum, min(model.wanted, max_replicas))
+        self.maximum = max(self.target, min(model.kept, max_replicas))
         self.is_needed = model.min_replicas != 0 or model.busy_since is not None
 
     def is_current(self, replica: PlacedReplica) -> bool:
@@ -76,11 +74,8 @@ class ReplicaBounds:
             return f"{whole}; its files have no layers by which to split it"
         capacities = tuple(sorted((node.memory for node in self.allowed.values()), reverse=True))
         if (missing := cuts.missing_bytes(layer_footprint, capacities, self.count)) is None:
-            has = (
-                f"{macs} may run it"
-                if macs < layer_footprint.layer_count
-                else f"it has {layer_footprint.layer_count} layers"
-            )
+            layers = layer_footprint.layer_count
+            has = f"{macs} may run it" if macs < layers else f"it has {layers} layers"
             return f"`shards` asks for {self.count} Macs, and {has}"
         lack = f"{gib(missing)} is missing" if missing > 0 else "no cut between its layers fits"
         split = f"split over {self.count or 'the'} Macs, {lack}"

@@ -30,7 +30,7 @@ def missing_bytes(
     """A lower bound on the bytes that are missing, or None with too few Macs or layers."""
     counts = _counts(layer_footprint, len(capacities), count)
     return min(
-        (layer_footprint.least(macs) - sum(capacities[:macs]) for macs in counts), default=None
+        (layer_footprint.minimum(macs) - sum(capacities[:macs]) for macs in counts), default=None
     )
 
 
@@ -63,4 +63,4 @@ def _divide(layer_footprint: LayerFootprint, capacities: tuple[int, ...]) -> tup
 
 
 def _least(layer_footprint: LayerFootprint, start: int, end: int) -> int:
-    return layer_footprint.part(start, end).least
+    return layer_footprint.part(start, end).minimum

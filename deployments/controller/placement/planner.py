@@ -48,33 +48,33 @@ class _Planner:
         self._plan = PlacementPlan()
 
     def plan(self) -> PlacementPlan:
-        for replica in [w for w in self._remaining if w.model not in self._bounds]:
+        for replica in [r for r in self._remaining if r.model not in self._bounds]:
             self._stop(replica, "its model is no longer in the config")
         sized = [bounds for bounds in self._bounds.values() if bounds.model.footprint]
         for bounds in sized:
             self._stop_surplus(bounds)
         missing = [(bounds, n) for bounds in sized for n in self._missing(bounds)]
         for bounds, number in sorted(missing, key=lambda entry: _urgency(*entry)):
-            if number < max(bounds.least, 1):
+            if number < max(bounds.minimum, 1):
                 self._add_required(bounds)
             else:
                 self._add(bounds, evicting=False)
         for bounds in sized:
             self._replace_one(bounds)
-            if not bounds.places:
+            if not bounds.capacity:
                 self._plan.unschedulable[bounds.model.name] = self._explain(bounds)
         self._set_memory_limits()
         return self._plan
 
     def _current(self, bounds: ReplicaBounds, *states: Stage) -> list[PlacedReplica]:
-        return [w for w in self._remaining if bounds.is_current(w) and w.state in states]
+        return [r for r in self._remaining if bounds.is_current(r) and r.state in states]
 
     def _outdated(self, bounds: ReplicaBounds) -> list[PlacedReplica]:
         """The replicas of an old revision or on a wrong node, in the order of their stopping."""
         own = [
-            w for w in self._remaining if w.model == bounds.model.name and not bounds.is_current(w)
+            r for r in self._remaining if r.model == bounds.model.name and not bounds.is_current(r)
         ]
-        return sorted(own, key=lambda w: (w.nodes <= bounds.allowed.keys(), w.streams, w.id))
+        return sorted(own, key=lambda r: (r.nodes <= bounds.allowed.keys(), r.streams, r.id))
 
     def _stop(self, replica: PlacedReplica, reason: str) -> None:
         self._remaining.remove(replica)
@@ -90,13 +90,13 @@ class _Planner:
 
     def _stop_surplus(self, bounds: ReplicaBounds) -> None:
         alive = self._current(bounds, "starting", "serving")
-        alive.sort(key=lambda w: (w.state != "serving", -w.streams, w.id))
-        for replica in alive[bounds.most :]:
+        alive.sort(key=lambda r: (r.state != "serving", -r.streams, r.id))
+        for replica in alive[bounds.maximum :]:
             self._stop(replica, "the load no longer needs it")
         serving = self._current(bounds, "serving")
         for replica in self._current(bounds, "silent"):
             # A group's successor may need the Macs that are still there.
-            if len(serving) >= bounds.most or replica.is_split:
+            if len(serving) >= bounds.maximum or replica.is_split:
                 self._stop(replica, "it does not answer")
         for replica in self._outdated(bounds):
             if replica.state != "serving" or replica.nodes & nodes_of(serving):
@@ -136,7 +136,7 @@ class _Planner:
             if not self._add_required(bounds) and (serving or outdated[1:]):
                 self._stop_outdated(first, bounds)
             return
-        leaving = [w for w in self._replicas if w.model == first.model and w not in self._remaining]
+        leaving = [r for r in self._replicas if r.model == first.model and r not in self._remaining]
         if beside:
             self._schedule(bounds, beside)
         if beside or leaving:
@@ -163,7 +163,7 @@ class _Planner:
 
     def _free(self, node: NodeCapacity, after: PlacedReplica | None = None) -> int:
         return node.memory - sum(
-            w.on(node).memory_request for w in self._remaining if w is not after
+            r.on(node).memory_request for r in self._remaining if r is not after
         )
 
     def _add(self, bounds: ReplicaBounds, *, evicting: bool) -> bool:
@@ -185,12 +185,12 @@ class _Planner:
 
         def cost(option: tuple[NodeCapacity, list[PlacedReplica]]) -> tuple[object, ...]:
             node, victims = option
-            leaving = (w.on(node).memory_held for w in self._replicas if w not in self._remaining)
+            leaving = (r.on(node).memory_held for r in self._replicas if r not in self._remaining)
             return (
                 node.id in bounds.model.failed_on,
                 bounds.model.extra == "wanted" and not node.has_extra,
                 bool(victims),
-                max((self._bounds[w.model].model.used_at for w in victims), default=0),
+                max((self._bounds[r.model].model.used_at for r in victims), default=0),
                 self._free(node) - sum(leaving) < bounds.memory_request,
                 node.id not in replaced,
                 -self._free(node),
@@ -213,10 +213,10 @@ class _Planner:
         nodes, doubted = self._candidates(bounds), bounds.model.failed_on | bounds.model.avoided
         idle: dict[NodeCapacity, list[PlacedReplica]] = {}
         for node in sorted(nodes, key=lambda node: -node.memory):
-            idle[node] = self._idle(node, bounds, [w for found in idle.values() for w in found])
+            idle[node] = self._idle(node, bounds, [r for found in idle.values() for r in found])
         trusted = [node for node in nodes if node.id not in doubted]
         for choice, evicts in itertools.product((trusted, nodes), sorted({False, evicting})):
-            gains = {n: sum(w.on(n).memory_request for w in idle[n] if evicts) for n in choice}
+            gains = {n: sum(r.on(n).memory_request for r in idle[n] if evicts) for n in choice}
             if ranks := bounds.split_over({n.id: self._free(n, after) + gains[n] for n in choice}):
                 victims = []
                 for rank in ranks:
@@ -255,7 +255,7 @@ class _Planner:
         """Whether its model would fall below its minimum without its replicas on these nodes."""
         bounds = self._bounds[replica.model]
         serving = self._current(bounds, "serving")
-        others = [w for w in serving if not w.nodes & replica.nodes and w not in going]
+        others = [r for r in serving if not r.nodes & replica.nodes and r not in going]
         return bounds.model.min_replicas == "all" or len(others) < bounds.model.min_replicas
 
     def _explain(self, bounds: ReplicaBounds) -> UnschedulableReason:
@@ -269,7 +269,7 @@ class _Planner:
                 if model.node_selector:
                     reason += f", and its `nodes` are {', '.join(model.node_selector)}"
             return UnschedulableReason(reason, True)
-        if not bounds.places:
+        if not bounds.capacity:
             return UnschedulableReason(bounds.shortfall(), True)
         holders, capacities = [], {}
         for node in self._candidates(bounds):
@@ -344,6 +344,6 @@ def _urgency(bounds: ReplicaBounds, number: int) -> tuple[object, ...]:
 
     A model that has only made room for its own next revision does not lose that room.
     """
-    if number < bounds.least:
-        return 0, not bounds.model.vacated, number, bounds.places, -bounds.memory_request
+    if number < bounds.minimum:
+        return 0, not bounds.model.vacated, number, bounds.capacity, -bounds.memory_request
     return 1, number, bounds.model.busy_since or 0

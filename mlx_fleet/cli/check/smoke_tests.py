@@ -73,7 +73,7 @@ def completion(probe: Probe) -> Verdict:
 def thinking(probe: Probe) -> Verdict:
     answer = probe.ask("What is 2 + 3?", reasoning_effort="low")
     if "think>" in answer.text:
-        return Verdict("fail", "the thought's markup is in the answer")
+        return Verdict("fail", "the reasoning's markup is in the answer")
     if not answer.message.get("reasoning_content"):
         return Verdict("skip", "the model does not think")
     return Verdict("ok") if "5" in answer.text else Verdict("warn", "no right answer follows")

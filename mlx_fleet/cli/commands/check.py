@@ -8,7 +8,7 @@ import typer
 
 from mlx_fleet.cli.check.probe import Json, Probe, Verdict
 from mlx_fleet.cli.check.smoke_tests import SmokeTest, smoke_tests_for
-from mlx_fleet.cli.terminal.display import machines_of, place_of, printable, size
+from mlx_fleet.cli.terminal.display import machine_names, machines_of, printable, size
 from mlx_fleet.cli.terminal.http_client import (
     DEFAULT_URL,
     FleetHttpError,
@@ -51,7 +51,9 @@ def check(
                 print_row(name, title, verdict.level, verdict.detail)
             for worker in fetch_report(client)["workers"]:
                 if worker["model"] == name:
-                    print_row(name, f"on {place_of(worker)}", worker["state"], worker["detail"])
+                    print_row(
+                        name, f"on {machine_names(worker)}", worker["state"], worker["detail"]
+                    )
     raise typer.Exit(1 if "fail" in levels else 0)
 
 

@@ -18,7 +18,7 @@ from mlx_fleet.cli.node import token_file
 from mlx_fleet.cli.node.head import Member, TokenError, ask_head, check_versions
 from mlx_fleet.cli.node.network import HostPort, UnreachableError, find_route, parse_endpoint
 from mlx_fleet.cli.node.ray_node import offered_memory
-from mlx_fleet.cli.terminal.journal import plain
+from mlx_fleet.cli.terminal.command_log import plain
 from servicer.config import ConfigError
 from servicer.machine import machine_name
 

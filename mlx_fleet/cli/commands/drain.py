@@ -6,7 +6,7 @@ import typer
 
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node.connection import connected, say
-from mlx_fleet.cli.terminal.journal import plain
+from mlx_fleet.cli.terminal.command_log import plain
 
 NodeName = Annotated[str, typer.Argument(help="A Mac's name, as `mlx-fleet status` shows it.")]
 

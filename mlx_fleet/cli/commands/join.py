@@ -46,13 +46,13 @@ def join(
     if node_ip:
         check_own_address(node_ip)
     environment = node_environment(token_file.token_path())
-    token = gain_entry(endpoint)
+    token = authenticate_with_head(endpoint)
 
     with running("join") as run, Launch(command="join", head=str(endpoint)).noted():
         has_joined = False
         while route := _wait_for_head(run, endpoint, token):
             address = node_ip or route.local_address
-            run.journal.say(
+            run.log.say(
                 f"Joining {route.peer} as {address}, with {memory / macos.GIB:.1f} GiB for models."
             )
             with running_node(
@@ -68,17 +68,17 @@ def join(
                     has_joined = True
                     _watch_membership(run, node, cluster, route.peer, token)
                 if run.stopping:
-                    run.journal.say("Leaving once requests have moved. Ctrl-C again leaves now.")
+                    run.log.say("Leaving once requests have moved. Ctrl-C again leaves now.")
                     break
                 # The node is no longer in the cluster, so there is nothing to drain.
                 node.process.stop(grace_s=0)
             if not has_joined:
-                raise CommandError(f"Ray could not join the cluster:\n{run.journal.last_lines()}")
+                raise CommandError(f"Ray could not join the cluster:\n{run.log.last_lines()}")
             run.pause(POLL_S)
-        run.journal.say("Stopped.")
+        run.log.say("Stopped.")
 
 
-def gain_entry(head: HostPort) -> str:
+def authenticate_with_head(head: HostPort) -> str:
     """Check that the head is reachable and has the same versions.
 
     Return a token that it accepts.
@@ -123,7 +123,7 @@ def _wait_for_head(run: Run, head: HostPort, token: str) -> Route | None:
         except UnreachableError as error:
             if str(error) != last_error:
                 last_error = str(error)
-                run.journal.say(f"Waiting for the head. {last_error}")
+                run.log.say(f"Waiting for the head. {last_error}")
             run.pause(POLL_S)
         else:
             return route
@@ -137,7 +137,7 @@ def _wait_until_joined(run: Run, node: RunningNode, head: HostPort, token: str) 
         cluster = _poll_head(head, token)
         if cluster and cluster.has(node.launch):
             count = len(cluster.members)
-            run.journal.say(f"Joined. The cluster has {count} nodes. Log: {run.journal.path}")
+            run.log.say(f"Joined. The cluster has {count} nodes. Log: {run.log.path}")
             return cluster
         run.pause(0.5)
     return None
@@ -153,18 +153,18 @@ def _watch_membership(
         # A head that does not answer may be a brief network outage, which the node can survive.
         cluster = _poll_head(head, token)
         if cluster and cluster.head != joined.head:
-            run.journal.say("The head restarted. Rejoining.")
+            run.log.say("The head restarted. Rejoining.")
             return
         if cluster and not cluster.has(node.launch):
-            run.journal.say("The head dropped this Mac, as it does after sleep. Rejoining.")
+            run.log.say("The head dropped this Mac, as it does after sleep. Rejoining.")
             if time.time() - joined_at < SHORT_MEMBERSHIP_S:
-                run.journal.say(
+                run.log.say(
                     "If this repeats, the head cannot call this Mac: check the firewall here, "
                     "Local Network permission on the head, and --node-ip."
                 )
             return
         if not node.process.is_running():
-            run.journal.say("Ray stopped on this Mac. Rejoining.")
+            run.log.say("Ray stopped on this Mac. Rejoining.")
             return
         run.pause(POLL_S)
 

@@ -17,7 +17,7 @@ from servicer.protocol.errors import UnavailableError
 
 FOLLOW_S = 0.5
 # A file's inode and an offset in it.
-Place = tuple[int, int]
+LogPosition = tuple[int, int]
 
 
 def logs(
@@ -34,17 +34,17 @@ def logs(
 
         ((node_id, name),) = fleet.nodes([node]).items()
 
-        def read(place: Place | None) -> tuple[list[str], Place]:
+        def read(position: LogPosition | None) -> tuple[list[str], LogPosition]:
             try:
-                return result_on(node_id, read_log, lines, place)
+                return result_on(node_id, read_log, lines, position)
             except UnavailableError as error:
                 raise CommandError(f"{name}: {error}") from None
 
         _show(read, follow=follow)
 
 
-def read_log(count: int, place: Place | None) -> tuple[list[str], Place]:
-    """The last `count` whole lines, or all after `place`, and the place where they end."""
+def read_log(count: int, position: LogPosition | None) -> tuple[list[str], LogPosition]:
+    """The last `count` whole lines, or all after `position`, and the position where they end."""
     paths = [macos.log_folder() / f"{command}.log" for command in ("up", "join")]
     path = max(filter(Path.exists, paths), key=lambda path: path.stat().st_mtime, default=None)
     if path is None:
@@ -54,18 +54,20 @@ def read_log(count: int, place: Place | None) -> tuple[list[str], Place]:
         )
     with path.open("rb") as file:
         inode = os.fstat(file.fileno()).st_ino
-        start = file.seek(place[1] if place and place[0] == inode else 0)
+        start = file.seek(position[1] if position and position[0] == inode else 0)
         whole, end, _ = file.read().rpartition(b"\n")
     found = (whole + end).decode(errors="replace").splitlines()
-    shown = found if place else found[max(0, len(found) - count) :]
+    shown = found if position else found[max(0, len(found) - count) :]
     return shown, (inode, start + len(whole + end))
 
 
-def _show(read: Callable[[Place | None], tuple[list[str], Place]], *, follow: bool) -> None:
-    place = None
+def _show(
+    read: Callable[[LogPosition | None], tuple[list[str], LogPosition]], *, follow: bool
+) -> None:
+    position = None
     with contextlib.suppress(KeyboardInterrupt):
-        while place is None or follow:
-            time.sleep(FOLLOW_S if place else 0)
-            found, place = read(place)
+        while position is None or follow:
+            time.sleep(FOLLOW_S if position else 0)
+            found, position = read(position)
             for line in found:
                 say(line)

@@ -9,8 +9,8 @@ import typer
 
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node.connection import connected, say
-from mlx_fleet.cli.terminal.display import place_of, size
-from mlx_fleet.cli.terminal.journal import plain
+from mlx_fleet.cli.terminal.command_log import plain
+from mlx_fleet.cli.terminal.display import machine_names, size
 from servicer.config import FleetConfig, ModelConfig, parse_config
 from servicer.protocol.errors import UnavailableError
 
@@ -32,7 +32,7 @@ def list_models() -> None:
         say("Served")
         for model in status["models"]:
             places = [
-                f"{place_of(worker)} ({worker['state']})"
+                f"{machine_names(worker)} ({worker['state']})"
                 for worker in status["workers"]
                 if worker["model"] == model["name"]
             ]

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from servicer.spellings import size_in_bytes
+from servicer.config_values import size_in_bytes
 
 DEFAULT_RAY_PORT = 6379
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from mlx_fleet.cli.commands import options
-from mlx_fleet.cli.commands.join import gain_entry
+from mlx_fleet.cli.commands.join import authenticate_with_head
 from mlx_fleet.cli.commands.up import (
     check_model_folders,
     head_address,
@@ -70,7 +70,7 @@ def install(
     if command is Role.UP:
         paths += _prepare_head(params)
     else:
-        gain_entry(parse_endpoint(params["head"], options.DEFAULT_RAY_PORT))
+        authenticate_with_head(parse_endpoint(params["head"], options.DEFAULT_RAY_PORT))
     _warn(paths)
 
     launchd.install_job(content)

@@ -15,7 +15,7 @@ from mlx_fleet.cli.commands import options
 from mlx_fleet.cli.config.config_file import Overrides, Settings, load_settings
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node import macos, progress, token_file
-from mlx_fleet.cli.node.child import Child
+from mlx_fleet.cli.node.child import ChildProcess
 from mlx_fleet.cli.node.deployer import FAILURE_MARK
 from mlx_fleet.cli.node.head import ask_head
 from mlx_fleet.cli.node.launch import Launch
@@ -37,7 +37,7 @@ from mlx_fleet.cli.node.ray_node import (
     running_node,
 )
 from mlx_fleet.cli.node.run import Run, running
-from mlx_fleet.cli.terminal.journal import Journal, plain
+from mlx_fleet.cli.terminal.command_log import CommandLog, plain
 from servicer.keys import KEYS_VARIABLE, configured_keys
 
 # Requests that arrive during the drain have this long, while Serve removes the replicas.
@@ -78,10 +78,10 @@ def up(
     token = token_file.head_token()
 
     with running("up") as run, launch.noted():
-        run.journal.say(
+        run.log.say(
             f"Starting the head at {head}, with {memory / macos.GIB:.1f} GiB for models.\n"
             f"  Config  {settings.path}\n"
-            f"  Log     {run.journal.path}"
+            f"  Log     {run.log.path}"
         )
         with running_node(
             run,
@@ -92,28 +92,28 @@ def up(
             token=token,
             environment=environment,
         ) as node:
-            application = Application(node, run.journal)
+            application = Application(node, run.log)
             try:
                 if _wait_for_head(run, node, head, token):
                     application.deploy(head, settings.for_serve())
-                    run.journal.say(join_instructions(head))
+                    run.log.say(join_instructions(head))
                     watch(run, application, settings, keys, head)
-                    run.journal.say("Stopping once running requests end. Ctrl-C again stops now.")
+                    run.log.say("Stopping once running requests end. Ctrl-C again stops now.")
                     _wait_for_requests(run, settings, keys)
             finally:
                 grace_s = REMOVAL_S if run.stopping else 0
-                application.driver.stop(grace_s=grace_s, hurried=lambda: run.hurried)
-        run.journal.say("Stopped.")
+                application.driver.stop(grace_s=grace_s, force_stop=lambda: run.force_stop)
+        run.log.say("Stopped.")
 
 
 class Application:
     """The Serve application, as its driver process reports it."""
 
-    def __init__(self, node: RunningNode, journal: Journal) -> None:
+    def __init__(self, node: RunningNode, log: CommandLog) -> None:
         self._node = node
-        self._journal = journal
+        self._log = log
         self._failure = ""
-        self.driver = Child(
+        self.driver = ChildProcess(
             "mlx_fleet.cli.node.deployer",
             [],
             environment=node.environment,
@@ -129,17 +129,17 @@ class Application:
         if self._failure and starting:
             raise CommandError(f"The deployment failed. {self._failure}")
         if not self._node.process.is_running() or not self.driver.is_running():
-            raise CommandError(f"Ray stopped unexpectedly:\n{self._journal.last_lines()}")
+            raise CommandError(f"Ray stopped unexpectedly:\n{self._log.last_lines()}")
 
     def _read(self, line: str) -> None:
         if statistics := _REQUEST_STATS.search(line):
-            self._journal.say(statistics.group())
+            self._log.say(statistics.group())
             return
-        self._journal.record(line)
+        self._log.record(line)
         if line.startswith(FAILURE_MARK):
             with contextlib.suppress(ValueError):
                 line = json.loads(line.removeprefix(FAILURE_MARK))
-            self._failure = f"{plain(line)}\nThe full log is {self._journal.path}."
+            self._failure = f"{plain(line)}\nThe full log is {self._log.path}."
 
 
 def watch(
@@ -156,13 +156,13 @@ def watch(
                 if health.failed and not announced:
                     raise CommandError(f"The deployment failed. {plain(health.reason)}")
                 for line in progress.changes(workers, now.workers):
-                    run.journal.say(line)
+                    run.log.say(line)
                 if health.reason != reason and not now.is_loading:
                     reason = health.reason
                     if reason:
-                        run.journal.say(reason)
+                        run.log.say(reason)
                 if now.is_ready and not announced:
-                    run.journal.say(_endpoints(settings, head))
+                    run.log.say(_endpoints(settings, head))
                     announced = True
                 workers = now.workers
             run.pause(2 if announced else 0.5)
@@ -208,7 +208,7 @@ def _wait_for_head(run: Run, node: RunningNode, head: HostPort, token: str) -> b
     while not run.stopping:
         if not node.process.is_running() or time.monotonic() > deadline:
             node.process.stop(grace_s=0)
-            raise CommandError(f"Ray could not start:\n{run.journal.last_lines()}")
+            raise CommandError(f"Ray could not start:\n{run.log.last_lines()}")
         with contextlib.suppress(UnreachableError):
             if ask_head(head, token).has(node.launch):
                 return True
@@ -219,7 +219,7 @@ def _wait_for_head(run: Run, node: RunningNode, head: HostPort, token: str) -> b
 def _wait_for_requests(run: Run, settings: Settings, keys: list[str]) -> None:
     deadline = time.monotonic() + DRAIN_S
     with progress.connect(settings, keys) as client:
-        while not run.hurried and time.monotonic() < deadline:
+        while not run.force_stop and time.monotonic() < deadline:
             # A worker's load is reported with a delay, so the pause comes first.
             time.sleep(1)
             if not (now := progress.look(client)) or not now.is_busy:

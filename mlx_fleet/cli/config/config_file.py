@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 
 from servicer.config import ConfigError, FleetConfig, parse_config
+from servicer.config_values import as_list, model_reference, revision_in_address
 from servicer.keys import shareable_args
-from servicer.spellings import as_list, model_reference, revision_in_address
 
 FILE_NAME = "serve_config.yaml"
 MAX_FILE_BYTES = 1024 * 1024

@@ -22,10 +22,10 @@ def check_serve_config(serve: dict[str, Any]) -> None:
         raise ConfigError(f"Ray Serve refuses the config: {error}") from None
 
 
-def _check_keys(value: Any, schema: type[BaseModel], place: tuple[str, ...]) -> None:
+def _check_keys(value: Any, schema: type[BaseModel], path: tuple[str, ...]) -> None:
     if isinstance(value, list):
         for index, entry in enumerate(value):
-            _check_keys(entry, schema, (*place, str(index)))
+            _check_keys(entry, schema, (*path, str(index)))
     for key, entry in value.items() if isinstance(value, dict) else ():
         if key not in schema.model_fields:
             fault = (
@@ -33,9 +33,9 @@ def _check_keys(value: Any, schema: type[BaseModel], place: tuple[str, ...]) -> 
                 if key in FleetConfig.model_fields
                 else unknown_key(key, schema.model_fields)
             )
-            raise ConfigError(f"{'.'.join(place)}: {fault}." if place else f"{fault}.")
+            raise ConfigError(f"{'.'.join(path)}: {fault}." if path else f"{fault}.")
         for inner in _schemas_in(schema.model_fields[key].annotation):
-            _check_keys(entry, inner, (*place, key))
+            _check_keys(entry, inner, (*path, key))
 
 
 def _schemas_in(annotation: Any) -> Iterator[type[BaseModel]]:

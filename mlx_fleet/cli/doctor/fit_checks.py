@@ -37,14 +37,14 @@ def check_fit(configs: list[ModelConfig], offers: list[tuple[str, int]]) -> Iter
                 f"{config.name} may run only on {', '.join(config.nodes)}, not seen from here."
             )
             yield Finding("warn", "Memory", message, "Check `nodes`, with --head if it has joined.")
-        elif config.shards != 1 and (config.shards != "auto" or size.least > largest.memory):
+        elif config.shards != 1 and (config.shards != "auto" or size.minimum > largest.memory):
             model = replace(model, layer_footprint=layer_footprint(config), shards=config.shards)
             findings = list(_check_split(config, model, nodes))
             if all(finding.level == "ok" for finding in findings):
                 fitting.append(model)
             yield from findings
         else:
-            needed = size.recommended if size.recommended <= largest.memory else size.least
+            needed = size.recommended if size.recommended <= largest.memory else size.minimum
             room = f"{gib(largest.memory)} for models on {largest.name}"
             sizes = f"{config.name} needs {gib(needed)} of the {room}."
             if needed > largest.memory:

@@ -15,7 +15,7 @@ import psutil
 from servicer import spawning
 
 
-class Child:
+class ChildProcess:
     """A subprocess that runs a Python module. Each line of its output goes to `on_line`.
 
     The module must exit when its standard input closes, which also happens if the command is
@@ -54,7 +54,7 @@ class Child:
         with contextlib.suppress(BrokenPipeError):
             print(line, file=self._process.stdin, flush=True)
 
-    def stop(self, *, grace_s: float, hurried: Callable[[], bool] = lambda: False) -> None:
+    def stop(self, *, grace_s: float, force_stop: Callable[[], bool] = lambda: False) -> None:
         """Ask the child to exit, and then kill whatever is left of it and its descendants.
 
         The kill comes after `grace_s`, or as soon as `hurried` returns true.
@@ -66,7 +66,7 @@ class Child:
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.close()
         deadline = time.monotonic() + grace_s
-        while self.is_running() and time.monotonic() < deadline and not hurried():
+        while self.is_running() and time.monotonic() < deadline and not force_stop():
             time.sleep(0.05)
         self._record_descendants()
         with contextlib.suppress(ProcessLookupError, PermissionError):

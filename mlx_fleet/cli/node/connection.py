@@ -13,7 +13,7 @@ from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node import progress, token_file
 from mlx_fleet.cli.node.driver import prepare_driver
 from mlx_fleet.cli.node.ray_node import CLUSTER_VARIABLE, DEFAULTS
-from mlx_fleet.cli.terminal.journal import plain
+from mlx_fleet.cli.terminal.command_log import plain
 
 if TYPE_CHECKING:
     from deployments.status import RoutingTable

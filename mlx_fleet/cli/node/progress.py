@@ -7,7 +7,7 @@ import httpx
 
 from mlx_fleet.cli.config.config_file import Settings
 from mlx_fleet.cli.node.network import LOOPBACK, HostPort
-from mlx_fleet.cli.terminal.display import place_of
+from mlx_fleet.cli.terminal.display import machine_names
 from servicer.protocol.status import Health
 
 _EVERY_ADDRESS = {"0.0.0.0": LOOPBACK, "::": "::1"}
@@ -72,7 +72,7 @@ def changes(before: dict[str, str], after: dict[str, str]) -> list[str]:
 
 
 def _line(worker: dict[str, Any]) -> str:
-    line = f"{worker['model']} on {place_of(worker)}: {worker['state']}"
+    line = f"{worker['model']} on {machine_names(worker)}: {worker['state']}"
     if worker["state"] == "downloading" and worker["progress"] is not None:
         # Steps of a tenth keep a long download to ten lines.
         return f"{line} {int(worker['progress'] * 10) * 10}%"

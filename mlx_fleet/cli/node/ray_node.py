@@ -12,7 +12,7 @@ from pathlib import Path
 
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node import macos, tls
-from mlx_fleet.cli.node.child import Child
+from mlx_fleet.cli.node.child import ChildProcess
 from mlx_fleet.cli.node.network import HostPort
 from mlx_fleet.cli.node.run import Run
 from servicer.machine import machine_name
@@ -58,7 +58,7 @@ DEFAULTS = {
 class RunningNode:
     """This machine's Ray node, while it runs."""
 
-    process: Child
+    process: ChildProcess
     # Tells this node from others in the head's list, and from its own earlier lives.
     launch: str
     environment: dict[str, str]
@@ -142,17 +142,17 @@ def running_node(
         "--dashboard-agent-listen-port=0",
     ]
     with tempfile.TemporaryDirectory(prefix="mlx-fleet-", ignore_cleanup_errors=True) as folder:
-        process = Child(
+        process = ChildProcess(
             "deployments.ray.commands",
             arguments,
             environment={**environment, **drain},
             folder=Path(folder),
-            on_line=run.journal.record,
+            on_line=run.log.record,
         )
         try:
             yield RunningNode(process, launch, dict(environment), Path(folder))
         finally:
-            process.stop(grace_s=5 if is_head else DRAIN_S + 5, hurried=lambda: run.hurried)
+            process.stop(grace_s=5 if is_head else DRAIN_S + 5, force_stop=lambda: run.force_stop)
             _forget_cluster(temp / "ray_current_cluster", head)
 
 

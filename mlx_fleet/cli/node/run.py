@@ -9,14 +9,14 @@ from types import FrameType
 
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node import macos
-from mlx_fleet.cli.terminal.journal import Journal
+from mlx_fleet.cli.terminal.command_log import CommandLog
 
 
 @dataclass(slots=True)
 class Run:
     """The state of a long-running command: its journal and the stop signals it has received."""
 
-    journal: Journal
+    log: CommandLog
     # A plain count and not an Event, because a signal handler that takes a lock can deadlock.
     signals: int = 0
 
@@ -25,7 +25,7 @@ class Run:
         return self.signals > 0
 
     @property
-    def hurried(self) -> bool:
+    def force_stop(self) -> bool:
         """Whether a second signal has come, which means: do not wait for running requests."""
         return self.signals > 1
 
@@ -39,7 +39,7 @@ class Run:
 @contextlib.contextmanager
 def running(command: str) -> Iterator[Run]:
     """Set up a long-running command: its log file, signal handlers, file limit and caffeinate."""
-    run = Run(Journal(macos.log_folder() / f"{command}.log"))
+    run = Run(CommandLog(macos.log_folder() / f"{command}.log"))
 
     def count_signal(number: int, frame: FrameType | None) -> None:
         # A terminal that closes may send SIGHUP twice.
@@ -54,9 +54,9 @@ def running(command: str) -> Iterator[Run]:
         with macos.kept_awake():
             yield run
     except CommandError as error:
-        run.journal.record(f"Error: {error}")
+        run.log.record(f"Error: {error}")
         raise
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-        run.journal.close()
+        run.log.close()

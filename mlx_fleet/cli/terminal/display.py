@@ -44,7 +44,7 @@ def machines_of(worker: dict[str, Any]) -> list[dict[str, Any]]:
     return [rank["machine"] for rank in worker.get("shards", ())] or [worker["machine"]]
 
 
-def place_of(worker: dict[str, Any]) -> str:
+def machine_names(worker: dict[str, Any]) -> str:
     """The names of a worker's machines, as in "studio+mini"."""
     return "+".join(machine["name"] for machine in machines_of(worker))
 

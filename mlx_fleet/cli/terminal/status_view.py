@@ -13,8 +13,8 @@ from mlx_fleet.cli.terminal.display import (
     NOTHING,
     duration,
     layer_range,
+    machine_names,
     machines_of,
-    place_of,
     plural,
     printable,
     size,
@@ -138,7 +138,10 @@ def _worker_rows(worker: Json) -> list[dict[str, Text]]:
         return [row]
     rows = [
         row
-        | {"Machine": _text(place_of(worker), "bold"), "Chip": _text(plural(len(shards), "Mac"))}
+        | {
+            "Machine": _text(machine_names(worker), "bold"),
+            "Chip": _text(plural(len(shards), "Mac")),
+        }
     ]
     for shard in shards:
         cells = _machine_cells(shard["machine"])
@@ -185,7 +188,7 @@ def _notes(report: Json) -> list[Text]:
     notes += [_text(f"{name} is drained", "dim") for name in report.get("drained", ())]
     notes += [_text(f"{name} has left", "yellow") for name in report.get("absent", ())]
     return notes + [
-        _text(f"{place_of(worker)}: {worker['detail']}", COLOURS.get(worker["state"], ""))
+        _text(f"{machine_names(worker)}: {worker['detail']}", COLOURS.get(worker["state"], ""))
         for worker in report["workers"]
         if worker["detail"] and worker["state"] != "serving"
     ]
@@ -196,7 +199,7 @@ def _requests(records: Sequence[Json], *, wide: bool) -> Table:
         {
             "Time": _clock(record["request_received_timestamp_s"]),
             "Request": _text(record["request_id"][:8]),
-            "Front": _text(record["front"]),
+            "Entrypoint": _text(record["front"]),
             "Outcome": _text(record["outcome"], COLOURS.get(record["outcome"], "dim")),
             "Served by": _text(
                 (" → " if record["failovers"] else ", ").join(record["nodes"])
@@ -214,7 +217,7 @@ def _requests(records: Sequence[Json], *, wide: bool) -> Table:
     ]
     if wide:
         figures = ["Prompt", "Cached", "Output", "Queued", "First", "Tok/s"]
-        return _table(rows, ["Time", "Request", "Front", "Outcome", "Served by"], figures)
+        return _table(rows, ["Time", "Request", "Entrypoint", "Outcome", "Served by"], figures)
     return _table(rows, ["Time", "Outcome", "Served by"], ["Prompt", "Cached", "Output", "First"])
 
 

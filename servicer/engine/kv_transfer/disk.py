@@ -82,7 +82,7 @@ class DiskCache:
         with self._synced():
             self._evict_for(0, time.time_ns())
 
-    def reach(self, prefix: Prefix) -> int:
+    def matched_tokens(self, prefix: Prefix) -> int:
         """Return how many tokens of the prefix can be restored.
 
         Their files are marked as used, so that they are not evicted before they are read.

@@ -95,7 +95,7 @@ class KVLoader:
                 and self._beats_prefill(LoadSegment(wanted, source), known, known)
             ):
                 async with self._best_effort(source, ANSWER_S):
-                    length = await connector.reach(wanted)
+                    length = await connector.matched_tokens(wanted)
                     if length > known:
                         segments.append(LoadSegment(prefix.cut(length), source))
         return segments

@@ -66,16 +66,16 @@ class TieredKVStore:
             self._listed = CachedPrefixes(version, memory.keys | on_disk.keys)
         return self._listed
 
-    async def reach(self, prefix: Prefix) -> int:
+    async def matched_tokens(self, prefix: Prefix) -> int:
         finding = self._on_core(lambda core: core.scheduler.find(prefix.tokens, prefix.cache_salt))
-        on_disk = await self.disk.reach(prefix) if self.disk else 0
+        on_disk = await self.disk.matched_tokens(prefix) if self.disk else 0
         return max((await finding).length, on_disk)
 
     async def read(self, prefix: Prefix, position: int) -> KVChunk | None:
         kv_chunk = await self._export(
             prefix, position, min(position + self.kv_chunk_tokens, len(prefix))
         )
-        if kv_chunk is None and self.disk and await self.disk.reach(prefix) == len(prefix):
+        if kv_chunk is None and self.disk and await self.disk.matched_tokens(prefix) == len(prefix):
             return await self.disk.read(prefix, position)
         return kv_chunk
 
@@ -156,8 +156,8 @@ class DiskConnector:
     def __init__(self, cache: DiskCache) -> None:
         self.cache = cache
 
-    async def reach(self, prefix: Prefix) -> int:
-        return await asyncio.to_thread(self.cache.reach, prefix)
+    async def matched_tokens(self, prefix: Prefix) -> int:
+        return await asyncio.to_thread(self.cache.matched_tokens, prefix)
 
     async def read(self, prefix: Prefix, position: int) -> KVChunk | None:
         return await asyncio.to_thread(self.cache.read, prefix, position)

@@ -91,7 +91,7 @@ def check_splits(config: ModelConfig) -> None:
     """
     if (sizes := known_layer_sizes(config)) is None:
         return
-    count = len(sizes.each)
+    count = len(sizes.per_layer)
     if folder := copies.local_folder(config):
         build_stage(folder, config, range(count), count)
         return

@@ -148,7 +148,7 @@ class Sequence:
             end = max(self.computed, min(end, next_image.start))
         if (
             encoded_image
-            and encoded_image.is_mutual
+            and encoded_image.is_bidirectional
             and encoded_image.start < end < encoded_image.end
         ):
             end = encoded_image.end

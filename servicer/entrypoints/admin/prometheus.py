@@ -14,13 +14,13 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from servicer.metrics.counters import CallerCounters, Counters, Histogram, Place
+from servicer.metrics.counters import CallerCounters, Counters, Histogram, ModelAndNode
 from servicer.protocol.status import RankStatus, WorkerState, WorkerStatus
 from servicer.serving.service import Service
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 PREFIX = "mlx_fleet_"
-PLACE = ("model", "node")
+LABELS = ("model", "node")
 
 # Each table maps a metric's name to the attribute that holds it, and to its help text.
 COUNTERS = {
@@ -68,7 +68,7 @@ class _FleetCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         workers = self._service.backend.status().workers
         yield from _model_metrics(self._service)
-        yield from _request_metrics(self._service.monitor.counter_table(workers).by_place)
+        yield from _request_metrics(self._service.monitor.counter_table(workers).by_labels)
         yield from _caller_metrics(self._service.monitor.callers)
         yield from _worker_metrics(workers)
         yield from _shard_metrics(workers)
@@ -95,38 +95,38 @@ def _model_metrics(service: Service) -> Iterator[Metric]:
         yield gauge
 
 
-def _request_metrics(counter_table: Mapping[Place, Counters]) -> Iterator[Metric]:
+def _request_metrics(counter_table: Mapping[ModelAndNode, Counters]) -> Iterator[Metric]:
     requests = CounterMetricFamily(
-        PREFIX + "requests", "Requests that ended.", labels=[*PLACE, "outcome"]
+        PREFIX + "requests", "Requests that ended.", labels=[*LABELS, "outcome"]
     )
-    for place, counters in counter_table.items():
+    for labels, counters in counter_table.items():
         for outcome, count in counters.requests.items():
-            requests.add_metric([*place, outcome], count)
+            requests.add_metric([*labels, outcome], count)
     yield requests
     for name, (attribute, text) in COUNTERS.items():
-        counter = CounterMetricFamily(PREFIX + name, text, labels=PLACE)
-        for place, counters in counter_table.items():
-            counter.add_metric(place, getattr(counters, attribute))
+        counter = CounterMetricFamily(PREFIX + name, text, labels=LABELS)
+        for labels, counters in counter_table.items():
+            counter.add_metric(labels, getattr(counters, attribute))
         yield counter
     text = "Tokens whose KV cache a worker loaded from its disk or from another worker."
-    restored = CounterMetricFamily(PREFIX + "restored_tokens", text, labels=[*PLACE, "source"])
-    for place, counters in counter_table.items():
+    restored = CounterMetricFamily(PREFIX + "restored_tokens", text, labels=[*LABELS, "source"])
+    for labels, counters in counter_table.items():
         for source, count in counters.restored_tokens.items():
-            restored.add_metric([*place, source], count)
+            restored.add_metric([*labels, source], count)
     yield restored
     text = "The share of all draft tokens so far that were right."
-    rates = GaugeMetricFamily(PREFIX + "spec_decoding_acceptance_rate", text, labels=PLACE)
-    for place, counters in counter_table.items():
+    rates = GaugeMetricFamily(PREFIX + "spec_decoding_acceptance_rate", text, labels=LABELS)
+    for labels, counters in counter_table.items():
         if counters.drafted_tokens:
-            rates.add_metric(place, counters.accepted_tokens / counters.drafted_tokens)
+            rates.add_metric(labels, counters.accepted_tokens / counters.drafted_tokens)
     yield rates
     for name, (attribute, text) in HISTOGRAMS.items():
-        family = HistogramMetricFamily(PREFIX + name, text, labels=PLACE)
-        for place, counters in counter_table.items():
+        family = HistogramMetricFamily(PREFIX + name, text, labels=LABELS)
+        for labels, counters in counter_table.items():
             histogram: Histogram = getattr(counters, attribute)
             bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
             buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
-            family.add_metric(place, buckets, histogram.total)
+            family.add_metric(labels, buckets, histogram.total)
         yield family
 
 
@@ -153,7 +153,7 @@ def _shard_metrics(workers: tuple[WorkerStatus, ...]) -> Iterator[Metric]:
         for shard in worker.shards
     }
     for name, (read, text) in SHARDS.items():
-        gauge = GaugeMetricFamily(PREFIX + name, text, labels=[*PLACE, "group"])
+        gauge = GaugeMetricFamily(PREFIX + name, text, labels=[*LABELS, "group"])
         for labels, shard in shards.items():
             gauge.add_metric(labels, read(shard))
         yield gauge
@@ -161,19 +161,19 @@ def _shard_metrics(workers: tuple[WorkerStatus, ...]) -> Iterator[Metric]:
 
 def _worker_metrics(workers: tuple[WorkerStatus, ...]) -> Iterator[Metric]:
     # A draining worker and its replacement can share a node, and a series must not repeat.
-    groups: dict[Place, list[WorkerStatus]] = {}
+    groups: dict[ModelAndNode, list[WorkerStatus]] = {}
     for worker in workers:
         groups.setdefault((worker.model, worker.machine.name), []).append(worker)
     states = GaugeMetricFamily(
-        PREFIX + "workers", "Workers in each state.", labels=[*PLACE, "state"]
+        PREFIX + "workers", "Workers in each state.", labels=[*LABELS, "state"]
     )
-    for place, group in groups.items():
+    for labels, group in groups.items():
         for state in get_args(WorkerState):
-            states.add_metric([*place, state], sum(worker.state == state for worker in group))
+            states.add_metric([*labels, state], sum(worker.state == state for worker in group))
     yield states
     for name, (attribute, text) in (LOADS | SPEEDS).items():
-        gauge = GaugeMetricFamily(PREFIX + name, text, labels=PLACE)
-        for place, group in groups.items():
+        gauge = GaugeMetricFamily(PREFIX + name, text, labels=LABELS)
+        for labels, group in groups.items():
             values = [getattr(worker.load, attribute) for worker in group]
-            gauge.add_metric(place, max(values) if name in SPEEDS else sum(values))
+            gauge.add_metric(labels, max(values) if name in SPEEDS else sum(values))
         yield gauge

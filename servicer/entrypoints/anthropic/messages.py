@@ -16,7 +16,7 @@ from servicer.entrypoints.http.parameters import (
     ThinkingSetting,
     format_schema,
 )
-from servicer.processing.chat.chat_format import Thinking
+from servicer.processing.chat.chat_format import ThinkingOptions
 from servicer.processing.chat.content import Content, read_content, read_part, tool_record
 from servicer.processing.chat.messages import keep_latest_reasoning, summary_message
 from servicer.processing.chat.tools import described, is_hosted
@@ -200,7 +200,9 @@ def _as_chat(params: MessagesParameters) -> Json:
         "messages": messages,
         "tools": tools.shown(),
         "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
-        "thinking": Thinking(thinking.on, effort, by_default=False, budget=thinking.budget_tokens),
+        "thinking": ThinkingOptions(
+            thinking.on, effort, by_default=False, budget=thinking.budget_tokens
+        ),
         "chat_template_kwargs": params.chat_template_kwargs,
         "continue_final_message": prefilled,
     }
@@ -233,7 +235,7 @@ def _chat_messages(message: Json, path: str, tools: _DeferredToolset) -> list[Js
     if not isinstance(content, list):
         return [{"role": role, "content": read_content(content, f"{path}.content")}]
     parts: list[str | Ignored] = []
-    thoughts, calls, results = [], [], []
+    reasonings, calls, results = [], [], []
     for block, block_path in objects(content, f"{path}.content"):
         kind = block.get("type")
         if kind == "tool_result":
@@ -245,9 +247,9 @@ def _chat_messages(message: Json, path: str, tools: _DeferredToolset) -> list[Js
             }
             calls.append({"id": optional(block, "id", str, block_path), "function": function})
         elif kind == "thinking":
-            thought = optional(block, "thinking", str, block_path)
-            thoughts.append(
-                thought or reasoning_in_signature(optional(block, "signature", str, block_path))
+            reasoning = optional(block, "thinking", str, block_path)
+            reasonings.append(
+                reasoning or reasoning_in_signature(optional(block, "signature", str, block_path))
             )
         elif kind in ("tool_addition", "tool_removal"):
             tools.change(block, block_path)
@@ -258,7 +260,7 @@ def _chat_messages(message: Json, path: str, tools: _DeferredToolset) -> list[Js
                 tools.change(change, change_path)
             if summary := optional(block, "content", str, block_path):
                 # A summary replaces everything before it.
-                parts, thoughts, calls = [], [], []
+                parts, reasonings, calls = [], [], []
                 results = [{**summary_message(summary), "is_summary": True}]
         elif kind in _IGNORED_BLOCKS:
             parts.append(Ignored(kind, block_path))
@@ -269,7 +271,7 @@ def _chat_messages(message: Json, path: str, tools: _DeferredToolset) -> list[Js
     turn = {
         "role": role,
         "content": Content(parts),
-        "reasoning_content": "\n".join(filter(None, thoughts)),
+        "reasoning_content": "\n".join(filter(None, reasonings)),
         "tool_calls": calls,
     }
     is_empty = not (turn["content"] or calls)

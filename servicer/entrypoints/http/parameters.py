@@ -9,10 +9,15 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from servicer.config import describe
 from servicer.metrics.trace import TokenUsage
-from servicer.processing.chat.chat_format import Thinking
+from servicer.processing.chat.chat_format import ThinkingOptions
 from servicer.processing.fields import Json, expect, optional, required, unsupported
 from servicer.processing.ignored import Ignored
-from servicer.processing.structured_output.constraints import Constraint, Regex, Schema, sole
+from servicer.processing.structured_output.constraints import (
+    Constraint,
+    Regex,
+    Schema,
+    single_constraint,
+)
 from servicer.protocol import limits
 from servicer.protocol.errors import InvalidRequestError
 from servicer.protocol.sampling import SamplingFields
@@ -66,13 +71,13 @@ class ReasoningSetting(Fields):
     enabled: bool | None = None
     max_tokens: Budget | None = None
 
-    def thinking(self) -> Thinking:
+    def thinking(self) -> ThinkingOptions:
         """The setting for the chat template, which may read an on/off switch or an effort level."""
         if self.enabled is False or (self.effort == "none" and not self.enabled):
-            return Thinking(on=False)
+            return ThinkingOptions(on=False)
         is_requested = self.enabled or self.effort or self.max_tokens
         effort = None if self.effort == "none" else self.effort
-        return Thinking(True if is_requested else None, effort, budget=self.max_tokens)
+        return ThinkingOptions(True if is_requested else None, effort, budget=self.max_tokens)
 
 
 class ThinkingSetting(Fields):
@@ -174,7 +179,7 @@ class Parameters(Body, SamplingFields):
             for param, (value, read) in sources.items()
             if value not in (None, "")
         ]
-        return sole([native, *extensions])
+        return single_constraint([native, *extensions])
 
     def options(
         self,

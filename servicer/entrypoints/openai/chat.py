@@ -22,7 +22,7 @@ from servicer.entrypoints.http.parameters import (
 from servicer.entrypoints.openai.chunks import ChunkedReply
 from servicer.entrypoints.openai.logprobs import VisibleLogprobs, chat_logprobs
 from servicer.metrics.trace import TokenUsage
-from servicer.processing.chat.chat_format import Thinking
+from servicer.processing.chat.chat_format import ThinkingOptions
 from servicer.processing.fields import Json
 from servicer.processing.ignored import Ignored
 from servicer.processing.output_parsers.parts import (
@@ -78,7 +78,7 @@ class ChatParameters(Parameters):
     modalities: list[Literal["text"]] = Field(default_factory=list, fail_fast=True)
     stream_options: StreamOptions = StreamOptions()
 
-    def requested_thinking(self) -> Thinking:
+    def requested_thinking(self) -> ThinkingOptions:
         """Merge all the thinking fields. An on/off switch wins over an effort level."""
         reasoning = self.reasoning
         switches = (self.enable_thinking, self.thinking.on, reasoning.enabled)

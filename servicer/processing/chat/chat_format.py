@@ -42,7 +42,7 @@ _TOOLS = Toolset((_TOOL,), frozenset([probes.TOOL_NAME]))
 
 
 @dataclass(frozen=True, slots=True)
-class Thinking:
+class ThinkingOptions:
     """A request's reasoning options, apart from its `chat_template_kwargs`."""
 
     on: bool | None = None
@@ -89,7 +89,9 @@ class ChatFormat:
         to_answer = format.reasoning_markers[1] + format.channels.next + format.channels.answer
         return (format.reasoning_markers[1], to_answer) if may_call else (to_answer,)
 
-    def variables(self, configured: Mapping[str, Any], thinking: Thinking, given: Json) -> Json:
+    def variables(
+        self, configured: Mapping[str, Any], thinking: ThinkingOptions, given: Json
+    ) -> Json:
         """Merge the template's variables.
 
         From highest priority to lowest: the request's `chat_template_kwargs` (`given`), its

@@ -24,7 +24,7 @@ def is_url(part: ImagePart) -> bool:
 def inline_bytes(part: ImagePart) -> bytes:
     """Return the bytes of an image that was sent as bytes, base64 or a data URL."""
     source = part.source
-    location = part.place
+    location = part.location
     if isinstance(source, bytes):
         _require_size(len(source), location)
         return source
@@ -43,7 +43,7 @@ def inline_bytes(part: ImagePart) -> bytes:
 
 async def fetch(part: ImagePart, hosts: Sequence[str]) -> bytes:
     """Download an image from one of `hosts`, within the limits of size and time."""
-    location = part.place
+    location = part.location
 
     def refusal(cause: str) -> InvalidRequestError:
         return InvalidRequestError(f"The image at {location} cannot be fetched: {cause}.", location)

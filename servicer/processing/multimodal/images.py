@@ -77,13 +77,13 @@ async def read_images(
                 step = min(DROP_STEP, 1 << index.bit_length())
                 dropped = min(_round_up(index + 1, step), first_protected)
                 break
-            limits.require_at_most(total, limits.ALL_IMAGES_BYTES, "bytes of images", part.place)
+            limits.require_at_most(total, limits.ALL_IMAGES_BYTES, "bytes of images", part.location)
             image = await _process_cached(model, part, data, cache_salt)
             results[index] = image
             if part.refuse_if_oversized and (loss := _describe_downscaling(model, part, image)):
                 raise InvalidRequestError(
-                    f"The image at {part.place} has {loss}, and oversized_image is error.",
-                    part.place,
+                    f"The image at {part.location} has {loss}, and oversized_image is error.",
+                    part.location,
                 )
         except InvalidRequestError:
             if part.is_essential:
@@ -127,12 +127,14 @@ async def _process_cached(
 def _losses(model: ServedModel, part: ImagePart, image: ProcessedImage | str) -> Iterator[Ignored]:
     """Yield an entry for each part of an image that the model does not see."""
     if isinstance(image, str):
-        yield Ignored("unusable image" if image == UNUSABLE_NOTE else "oldest images", part.place)
+        yield Ignored(
+            "unusable image" if image == UNUSABLE_NOTE else "oldest images", part.location
+        )
         return
     if image.is_animated:
-        yield Ignored("frames after the first", part.place)
+        yield Ignored("frames after the first", part.location)
     if loss := _describe_downscaling(model, part, image):
-        yield Ignored(loss, part.place)
+        yield Ignored(loss, part.location)
 
 
 def _describe_downscaling(model: ServedModel, part: ImagePart, image: ProcessedImage) -> str:
@@ -159,13 +161,13 @@ def expand_image_tokens(
     positions.
     """
     assert model.vision_processor
-    soft_token = model.vision_processor.family.soft_token
-    soft_token_id = model.tokenizer.token_id(soft_token)
+    image_token = model.vision_processor.family.image_token
+    soft_token_id = model.tokenizer.token_id(image_token)
     positions = [position for position, token in enumerate(tokens) if token == soft_token_id]
     lengths = [length for image in images for length in image.placeholder.runs]
     if len(positions) != len(lengths):
         raise InvalidRequestError(
-            f"A message spells {soft_token}, which this model takes for an image.", "messages"
+            f"A message spells {image_token}, which this model takes for an image.", "messages"
         )
     # added[i] is the number of tokens that expanding the first i image tokens adds.
     added = list(itertools.accumulate((length - 1 for length in lengths), initial=0))
@@ -175,7 +177,7 @@ def expand_image_tokens(
 
     starts = [position + shift for position, shift in zip(positions, added, strict=False)]
     all_runs = ((start, start + length) for start, length in zip(starts, lengths, strict=True))
-    is_bidirectional = bool(model.vision_processor.mutual_layers)
+    is_bidirectional = bool(model.vision_processor.bidirectional_layers)
     inputs = []
     for image in images:
         runs = tuple(itertools.islice(all_runs, len(image.placeholder.runs)))
@@ -189,7 +191,7 @@ def expand_image_tokens(
 def _process(
     vision_processor: ImageProcessor, part: ImagePart, data: bytes, max_pixels: int
 ) -> ProcessedImage:
-    image = image_files.normalised(data, max_pixels, part.place)
+    image = image_files.normalised(data, max_pixels, part.location)
     low_detail = part.detail == "low"
     try:
         _, placeholder = vision_processor.preprocess(
@@ -197,7 +199,7 @@ def _process(
         )
     except ValueError as error:
         raise InvalidRequestError(
-            f"The model cannot take the image at {part.place}: {error!s:.200}", part.place
+            f"The model cannot take the image at {part.location}: {error!s:.200}", part.location
         ) from None
     digest = hashlib.sha256(image.data)
     if low_detail and vision_processor.family.is_tiled:

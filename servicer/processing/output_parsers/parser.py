@@ -63,7 +63,7 @@ class MarkupOutputParser:
             self.reasoning_tokens += 1
         return parts
 
-    def interruption(self) -> tuple[int, ...]:
+    def forced_tokens(self) -> tuple[int, ...]:
         parser = self._parser
         budget = self._config.reasoning_budget
         if budget is None or not parser.in_reasoning or self.reasoning_tokens < budget:

@@ -83,7 +83,7 @@ class OutputParser(Protocol):
         """Parse one token, and return the parts that have become certain."""
         ...
 
-    def interruption(self) -> tuple[int, ...]:
+    def forced_tokens(self) -> tuple[int, ...]:
         """Return tokens to force into the output now, as when the reasoning budget runs out."""
         ...
 

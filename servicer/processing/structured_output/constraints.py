@@ -40,7 +40,7 @@ class Regex:
 Constraint = Schema | Regex
 
 
-def sole(constraints: Iterable[Constraint | None]) -> Constraint | None:
+def single_constraint(constraints: Iterable[Constraint | None]) -> Constraint | None:
     """Return the one constraint that is given, if any. Refuse a request that gives several."""
     given = [constraint for constraint in constraints if constraint]
     if len(given) > 1:

@@ -1,4 +1,4 @@
-"""Placement, in single cases and in a fleet that is played out on paper."""
+"""Placement, in single cases and in a simulated fleet."""
 
 import itertools
 from dataclasses import replace
@@ -49,7 +49,7 @@ def asked(model, at=0):
     return replace(model, busy_since=at, used_at=at, wanted=max(model.wanted, 1), kept=1)
 
 
-class Paper:
+class SimulatedFleet:
     """Carries plans out, and checks each. Workers take a round to load, shrink or leave."""
 
     def __init__(self, models, nodes, broken=lambda replica: False):
@@ -168,102 +168,104 @@ def models(draw):
     st.lists(st.tuples(models(), NODES, st.integers(0, 6)), min_size=1, max_size=4), st.randoms()
 )
 def test_no_history_overcommits_a_node_or_evicts_wrongly_and_then_nothing_changes(history, chance):
-    paper, sizes = Paper([], []), {}
-    for paper.models, nodes, rounds in history:
-        paper.nodes = [replace(n, memory=sizes.setdefault(n.id, n.memory)) for n in nodes]
+    fleet, sizes = SimulatedFleet([], []), {}
+    for fleet.models, nodes, rounds in history:
+        fleet.nodes = [replace(n, memory=sizes.setdefault(n.id, n.memory)) for n in nodes]
         for _ in range(rounds):
-            paper.round(lambda: chance.random() < 0.6)
-    replicas = paper.settle().replicas
-    assert paper.plan.memory_limits == {replica.id: memory_held(replica) for replica in replicas}
-    assert not paper.settle().started + paper.stopped
-    for own in paper.models:
+            fleet.round(lambda: chance.random() < 0.6)
+    replicas = fleet.settle().replicas
+    assert fleet.plan.memory_limits == {replica.id: memory_held(replica) for replica in replicas}
+    assert not fleet.settle().started + fleet.stopped
+    for own in fleet.models:
         assert (
-            paper.where(own.name)
-            or own.name in paper.plan.unschedulable
+            fleet.where(own.name)
+            or own.name in fleet.plan.unschedulable
             or not (own.min_replicas or own.wanted)
         )
 
 
 def test_a_lone_worker_is_granted_its_node_and_gives_half_back_before_another_starts():
-    paper = Paper([model("a", 2)], [node("mac", 8)]).settle()
-    assert [memory_held(replica) for replica in paper.replicas] == [(8 * GIB,)]
-    paper.models.append(model("b", 2))
-    paper.round(lambda: False)
-    paper.round(lambda: False)
-    assert [replica.model for replica in paper.plan.pending] == ["b"]
-    assert [memory_held(replica) for replica in paper.settle().replicas] == [(4 * GIB,)] * 2
-    assert not paper.stopped
+    fleet = SimulatedFleet([model("a", 2)], [node("mac", 8)]).settle()
+    assert [memory_held(replica) for replica in fleet.replicas] == [(8 * GIB,)]
+    fleet.models.append(model("b", 2))
+    fleet.round(lambda: False)
+    fleet.round(lambda: False)
+    assert [replica.model for replica in fleet.plan.pending] == ["b"]
+    assert [memory_held(replica) for replica in fleet.settle().replicas] == [(4 * GIB,)] * 2
+    assert not fleet.stopped
 
 
 def test_the_least_recently_used_idle_model_gives_way_and_stays_away():
     idle = {name: model(name, 4, 0, kept=1, used_at=n) for n, name in enumerate("bac")}
-    paper = Paper([asked(idle["a"]), asked(idle["b"])], [node("mac", 8)]).settle()
-    paper.models = [idle["a"], idle["b"], asked(idle["c"])]
-    assert [replica.model for replica in paper.settle().stopped] == ["b"]
-    assert [replica.model for replica in paper.started] == ["c"]
+    fleet = SimulatedFleet([asked(idle["a"]), asked(idle["b"])], [node("mac", 8)]).settle()
+    fleet.models = [idle["a"], idle["b"], asked(idle["c"])]
+    assert [replica.model for replica in fleet.settle().stopped] == ["b"]
+    assert [replica.model for replica in fleet.started] == ["c"]
 
 
 def test_a_second_worker_evicts_nothing():
-    paper = Paper([asked(model("a", 8, 0))], [node("x", 8), node("y", 8)]).settle()
-    paper.models = [model("a", 8, 0, kept=1), asked(model("b", 8, 0, wanted=2))]
-    assert not paper.settle().stopped
+    fleet = SimulatedFleet([asked(model("a", 8, 0))], [node("x", 8), node("y", 8)]).settle()
+    fleet.models = [model("a", 8, 0, kept=1), asked(model("b", 8, 0, wanted=2))]
+    assert not fleet.settle().stopped
 
 
 def test_without_room_the_message_names_what_holds_it():
     residents = [model("a", 4), asked(model("b", 4, 0))]
-    paper = Paper(residents, [node("mac", 8)]).settle()
-    paper.models = [*residents, asked(model("c", 3, 0)), model("d", 5)]
-    small, big = (paper.settle().plan.unschedulable[name] for name in "cd")
+    fleet = SimulatedFleet(residents, [node("mac", 8)]).settle()
+    fleet.models = [*residents, asked(model("c", 3, 0)), model("d", 5)]
+    small, big = (fleet.settle().plan.unschedulable[name] for name in "cd")
     assert small.reason == (
         "it needs 3.0 GiB of memory, and no Mac has room: mac (8.0 GiB) holds "
         "a (4.0 GiB, kept by min_replicas) and b (4.0 GiB, busy)"
     )
-    assert (small.lasting, big.lasting, paper.stopped) == (False, True, [])
+    assert (small.lasting, big.lasting, fleet.stopped) == (False, True, [])
 
 
 def test_pins_are_kept_and_the_model_with_one_place_to_go_gets_it():
     nodes = [node("Studio", 16), node("mini", 12)]
-    paper = Paper(
+    fleet = SimulatedFleet(
         [model("free", 10), model("pinned", 10, node_selector=("studio.local",))], nodes
     ).settle()
-    assert (paper.where("pinned"), paper.where("free")) == (["Studio"], ["mini"])
+    assert (fleet.where("pinned"), fleet.where("free")) == (["Studio"], ["mini"])
     lost = place([model("a", 1, node_selector=("air",))], nodes, []).unschedulable["a"]
     assert lost.reason == "no Mac may run it: the fleet has Studio, mini, and its `nodes` are air"
 
 
 @pytest.mark.parametrize(("gib", "fewest"), [(4, 3), (8, 2)])
 def test_a_changed_model_is_replaced_a_mac_at_a_time(gib, fewest):
-    paper = Paper([model("a", gib, "all")], [node(name, 8) for name in "xyz"]).settle()
-    paper.models = [model("a", gib, "all", "2")]
-    assert [replica.revision for replica in paper.settle().replicas] == ["2"] * 3
-    assert paper.fewest == {"a": fewest}
+    fleet = SimulatedFleet([model("a", gib, "all")], [node(name, 8) for name in "xyz"]).settle()
+    fleet.models = [model("a", gib, "all", "2")]
+    assert [replica.revision for replica in fleet.settle().replicas] == ["2"] * 3
+    assert fleet.fewest == {"a": fewest}
 
 
 @pytest.mark.parametrize(("gib", "left"), [(4, 3), (8, 2)])
 def test_a_version_that_does_not_load_leaves_the_old_one_serving(gib, left):
     nodes = [node(name, 8) for name in "xyz"]
-    paper = Paper([model("a", gib, "all")], nodes, lambda replica: replica.revision == "2").settle()
-    paper.models = [model("a", gib, "all", "2")]
-    assert len(paper.settle().where("a")) == left
+    fleet = SimulatedFleet(
+        [model("a", gib, "all")], nodes, lambda replica: replica.revision == "2"
+    ).settle()
+    fleet.models = [model("a", gib, "all", "2")]
+    assert len(fleet.settle().where("a")) == left
 
 
 def test_one_bad_mac_holds_up_neither_a_start_nor_a_change():
     nodes = [node("bad", 9), node("y", 8), node("z", 8)]
-    paper = Paper(
+    fleet = SimulatedFleet(
         [model("a", 4, max_replicas=1)], nodes, lambda replica: "bad" in replica.nodes
     ).settle()
-    assert len(paper.where("a")) == 1
-    paper.models = [model("a", 4, "all", "2")]
-    assert {(*w.nodes, w.revision) for w in paper.settle().replicas} == {("y", "2"), ("z", "2")}
+    assert len(fleet.where("a")) == 1
+    fleet.models = [model("a", 4, "all", "2")]
+    assert {(*w.nodes, w.revision) for w in fleet.settle().replicas} == {("y", "2"), ("z", "2")}
 
 
 def test_a_drained_node_gives_up_a_last_worker_only_once_another_serves():
-    paper = Paper([model("a", 4)], [node("x", 8)]).settle()
-    paper.nodes = [node("x", 8, drained=True)]
-    assert paper.settle().where("a") == ["x"]
-    assert "x (drained)" in paper.plan.unschedulable["a"].reason
-    paper.nodes.append(node("y", 8))
-    assert (paper.settle().where("a"), paper.fewest) == (["y"], {"a": 1})
+    fleet = SimulatedFleet([model("a", 4)], [node("x", 8)]).settle()
+    fleet.nodes = [node("x", 8, drained=True)]
+    assert fleet.settle().where("a") == ["x"]
+    assert "x (drained)" in fleet.plan.unschedulable["a"].reason
+    fleet.nodes.append(node("y", 8))
+    assert (fleet.settle().where("a"), fleet.fewest) == (["y"], {"a": 1})
 
 
 def test_a_silent_worker_gets_a_stand_in():
@@ -300,25 +302,25 @@ def test_workers_follow_the_load_within_the_bounds_and_the_nodes(
 
 
 def test_two_models_on_a_drained_node_do_not_take_one_free_place_from_each_other():
-    paper = Paper([model("p", 4), model("q", 4)], [node("mini", 8)]).settle()
-    paper.nodes = [node("mini", 8, drained=True), node("studio", 6)]
+    fleet = SimulatedFleet([model("p", 4), model("q", 4)], [node("mini", 8)]).settle()
+    fleet.nodes = [node("mini", 8, drained=True), node("studio", 6)]
     for _ in range(20):
-        paper.round(lambda: False)
-    assert [replica.model for replica in paper.started] == ["p", "q", "p"]
-    assert (paper.settle().where("p"), paper.where("q")) == (["studio"], ["mini"])
+        fleet.round(lambda: False)
+    assert [replica.model for replica in fleet.started] == ["p", "q", "p"]
+    assert (fleet.settle().where("p"), fleet.where("q")) == (["studio"], ["mini"])
 
 
 def test_a_model_that_stops_for_its_next_version_gets_its_node_back():
-    paper = Paper([model("p", 6)], [node("mac", 8)]).settle()
-    paper.models = [model("p", 6, revision="2", vacated=frozenset(["mac"])), model("q", 7)]
-    assert [(w.model, w.revision) for w in paper.settle().replicas] == [("p", "2")]
+    fleet = SimulatedFleet([model("p", 6)], [node("mac", 8)]).settle()
+    fleet.models = [model("p", 6, revision="2", vacated=frozenset(["mac"])), model("q", 7)]
+    assert [(w.model, w.revision) for w in fleet.settle().replicas] == [("p", "2")]
 
 
 def test_a_new_try_of_a_failed_model_takes_only_its_reservation_from_the_others():
-    paper = Paper([model("good", 2)], [node("mac", 16)]).settle()
-    paper.models.append(model("bad", 2, failed_on=frozenset(["mac"])))
-    paper.round()
-    assert list(paper.plan.memory_limits.values()) == [(14 * GIB,)]
+    fleet = SimulatedFleet([model("good", 2)], [node("mac", 16)]).settle()
+    fleet.models.append(model("bad", 2, failed_on=frozenset(["mac"])))
+    fleet.round()
+    assert list(fleet.plan.memory_limits.values()) == [(14 * GIB,)]
 
 
 def layer_counts(replica):
@@ -360,47 +362,47 @@ def test_a_model_that_cannot_be_split_says_what_it_lacks(gib, shards, reason):
 
 def test_a_group_is_one_replica_and_there_may_be_several():
     nodes = [node(name, 8) for name in "vwxyz"]
-    assert Paper([large("a", 12)], nodes).settle().where("a") == ["v+w"]
-    assert Paper([large("a", 12, "all")], nodes).settle().where("a") == ["v+w", "x+y"]
-    assert Paper([large("a", 12, "all", node_selector=("w", "z"))], nodes).settle().where("a") == [
-        "w+z"
-    ]
+    assert SimulatedFleet([large("a", 12)], nodes).settle().where("a") == ["v+w"]
+    assert SimulatedFleet([large("a", 12, "all")], nodes).settle().where("a") == ["v+w", "x+y"]
+    assert SimulatedFleet([large("a", 12, "all", node_selector=("w", "z"))], nodes).settle().where(
+        "a"
+    ) == ["w+z"]
 
 
 def test_a_drained_member_hands_its_group_over_to_the_others_and_a_spare():
-    paper = Paper([large("a", 12)], [node("x", 8), node("y", 8)]).settle()
-    paper.nodes[1] = node("y", 8, drained=True)
-    assert paper.settle().where("a") == ["x+y"]
-    paper.nodes.append(node("z", 8))
-    assert paper.settle().where("a") == ["x+z"]
+    fleet = SimulatedFleet([large("a", 12)], [node("x", 8), node("y", 8)]).settle()
+    fleet.nodes[1] = node("y", 8, drained=True)
+    assert fleet.settle().where("a") == ["x+y"]
+    fleet.nodes.append(node("z", 8))
+    assert fleet.settle().where("a") == ["x+z"]
 
 
 def test_a_changed_group_is_replaced_in_place_or_beside_itself():
     for names, fewest in (("xy", 0), ("wxyz", 1)):
-        paper = Paper([large("a", 12)], [node(name, 8) for name in names]).settle()
-        paper.models = [large("a", 12, revision="2")]
-        assert [(w.revision, len(w.ranks)) for w in paper.settle().replicas] == [("2", 2)]
-        assert paper.fewest == {"a": fewest}
+        fleet = SimulatedFleet([large("a", 12)], [node(name, 8) for name in names]).settle()
+        fleet.models = [large("a", 12, revision="2")]
+        assert [(w.revision, len(w.ranks)) for w in fleet.settle().replicas] == [("2", 2)]
+        assert fleet.fewest == {"a": fewest}
 
 
 def test_a_group_does_without_a_mac_that_it_has_lost_unless_it_cannot():
     lost = large("a", 12, avoided=frozenset("x"))
     nodes = [node("x", 9), node("y", 8), node("z", 8)]
-    assert Paper([lost], nodes).settle().where("a") == ["y+z"]
-    assert Paper([lost], nodes[:2]).settle().where("a") == ["x+y"]
+    assert SimulatedFleet([lost], nodes).settle().where("a") == ["y+z"]
+    assert SimulatedFleet([lost], nodes[:2]).settle().where("a") == ["x+y"]
 
 
 def test_a_group_gives_way_to_a_mac_that_holds_the_model_alone():
-    paper = Paper([large("a", 12)], [node("x", 8), node("y", 8)]).settle()
-    paper.nodes.append(node("studio", 16))
-    assert (paper.settle().where("a"), paper.fewest) == (["studio"], {"a": 1})
+    fleet = SimulatedFleet([large("a", 12)], [node("x", 8), node("y", 8)]).settle()
+    fleet.nodes.append(node("studio", 16))
+    assert (fleet.settle().where("a"), fleet.fewest) == (["studio"], {"a": 1})
 
 
 def test_a_group_takes_the_place_of_idle_workers_but_leaves_their_minimum():
     nodes = [node("x", 8), node("y", 8)]
-    paper = Paper([asked(model("small", 3, wanted=2))], nodes).settle()
-    paper.models = [model("small", 3, kept=2), asked(large("a", 11, 0))]
-    assert (len(paper.settle().where("small")), len(paper.where("a"))) == (1, 1)
+    fleet = SimulatedFleet([asked(model("small", 3, wanted=2))], nodes).settle()
+    fleet.models = [model("small", 3, kept=2), asked(large("a", 11, 0))]
+    assert (len(fleet.settle().where("small")), len(fleet.where("a"))) == (1, 1)
 
 
 def test_a_model_that_needs_the_extra_goes_only_where_that_is_and_one_that_wants_it_first():

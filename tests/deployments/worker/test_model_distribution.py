@@ -11,7 +11,7 @@ from deployments.worker import model_distribution
 from deployments.worker.model_distribution import obtain_files, resolve_revision
 from servicer.config import ModelConfig
 from servicer.protocol.errors import UnavailableError
-from tests.support.groups import write_split_model
+from tests.support.pipelines import write_split_model
 from tests.support.tiny_models import write_tiny_model
 
 
@@ -75,5 +75,5 @@ async def test_a_revision_has_its_sizes_whole_and_by_layer(tmp_path):
     found = await resolve_revision(ModelConfig(model=str(folder), memory="21GiB"), "code")
     weights = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
     sizes = found.layer_footprint.weights
-    assert (found.footprint.least, len(sizes.each)) == (21 << 30, 7)
-    assert sum(sizes.each) + sizes.rest == pytest.approx(weights, rel=0.05)
+    assert (found.footprint.minimum, len(sizes.per_layer)) == (21 << 30, 7)
+    assert sum(sizes.per_layer) + sizes.other == pytest.approx(weights, rel=0.05)

@@ -29,7 +29,7 @@ from tests.support.engines import (
     together,
     token_request,
 )
-from tests.support.groups import running_pipeline
+from tests.support.pipelines import running_pipeline
 from tests.support.tiny_models import ARCHITECTURES, make_model, save_model
 
 FILE = os.environ.get("MLX_FLEET_ARCHITECTURES")
@@ -131,7 +131,7 @@ def test_each_layer_on_a_rank_of_its_own_gives_the_same_logits_or_is_refused(nam
         with pytest.raises(UnavailableError, match=f"cannot be split.*in {config['model_type']},"):
             build_stage(tmp_path, settings, range(1), count)
         return
-    assert len(local_layer_sizes(settings).each) == count
+    assert len(local_layer_sizes(settings).per_layer) == count
     stages = [build_stage(tmp_path, settings, range(n, n + 1), count) for n in range(count)]
     if is_listed_as_unsplit(config, NEEDS_EACH_KIND):
         with pytest.raises(UnavailableError, match=f"cannot be split.*in {config['model_type']},"):

@@ -12,7 +12,7 @@ from servicer.processing.served_model import open_model
 from servicer.protocol.progress import progress_steps
 from tests.support.encoders import write_encoder
 from tests.support.engines import collect, running_engine, token_request
-from tests.support.groups import LAYERS, parts_of, write_split_model
+from tests.support.pipelines import LAYERS, parts_of, write_split_model
 from tests.support.vision_models import write_vision_model
 
 MEMORY_LIMIT = 8 << 30

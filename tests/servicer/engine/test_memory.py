@@ -98,7 +98,7 @@ async def test_the_budget_and_the_pool_follow_the_memory_limit(tiny_model):
             engine.set_memory_limits(memory_limit)
             await until(
                 lambda memory_limit=memory_limit: (
-                    engine.held == engine._thread.held == (memory_limit,)
+                    engine.memory_held == engine._thread.memory_held == (memory_limit,)
                 )
             )
             mx.set_cache_limit(pool := mx.set_cache_limit(0))
@@ -109,7 +109,7 @@ async def test_the_budget_and_the_pool_follow_the_memory_limit(tiny_model):
                 < 0.75 * (memory_limit - PROCESS_BYTES)
             )
         engine.set_memory_limits(1)
-        await until(lambda: engine.held == engine.least)
+        await until(lambda: engine.memory_held == engine.min_memory)
         assert (await collect(engine, token_request([5], 2))).finish == "length"
 
 

@@ -33,8 +33,14 @@ from tests.support.engines import (
     together,
     token_request,
 )
-from tests.support.groups import LAYERS, SPLIT_MODELS, parts_of, running_pipeline, write_split_model
 from tests.support.mixed_requests import FEW, random_request
+from tests.support.pipelines import (
+    LAYERS,
+    SPLIT_MODELS,
+    parts_of,
+    running_pipeline,
+    write_split_model,
+)
 from tests.support.waiting import until
 
 CUTS = (1, 5, LAYERS)
@@ -184,10 +190,10 @@ async def test_the_rank_that_would_be_full_first_sets_the_budget(model):
             engine.set_memory_limits(*memory_limits)
             await until(
                 lambda memory_limits=memory_limits: (
-                    engine.held == engine._thread.held == memory_limits
+                    engine.memory_held == engine._thread.memory_held == memory_limits
                 )
             )
-            own, _ = divide_memory_limit(tight, layers * sizes.each[0])
+            own, _ = divide_memory_limit(tight, layers * sizes.per_layer[0])
             assert engine.status().load.kv_budget_bytes == pytest.approx(own * LAYERS / layers)
 
 
@@ -196,9 +202,9 @@ def test_a_rank_holds_its_own_weights_and_no_others_even_while_it_loads(tmp_path
     config = ModelConfig(model=str(folder), dtype="float32")
     sizes = local_layer_sizes(config)
     for part in parts_of(folder, CUTS):
-        own = sum(sizes.each[layer] for layer in part.layers)
+        own = sum(sizes.per_layer[layer] for layer in part.layers)
         if 0 in part.layers:
-            own += sizes.rest
+            own += sizes.other
         gc.collect()
         before = mx.get_active_memory()
         mx.reset_peak_memory()

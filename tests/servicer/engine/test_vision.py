@@ -23,7 +23,7 @@ from servicer.protocol.kv_transfer import KVPeer
 from servicer.serving.call import Call, Options
 from servicer.serving.validation import generate_requests
 from tests.support.engines import always_draft, collect, on_core, running_engine, together
-from tests.support.groups import running_pipeline
+from tests.support.pipelines import running_pipeline
 from tests.support.vision_models import (
     CONFIGS,
     NO_MARKERS,
@@ -192,7 +192,7 @@ async def test_many_images_at_once_are_encoded_two_at_a_time(model, monkeypatch)
 async def test_a_model_that_fits_only_without_its_tower_is_placed_and_serves_text(model):
     config = ModelConfig(model=str(model("qwen3_vl")))
     size = footprint(config)
-    for memory_limit, takes_images in ((size.least, False), (size.recommended, True)):
+    for memory_limit, takes_images in ((size.minimum, False), (size.recommended, True)):
         engine = AsyncEngine(config, worker_id="test")
         engine.set_memory_limits(memory_limit)
         await engine.start()

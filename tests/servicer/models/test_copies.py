@@ -9,7 +9,7 @@ from servicer.config import ModelConfig
 from servicer.models import copies, manifest
 from servicer.models.stored import remove, stored_models
 from servicer.protocol.errors import UnavailableError
-from tests.support.groups import LAYERS, parts_of, write_split_model
+from tests.support.pipelines import LAYERS, parts_of, write_split_model
 
 
 class Head:

@@ -11,8 +11,8 @@ from servicer.models import manifest, source
 from servicer.models.footprint import Footprint, footprint, layer_footprint
 from servicer.models.layers import ModelPartition
 from servicer.protocol.errors import UnavailableError
-from tests.support.groups import LAYERS, parts_of, write_split_model
 from tests.support.hub import REPOSITORY, StandInHub, commit_of
+from tests.support.pipelines import LAYERS, parts_of, write_split_model
 from tests.support.waiting import until
 
 CONFIG = ModelConfig(model=REPOSITORY)
@@ -143,12 +143,12 @@ def test_what_a_killed_download_left_is_removed_by_the_next(hub, cache):
 
 def test_a_models_size_is_known_before_its_download(hub, tiny_model):
     config = CONFIG.model_copy(update={"dtype": "float16"})
-    before = footprint(config).least
+    before = footprint(config).minimum
     assert hub.fetched == []
     source.fetch(CONFIG, weights=True)
     # Until its header is read, the file of float32 is taken to be of half precision.
     size = (tiny_model() / WEIGHTS).stat().st_size
-    assert before - footprint(config).least == pytest.approx(size / 2, rel=0.02)
+    assert before - footprint(config).minimum == pytest.approx(size / 2, rel=0.02)
 
 
 @pytest.mark.parametrize(("node", "reserved"), [(20, 12), (11, 11), (10, 10), (9, 10)])

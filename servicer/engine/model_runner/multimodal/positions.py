@@ -14,10 +14,10 @@ import numpy as np
 from servicer.engine.model_runner.forward_context import ContextSlot, MlxModel
 
 
-def install(model: MlxModel, sections: Sequence[int], *, interleaves: bool) -> None:
+def install(model: MlxModel, sections: Sequence[int], *, mrope_interleaved: bool) -> None:
     """Wrap the model's `rope` modules. `sections` has the number of frequencies for each axis."""
     axis_of = np.repeat(range(3), sections)
-    if interleaves:
+    if mrope_interleaved:
         numbers = np.arange(len(axis_of))
         axis_of = np.where(numbers // 3 < np.take(sections, numbers % 3), numbers % 3, 0)
     for module in model.module.modules():

@@ -49,11 +49,13 @@ class MultiModalRunner:
             for key in ("rope_scaling", "rope_parameters")
         ]
         sections = next(filter(None, (own.get("mrope_section") for own in settings)), None)
-        self._has_axes = vision_processor.family.has_grid
+        self._has_axes = vision_processor.family.uses_mrope
         if self._has_axes:
             if not sections:
                 raise ValueError("its config.json has no mrope_section")
-            positions.install(model, sections, interleaves=vision_processor.family.interleaves)
+            positions.install(
+                model, sections, mrope_interleaved=vision_processor.family.mrope_interleaved
+            )
         if stacked := vision_processor.config["vision_config"].get("deepstack_visual_indexes"):
             add = functools.partial(_add_deepstack, model.slot)
             hooks.intercept(model.module.layers[: len(stacked)], add)
@@ -95,7 +97,7 @@ class MultiModalRunner:
             )
             return
         image, features = self._encoded[prefill.sequence]
-        first = int(np.searchsorted(image.places, start))
+        first = int(np.searchsorted(image.token_indices, start))
         image_indices = mx.array(np.flatnonzero(is_image))
         rows = slice(first, first + int(is_image.sum()))
         inputs = mx.array(np.maximum(tokens, 0))
@@ -108,7 +110,7 @@ class MultiModalRunner:
         mrope_positions = None
         if self._has_axes:
             mrope_positions = mx.array(images.positions(prefill.images, start, end))
-        if image.is_mutual and len(image_indices) > 1:
+        if image.is_bidirectional and len(image_indices) > 1:
             cache = self._with_bidirectional_masks(cache, mx.array(is_image))
         context = ForwardContext(
             inputs,
@@ -145,7 +147,7 @@ class MultiModalRunner:
 
         def wrapped(leaf: Any) -> Any:
             kind = "sliding" if isinstance(leaf, RotatingKVCache) else "full"
-            if kind in self.tower.vision_processor.mutual_layers:
+            if kind in self.tower.vision_processor.bidirectional_layers:
                 return _BidirectionalCache(leaf, ahead)
             return leaf
 

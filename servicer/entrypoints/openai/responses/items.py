@@ -51,7 +51,7 @@ class Item:
     @property
     def texts(self) -> list[str]:
         """The item's strings, for measuring its size."""
-        parts = (part if isinstance(part, str) else part.place for part in self.content)
+        parts = (part if isinstance(part, str) else part.location for part in self.content)
         return [self.id, self.call_id, self.name, self.value, *parts]
 
     @property

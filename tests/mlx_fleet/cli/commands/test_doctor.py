@@ -103,7 +103,7 @@ def test_a_model_that_mlx_lm_cannot_load_fails(doctor, model, tmp_path, change, 
 
 
 def test_a_model_that_only_just_fits_gets_a_warning_and_not_a_refusal(doctor, model, monkeypatch):
-    least = footprint(ModelConfig(model=str(model))).least
+    least = footprint(ModelConfig(model=str(model))).minimum
     monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": least})
     assert_one_finding(doctor(), 0, "warn Memory", "Little is left")
 

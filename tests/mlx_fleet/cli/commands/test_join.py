@@ -78,7 +78,11 @@ def test_an_accepted_token_replaces_an_old_one_privately(home, head, source, mon
         monkeypatch.setattr("getpass.getpass", lambda prompt: f" {head.token} ")
     if source == "environment":
         monkeypatch.setenv("RAY_AUTH_TOKEN", head.token)
-    assert join.gain_entry(HostPort("127.0.0.1", head.port)) == head.token == path.read_text()
+    assert (
+        join.authenticate_with_head(HostPort("127.0.0.1", head.port))
+        == head.token
+        == path.read_text()
+    )
     assert path.stat().st_mode & 0o777 == 0o600
 
 
@@ -101,7 +105,7 @@ def test_another_python_patch_and_a_head_without_a_version_label_are_fine(home, 
     head.python_version = head.python_version.rpartition(".")[0] + ".99"
     head.fleet_version = ""
     monkeypatch.setenv("RAY_AUTH_TOKEN", head.token)
-    assert join.gain_entry(HostPort("127.0.0.1", head.port)) == head.token
+    assert join.authenticate_with_head(HostPort("127.0.0.1", head.port)) == head.token
 
 
 def test_a_node_learns_its_address_from_the_head_alone(head, monkeypatch):

@@ -11,7 +11,7 @@ from mlx_fleet.cli.config.config_file import Overrides, load_settings
 from mlx_fleet.cli.node import progress, token_file
 from mlx_fleet.cli.node.network import HostPort
 from mlx_fleet.cli.node.ray_node import node_environment
-from mlx_fleet.cli.terminal.journal import OLD_LOGS, Journal
+from mlx_fleet.cli.terminal.command_log import OLD_LOGS, CommandLog
 from servicer.config import parse_config
 from tests.support.waiting import free_port
 
@@ -113,12 +113,12 @@ def test_progress_has_a_line_for_each_tenth_of_a_download_and_each_change_of_sta
 
 
 def test_the_log_rotates_and_only_chosen_lines_reach_the_terminal(tmp_path, capsys):
-    journal = Journal(tmp_path / "up.log", max_bytes=1000)
+    log = CommandLog(tmp_path / "up.log", max_bytes=1000)
     for number in range(500):
-        journal.record(f"warning {number}")
-    journal.say("100%s \x1b[31mready\x1b]0;title\x07")
-    journal.close()
+        log.record(f"warning {number}")
+    log.say("100%s \x1b[31mready\x1b]0;title\x07")
+    log.close()
     assert capsys.readouterr().out == "100%s ready\ufffd]0;title\ufffd\n"
     assert len(list(tmp_path.iterdir())) == 1 + OLD_LOGS
     assert max(path.stat().st_size for path in tmp_path.iterdir()) <= 1000
-    assert "warning 499" in journal.last_lines()
+    assert "warning 499" in log.last_lines()

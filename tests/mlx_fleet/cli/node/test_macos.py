@@ -23,7 +23,7 @@ def test_a_mac_stays_awake_while_a_command_runs_and_no_longer(mac, home):
     with running("join") as run:
         assert wait_until(lambda: mac.calls("caffeinate")) == [["-i", "-w", str(os.getpid())]]
         (caffeinate,) = set(psutil.Process().children()) - before
-        run.journal.say("Joined.")
+        run.log.say("Joined.")
     assert not caffeinate.is_running()
     assert "Joined." in (home / "Library/Logs/mlx-fleet/join.log").read_text()
 

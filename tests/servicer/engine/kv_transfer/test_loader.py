@@ -31,7 +31,7 @@ class FaultyConnector:
     """A KVConnector to an engine, which awaits `on_third` before it reads the third KV chunk."""
 
     def __init__(self, engine, on_third):
-        self.reach = engine.kv_store.reach
+        self.matched_tokens = engine.kv_store.matched_tokens
         self._read = engine.kv_store.read
         self._on_third = on_third
         self.reads = 0
@@ -54,7 +54,7 @@ async def test_a_migrated_stream_continues_without_computing_anything_twice(
     ):
         before = Output()
         with pytest.raises(MigrationError):
-            await collect(first, request, into=before, must_leave=lambda: bool(before.tokens))
+            await collect(first, request, into=before, must_migrate=lambda: bool(before.tokens))
         request = dataclasses.replace(request, max_tokens=len(before.tokens) + 8)
         with monkeypatch.context() as patch:
             patch.setattr("servicer.engine.model_runner.runner.ModelRunner._prefill", None)

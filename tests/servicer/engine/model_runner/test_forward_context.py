@@ -21,7 +21,7 @@ def test_a_shift_applies_to_its_own_pass_even_if_that_fails():
     module = make_model("plain")[0]
     expected = module(TOKENS, cache=make_prompt_cache(module))
     model = MlxModel(module)
-    positions.install(model, [2, 3, 3], interleaves=False)
+    positions.install(model, [2, 3, 3], mrope_interleaved=False)
 
     def logits(shift):
         cache = model.make_cache()

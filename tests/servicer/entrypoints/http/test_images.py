@@ -414,7 +414,7 @@ async def test_a_real_template_gets_its_own_form_of_an_image_and_loses_none(
     )
     _, spelling = model.vision_processor.preprocess(FIRST)
     family = model.vision_processor.family
-    spelt = spelling.text.replace(family.soft_token, family.soft_token * spelling.runs[0])
+    spelt = spelling.text.replace(family.image_token, family.image_token * spelling.runs[0])
     assert model.tokenizer.decode(prompt.tokens) == own.replace(family.placeholder, spelt)
 
     calls = [CALL, {**CALL, "id": "c2"}]

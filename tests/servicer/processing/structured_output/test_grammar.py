@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from servicer.metrics.trace import ChoiceTrace
-from servicer.processing.chat.chat_format import Thinking
+from servicer.processing.chat.chat_format import ThinkingOptions
 from servicer.processing.output_parsers.parts import Reasoning, Text, joined
 from servicer.processing.prompts import chat_prompt
 from servicer.processing.structured_output.constraints import Regex, Schema
@@ -190,12 +190,12 @@ async def test_the_tokens_forced_at_the_reasoning_budget_suit_the_parser_and_the
     name, markers
 ):
     family, model = FAMILIES[name], family_model(name, markers)
-    options = {"constraint": Schema(SCHEMA), "thinking": Thinking(True, budget=60)}
+    options = {"constraint": Schema(SCHEMA), "thinking": ThinkingOptions(True, budget=60)}
     prompt = await chat_prompt(model, HELLO, **options)
     choice = Choice(ChoiceTrace(0, 0, 1), prompt.output_parser(0), 10**6)
     endless = model.tokenizer.encode(family.write(text="unsaid", thought="é" * 99))
     thought = choice.read(EngineOutput(tuple(endless)))
-    assert choice.is_diverted and {type(part) for part in thought.parts} == {Reasoning}
+    assert choice.has_forced_tokens and {type(part) for part in thought.parts} == {Reasoning}
     assert re.fullmatch("é+", "".join(part.text for part in thought.parts).strip())
     # The closer wrote part of the markup between reasoning and answer. The model writes the rest.
     written = model.tokenizer.decode(choice.tokens).rpartition("é")[2].strip()
@@ -209,7 +209,9 @@ async def test_the_tokens_forced_at_the_reasoning_budget_suit_the_parser_and_the
 
 async def test_a_second_reasoning_block_past_the_budget_leads_to_the_answer():
     model, thought = family_model("gpt-oss"), "<|channel|>analysis<|message|>" + "a " * 20
-    prompt = await chat_prompt(model, HELLO, tools=[ORDER_TOOL], thinking=Thinking(budget=12))
+    prompt = await chat_prompt(
+        model, HELLO, tools=[ORDER_TOOL], thinking=ThinkingOptions(budget=12)
+    )
     choice = Choice(ChoiceTrace(0, 0, 1), prompt.output_parser(0), 10**6)
     for text, ending in [
         (thought, "<|end|>"),

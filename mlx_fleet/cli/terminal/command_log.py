@@ -15,7 +15,7 @@ OLD_LOGS = 3
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
-class Journal:
+class CommandLog:
     """The log of a long-running command."""
 
     def __init__(self, path: Path, *, max_bytes: int = MAX_LOG_BYTES) -> None:

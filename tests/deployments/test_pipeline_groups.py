@@ -15,7 +15,7 @@ from servicer.models.footprint import local_layer_sizes
 from servicer.models.source import fetch
 from tests.support.commands import invoke
 from tests.support.fleet import frozen, running_fleet, send_signal
-from tests.support.groups import LAYERS, SPLIT_MODELS, parts_of, write_split_model
+from tests.support.pipelines import LAYERS, SPLIT_MODELS, parts_of, write_split_model
 from tests.support.streams import GREEDY, SEEDED, Stream, every_kind_of_stream
 from tests.support.waiting import wait_until
 
@@ -100,8 +100,8 @@ def test_smollm2_on_three_nodes_gives_the_tokens_of_one_and_each_holds_its_share
     )
     for before, after in zip(loaded, worker["shards"], strict=True):
         layers = before["layers"]
-        share, rest = sum(sizes.each[layer] for layer in layers), sizes.rest * (0 in layers)
-        cache = cache_bytes * len(layers) / len(sizes.each)
+        share, rest = sum(sizes.per_layer[layer] for layer in layers), sizes.other * (0 in layers)
+        cache = cache_bytes * len(layers) / len(sizes.per_layer)
         peaks = before["peak_bytes"], after["peak_bytes"]
         print(f"{len(layers)} layers: {share=:,} {rest=:,} {cache=:,.0f} {peaks=}")
         assert share + rest <= peaks[0] <= peaks[1] <= 1.2 * share + rest + cache
@@ -125,10 +125,10 @@ def test_a_tiny_model_cut_unevenly_gives_the_tokens_of_one_node(macs, serve, tmp
 def in_mid_answer(fleet):
     """What happens within must change no answer, though each stream loses its group."""
     streams = [
-        Stream(front, "split", tuple(range(10, 40)), {**options, "max_tokens": 1500})
-        for front, options in (("grpc", GREEDY), ("http", SEEDED))
+        Stream(entrypoint, "split", tuple(range(10, 40)), {**options, "max_tokens": 1500})
+        for entrypoint, options in (("grpc", GREEDY), ("http", SEEDED))
     ]
-    expected = results(fleet, [Stream(s.front, "whole", s.prompt, s.options) for s in streams])
+    expected = results(fleet, [Stream(s.entrypoint, "whole", s.prompt, s.options) for s in streams])
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(results, fleet, streams)
         wait_until(lambda: all(len(stream.output) > 20 for stream in streams))

@@ -116,7 +116,7 @@ async def running_pipeline(folder, cuts, *, speculation=False, memory_limits=Non
     engine.channels = channels
     engine.set_memory_limits(*memory_limits or [8 << 30] * len(cuts))
     try:
-        await engine.start(group=PipelineSetup(parts[0], channels[0]))
+        await engine.start(pipeline=PipelineSetup(parts[0], channels[0]))
         yield engine
     finally:
         await engine.stop()
