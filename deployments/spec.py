@@ -25,7 +25,7 @@ class ModelRevision:
     config: ModelConfig
     # One for each of `config.parts`: the model, and its draft model if it has one.
     manifests: tuple[Manifest, ...]
-    # The release of mlx-fleet and Ray's runtime environment.
+    # The version of mlx-fleet, and Ray's runtime environment as JSON.
     code: str
     footprint: Footprint
     layer_footprint: LayerFootprint | None = None
@@ -39,7 +39,7 @@ class ModelRevision:
 
     @functools.cached_property
     def key(self) -> RevisionKey:
-        """What a request binds to. Replicas with one key give the same answers, to one length."""
+        """What a request binds to. Replicas with one key have the same answers and limits."""
         config, content = self.config, self.manifests[0].version
         digest = short_hash(f"{content} {config.cache_namespace} {config.max_context_length}")
         return config.name, digest
@@ -117,7 +117,7 @@ class ModelSpec:
     serving: ModelRevision | None = None
     # The rest is about `wanted`. Both mappings are by node.
     failures: Mapping[str, LoadFailure] = field(default_factory=dict)
-    # When a pipeline group last lost the node, and how many groups in a row did while loading.
+    # When a pipeline group last lost a rank there, and the count of such losses during loads.
     lost_ranks: Mapping[str, tuple[float, int]] = field(default_factory=dict)
     # The nodes of an earlier revision that it has yet to take over.
     vacated: frozenset[str] = frozenset()

@@ -101,7 +101,7 @@ class RouterDemand:
 class ModelStatus:
     """How far a model is from its config."""
 
-    # What holds while none of its replicas is ready.
+    # The health to report while none of its replicas is ready.
     health: Health
     # Whether its files are being read, or replicas are being started, stopped or replaced.
     is_changing: bool = True

@@ -1,4 +1,4 @@
-"""Every timeout of the control plane, in seconds.
+"""The timeouts of liveness, draining and backoff, in seconds.
 
 `ASCENDING` has the order that they must keep, and a test checks it.
 """
@@ -10,8 +10,7 @@ STARTING_HEARTBEAT_INTERVAL_S = 0.2
 HEARTBEAT_TIMEOUT_S = 2.0
 # A stream, or a pipeline rank, that is silent for this long is lost. The stream fails over.
 STREAM_TIMEOUT_S = 5.0
-# A worker drops the streams of a router that is silent for this long, as the controller does its
-# demand.
+# When a router is silent for this long, workers drop its streams and the controller its demand.
 ROUTER_LEASE_S = 10.0
 # A pipeline rank exits when the first rank has been silent for this long.
 RANK_LEASE_S = 15
@@ -32,11 +31,11 @@ ASCENDING = (
 
 # The streams of a draining replica have this long to finish before they migrate.
 MIGRATE_AFTER_S = 10.0
-# A draining replica stays as a KV peer until this long after its last use, within the limit.
+# A draining replica stays as a KV peer for LINGER after its last use, and at most for LIMIT.
 KV_PEER_LINGER_S, KV_PEER_LIMIT_S = 3.0, 300.0
 # After a new config, placement waits this long for all models and nodes to be known. The model
 # that is placed first could otherwise take another's only node.
 GATHER_S = 10.0
-# The backoff after a failed load doubles from the first to the last. A failure that is not
-# retried is forgotten after the third.
+# The backoff after a failed load doubles from FIRST to LAST. A failure that is not retried is
+# forgotten after FORGET.
 FIRST_BACKOFF_S, LAST_BACKOFF_S, FORGET_FAILURE_S = 5.0, 300.0, 600.0

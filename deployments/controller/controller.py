@@ -1,7 +1,6 @@
 """The control loop: it observes, calls `reconcile`, publishes the result and takes the actions."""
 
 import asyncio
-import contextlib
 import functools
 import logging
 import math
@@ -14,15 +13,15 @@ from dataclasses import replace
 from deployments.controller.autoscaler import Scaling, autoscale
 from deployments.controller.disk_sweeper import DiskSweeper
 from deployments.controller.node_registry import NodeRegistry
-from deployments.controller.observations import Action, ClusterStatus, Resolution, Verb
+from deployments.controller.observations import ClusterStatus, Resolution
 from deployments.controller.placement import is_named
-from deployments.controller.reconcile import reconcile
+from deployments.controller.reconcile import Reconciliation, reconcile
 from deployments.controller.resolver import RevisionResolver
 from deployments.controller.runtime import ClusterRuntime
 from deployments.failure_detector import FailureDetector
 from deployments.spec import FleetSpec, ModelSpec, ReplicaTarget
 from deployments.status import ReplicaPhase, RouterDemand, RoutingTable
-from deployments.worker.api import Heartbeat, WorkerReport, WorkerUnreachableError
+from deployments.worker.api import Heartbeat, WorkerReport
 from servicer.config import FleetConfig
 from servicer.protocol.errors import NotFoundError
 from servicer.protocol.status import FleetEvent, describe_worker
@@ -54,8 +53,11 @@ class FleetController:
         self._scaling: dict[str, Scaling] = {}
         self._applications: dict[str, str] = {}
         self._nodes_listed_at = self._applications_listed_at = -math.inf
-        self._round = asyncio.Lock()
-        self.configure(config)
+        # By replica: why its application could not be made, and those whose deletion has begun.
+        self._start_errors: dict[str, str] = {}
+        self._deleting: set[str] = set()
+        self._is_first_round = True
+        self.configure(config, rereads_files=True)
 
     def configure(self, config: FleetConfig, *, rereads_files: bool = False) -> None:
         """Put a config in force. Only its new and changed models are resolved, unless all are."""
@@ -71,12 +73,16 @@ class FleetController:
             else:
                 self._resolver.start(model)
 
+    def reread(self, name: str) -> None:
+        """Resolve one model again, since its files may have been mended or replaced."""
+        for config in self._spec.config.models:
+            if config.name == name:
+                self._resolver.start(config, quietly=True)
+
     def set_drained(self, name: str, *, drained: bool) -> str:
         """Drain or resume a Mac, and return the fleet's spelling of its name."""
-        live, before = (
-            [machine.name for machine, _ in self._nodes.nodes.values()],
-            self._spec.drained,
-        )
+        live = [machine.name for machine, _ in self._nodes.nodes.values()]
+        before = self._spec.drained
         found = next((known for known in (*live, *before) if is_named(known, name)), None)
         if found is None:
             raise NotFoundError(f"No Mac is named {name!r}. The fleet has {', '.join(live)}.")
@@ -94,37 +100,33 @@ class FleetController:
         return sum(await asyncio.gather(*map(asyncio.shield, sweeps)))
 
     async def run_round(self, routers: Sequence[RouterDemand]) -> RoutingTable:
-        """Reconcile once, and return the table that is then in force."""
-        async with self._round:
-            await self._list_nodes_and_applications()
-            if not self._nodes.nodes:
-                return self.table
-            now = time.monotonic()
-            result = reconcile(self._spec, self._observe(routers, now), now)
-            self._spec = result.spec
-            for message in result.events:
-                self._announce(message)
-            for name, status in result.models.items():
-                earlier = self.table.models.get(name)
-                is_news = status.trouble and not (earlier and earlier.trouble)
-                if is_news and not result.spec.models[name].failures:
-                    self._announce(f"{name}: {status.trouble}")
-            table = RoutingTable(
-                result.spec,
-                result.models,
-                dict(self._nodes.machines),
-                dict(self._nodes.known_names),
-                self._absent(),
-                tuple(self._events),
-            )
-            if table != self.table:
-                await self._runtime.publish(table)
-                self.table = table
-            await self._watch_replicas()
-            for action in result.actions:
-                await self._take(action)
-            self._sweeper.start(self._spec, self._nodes.nodes)
+        """Reconcile once, and return the table that is then in force. Rounds must not overlap."""
+        await self._list_nodes_and_applications()
+        if not self._nodes.nodes:
             return self.table
+        if self._is_first_round and self._applications.keys().isdisjoint(self._spec.replicas):
+            # The table may be that of a fleet which was stopped, and then its revisions are over.
+            self._spec = replace(self._spec, models={})
+        self._is_first_round, now = False, time.monotonic()
+        result = reconcile(self._spec, self._observe(routers, now), now)
+        self._spec = result.spec
+        for message in result.events:
+            self._announce(message)
+        for name, status in result.models.items():
+            earlier = self.table.models.get(name)
+            is_news = status.trouble and not (earlier and earlier.trouble)
+            if is_news and not result.spec.models[name].failures:
+                self._announce(f"{name}: {status.trouble}")
+        machines, names = dict(self._nodes.machines), dict(self._nodes.known_names)
+        events = tuple(self._events)
+        table = RoutingTable(result.spec, result.models, machines, names, self._absent(), events)
+        if table != self.table:
+            await self._runtime.publish(table)
+            self.table = table
+        await self._watch_replicas()
+        await self._take_actions(result)
+        self._sweeper.start(self._spec, self._nodes.nodes)
+        return self.table
 
     async def close(self) -> None:
         self._resolver.keep_only(())
@@ -135,11 +137,9 @@ class FleetController:
         if now > self._nodes_listed_at + LIST_NODES_S:
             await self._nodes.refresh()
             self._nodes_listed_at = now
-        is_changing = any(
-            replica.target is ReplicaTarget.DELETE
-            or id not in self._detectors
-            or self._detectors[id].status.phase is ReplicaPhase.PENDING
-            for id, replica in self._spec.replicas.items()
+        is_changing = self._deleting or any(
+            id not in self._detectors or self._detectors[id].status.phase is ReplicaPhase.PENDING
+            for id in self._spec.replicas
         )
         period_s = LIST_APPLICATIONS_WHILE_CHANGING_S if is_changing else LIST_APPLICATIONS_S
         if now > self._applications_listed_at + period_s:
@@ -161,7 +161,7 @@ class FleetController:
         return ClusterStatus(
             nodes=self._nodes.nodes,
             replicas={id: detector.status for id, detector in self._detectors.items()},
-            applications=self._applications,
+            applications=self._applications | self._start_errors,
             routers=routers,
             resolutions=self._resolver.resolutions,
             scaling=self._scaling,
@@ -187,24 +187,25 @@ class FleetController:
 
     def _heartbeat_for(self, id: str) -> Heartbeat:
         """A worker hears only of limits that are published, so a successor knows what it holds."""
-        replica = self.table.spec.replicas.get(id)
-        limits = tuple(rank.memory_limit for rank in replica.ranks) if replica else None
-        return Heartbeat("controller", limits)
+        if (replica := self.table.spec.replicas.get(id)) is None:
+            return Heartbeat("controller")
+        limits = tuple(rank.memory_limit for rank in replica.ranks)
+        return Heartbeat("controller", limits, replica.target is ReplicaTarget.MIGRATE)
 
-    async def _take(self, action: Action) -> None:
-        replica = action.replica
-        if action.verb is Verb.START:
-            await self._runtime.start_replica(replica)
-            self._applications[replica.id] = ""
-        elif action.verb is Verb.DELETE:
-            await self._runtime.delete_replica(replica)
-        elif action.verb is Verb.DRAIN:
-            with contextlib.suppress(WorkerUnreachableError):  # a later round asks again
-                await self._detectors[replica.id].client.drain()
-        else:
-            for config in self._spec.config.models:
-                if config.name == replica.model:
-                    self._resolver.start(config, quietly=True)
+    async def _take_actions(self, result: Reconciliation) -> None:
+        for name in result.rereads:
+            self.reread(name)
+        for replica in result.starts:
+            try:
+                await self._runtime.start_replica(replica)
+                self._applications[replica.id] = ""
+            except Exception as error:
+                self._start_errors[replica.id] = f"Serve did not take it: {error!r}"
+        self._deleting.intersection_update(result.deletes)
+        for id in set(result.deletes) - self._deleting:
+            await self._runtime.delete_application(id)
+            self._deleting.add(id)
+            self._start_errors.pop(id, None)
 
     def _announce_phase(self, id: str, report: WorkerReport | None) -> None:
         replica, detector = self.table.spec.replicas.get(id), self._detectors.get(id)

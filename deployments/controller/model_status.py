@@ -21,7 +21,8 @@ def describe_model(
     name, model = config.name, spec.models[config.name]
     resolution, on_demand = status.resolutions.get(name, Resolution()), config.min_replicas == 0
     if plan is None:
-        return ModelStatus(Health(False, WAITING), resolve_error=resolution.error)
+        health = Health(True) if on_demand and model.wanted else Health(False, WAITING)
+        return ModelStatus(health, resolve_error=resolution.error)
     own = [replica for replica in spec.replicas.values() if replica.model == name]
     running = [replica for replica in own if replica.target is ReplicaTarget.RUN]
     observed = [(r, status.replicas[r.id]) for r in running if r.id in status.replicas]
@@ -29,11 +30,9 @@ def describe_model(
     pending = [planned for planned in plan.pending if planned.model == name]
     unschedulable = plan.unschedulable.get(name)
 
-    causes = [
-        resolution.error,
-        *(f"{f.machine.name} failed: {f.cause}" for f in model.failures.values()),
-    ]
-    trouble = "; ".join(filter(None, [*causes, unschedulable.reason if unschedulable else ""]))
+    failures = [f"{f.machine.name} failed: {f.cause}" for f in model.failures.values()]
+    causes = [resolution.error, *failures, unschedulable.reason if unschedulable else ""]
+    trouble = "; ".join(filter(None, causes))
     tries = [r.nodes for r in running if not r.has_served] + [planned.nodes for planned in pending]
     is_changing = (
         resolution.is_pending

@@ -1,6 +1,5 @@
-"""The input of one round of reconciliation, and the actions that come out of it."""
+"""The input of one round of reconciliation."""
 
-import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -44,21 +43,3 @@ class ClusterStatus:
 
     def uses_of(self, replica: ReplicaSpec) -> list[ReplicaUse]:
         return [r.replicas[replica.id] for r in self.routers if replica.id in r.replicas]
-
-
-class Verb(enum.Enum):
-    """What an action does."""
-
-    START = enum.auto()
-    DRAIN = enum.auto()
-    DELETE = enum.auto()
-    # Read the files of the replica's model again.
-    RESOLVE = enum.auto()
-
-
-@dataclass(frozen=True, slots=True)
-class Action:
-    """One call that the controller is to make."""
-
-    verb: Verb
-    replica: ReplicaSpec

@@ -12,7 +12,7 @@ from deployments import timeouts
 from deployments.controller import placement
 from deployments.controller.autoscaler import Scaling
 from deployments.controller.model_status import describe_model
-from deployments.controller.observations import Action, ClusterStatus, Resolution, Verb
+from deployments.controller.observations import ClusterStatus, Resolution
 from deployments.spec import (
     FleetSpec,
     LoadFailure,
@@ -30,11 +30,15 @@ RUN, FINISH, DRAIN, MIGRATE, DELETE = ReplicaTarget
 
 @dataclass(frozen=True, slots=True)
 class Reconciliation:
-    """The result of one round. The spec is to be stored before any action is taken."""
+    """The result of one round. The spec is to be published before the actions are taken."""
 
     spec: FleetSpec
     models: Mapping[str, ModelStatus]
-    actions: list[Action]
+    starts: list[ReplicaSpec]
+    # The ids of the applications to delete. Each is named in every round until it is gone.
+    deletes: list[str]
+    # The models whose files are to be read again.
+    rereads: list[str]
     events: list[str]
 
 
@@ -73,7 +77,7 @@ class _Round:
         self._models = {c.name: spec.models.get(c.name, ModelSpec()) for c in spec.config.models}
         self._replicas = dict(spec.replicas)
         self._started = spec.replicas_started
-        self._actions: list[Action] = []
+        self._rereads: list[str] = []
         self._events: list[str] = []
 
     def remove_dead_replicas(self) -> None:
@@ -82,7 +86,6 @@ class _Round:
         for replica in list(self._replicas.values()):
             if replica.id not in status.applications or replica.ranks[0].node not in status.nodes:
                 del self._replicas[replica.id]
-                self._actions.append(Action(Verb.DELETE, replica))
                 self._events.append(f"{replica.label} has stopped")
 
     def update_replicas(self) -> None:
@@ -162,12 +165,8 @@ class _Round:
                 replica = self._set(replica, target=DRAIN, closed_in=closed_in, closed_at=self._now)
             if replica.target is DRAIN and self._can_migrate(replica, plan):
                 replica = self._set(replica, target=MIGRATE)
-            status = self._status_of(replica)
-            is_untold = status.report and not status.report.is_draining
             if replica.target in (DRAIN, MIGRATE) and self._is_unused(replica):
-                self._actions.append(Action(Verb.DELETE, self._set(replica, target=DELETE)))
-            elif replica.target is MIGRATE and status.phase is ReplicaPhase.READY and is_untold:
-                self._actions.append(Action(Verb.DRAIN, replica))
+                self._set(replica, target=DELETE)
 
     def result(self, plan: placement.PlacementPlan | None) -> Reconciliation:
         spec = replace(
@@ -179,7 +178,11 @@ class _Round:
             config.name: describe_model(config, spec, self._status, plan, self._now)
             for config in spec.config.models
         }
-        return Reconciliation(spec, models, self._actions, self._events)
+        starts = [replica for id, replica in spec.replicas.items() if id not in self._spec.replicas]
+        kept = {id for id, replica in spec.replicas.items() if replica.target is not DELETE}
+        own = (id for id in self._status.applications if id.startswith(f"{spec.id_prefix}-"))
+        deletes = [id for id in own if id not in kept]
+        return Reconciliation(spec, models, starts, deletes, self._rereads, self._events)
 
     def _status_of(self, replica: ReplicaSpec) -> ReplicaStatus:
         return self._status.replicas.get(replica.id) or ReplicaStatus(self._now, self._now)
@@ -257,7 +260,7 @@ class _Round:
             failures = {**model.failures, own.node: failure}
             self._models[replica.model] = replace(model, failures=failures)
             # The files may have been mended or replaced, and then no node has this revision.
-            self._actions.append(Action(Verb.RESOLVE, replica))
+            self._rereads.append(replica.model)
 
     def _with_history(self, model: ModelSpec) -> ModelSpec:
         """The model with its failures, vacated nodes and homes brought up to date."""
@@ -345,7 +348,6 @@ class _Round:
             for rank in planned.ranks
         )
         self._replicas[id] = ReplicaSpec(id, revision, ranks)
-        self._actions.append(Action(Verb.START, self._replicas[id]))
 
     def _ready_peers(self, replica: ReplicaSpec) -> list[ReplicaSpec]:
         """The other replicas that could take its requests now."""
@@ -359,9 +361,9 @@ class _Round:
 
     def _is_last_of_a_bound_revision(self, replica: ReplicaSpec) -> bool:
         is_bound = any(replica.revision.key in router.revisions for router in self._status.routers)
-        is_ready = self._phase(replica) is ReplicaPhase.READY
+        has_failed = self._phase(replica) is ReplicaPhase.FAILED or self._is_silent(replica)
         is_last = not (self._will_be_replaced(replica) or self._ready_peers(replica))
-        return is_bound and is_ready and is_last
+        return is_bound and is_last and replica.has_served and not has_failed
 
     def _can_migrate(self, replica: ReplicaSpec, plan: placement.PlacementPlan | None) -> bool:
         # A group's successor needs its Macs, and is where its streams go on.

@@ -39,13 +39,13 @@ from servicer.serving.service import Service
 logger = logging.getLogger(__name__)
 
 ROUND_S = 0.2
-READ_DEMANDS_S = 1.0
+DEMAND_S = 0.5
 # Requests that Serve routed here just before it began to stop this replica are still served.
 LAST_ARRIVALS_S = 4
 
 
 class Ingress:
-    """One ingress replica. Its lower-case methods are what a Serve handle can call.
+    """One ingress. A Serve handle calls its public methods, and `add_rpc_methods` adds gRPC's.
 
     It runs the controller while Serve routes to it. Before and after, its router follows the
     table in the state store, as any further router does.
@@ -70,7 +70,7 @@ class Ingress:
         self._other_routers: list[RouterDemand] = []
         self._round = asyncio.Lock()
         self._announced = ""
-        self._tasks = [repeat(self._run_round, ROUND_S), repeat(self._read_demands, READ_DEMANDS_S)]
+        self._tasks = [repeat(self._run_round, ROUND_S), repeat(self._exchange_demands, DEMAND_S)]
 
     async def reconfigure(self, args: Mapping[str, Any]) -> None:
         """Serve calls this with the `args` of each config that it is given."""
@@ -143,7 +143,12 @@ class Ingress:
     async def _flush_disk_caches(self, model: str) -> int:
         return await self._controller.flush_disk_caches(model) if self._controller else 0
 
-    async def _read_demands(self) -> None:
+    def _demand(self) -> RouterDemand:
+        return self._router.demand(self._service.revisions_in_use(), self._service.registry.opening)
+
+    async def _exchange_demands(self) -> None:
+        """Store this router's demand and read the others', for whichever ingress controls."""
+        await asyncio.to_thread(self._runtime.store.write_demand, self._demand())
         demands = await asyncio.to_thread(self._runtime.store.read_demands)
         self._other_routers = [demand for demand in demands if demand.router != self._router.id]
 
@@ -156,17 +161,16 @@ class Ingress:
                 self._routable_at = now
             service.draining = now > (self._routable_at or now) + LAST_ARRIVALS_S
             if is_routable and self._controller is None:
+                await self._exchange_demands()
                 last = await asyncio.to_thread(store.read_table)
                 self._controller = FleetController(self._name, service.config, self._runtime, last)
             elif self._controller and not is_routable:
                 await self._controller.close()
                 self._controller = None
-            demand = self._router.demand(service.revisions_in_use(), service.registry.opening)
             table: RoutingTable | None
             if self._controller:
-                table = await self._controller.run_round([demand, *self._other_routers])
+                table = await self._controller.run_round([self._demand(), *self._other_routers])
             else:
-                await asyncio.to_thread(store.write_demand, demand)
                 table = await asyncio.to_thread(store.read_table)
             if table:
                 await self._follow(table)
@@ -178,12 +182,22 @@ class Ingress:
         registry = self._service.registry
         for name in table.models.keys() & registry.names:
             if serving := table.spec.models[name].serving:
-                registry.serve(
-                    name, (serving.key, serving.config), functools.partial(_open, serving)
-                )
+                old = registry.opened(name)
+                keeps_old = old is not None and self._router.routes((name, old.revision_digest))
+                opener = functools.partial(self._open, serving)
+                registry.serve(name, (serving.key, serving.config), opener, keeps_old=keeps_old)
             elif table.models[name].resolve_error:
                 registry.refuse(name, table.models[name].health)
         self._service.monitor.note_workers(self._router.status().workers)
+
+    async def _open(self, revision: ModelRevision) -> ServedModel:
+        try:
+            model = await open_revision(revision.config, revision.manifests[0])
+        except UnavailableError:
+            if self._controller:
+                self._controller.reread(revision.config.name)
+            raise
+        return dataclasses.replace(model, revision_digest=revision.key[1])
 
     async def _announce(self) -> None:
         """Log the line that says that the fleet is ready, or until then why it has failed."""
@@ -197,11 +211,6 @@ class Ingress:
         elif (health := self._service.health()).failed and health.reason != self._announced:
             logger.error("not serving. %s", health.reason)
             self._announced = health.reason
-
-
-async def _open(revision: ModelRevision) -> ServedModel:
-    model = await open_revision(revision.config, revision.manifests[0])
-    return dataclasses.replace(model, revision_digest=revision.key[1])
 
 
 add_rpc_methods(Ingress)

@@ -39,7 +39,8 @@ class PinningRouter(RequestRouter):
         wanted = pending_request.kwargs.pop(PIN, None)
         if wanted is None and not hasattr(pending_request, PIN):
             return await super()._choose_replica_for_request(pending_request, is_retry=is_retry)
-        setattr(pending_request, PIN, wanted)  # a retry finds this, and no pin, and fails
+        # Serve retries a failed call without its keyword. The attribute makes that retry fail.
+        setattr(pending_request, PIN, wanted)
         for replica_id, replica in self.curr_replicas.items():
             if replica_id.unique_id == wanted:
                 return replica
@@ -79,7 +80,7 @@ def run_config_file(path: Path) -> None:
 
 
 def routable_replicas(handle: Any) -> set[str]:
-    """The replicas that are running and not being stopped, as the controller last said."""
+    """The replicas that are running and not being stopped, as Serve's controller last said."""
     if not handle.is_initialized:
         handle._init()
     router = handle._router._asyncio_router.request_router

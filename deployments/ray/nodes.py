@@ -1,8 +1,9 @@
 """The nodes of the Ray cluster, and tasks that run on a given one."""
 
+import asyncio
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,8 +18,12 @@ from servicer.protocol.errors import UnavailableError
 T = TypeVar("T")
 
 ANSWER_TIMEOUT_S = 60
-# Ray exports a function to the cluster each time that it is made remote.
-_remote = functools.cache(ray.remote)
+
+
+@functools.cache
+def _remote(function: Callable[..., object], exits: bool) -> Any:
+    """The function as a Ray task. Ray exports it to the cluster each time that it is made one."""
+    return ray.remote(max_calls=1)(function) if exits else ray.remote(function)
 
 
 def live_nodes() -> list[Node]:
@@ -48,11 +53,9 @@ def run_on(
     node: str, function: Callable[..., T], *args: object, exits: bool = False
 ) -> Awaitable[T]:
     """Start a Ray task on that node. With `exits`, its process then ends and frees its memory."""
-    task: Any = ray.remote(max_calls=1)(function) if exits else _remote(function)
     strategy = NodeAffinitySchedulingStrategy(node, soft=False)
-    running: Awaitable[T] = task.options(
-        num_cpus=0, max_retries=0, scheduling_strategy=strategy
-    ).remote(*args)
+    task = _remote(function, exits).options(num_cpus=0, max_retries=0, scheduling_strategy=strategy)
+    running: Awaitable[T] = task.remote(*args)
     return running
 
 
@@ -73,18 +76,18 @@ def in_plain_words() -> Iterator[None]:
         raise UnavailableError(str(getattr(error, "cause", "It does not answer."))) from None
 
 
-@contextlib.contextmanager
-def cluster_lock(name: str) -> Iterator[bool]:
+@contextlib.asynccontextmanager
+async def cluster_lock(name: str) -> AsyncIterator[bool]:
     """Try to take a lock. It is a placement group's name, which Ray frees when its owner dies."""
     try:
-        group = ray.util.placement_group([{"memory": 1}], name=name)
+        group = await asyncio.to_thread(ray.util.placement_group, [{"memory": 1}], name=name)
     except ray.exceptions.RaySystemError:
         yield False
         return
     try:
         yield True
     finally:
-        ray.util.remove_placement_group(group)
+        await asyncio.to_thread(ray.util.remove_placement_group, group)
 
 
 def resize_node_of_serve_run() -> None:

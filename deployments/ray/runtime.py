@@ -115,8 +115,8 @@ class RayRuntime:
             wait_for_applications_running=False,
         )
 
-    async def delete_replica(self, replica: ReplicaSpec) -> None:
-        await asyncio.to_thread(internals.delete_application, replica.id)
+    async def delete_application(self, name: str) -> None:
+        await asyncio.to_thread(internals.delete_application, name)
 
     def connect(self, replica: ReplicaSpec) -> WorkerClient:
         return RayWorkerClient(address_of(replica))

@@ -77,9 +77,6 @@ class RayWorkerClient:
     async def heartbeat(self, heartbeat: Heartbeat) -> WorkerReport:
         return await self._unary(WorkerClient.heartbeat, timeouts.HEARTBEAT_TIMEOUT_S, heartbeat)
 
-    async def drain(self) -> None:
-        await self._unary(WorkerClient.drain, timeouts.HEARTBEAT_TIMEOUT_S)
-
     async def flush_cache(self) -> int:
         return await self._unary(WorkerClient.flush_cache, timeouts.STREAM_TIMEOUT_S)
 

@@ -137,7 +137,7 @@ class Endpoint:
 
     def candidate(self, pending: PendingRequest, ahead: int) -> Candidate:
         """The routing policy's view. `ahead` counts the sequences that wait for this replica."""
-        # Both are upper bounds: one misses progress, and the other is up to a heartbeat old.
+        # Both are upper bounds: this router's count sees no progress, and the report is old.
         routed = sum(other.tokens_to_prefill for other in self.requests)
         queued = min(routed, self.load.pending_prefill_tokens + self._tokens_since_report)
         if isinstance(pending.request, PoolingRequest):
@@ -209,7 +209,9 @@ class Endpoint:
 
     def _make_heartbeat(self) -> Heartbeat:
         prompts = {p.id for p in self.prompts} | {pending.prompt.id for pending in self.requests}
-        return Heartbeat(self._router, None, frozenset(prompts), self._cached.version)
+        return Heartbeat(
+            self._router, prompts=frozenset(prompts), cache_version=self._cached.version
+        )
 
     def _on_signal(self, report: WorkerReport | None) -> None:
         if report:

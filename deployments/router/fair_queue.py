@@ -25,7 +25,7 @@ class FairQueue:
         self.waiting: list[PendingRequest] = []
         # What the controller says of the revision. It holds while no endpoint is ready.
         self.health = Health(False)
-        # By Mac, also for one that is away: the longest sequence that its replica last held.
+        # By Mac, also for one that is away: the longest sequence that its replica can hold.
         self.capacities: dict[str, int] = {}
         self.has_taken_images = False
         # Set, and replaced, whenever an endpoint has changed.
@@ -38,7 +38,7 @@ class FairQueue:
         return [endpoint for endpoint in self.endpoints if endpoint.is_ready]
 
     def eligible(self, length: int, *, has_images: bool) -> list[Endpoint]:
-        """The ready endpoints that can hold a sequence. If none ever could, any may refuse it."""
+        """The ready endpoints that can hold a sequence. All, if none ever could: they refuse it."""
         is_too_long = max(self.capacities.values(), default=0) <= length
         return [
             endpoint
@@ -59,7 +59,7 @@ class FairQueue:
 
     @contextlib.contextmanager
     def enqueue(self, pending: PendingRequest) -> Iterator[asyncio.Future[Endpoint]]:
-        """Queue a sequence. The future gives its endpoint, where it has a row within the block."""
+        """Queue a sequence. The future gives its endpoint, where it has a row until the exit."""
         turn = self._turns[pending] = asyncio.get_running_loop().create_future()
         self.waiting.append(pending)
         try:

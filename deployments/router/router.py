@@ -36,8 +36,8 @@ class Router:
         self._table: RoutingTable | None = None
         self._endpoints: dict[str, Endpoint] = {}
         self._failovers: dict[RevisionKey, Failover] = {}
-        # By model: its open sequences, and when each such count was last left behind.
         self._open = Counter[str]()
+        # By model and count: the last time that the model had so many open sequences.
         self._peaks: dict[tuple[str, int], float] = {}
 
     async def apply(self, table: RoutingTable) -> None:
@@ -63,11 +63,8 @@ class Router:
             queue = failover.queue
             queue.endpoints = [e for e in self._endpoints.values() if e.spec.revision.key == key]
             queue.health = live[key][1] if key in live else REPLACED
-            homes = {
-                *table.absent,
-                *(r.machine.name for e in queue.endpoints for r in e.spec.ranks),
-            }
-            queue.capacities = {mac: n for mac, n in queue.capacities.items() if mac in homes}
+            macs = {r.machine.name for e in queue.endpoints for r in e.spec.ranks} | {*table.absent}
+            queue.capacities = {mac: n for mac, n in queue.capacities.items() if mac in macs}
             queue.note_change()
             if key not in live and not queue.endpoints:
                 del self._failovers[key]
@@ -85,6 +82,10 @@ class Router:
         return RouterDemand(
             self.id, version, sequences, frozenset(revisions), uses, frozenset(opening)
         )
+
+    def routes(self, key: RevisionKey) -> bool:
+        """Whether the revision still has a replica, or would get one."""
+        return key in self._failovers
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
         failover = self._failovers.get((request.model, request.revision_digest))

@@ -35,6 +35,8 @@ class Heartbeat:
     sender: str
     # From the controller: the memory limit of each rank.
     memory_limits: tuple[int, ...] | None = None
+    # From the controller: end each stream with a MigrationError, after a grace period.
+    must_migrate: bool = False
     # From a router: the prompts of which more samples may come, and the version of the worker's
     # cached prefixes that it has.
     prompts: frozenset[str] = frozenset()
@@ -62,7 +64,6 @@ class WorkerReport:
     progress_steps: int = 0
     load_failure: str = ""
     rank_failure: RankFailure | None = None
-    is_draining: bool = False
     # None unless a router asked, and has another version.
     cached: CachedPrefixes | None = None
 
@@ -74,9 +75,6 @@ class WorkerClient(Protocol):
     def address(self) -> WorkerAddress: ...
 
     async def heartbeat(self, heartbeat: Heartbeat) -> WorkerReport: ...
-
-    async def drain(self) -> None:
-        """Have each stream end with a MigrationError, unless it finishes within a grace period."""
 
     async def flush_cache(self) -> int: ...
 

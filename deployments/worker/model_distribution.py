@@ -5,6 +5,7 @@ A node takes them from its own disk, from another node, or from the Hub, where o
 
 import asyncio
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -45,13 +46,20 @@ async def resolve_revision(config: ModelConfig, code: str) -> ModelRevision:
 
 
 async def resolve_files(config: ModelConfig) -> Manifest:
-    """The files that a model's name stands for: an original's, else a copy's, else the Hub's."""
-    found, silent = [await asyncio.to_thread(manifest.local_manifest, config)], list[str]()
-    if found[0] is None or found[0][1]:
-        answers, silent = await _ask_other_nodes(manifest.local_manifest, config)
-        found += [answer for _, answer in answers]
-    if held := sorted(filter(None, found), key=lambda pair: pair[1]):
-        return held[0][0]
+    """The files that a model's name stands for.
+
+    They are this node's own, else another node's own, else the newest copy, else the Hub's.
+    """
+    own = await asyncio.to_thread(manifest.local_manifest, config)
+    if own and own.copied_at is None:
+        return own.manifest
+    answers, silent = await _ask_other_nodes(manifest.local_manifest, config)
+    found = [held for held in (own, *(answer for _, answer in answers)) if held]
+    best = max(found, key=lambda held: held.copied_at or math.inf, default=None)
+    if best and best.copied_at and silent:
+        raise _slow_nodes(config, silent)  # it may have the original, and the copy be outdated
+    if best:
+        return best.manifest
     try:
         return await asyncio.to_thread(manifest.from_source, config)
     except UnavailableError:
@@ -79,7 +87,7 @@ async def obtain_files(
 
     while not (folder := await asyncio.to_thread(manifest.find_files, config, files, wanted)):
         lock = f"download {config.model} {files.version} {copies.short_hash(str(wanted))}"
-        with cluster_lock(lock) as may_download:
+        async with cluster_lock(lock) as may_download:
             # Asked while the lock is held, so that a download which has just ended is seen.
             holders, silent = await _ask_other_nodes(manifest.find_files, config, files, wanted)
             if not holders and may_download:
@@ -108,8 +116,8 @@ async def _download(
 
 def _slow_nodes(config: ModelConfig, names: list[str]) -> SlowNodeError:
     return SlowNodeError(
-        f"{' and '.join(names)} did not say in time whether it has {config.model}, and no other "
-        "source has it. It will be asked again."
+        f"{' and '.join(names)} did not say in time whether it has {config.model}. "
+        "It will be asked again."
     )
 
 

@@ -141,7 +141,7 @@ class PipelineGroup:
             raise _RankLostError(RankFailure(number, "its process ended")) from None
 
     async def _watch(self, number: int) -> None:
-        """Send heartbeats to a rank. Seconds are counted, as it may be this Mac that has slept."""
+        """Send heartbeats to a rank. It counts ticks, since this Mac's sleep moves the clock."""
         while True:
             asking = asyncio.ensure_future(self._actors[number - 1].heartbeat.remote())
             with contextlib.ExitStack() as stack:

@@ -24,7 +24,7 @@ from servicer.protocol.progress import progress_steps
 if TYPE_CHECKING:
     from servicer.engine.distributed.messages import PipelineMessage
 
-# `run` keeps one, `take` waits in another, and the other calls return at once.
+# The actor's threads: `run` keeps one, `take` waits in another, and other calls return at once.
 THREADS = 4
 
 

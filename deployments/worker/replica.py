@@ -55,7 +55,8 @@ class Worker:
         process_id = serve.get_replica_context().replica_id.unique_id
         self._engine = self._make_engine(spec.revision.config, process_id)
         self._group = self._make_group(spec) if len(spec.ranks) > 1 else None
-        self._heard_from = {"": time.monotonic()}
+        # By sender. The start counts too, so that a new worker is not taken for an orphan.
+        self._heard_from = {"the start": time.monotonic()}
         self._migrate_at = math.inf
         # By id: the first sample of each prompt that has several, and when it was last wanted.
         self._prompts: dict[str, tuple[GenerateRequest, float]] = {}
@@ -72,6 +73,8 @@ class Worker:
         if heartbeat.memory_limits is not None:
             engine.set_memory_limits(*heartbeat.memory_limits)
             self._has_memory_limits.set()
+        if heartbeat.must_migrate:
+            self._migrate_at = min(self._migrate_at, now + timeouts.MIGRATE_AFTER_S)
         self._prompts = {
             id: (first, now if id in heartbeat.prompts else wanted_at)
             for id, (first, wanted_at) in self._prompts.items()
@@ -91,13 +94,8 @@ class Worker:
             progress_steps=progress_steps() + (group.progress_steps if group else 0),
             load_failure=self._load_failure,
             rank_failure=group.failure if group else None,
-            is_draining=self._migrate_at < math.inf,
             cached=engine.cached if is_news else None,
         )
-
-    @returns_errors
-    async def drain(self) -> None:
-        self._migrate_at = min(self._migrate_at, time.monotonic() + timeouts.MIGRATE_AFTER_S)
 
     @returns_errors
     async def flush_cache(self) -> int:

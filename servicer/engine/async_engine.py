@@ -18,7 +18,7 @@ from servicer.engine.kv_transfer.loader import KVLoader
 from servicer.engine.kv_transfer.store import TieredKVStore
 from servicer.engine.model_runner import device
 from servicer.engine.model_runner.grammar import compile_grammar
-from servicer.engine.output_collector import HEARTBEAT_INTERVAL_S, OutputCollector
+from servicer.engine.output_collector import KEEP_ALIVE_S, OutputCollector
 from servicer.engine.pooling_core import PoolingEngineCore
 from servicer.engine.scheduler.pooling import PoolingSequence
 from servicer.engine.scheduler.sequence import Sequence
@@ -193,7 +193,7 @@ class AsyncEngine:
         kv_peer: KVPeer | None = None,
         must_migrate: Callable[[], bool] = lambda: False,
     ) -> AsyncGenerator[EngineOutput, None]:
-        """Stream a sequence's outputs, with an empty one as a heartbeat while it waits.
+        """Stream a sequence's outputs, with an empty one as a keep-alive while it waits.
 
         `kv_peer` is a worker that may have the prompt's prefix. Once `must_migrate` returns true,
         the stream ends with a MigrationError, so that it can continue on another worker.
@@ -203,7 +203,7 @@ class AsyncEngine:
         with contextlib.ExitStack() as stack:
             submitting = asyncio.create_task(self._submit(request, send, kv_peer, stack))
             stack.callback(submitting.cancel)
-            while not (await asyncio.wait([submitting], timeout=HEARTBEAT_INTERVAL_S))[0]:
+            while not (await asyncio.wait([submitting], timeout=KEEP_ALIVE_S))[0]:
                 yield EngineOutput()
             sequence = submitting.result()
             while True:
@@ -220,7 +220,7 @@ class AsyncEngine:
         if self._thread is None:
             return 0
         flushing = asyncio.wrap_future(self._thread.call(lambda core: core.scheduler.flush_cache()))
-        while not (await asyncio.wait([flushing], timeout=HEARTBEAT_INTERVAL_S))[0]:
+        while not (await asyncio.wait([flushing], timeout=KEEP_ALIVE_S))[0]:
             self._serving_thread()
         return flushing.result() + (await self.kv_store.flush() if self.kv_store else 0)
 

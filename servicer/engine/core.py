@@ -138,7 +138,7 @@ class EngineCore:
         self.scheduler.add(sequence)
 
     def set_memory_limits(self, sizes: tuple[int, ...]) -> None:
-        """Set each rank's memory limit. `held` falls to it once the running sequences fit."""
+        """Set each rank's memory limit. `memory_held` falls to it once the sequences fit."""
         self._memory_limits = tuple(map(max, sizes, self.min_memory))
         self.memory_held = tuple(map(max, self.memory_held, self._memory_limits))
         self._send_memory_limits()

@@ -14,7 +14,7 @@ from servicer.protocol.errors import FleetError
 # A message through Ray costs as much CPU as several tokens, so tokens after the first are sent at
 # most this often.
 FLUSH_INTERVAL_S = 0.06
-HEARTBEAT_INTERVAL_S = 1.0
+KEEP_ALIVE_S = 1.0
 
 
 class OutputCollector:
@@ -55,12 +55,12 @@ class OutputCollector:
                 self._wake_at(due)
 
     async def take(self) -> EngineOutput:
-        """Return the merged outputs, or after a second without any an empty one as a heartbeat."""
+        """Return the merged outputs, or after a second without any an empty one as a keep-alive."""
         now = self._loop.time()
         due = self._due()
         if due is None or due > now:
             self._reader = self._loop.create_future()
-            self._wake_at(now + HEARTBEAT_INTERVAL_S if due is None else due)
+            self._wake_at(now + KEEP_ALIVE_S if due is None else due)
             try:
                 await self._reader
             finally:

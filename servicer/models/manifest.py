@@ -2,7 +2,7 @@
 
 import contextlib
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
@@ -34,8 +34,15 @@ class Manifest(BaseModel):
         return [name for name in self.sizes if not name.endswith(".safetensors")]
 
 
-def local_manifest(config: ModelConfig) -> tuple[Manifest, bool] | None:
-    """The manifest of the whole model on this machine, and whether that is only a copy."""
+class LocalManifest(NamedTuple):
+    """A model's manifest on one machine, and when the files came there if they are a copy."""
+
+    manifest: Manifest
+    copied_at: float | None
+
+
+def local_manifest(config: ModelConfig) -> LocalManifest | None:
+    """The manifest of the whole model on this machine, if it has one."""
     if source.find_local(config, weights=True):
         source.fetch(config, weights=True)  # it adds any small file that the snapshot lacks
     if (files := copies.local_model_files(config)) is None:
@@ -48,7 +55,7 @@ def local_manifest(config: ModelConfig) -> tuple[Manifest, bool] | None:
         headers=weight_files.read_headers(folder),
         commit=folder.name if is_snapshot else None,
     )
-    return manifest, files.is_copy
+    return LocalManifest(manifest, folder.stat().st_mtime if files.is_copy else None)
 
 
 def from_source(config: ModelConfig) -> Manifest:
@@ -62,7 +69,7 @@ def from_source(config: ModelConfig) -> Manifest:
     source.fetch(config, weights=True)
     if (found := local_manifest(config)) is None:
         raise UnavailableError(f"The files of {config.model} changed while they were being read.")
-    return found[0]
+    return found.manifest
 
 
 def from_hub(config: ModelConfig) -> Manifest:

@@ -47,6 +47,7 @@ class _RegistryEntry:
         try:
             self.model, self.fault = await opener(), None
         except Exception as error:
+            self.model = None
             self.fault = Health(False, str(error) or type(error).__name__, failed=True)
             self._failed_at = time.monotonic()
         self.settled.set()
@@ -90,10 +91,14 @@ class ModelRegistry:
         aliases.sort(key=lambda pair: ("*" in pair[0], -len(pair[0].replace("*", ""))))
         self._aliases = [(_pattern(alias), name) for alias, name in aliases]
 
-    def serve(self, name: str, version: object, opener: Opener) -> None:
-        """Have the name stand for what `opener` gives, unless it has that `version` already."""
+    def serve(self, name: str, version: object, opener: Opener, *, keeps_old: bool = True) -> None:
+        """Have the name stand for what `opener` gives, unless it has that `version` already.
+
+        Until that is open, requests get the old model, or wait if it is not kept.
+        """
         entry = self._entries[name]
         if entry.version != version:
+            entry.model = entry.model if keeps_old else None
             entry.open(version, opener)
         entry.retry_if_due()
 

@@ -82,9 +82,6 @@ class InProcessClient:
     async def heartbeat(self, heartbeat):
         return _raised(await self._worker.heartbeat(heartbeat))
 
-    async def drain(self):
-        _raised(await self._worker.drain())
-
     async def generate(self, request, router, kv_peer):
         self._fleet.sent.append(request)
         self._fleet.kv_peers.append((self.address.machine, kv_peer and kv_peer.machine))
@@ -165,8 +162,8 @@ class InProcessFleet:
         self.workers[spec.id] = worker
         self.tasks += worker._tasks
 
-    async def delete_replica(self, spec):
-        self.workers.pop(spec.id, None)
+    async def delete_application(self, name):
+        self.workers.pop(name, None)
 
     def connect(self, spec):
         return InProcessClient(self, spec)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from deployments.controller.autoscaler import Scaling, autoscale
-from deployments.controller.observations import ClusterStatus, Resolution, Verb
+from deployments.controller.observations import ClusterStatus, Resolution
 from deployments.controller.reconcile import reconcile
 from deployments.failure_detector import after_report, after_silence
 from deployments.spec import FleetSpec, ModelRevision, ReplicaTarget
@@ -22,7 +22,7 @@ LOAD = EngineLoad(max_sequence_tokens=1000)
 
 def revision(name="m", weights="1", gib=4, **settings):
     """A revision of `gib` GiB. `weights` stands for the content of its files."""
-    files = Manifest(sizes={}, digests={"model.safetensors": weights}, headers={})
+    files = Manifest(sizes={}, digests={"model.safetensors": weights, "size": str(gib)}, headers={})
     layers = LayerFootprint(LayerSizes((gib * GIB // 16,) * 16, 0), 0, 0)
     config = ModelConfig(model=f"test/{name}", name=name, **settings)
     return ModelRevision(config, (files,), "code", Footprint(gib * GIB, gib * GIB), layers)
@@ -60,8 +60,6 @@ class SimulatedProcess:
     """A worker's process."""
 
     started_at: float
-    held: tuple
-    is_draining: bool = False
 
 
 class SimulatedCluster:
@@ -76,8 +74,8 @@ class SimulatedCluster:
         self.spec = FleetSpec(FleetConfig(models=[own.config for own in revisions]), "fleet")
         self.routers = [SimulatedRouter(self.spec) for _ in range(routers)]
         self.processes, self.statuses, self.scaling, self.models = {}, {}, {}, {}
-        # Each action as its time, its verb and its replica.
-        self.log = []
+        # The time and the first node of each start, and the model of each request to reread.
+        self.starts, self.rereads, self.deletes_fail = [], [], False
         self.reload(*revisions)
 
     def reload(self, *revisions):
@@ -102,9 +100,6 @@ class SimulatedCluster:
         own = [r for r in self.spec.replicas.values() if r.model == model and r.id in self.statuses]
         return [r for r in own if self.statuses[r.id].phase_under(r) is ReplicaPhase.READY]
 
-    def starts(self):
-        return [(at, replica.ranks[0].node) for at, verb, replica in self.log if verb is Verb.START]
-
     def _round(self):
         before = self.spec
         self.statuses = {id: self._observe(replica) for id, replica in before.replicas.items()}
@@ -126,8 +121,7 @@ class SimulatedCluster:
         result = reconcile(before, status, self.now)
         self.spec, self.models = result.spec, result.models
         self._check(before)
-        for action in result.actions:
-            self._take(action.verb, action.replica)
+        self._take_actions(result)
         for router in self.routers:
             if not router.is_stuck:
                 router.spec = self.spec
@@ -138,7 +132,6 @@ class SimulatedCluster:
         how = self.loads(weights_of(replica.revision), node)
         if node in self.frozen or node not in self.nodes or not process or how == "never starts":
             return after_silence(status, has_no_process=not process)
-        process.held = tuple(rank.memory_limit for rank in replica.ranks)
         age = self.now - process.started_at
         is_loaded = age >= {"ok": LOAD_S, "is slow": SLOW_LOAD_S}.get(how, float("inf"))
         failure = "its weights are spoilt" if how == "fails" and age >= LOAD_S else ""
@@ -147,23 +140,21 @@ class SimulatedCluster:
         lost = [n for n, rank in enumerate(replica.ranks) if rank.node in self.frozen]
         report = WorkerReport(
             WorkerStatus(worker_id, replica.model, Machine(node, "", 0), state, load=LOAD),
-            process.held,
+            tuple(rank.memory_limit for rank in replica.ranks),
             progress_steps=int(age // 200) if how == "is slow" else 0,
             load_failure=failure,
             rank_failure=RankFailure(lost[0], "it fell silent") if lost else None,
-            is_draining=process.is_draining,
         )
         return after_report(status, report, self.now)
 
-    def _take(self, verb, replica):
-        self.log.append((self.now, verb, replica))
-        if verb is Verb.START:
-            held = tuple(rank.memory_limit for rank in replica.ranks)
-            self.processes[replica.id] = SimulatedProcess(self.now, held)
-        elif verb is Verb.DRAIN:
-            self.processes[replica.id].is_draining = True
-        elif verb is Verb.DELETE:
-            self.processes.pop(replica.id, None)
+    def _take_actions(self, result):
+        self.rereads += result.rereads
+        for replica in result.starts:
+            self.starts.append((self.now, replica.ranks[0].node))
+            self.processes[replica.id] = SimulatedProcess(self.now)
+        if not self.deletes_fail:
+            for id in result.deletes:
+                del self.processes[id]
 
     def _check(self, before):
         spec = self.spec

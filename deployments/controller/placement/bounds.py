@@ -27,13 +27,13 @@ class ReplicaBounds:
         self.largest = max((node.memory for node in self.allowed.values()), default=0)
         self.memory_request = model.footprint.reservation(self.largest) if model.footprint else 0
         alike = [r for r in replicas if self._is_alike(r) and r.state != "leaving"]
-        homes = {r.ranks[0].node for r in alike if not r.is_split}
+        hosting = {r.ranks[0].node for r in alike if not r.is_split}
         large = {id for id, node in self.allowed.items() if node.memory >= self.memory_request}
-        fitting = large | homes
+        fitting = large | hosting
         # The ranks that `shards` asks for, if it names a number.
-        self.count = None if model.shards == "auto" else model.shards
+        self.ranks = None if model.shards == "auto" else model.shards
         must_split = model.layer_footprint is not None and not fitting
-        self.is_split = self.count > 1 if self.count else must_split
+        self.is_split = self.ranks > 1 if self.ranks else must_split
         # How many replicas the nodes could hold, were they empty.
         self.capacity = self._count_groups(alike) if self.is_split else len(fitting)
         min_replicas, max_replicas = (
@@ -53,7 +53,7 @@ class ReplicaBounds:
         if (layer_footprint := self.model.layer_footprint) is None:
             return ()
         order = sorted(capacities, key=lambda node: -capacities[node])
-        layers = cuts.cut(layer_footprint, tuple(capacities[node] for node in order), self.count)
+        layers = cuts.cut(layer_footprint, tuple(capacities[node] for node in order), self.ranks)
         return tuple(
             Allocation(node, layer_footprint.part(*own).reservation(capacities[node]), layers=own)
             for node, own in zip(order, layers, strict=False)
@@ -66,20 +66,20 @@ class ReplicaBounds:
             f"it needs {gib(self.memory_request)} of memory, "
             f"and the largest node offers {gib(self.largest)}"
         )
-        if not self.count and (macs < 2 or not layer_footprint):
+        if not self.ranks and (macs < 2 or not layer_footprint):
             return whole
-        if self.count == 1:
+        if self.ranks == 1:
             return f"{whole}; `shards: 1` keeps it from being split"
         if not (layer_footprint and layer_footprint.layer_count > 1):
             return f"{whole}; its files have no layers by which to split it"
         capacities = tuple(sorted((node.memory for node in self.allowed.values()), reverse=True))
-        if (missing := cuts.missing_bytes(layer_footprint, capacities, self.count)) is None:
+        if (missing := cuts.missing_bytes(layer_footprint, capacities, self.ranks)) is None:
             layers = layer_footprint.layer_count
             has = f"{macs} may run it" if macs < layers else f"it has {layers} layers"
-            return f"`shards` asks for {self.count} Macs, and {has}"
+            return f"`shards` asks for {self.ranks} Macs, and {has}"
         lack = f"{gib(missing)} is missing" if missing > 0 else "no cut between its layers fits"
-        split = f"split over {self.count or 'the'} Macs, {lack}"
-        return split if self.count else f"{whole}; {split}"
+        split = f"split over {self.ranks or 'the'} Macs, {lack}"
+        return split if self.ranks else f"{whole}; {split}"
 
     def _is_alike(self, replica: PlacedReplica) -> bool:
         is_same = (replica.model, replica.revision) == (self.model.name, self.model.revision)

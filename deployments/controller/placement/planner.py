@@ -74,6 +74,7 @@ class _Planner:
         own = [
             r for r in self._remaining if r.model == bounds.model.name and not bounds.is_current(r)
         ]
+        # First those on a node that is no longer allowed, and then the least busy.
         return sorted(own, key=lambda r: (r.nodes <= bounds.allowed.keys(), r.streams, r.id))
 
     def _stop(self, replica: PlacedReplica, reason: str) -> None:
@@ -81,7 +82,7 @@ class _Planner:
         self._plan.stops[replica.id] = reason
 
     def _stop_outdated(self, replica: PlacedReplica, bounds: ReplicaBounds) -> None:
-        reason = "its config has changed"
+        reason = "its config or its files have changed"
         if any(self._nodes[node].drained for node in replica.nodes):
             reason = "its Mac is drained"
         elif replica.revision == bounds.model.revision and replica.nodes <= bounds.allowed.keys():
@@ -99,7 +100,9 @@ class _Planner:
             if len(serving) >= bounds.maximum or replica.is_split:
                 self._stop(replica, "it does not answer")
         for replica in self._outdated(bounds):
-            if replica.state != "serving" or replica.nodes & nodes_of(serving):
+            # While the new revision does not load, an old replica that restarts is all there is.
+            is_awaited = replica.state == "starting" and bounds.model.failed_on and not serving
+            if (replica.state != "serving" and not is_awaited) or replica.nodes & nodes_of(serving):
                 self._stop_outdated(replica, bounds)
         outdated = self._outdated(bounds)
         still_needed = max(bounds.target, bounds.is_needed) - len(serving)
@@ -184,6 +187,8 @@ class _Planner:
         replaced = nodes_of(self._outdated(bounds)) | bounds.model.vacated
 
         def cost(option: tuple[NodeCapacity, list[PlacedReplica]]) -> tuple[object, ...]:
+            """The policy: a node has not failed, has the extra, evicts nobody or the longest idle,
+            has the memory now, is the outdated replica's, and has the most free memory."""
             node, victims = option
             leaving = (r.on(node).memory_held for r in self._replicas if r not in self._remaining)
             return (

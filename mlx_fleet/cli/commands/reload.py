@@ -54,7 +54,8 @@ def reload(
         lines = describe_changes(spec.config, wanted) + list(revisions.values())
         for line in lines or ["The models and keys are unchanged."]:
             say(line)
-        if (application.get("runtime_env") or {}) != internals.runtime_env_of(name):
+        replaces_all = (application.get("runtime_env") or {}) != internals.runtime_env_of(name)
+        if replaces_all:
             say("~ runtime_env: changed (the ingress and all workers will be replaced)")
         listening = (settings.host, settings.http_port, settings.grpc_port)
         if listening != internals.listening_ports():
@@ -68,7 +69,9 @@ def reload(
         _await_serve(name)
         fleet.call("reread_files")
         changed = [
-            m.name for m in wanted.models if m not in spec.config.models or m.name in revisions
+            m.name
+            for m in wanted.models
+            if replaces_all or m not in spec.config.models or m.name in revisions
         ]
         models = _await_rollout(fleet, wanted, changed, workers)
     for name, model in models.items():
@@ -115,7 +118,11 @@ async def _describe_revisions(spec: "FleetSpec", wanted: FleetConfig) -> dict[st
             if serving or config not in spec.config.models:
                 lines[config.name] = f"! {config.name}: {error}"
             continue
-        if serving and serving.id != found.id and config in spec.config.models:
+        if config not in spec.config.models:
+            continue
+        if serving is None:
+            lines[config.name] = f"~ {config.name}: its files can now be read"
+        elif serving.id != found.id:
             is_same = [m.version for m in serving.manifests] == [m.version for m in found.manifests]
             change = "its config has yet to take effect" if is_same else "its files have changed"
             lines[config.name] = f"~ {config.name}: {change} (revision {serving.id} -> {found.id})"

@@ -319,9 +319,9 @@ class Scheduler:
         If the budget is exceeded, the newest sequences are preempted, to be prefilled again later.
         """
         for sequence in self.running:
-            matched_tokens = sequence.computed + (MAX_DRAFT_TOKENS if self._speculator else 0)
-            if matched_tokens + GROWTH_TOKENS > sequence.capacity:
-                ahead = min(matched_tokens + RESERVE_STEP_TOKENS, self._length_limit(sequence))
+            needed = sequence.computed + (MAX_DRAFT_TOKENS if self._speculator else 0)
+            if needed + GROWTH_TOKENS > sequence.capacity:
+                ahead = min(needed + RESERVE_STEP_TOKENS, self._length_limit(sequence))
                 sequence.capacity = ahead + GROWTH_TOKENS
         while self._free_bytes_beside(self.started) < 0:
             newest = max(self.started, key=lambda sequence: sequence.arrived)

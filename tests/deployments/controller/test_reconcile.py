@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from deployments import timeouts
-from deployments.controller.observations import Resolution, Verb
+from deployments.controller.observations import Resolution
 from deployments.spec import ReplicaTarget
 from tests.support.simulated_cluster import (
     LOAD_S,
@@ -40,7 +40,7 @@ def test_a_replica_that_does_not_start_is_given_up_and_another_mac_is_tried(
     cluster = SimulatedCluster(revision(**ONE), a=16, b=8)
     cluster.loads = lambda weights, node: how if node == "a" else "ok"
     cluster.run(given_up_after_s)
-    assert (cluster.starts(), cluster.models["m"].trouble) == ([(1, "a")], "")
+    assert (cluster.starts, cluster.models["m"].trouble) == ([(1, "a")], "")
     cluster.run(4 + LOAD_S)
     assert cluster.serving() == ["1 on b"]
     assert cause in cluster.models["m"].trouble
@@ -52,7 +52,7 @@ def test_slow_progress_is_not_a_hang():
     cluster.loads = lambda weights, node: "is slow"
     assert SLOW_LOAD_S > 5 * DEADLINE_S
     cluster.run(SLOW_LOAD_S + 20, step=10)
-    assert (cluster.serving(), len(cluster.starts())) == (["1 on a"], 1)
+    assert (cluster.serving(), len(cluster.starts)) == (["1 on a"], 1)
 
 
 def test_a_hung_load_holds_up_no_other_model():
@@ -67,11 +67,11 @@ def test_a_hung_load_holds_up_no_other_model():
 def test_the_backoff_doubles_to_its_limit_and_new_files_end_it():
     cluster = SimulatedCluster(revision(weights="bad"), a=16)
     cluster.loads = lambda weights, node: "fails" if weights == "bad" else "ok"
-    times = [at for at, _ in cluster.run(1000).starts()]
+    times = [at for at, _ in cluster.run(1000).starts]
     waits = [later - earlier - LOAD_S for earlier, later in itertools.pairwise(times)]
     assert waits == [5, 10, 20, 40, 80, 160, 300, 300]
     assert cluster.models["m"].health.failed
-    assert sum(verb is Verb.RESOLVE for _, verb, _ in cluster.log) == len(times)
+    assert len(cluster.rereads) == len(times)
     cluster.reload(revision(weights="mended"))
     assert cluster.run(LOAD_S + 2).serving() == ["mended on a"]
     assert cluster.models["m"].trouble == ""
@@ -103,7 +103,7 @@ def test_a_setting_that_no_worker_reads_applies_at_once_and_restarts_nothing():
     cluster = SimulatedCluster(revision(), a=16).run(10)
     cluster.reload(revision(aliases=["other"]))
     assert cluster.run(1).spec.models["m"].serving.config.aliases == ["other"]
-    assert len(cluster.run(10).log) == 1
+    assert len(cluster.run(10).starts) == 1
 
 
 @pytest.mark.parametrize(
@@ -124,6 +124,8 @@ def test_after_a_failed_swap_the_old_revision_serves_and_the_status_says_why(res
         assert (cluster.serving(), cluster.spec.models["m"].serving) == (["1 on a"], revision())
         assert trouble in status.trouble
         assert not status.is_met
+    cluster.processes[next(iter(cluster.processes))].started_at = cluster.now  # Serve restarts it
+    assert cluster.run(60).serving() == ["1 on a"]
     cluster.reload(revision())
     assert (cluster.run(5).models["m"].is_met, cluster.models["m"].trouble) == (True, "")
 
@@ -134,6 +136,9 @@ def test_the_last_replica_of_a_revision_stays_open_for_a_paused_request_that_is_
     cluster.reload(revision(weights="2"))
     assert cluster.run(100).serving() == ["1 on a", "2 on a"]
     assert weights_of(cluster.spec.models["m"].serving) == "2"
+    cluster.statuses, cluster.frozen = {}, {"a"}  # a new controller, which has no report yet
+    cluster.run(3).frozen.clear()
+    assert cluster.run(1).serving() == ["1 on a", "2 on a"]
     cluster.routers[0].bound.clear()
     assert cluster.run(4).serving() == ["2 on a"]
     assert len(cluster.processes) == 1
@@ -150,7 +155,6 @@ def test_streams_are_told_to_migrate_only_to_a_replica_that_gives_the_same_answe
     cluster.routers[0].streams[old] = 1
     cluster.reload(revision(**ONE, **change))
     assert cluster.run(60).spec.replicas[old].target is target
-    assert cluster.processes[old].is_draining == (target is ReplicaTarget.MIGRATE)
     cluster.routers[0].streams.clear()
     assert old not in cluster.run(4).spec.replicas
 
@@ -194,15 +198,22 @@ def test_placement_waits_a_while_for_every_model_to_be_resolved(resolved_after_s
     cluster = SimulatedCluster(revision(), revision("late"), a=16)
     late, cluster.resolutions["late"] = cluster.resolutions["late"], Resolution()
     cluster.run(resolved_after_s).resolutions["late"] = late
-    assert cluster.run(10).starts()[0][0] == first_start_at
+    assert cluster.run(10).starts[0][0] == first_start_at
     assert cluster.serving("late") == ["1 on a"]
+
+
+def test_a_model_that_starts_on_demand_stays_healthy_while_another_is_resolved():
+    cluster = SimulatedCluster(revision(min_replicas=0), a=16).run(20)
+    cluster.reload(revision(min_replicas=0), revision("late"))
+    cluster.resolutions["late"] = Resolution()
+    assert cluster.run(2).models["m"].health.serving
 
 
 def test_a_new_controller_takes_over_the_replicas_and_starts_none():
     cluster = SimulatedCluster(revision(min_replicas="all"), a=16, b=8).run(10)
     cluster.statuses, cluster.scaling, cluster.frozen = {}, {}, {"a", "b"}
     cluster.run(3).frozen.clear()
-    assert (cluster.run(10).serving(), len(cluster.log)) == (["1 on a", "1 on b"], 2)
+    assert (cluster.run(10).serving(), len(cluster.starts)) == (["1 on a", "1 on b"], 2)
 
 
 NODES = {"a": 32, "b": 24, "c": 24}
@@ -227,7 +238,7 @@ def random_revisions(chance, weights):
 def strike(cluster, chance):
     """One random fault, repair, reload or change of the load."""
     node, router = chance.choice(list(NODES)), chance.choice(cluster.routers)
-    match chance.randrange(9):
+    match chance.randrange(10):
         case 0:
             cluster.reload(*random_revisions(chance, ("1", "2", *BAD_LOADS)))
         case 1:
@@ -245,6 +256,8 @@ def strike(cluster, chance):
             router.streams.clear()
         case 7:
             cluster.statuses, cluster.scaling = {}, {}  # as after the controller's restart
+        case 8:
+            cluster.deletes_fail = not cluster.deletes_fail
         case _:
             known = router.spec.replicas.values()
             if open_ := [replica.id for replica in known if replica.target < ReplicaTarget.DRAIN]:
@@ -262,7 +275,7 @@ def test_after_random_faults_and_reloads_the_fleet_settles_on_its_config(seed):
         cluster.run(chance.choice([1, 2, 5]) * (step := chance.choice([1, 1, 7, 70])), step)
 
     cluster.nodes, cluster.frozen, wanted = dict(NODES), set(), random_revisions(chance, "123")
-    cluster.spec = replace(cluster.spec, drained=())
+    cluster.spec, cluster.deletes_fail = replace(cluster.spec, drained=()), False
     for router in cluster.routers:
         router.is_stuck, router.streams = False, {}
     cluster.reload(*wanted)

@@ -3,9 +3,10 @@
 import pytest
 
 from deployments import timeouts
+from deployments.controller.controller import FleetController
 from deployments.router import router as router_module
 from deployments.spec import ReplicaTarget
-from servicer.protocol.errors import InternalError
+from servicer.protocol.errors import InternalError, UnavailableError
 from tests.support.in_process_fleet import finish, in_process_fleet
 from tests.support.waiting import until
 
@@ -87,3 +88,30 @@ async def test_a_request_between_two_reports_counts_as_demand(monkeypatch):
         assert fleet.routers[0].demand([], []).sequences == {"tiny": 1}
         monkeypatch.setattr(router_module, "DEMAND_WINDOW_S", 0)
         assert fleet.routers[0].demand([], []).sequences == {"tiny": 0}
+
+
+async def test_a_start_that_serve_refuses_backs_off_and_says_why(monkeypatch):
+    async def refuse(spec):
+        raise RuntimeError("no")
+
+    async with in_process_fleet(monkeypatch) as fleet:
+        fleet.start_replica = refuse
+        fleet.add_node()
+        await until(lambda: fleet.routers[0].health("tiny").failed)
+        assert "Serve did not take it: RuntimeError('no')" in fleet.routers[0].health("tiny").reason
+        await until(lambda: not fleet.controller.table.spec.replicas)
+        assert fleet.controller.table.spec.replicas_started == 1
+
+
+async def test_a_fleet_that_was_stopped_leaves_no_revision_to_the_next(monkeypatch):
+    async def absent(config):
+        raise UnavailableError("The folder does not exist.")
+
+    async with in_process_fleet(monkeypatch) as fleet:
+        await fleet.add_worker()
+        last, stopped = fleet.controller.table, fleet.controller
+        fleet.workers, fleet.resolve = {}, absent
+        fleet.controller = FleetController("fleet", last.spec.config, fleet, last)
+        await stopped.close()
+        await until(lambda: fleet.routers[0].health("tiny").failed)
+        assert not fleet.workers

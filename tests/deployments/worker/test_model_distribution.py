@@ -8,8 +8,10 @@ import pytest
 from deployments.controller.resolver import SlowNodeError
 from deployments.controller.runtime import Node
 from deployments.worker import model_distribution
-from deployments.worker.model_distribution import obtain_files, resolve_revision
+from deployments.worker.model_distribution import obtain_files, resolve_files, resolve_revision
 from servicer.config import ModelConfig
+from servicer.models import manifest
+from servicer.models.manifest import LocalManifest
 from servicer.protocol.errors import UnavailableError
 from tests.support.pipelines import write_split_model
 from tests.support.tiny_models import write_tiny_model
@@ -77,3 +79,14 @@ async def test_a_revision_has_its_sizes_whole_and_by_layer(tmp_path):
     sizes = found.layer_footprint.weights
     assert (found.footprint.minimum, len(sizes.per_layer)) == (21 << 30, 7)
     assert sum(sizes.per_layer) + sizes.other == pytest.approx(weights, rel=0.05)
+
+
+async def test_the_newest_copy_stands_in_for_an_original_unless_a_node_is_silent(
+    other, monkeypatch
+):
+    copies = iter([LocalManifest("older", 1), LocalManifest("newer", 2), LocalManifest("older", 1)])
+    monkeypatch.setattr(manifest, "local_manifest", lambda config: next(copies))
+    assert await resolve_files(ModelConfig(model="test/copied")) == "newer"
+    other.is_slow = True
+    with pytest.raises(SlowNodeError):
+        await resolve_files(ModelConfig(model="test/copied"))

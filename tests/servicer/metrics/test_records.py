@@ -22,7 +22,7 @@ def choice(index, prompt_index, prompt, cached, completion, times, reason, nodes
         finished_at=last,
         finish_reason=reason,
         nodes=nodes,
-        lost=list(nodes[:-1]),
+        failover_nodes=list(nodes[:-1]),
     )
 
 

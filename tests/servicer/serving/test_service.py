@@ -1,8 +1,11 @@
+import asyncio
+
 import pytest
 
-from servicer.config import parse_config
+from servicer.config import ModelConfig, parse_config
 from servicer.entrypoints.admin.status import status_report
 from servicer.protocol.status import Health
+from servicer.serving.model_registry import ModelRegistry
 from servicer.serving.service import Service
 from tests.support.scripted import ScriptedBackend
 
@@ -35,3 +38,20 @@ async def test_a_model_that_starts_on_demand_does_not_make_the_fleet_ready(
     for name in service.registry.names:
         await service.registry.get(name)
     assert status_report(service)["ready"] == is_ready
+
+
+@pytest.mark.parametrize("keeps_old", [True, False])
+async def test_while_a_new_revision_opens_a_request_gets_the_old_only_if_that_is_kept(keeps_old):
+    registry, is_open = ModelRegistry(), asyncio.Event()
+
+    async def opener(model):
+        if model == "new":
+            await is_open.wait()
+        return model
+
+    registry.set_names([ModelConfig(model="test/m", name="m")])
+    registry.serve("m", 1, lambda: opener("old"))
+    await registry.get("m")
+    registry.serve("m", 2, lambda: opener("new"), keeps_old=keeps_old)
+    asyncio.get_running_loop().call_soon(is_open.set)
+    assert await registry.get("m") == ("old" if keeps_old else "new")
