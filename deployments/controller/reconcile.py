@@ -278,11 +278,13 @@ class _Round:
         }
         outdated = {node for r in own if r.revision.id != wanted.id for node in r.nodes}
         homes = {rank.machine.name for r in own if r.has_served for rank in r.ranks}
+        # A group can lose its Mac and stop before the cluster has noticed that the Mac is gone.
+        known = {*self._status.absent, *(m.name for m, _ in self._status.nodes.values())}
         return replace(
             model,
             failures=failures,
             vacated=(model.vacated | outdated) - trying,
-            homes=model.homes.intersection(self._status.absent) | homes,
+            homes=model.homes & known | homes,
         )
 
     def _needs(self, name: str, model: ModelSpec) -> placement.ModelNeeds:

@@ -70,6 +70,7 @@ class SimulatedCluster:
 
     def __init__(self, *revisions, routers=1, **nodes):
         self.now, self.nodes, self.frozen = 0.0, dict(nodes), set()
+        self.absent = ()
         self.loads = lambda weights, node: "ok"
         self.spec = FleetSpec(FleetConfig(models=[own.config for own in revisions]), "fleet")
         self.routers = [SimulatedRouter(self.spec) for _ in range(routers)]
@@ -116,7 +117,7 @@ class SimulatedCluster:
         nodes = {name: (Machine(name, "", 0), gib * GIB) for name, gib in self.nodes.items()}
         applications = dict.fromkeys(self.processes, "")
         status = ClusterStatus(
-            nodes, self.statuses, applications, demands, self.resolutions, self.scaling
+            nodes, self.statuses, applications, demands, self.resolutions, self.scaling, self.absent
         )
         result = reconcile(before, status, self.now)
         self.spec, self.models = result.spec, result.models

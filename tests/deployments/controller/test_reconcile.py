@@ -193,6 +193,16 @@ def test_a_pipeline_group_that_loses_a_mac_forms_again_without_it(lost, fault):
     assert cluster.serving() == [f"1 on {'b' if lost == 'a' else 'a'}+c"]
 
 
+@pytest.mark.parametrize(("absent", "is_hopeless"), [(("b",), False), ((), True)])
+def test_requests_wait_for_the_only_mac_that_can_complete_a_group(absent, is_hopeless):
+    cluster = SimulatedCluster(revision(gib=20), a=16, b=15).run(10)
+    cluster.frozen.add("b")
+    assert not any(replica.has_served for replica in cluster.run(8).spec.replicas.values())
+    del cluster.nodes["b"]
+    cluster.absent = absent
+    assert cluster.run(8).models["m"].health.is_hopeless == is_hopeless
+
+
 @pytest.mark.parametrize(("resolved_after_s", "first_start_at"), [(3, 4), (60, 11)])
 def test_placement_waits_a_while_for_every_model_to_be_resolved(resolved_after_s, first_start_at):
     cluster = SimulatedCluster(revision(), revision("late"), a=16)
