@@ -64,6 +64,7 @@ class FleetController:
         if config != self._spec.config:
             self._announce("the config has changed")
         self._spec = replace(self._spec, config=config, configured_at=time.monotonic())
+        self._nodes_listed_at = -math.inf  # the config may name a Mac that has only just joined
         self._resolver.keep_only([model.name for model in config.models])
         for model in config.models:
             known = self._spec.models.get(model.name, ModelSpec()).wanted

@@ -23,7 +23,7 @@ from deployments.router.router import Router
 from deployments.spec import ModelRevision
 from deployments.status import RouterDemand, RoutingTable
 from deployments.worker.model_distribution import open_revision
-from servicer.config import parse_config
+from servicer.config import ModelConfig, parse_config
 from servicer.entrypoints import handle as handle_entrypoint
 from servicer.entrypoints.admin.status import status_report
 from servicer.entrypoints.admin.status_schema import StatusJson
@@ -122,6 +122,13 @@ class Ingress:
     async def routing_table(self) -> RoutingTable:
         """The table after a new round, which has seen all that was asked before this call."""
         return (await self._current_controller()).table
+
+    async def resolve(self, config: ModelConfig) -> ModelRevision | str:
+        """The revision that the controller would find for this config, or why it finds none."""
+        try:
+            return await self._runtime.resolve(config)
+        except UnavailableError as error:
+            return str(error)
 
     async def reread_files(self) -> None:
         """Resolve every model again, so that new files under an old name are rolled out."""

@@ -181,10 +181,10 @@ def test_three_models_take_turns_on_a_node_that_holds_two_and_stay_within_their_
     (spoilt / "model.safetensors").write_bytes(b"not weights")
     fleet.give_model("small", "test/tiny", spoilt)
     fleet.add_node("small", memory_gib=1)
-    wait_until(lambda: "small" in str(fleet.status()))
+    wait_until(lambda: "small has joined" in str(fleet.status()))
     common = {"nodes": ["small"], "min_replicas": 0, "memory": "500MiB"}
     models = [{"model": "test/tiny", "name": name, **common} for name in "abc"]
-    reload(*models)
+    assert "its files have changed" not in reload(*models)
 
     def ask(name):
         fleet.client.generate(list(range(3, 400)), model=name, max_tokens=4)

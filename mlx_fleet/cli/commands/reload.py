@@ -1,6 +1,5 @@
 """`mlx-fleet reload`: applies the config file to the running fleet."""
 
-import asyncio
 import dataclasses
 import time
 from collections.abc import Mapping
@@ -16,7 +15,6 @@ from mlx_fleet.cli.node.connection import POLL_S, Connection, connected, prepare
 from mlx_fleet.cli.node.launch import Launch
 from servicer.config import FleetConfig, parse_config
 from servicer.keys import configured_keys, shareable_args
-from servicer.protocol.errors import UnavailableError
 
 if TYPE_CHECKING:
     from deployments.spec import FleetSpec
@@ -50,7 +48,7 @@ def reload(
         say(f"Read {settings.path}")
         if overrides.model:
             say("`up` was given --model, which stands in for this file's models.")
-        revisions = asyncio.run(_describe_revisions(spec, wanted))
+        revisions = _describe_revisions(fleet, spec, wanted)
         lines = describe_changes(spec.config, wanted) + list(revisions.values())
         for line in lines or ["The models and keys are unchanged."]:
             say(line)
@@ -105,18 +103,18 @@ def _await_serve(name: str) -> None:
     raise CommandError("The fleet has been stopped.")
 
 
-async def _describe_revisions(spec: "FleetSpec", wanted: FleetConfig) -> dict[str, str]:
+def _describe_revisions(
+    fleet: Connection, spec: "FleetSpec", wanted: FleetConfig
+) -> dict[str, str]:
     """A line for each model whose files do not open, or are not those that it serves."""
-    from deployments.worker.model_distribution import resolve_revision
-
     lines = {}
     for config in wanted.models:
         serving = spec.models[config.name].serving if config.name in spec.models else None
-        try:
-            found = await resolve_revision(config, serving.code if serving else "")
-        except UnavailableError as error:
+        # The head may have to read the whole model for its digests.
+        found = fleet.call("resolve", config, timeout_s=None)
+        if isinstance(found, str):
             if serving or config not in spec.config.models:
-                lines[config.name] = f"! {config.name}: {error}"
+                lines[config.name] = f"! {config.name}: {found}"
             continue
         if config not in spec.config.models:
             continue

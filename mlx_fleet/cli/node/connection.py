@@ -29,11 +29,11 @@ class Connection:
         self.application = application
         self._handle = handle
 
-    def call(self, method: str, *args: Any) -> Any:
+    def call(self, method: str, *args: Any, timeout_s: float | None = ANSWER_TIMEOUT_S) -> Any:
         from ray.exceptions import RayActorError, RayTaskError
 
         try:
-            return getattr(self._handle, method).remote(*args).result(timeout_s=ANSWER_TIMEOUT_S)
+            return getattr(self._handle, method).remote(*args).result(timeout_s=timeout_s)
         except RayTaskError as error:
             raise CommandError(plain(str(error.cause))) from None
         except (RayActorError, TimeoutError):
