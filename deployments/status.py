@@ -95,6 +95,8 @@ class RouterDemand:
     replicas: Mapping[str, ReplicaUse] = field(default_factory=dict)
     # The models for which it is still reading the serving revision's tokenizer.
     opening: frozenset[str] = frozenset()
+    # By model: when its latest sequence ended, in Unix time. It orders the evictions.
+    used_at: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,9 +13,8 @@ class Scaling:
     # The replicas to start up to, and those to keep if they exist.
     wanted: int = 0
     kept: int = 0
-    # When the present spell of requests began, or None if it is idle, and when it was last busy.
+    # When the present spell of requests began, or None if it is idle.
     busy_since: float | None = None
-    used_at: float = -math.inf
     # Since when the load has called for more replicas than there are, or for fewer.
     high_since: float | None = None
     low_since: float | None = None
@@ -38,7 +37,4 @@ def autoscale(
     shrinks = low_since is not None and now >= low_since + config.scale_down_delay_s
     wanted = needed if grows else min(needed, max(replicas, 1))
     kept = needed if shrinks else max(replicas, wanted)
-    used_at = now if needed else before.used_at
-    return Scaling(
-        wanted, kept, since(before.busy_since, needed > 0), used_at, high_since, low_since
-    )
+    return Scaling(wanted, kept, since(before.busy_since, needed > 0), high_since, low_since)

@@ -302,7 +302,7 @@ class _Round:
             wanted=scaling.wanted,
             kept=scaling.kept,
             busy_since=scaling.busy_since,
-            used_at=scaling.used_at,
+            used_at=max((r.used_at.get(name, 0) for r in self._status.routers), default=0),
             failed_on=frozenset(model.failures),
             backing_off=frozenset(n for n, f in model.failures.items() if self._now < f.retry_at),
             vacated=model.vacated,

@@ -39,6 +39,7 @@ class Router:
         self._open = Counter[str]()
         # By model and count: the last time that the model had so many open sequences.
         self._peaks: dict[tuple[str, int], float] = {}
+        self._used_at: dict[str, float] = {}
 
     async def apply(self, table: RoutingTable) -> None:
         """Route by this table from now on."""
@@ -79,9 +80,8 @@ class Router:
             sequences[model] = max(count, sequences.get(model, 0))
         uses = {id: endpoint.use() for id, endpoint in self._endpoints.items()}
         version = self._table.spec.version if self._table else 0
-        return RouterDemand(
-            self.id, version, sequences, frozenset(revisions), uses, frozenset(opening)
-        )
+        bound, used_at = frozenset(revisions), dict(self._used_at)
+        return RouterDemand(self.id, version, sequences, bound, uses, frozenset(opening), used_at)
 
     def routes(self, key: RevisionKey) -> bool:
         """Whether the revision still has a replica, or would get one."""
@@ -100,6 +100,7 @@ class Router:
         finally:
             self._peaks[request.model, self._open[request.model]] = time.monotonic()
             self._open[request.model] -= 1
+            self._used_at[request.model] = time.time()
 
     def health(self, model: str) -> Health:
         if self._table is None or model not in self._table.models:

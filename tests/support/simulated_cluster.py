@@ -42,17 +42,24 @@ class SimulatedRouter:
     streams: dict = field(default_factory=dict)
     # The revisions of requests that have no stream now, such as paused ones.
     bound: set = field(default_factory=set)
+    # By model: the sequences that wait for a replica, and when the latest one ended.
+    waiting: dict = field(default_factory=dict)
+    used_at: dict = field(default_factory=dict)
 
     def demand(self):
         replicas = self.spec.replicas
         self.streams = {id: count for id, count in self.streams.items() if id in replicas}
         sequences = dict.fromkeys((replica.model for replica in replicas.values()), 0)
+        sequences |= self.waiting
         for id, count in self.streams.items():
             sequences[replicas[id].model] += count
         keys = {model.serving.key for model in self.spec.models.values() if model.serving}
         keys |= {replicas[id].revision.key for id in self.streams} | self.bound
         uses = {id: ReplicaUse(self.streams.get(id, 0), 10) for id in replicas}
-        return RouterDemand("router", self.spec.version, sequences, frozenset(keys), uses)
+        version = self.spec.version
+        return RouterDemand(
+            "router", version, sequences, frozenset(keys), uses, used_at=self.used_at
+        )
 
 
 @dataclass

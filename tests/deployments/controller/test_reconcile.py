@@ -25,6 +25,18 @@ def test_the_timeouts_keep_their_order():
     assert all(shorter < longer for shorter, longer in itertools.pairwise(timeouts.ASCENDING))
 
 
+@pytest.mark.parametrize("last", "mn")
+def test_of_two_models_that_fall_idle_in_one_round_the_one_used_last_is_kept(last):
+    cluster = SimulatedCluster(*(revision(n, gib=4, min_replicas=0) for n in "mno"), routers=2, a=8)
+    first, second = cluster.routers
+    first.waiting = {"m": 1, "n": 1}
+    cluster.run(5 * LOAD_S)
+    assert [name for name in "mno" if cluster.serving(name)] == ["m", "n"]
+    first.waiting, first.used_at, second.used_at = {"o": 1}, {"m": 1.0, "n": 1.0}, {last: 1.01}
+    cluster.run(5 * LOAD_S)
+    assert [name for name in "mno" if cluster.serving(name)] == [last, "o"]
+
+
 @pytest.mark.parametrize(
     ("how", "given_up_after_s", "cause"),
     [

@@ -1,5 +1,7 @@
 """Routers, the controller and workers together, without Ray."""
 
+import time
+
 import pytest
 
 from deployments import timeouts
@@ -83,11 +85,13 @@ async def test_an_exception_in_a_healthy_worker_fails_one_request_and_is_logged(
 
 async def test_a_request_between_two_reports_counts_as_demand(monkeypatch):
     monkeypatch.setattr(router_module, "DEMAND_WINDOW_S", 600)
+    started = time.time()
     async with in_process_fleet(monkeypatch) as fleet:
         await finish([await fleet.add_worker()], fleet.ask([1], "brief"))
         assert fleet.routers[0].demand([], []).sequences == {"tiny": 1}
         monkeypatch.setattr(router_module, "DEMAND_WINDOW_S", 0)
         assert fleet.routers[0].demand([], []).sequences == {"tiny": 0}
+        assert started <= fleet.routers[0].demand([], []).used_at["tiny"] <= time.time()
 
 
 async def test_a_start_that_serve_refuses_backs_off_and_says_why(monkeypatch):
