@@ -72,12 +72,16 @@ def prose(characters: int) -> str:
 
 
 def chat(content: str = "hello", **fields: Any) -> Json:
-    return {"messages": [{"role": "user", "content": content}], "max_tokens": 5, **fields}
+    messages = [{"role": "user", "content": content}]
+    # A new salt each time, because the server remembers the prompts that it has tokenized.
+    return {"messages": messages, "max_tokens": 5, "cache_salt": str(time.time_ns()), **fields}
 
 
 def turns(count: int) -> Json:
     roles = ("user", "assistant")
-    return chat(messages=[{"role": roles[i % 2], "content": prose(100)} for i in range(count)])
+    # Numbered, or the server would tokenize only the first few.
+    texts = (f"{i} {prose(100)}"[:100] for i in range(count))
+    return chat(messages=[{"role": roles[i % 2], "content": text} for i, text in enumerate(texts)])
 
 
 def record(fields: int) -> Json:

@@ -129,7 +129,11 @@ class Tokenizer:
 
 def well_formed(text: str) -> str:
     """Replace lone surrogates, which clients leave when they truncate a string, with U+FFFD."""
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+    try:
+        text.encode()  # several times faster than searching for a surrogate
+    except UnicodeEncodeError:
+        return _SURROGATE.sub("\ufffd", text)
+    return text
 
 
 def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Tokenizer | None:

@@ -137,8 +137,8 @@ async def chat_prompt(
             continue_final_message=continue_final_message,
         )
         chat, rendered = renderer.prompt(requested)
-        _refuse_if_far_too_long(model, rendered)
-        tokens = renderer.template.encode(rendered)
+        _refuse_if_far_too_long(model, rendered, chat_cache_salt=cache_salt)
+        tokens = renderer.template.encode(rendered, cache_salt)
         parser_config = replace(
             _parser_config(model, requested, toolset, rendered), stream_calls=stream_calls
         )
@@ -206,10 +206,10 @@ async def count_chat_tokens(
             length - 1 for image in images.values() for length in image.placeholder.runs
         )
         if _is_long(model, rendered):
-            estimate = model.tokenizer.estimate_length(rendered)
+            estimate = renderer.template.token_cache.estimate_length(rendered, cache_salt)
             if estimate >= ESTIMATE_MARGIN * model.facts.context_length:
                 return estimate + image_tokens
-        return len(renderer.template.encode(rendered)) + image_tokens
+        return len(renderer.template.encode(rendered, cache_salt)) + image_tokens
 
     total = await _with_chat(model, messages, count, ignored, cache_salt, has_tools=bool(tools))
     return total, ignored
@@ -362,16 +362,24 @@ def _is_long(model: ServedModel, text: str) -> bool:
     return len(text) > max(likely, SLICE_CHARACTERS)
 
 
-def _refuse_if_far_too_long(model: ServedModel, text: str) -> None:
+def _refuse_if_far_too_long(
+    model: ServedModel, text: str, *, chat_cache_salt: str | None = None
+) -> None:
     """Refuse a text that clearly exceeds the context, without encoding all of it.
 
-    Encoding takes a hundred times the text's size in memory.
+    Encoding takes a hundred times the text's size in memory. A chat prompt, which is given with its
+    cache salt, is counted through the token cache.
     """
     if not _is_long(model, text):
         return
     context = model.facts.context_length
-    count = model.tokenizer.estimate_length(text, give_up_at=ESTIMATE_MARGIN * context)
-    if count >= ESTIMATE_MARGIN * context:
+    too_many = ESTIMATE_MARGIN * context
+    if chat_cache_salt is None:
+        count = model.tokenizer.estimate_length(text, give_up_at=too_many)
+    else:
+        cache = model.chat.renderer.template.token_cache
+        count = cache.estimate_length(text, chat_cache_salt, give_up_at=too_many)
+    if count >= too_many:
         raise ContextLengthError(
             f"The prompt is too long: {count} tokens > {context - 1} maximum, and counting "
             f"stopped there. The model's maximum context length is {context} tokens.",

@@ -1,6 +1,5 @@
 """Finds the positions in a chat prompt at which later prompts are likely to diverge from it."""
 
-import bisect
 import dataclasses
 import itertools
 from collections.abc import Iterable
@@ -21,20 +20,21 @@ def find_boundaries(
     def shared_bytes(other: TemplateInput) -> int:
         return _common_prefix_length(text, unescaped(template.try_render(other)).encode())
 
-    def byte_offsets(token_ids: Iterable[int]) -> list[int]:
+    def count_offsets_below(limit: int, token_ids: Iterable[int]) -> int:
         lengths = map(len, map(tokenizer.token_bytes, token_ids))
-        return list(itertools.accumulate(lengths, initial=0))
+        offsets = itertools.accumulate(lengths, initial=0)
+        return sum(1 for _ in itertools.takewhile(lambda offset: offset < limit, offsets))
 
     closed = dataclasses.replace(chat, add_generation_prompt=False, continue_final_message=False)
     system = [message for message in chat.messages[:1] if message["role"] == "system"]
     positions = set()
     if system or chat.tools:
         preamble = shared_bytes(dataclasses.replace(closed, messages=[*system, _DIVERGING_MESSAGE]))
-        positions.add(bisect.bisect_right(byte_offsets(tokens), preamble) - 1)
+        positions.add(count_offsets_below(preamble + 1, tokens) - 1)
     if chat.add_generation_prompt:
         # Counted from the end, because a tokenizer may normalise the text that comes before.
         tail = len(text) - shared_bytes(closed)
-        positions.add(len(tokens) - bisect.bisect_left(byte_offsets(reversed(tokens)), tail))
+        positions.add(len(tokens) - count_offsets_below(tail, reversed(tokens)))
     return sorted(position for position in positions if 0 < position < len(tokens))
 
 

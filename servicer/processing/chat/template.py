@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from servicer.models.tokenizer import Tokenizer, well_formed
+from servicer.processing.chat.token_cache import CachingTokenizer, TokenCache
 from servicer.processing.fields import Json
 from servicer.protocol.errors import InvalidRequestError
 
@@ -69,6 +70,7 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
+        self.token_cache = TokenCache(tokenizer)
         wrapper = tokenizer.wrapper
         self._wrapper = wrapper
         sources = wrapper.chat_template or ""
@@ -140,7 +142,7 @@ class ChatTemplate:
         rendered = self.try_render(TemplateInput([{"role": "user", "content": parts}]))
         return rendered.count(placeholder) == 1 and "probehello" in rendered
 
-    def encode(self, rendered: str) -> list[int]:
+    def encode(self, rendered: str, cache_salt: str) -> list[int]:
         """Tokenize a rendered prompt. A special token in the client's text is encoded as text."""
         from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
 
@@ -149,8 +151,9 @@ class ChatTemplate:
             lambda token: mark_control_tokens(unescaped(token[0]), whole), rendered
         )
         if count:
+            tokenizer = CachingTokenizer(self.token_cache, cache_salt)
             try:
-                return list(encode_marked_chat(self._wrapper._tokenizer, unescaped(marked)))
+                return list(encode_marked_chat(tokenizer, unescaped(marked)))
             except (NotImplementedError, TypeError, ValueError):
                 # This tokenizer cannot encode the token as text, so a zero-width space breaks the
                 # token up.
@@ -158,7 +161,7 @@ class ChatTemplate:
                     lambda token: token[0].replace(ESCAPE, "\N{ZERO WIDTH SPACE}"), rendered
                 )
         # The template writes BOS itself if the model wants one.
-        return self.tokenizer.encode(unescaped(rendered), add_special_tokens=False)
+        return self.token_cache.encode(unescaped(rendered), cache_salt)
 
 
 class MarkerEscaper:
