@@ -98,7 +98,8 @@ class FairQueue:
     def _choose(self, pending: PendingRequest, ahead: Counter[Endpoint]) -> Endpoint | None:
         """The endpoint with the least expected wait. It may be a full one that has the prefix."""
         found = self.eligible(pending.length, has_images=pending.has_images)
-        found = [endpoint for endpoint in found if pending.prompt in endpoint.prompts] or found
+        # The samples of a prompt stay with it for as long as its replica has rows for them.
+        found = [e for e in found if pending.prompt in e.prompts and e.free_rows > 0] or found
         # A replica whose memory would cut the answer short is the last resort.
         wanted = min(
             len(pending.request.prompt) + pending.max_tokens, pending.length + ROOM_FOR_OUTPUT

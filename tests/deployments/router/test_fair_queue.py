@@ -152,3 +152,12 @@ async def test_images_go_to_a_worker_that_takes_them_and_wait_only_if_one_has(mo
         await until(lambda: len(fleet.queue().ready) == 1)
         with pytest.raises(UnavailableError, match="none that takes images"):
             await fleet.ask([1, 2], "late", images=images)[0]
+
+
+@pytest.mark.parametrize(("n", "rows"), [(4, [0, 4]), (7, [3, 4]), (64, [4, 4])])
+async def test_the_samples_that_one_worker_cannot_hold_spread_to_another(fleet, n, rows):
+    engines = [await fleet.add_worker(), await fleet.add_worker()]
+    fleet.ask([5] * 100, "many", n=n)
+    await until(lambda: sum(len(engine.rows) for engine in engines) == sum(rows))
+    assert sorted(len(engine.rows) for engine in engines) == rows
+    assert sum(len(request.prompt) for request in fleet.sent) == 100 * (1 + (n > 4))
