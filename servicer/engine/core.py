@@ -17,6 +17,7 @@ from servicer.engine.model_runner.self_test import NOT_QUANTISED
 from servicer.engine.scheduler import rank_profile
 from servicer.engine.scheduler.capabilities import GROWTH_TOKENS
 from servicer.engine.scheduler.output import SchedulerOutput
+from servicer.engine.scheduler.pass_costs import Calibration
 from servicer.engine.scheduler.scheduler import Scheduler, SchedulerLimits
 from servicer.engine.scheduler.sequence import Sequence
 from servicer.engine.scheduler.speculation import Speculator
@@ -35,12 +36,16 @@ from servicer.protocol.sampling import SamplingParams
 logger = logging.getLogger(__name__)
 
 LIST_PREFIXES_EVERY_S = 0.5
-FALLBACK_NOTES = {
-    "unpadded": "",
-    "padded": "This architecture needs padding, so only rows of like length share a pass.",
+DECODING_NOTES = {
+    "bucketed": "This architecture reads its KV cache, so only rows of like length share a pass.",
     "single": "This architecture cannot be batched, so each row takes a pass of its own.",
 }
 NO_SPECULATION = "This architecture cannot take a token back, so it does not speculate."
+ROLLBACK_NOTES = {
+    "rerun": "A rejected draft token costs this architecture a second pass.",
+    "rerun alone": "This architecture speculates only for a request that runs alone.",
+    None: NO_SPECULATION,
+}
 NOT_PORTABLE = "This architecture's cache cannot be written to disk or sent to another Mac."
 
 
@@ -109,7 +114,10 @@ class EngineCore:
         )
         pace = PrefillPace(rank_profile.prefill_tokens_per_s(loaded.profiles))
         speculates = config.speculation and self.capabilities.verifies
-        speculator = Speculator(has_draft_model=bool(config.draft_model)) if speculates else None
+        speculator = None
+        if speculates:
+            pads = not self.capabilities.packs
+            speculator = Speculator(has_draft_model=bool(config.draft_model), pads_drafts=pads)
         self.scheduler = Scheduler(
             self.capabilities,
             limits,
@@ -118,14 +126,14 @@ class EngineCore:
             namespace=config.cache_namespace,
             speculator=speculator,
         )
-        self._warm_up(model.name)
+        self._warm_up(model.name, speculator)
 
     @property
     def note(self) -> str:
         """The features that this model lacks on this worker, for its status."""
-        notes = [FALLBACK_NOTES[self.capabilities.decoding]]
-        if self._served.config.speculation and not self.capabilities.verifies:
-            notes.append(NO_SPECULATION)
+        notes = [DECODING_NOTES.get(self.capabilities.decoding, ""), *self.capabilities.notes]
+        if self._served.config.speculation:
+            notes.append(ROLLBACK_NOTES.get(self.capabilities.rollback, ""))
         if not self.capabilities.portable:
             notes.append(NOT_PORTABLE)
         if self._vision_unsupported_reason:
@@ -228,18 +236,24 @@ class EngineCore:
             budget, cached, config.max_batch_size, context, config.prefill_chunk_s
         )
 
-    def _warm_up(self, model: str) -> None:
-        """Decode a few tokens, to measure the speed and to fail a model that cannot decode."""
+    def _warm_up(self, model: str, speculator: Speculator | None) -> None:
+        """Decode a few tokens, to measure the speeds and to fail a model that cannot decode."""
 
         def check(item: object) -> None:
             if isinstance(item, FleetError):
                 raise item
 
         sampling = SamplingParams(temperature=0.7, top_p=0.9)
-        request = GenerateRequest("warm-up", model, (0, 0), WINDOW_STEPS + 2, sampling)
-        self.add(Sequence(request, np.zeros(2, np.int32), [], check))
+        request = GenerateRequest("warm-up", model, (0, 0), GROWTH_TOKENS, sampling)
+        self.add(sequence := Sequence(request, np.zeros(2, np.int32), [], check))
+        if speculator:
+            speculator.calibration = Calibration()
         while self.scheduler.has_work:
             self.step()
             note_progress()
+            is_calibrating = speculator and speculator.calibration
+            sequence.is_finished |= len(sequence.output) > WINDOW_STEPS + 1 and not is_calibrating
+        if speculator:
+            speculator.calibration = None
         self.scheduler.flush_cache()
         self.step()

@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypeVar
 
 import mlx.core as mx
 
+from servicer.engine.model_runner import device
 from servicer.engine.scheduler.capabilities import KvCost, ModelCapabilities
 from servicer.engine.scheduler.pooling import PoolingScheduler
 from servicer.engine.scheduler.scheduler import Scheduler
@@ -27,6 +28,9 @@ Result = TypeVar("Result")
 THREAD_NAME = "mlx"
 STUCK_AFTER_S = 60.0
 RELEASE_BUFFERS_AFTER_S = 5.0
+# After its last step, the engine gives a GPU a tiny job at each tick for this long, which covers
+# the gaps between an agent's turns.
+KEEP_WARM_S, TICK_S = 120.0, 0.5
 # How often to poll while every sequence waits. A cancellation only sets a flag, and wakes no
 # thread.
 POLL_INTERVAL_S = 0.05
@@ -72,6 +76,7 @@ class EngineCoreThread:
         self.cached = CachedPrefixes()
         self._stop_cause: str | None = None
         self._step_started: float | None = None
+        self._worked_at = time.monotonic()
         self._inbox: queue.SimpleQueue[Callable[[AnyEngineCore], None]] = queue.SimpleQueue()
         self._thread = threading.Thread(
             target=self._run, args=(make_core,), name=THREAD_NAME, daemon=True
@@ -138,7 +143,8 @@ class EngineCoreThread:
                 self._step_started = time.monotonic()
                 for _ in range(self._inbox.qsize()):
                     self._inbox.get()(core)
-                has_worked = core.step()
+                if has_worked := core.step():
+                    self._worked_at = time.monotonic()
                 self.cached = core.list_prefixes()
                 self.load = core.scheduler.load()
                 self.memory_held = core.memory_held
@@ -156,12 +162,17 @@ class EngineCoreThread:
             sequence.send(UnavailableError(f"The request was cut short: {self._stop_cause}."))
 
     def _wait_for_work(self) -> Callable[[AnyEngineCore], None]:
-        """Block until a call arrives. After a few idle seconds, free MLX's buffer pool."""
-        try:
-            return self._inbox.get(timeout=RELEASE_BUFFERS_AFTER_S)
-        except queue.Empty:
-            mx.clear_cache()
-            return self._inbox.get()
+        """Block until a call arrives. Meanwhile keep a GPU warm for a time, and free the pool."""
+        while True:
+            idle_s = time.monotonic() - self._worked_at
+            keeps_warm = device.has_gpu() and idle_s < KEEP_WARM_S
+            is_settled = idle_s > RELEASE_BUFFERS_AFTER_S
+            if is_settled:
+                mx.clear_cache()
+            with contextlib.suppress(queue.Empty):
+                return self._inbox.get(timeout=None if is_settled and not keeps_warm else TICK_S)
+            if keeps_warm:
+                device.keep_warm()
 
 
 def call_soon(

@@ -7,7 +7,6 @@ from typing import Any, Protocol
 from servicer.config import ModelConfig
 from servicer.engine.distributed.executor import PipelineExecutor
 from servicer.engine.distributed.messages import PipelineMessage
-from servicer.engine.distributed.profiling import self_test_stage
 from servicer.engine.model_runner.draft_model import DraftModel
 from servicer.engine.model_runner.loading import LoadedModel
 from servicer.engine.model_runner.pipeline_stage import PipelineStage
@@ -62,22 +61,16 @@ def create_executor(
     its `channel`, and waits here until the other ranks have loaded.
     """
     model = weights.model
-    if isinstance(model, PipelineStage):
-        self_test = self_test_stage(model, config)
-    else:
-        self_test = run_self_test(model, config.kv_cache_bits)
-    draft_model = None if weights.draft_model is None else DraftModel(weights.draft_model)
+    self_test = run_self_test(
+        model, config, weights.proven, is_partial=isinstance(model, PipelineStage)
+    )
+    draft_model = None
+    if weights.draft_model is not None:
+        draft_model = DraftModel(weights.draft_model, self_test.vocab_size)
     profile = self_test.profile(weights.nbytes, draft_model.row_bytes if draft_model else 0)
     if isinstance(model, PipelineStage):
         assert channel is not None
         pipeline = PipelineExecutor(channel, model, self_test, profile, grammars, draft_model)
         return ProfiledExecutor(pipeline, pipeline.capabilities, pipeline.profiles)
-    runner = ModelRunner(
-        self_test.model,
-        self_test.layout,
-        profile.capabilities,
-        grammars,
-        draft_model,
-        multimodal=weights.multimodal,
-    )
+    runner = ModelRunner(self_test, grammars, draft_model, multimodal=weights.multimodal)
     return ProfiledExecutor(runner, profile.capabilities, [profile])

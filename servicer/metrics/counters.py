@@ -15,6 +15,7 @@ WAIT_BOUNDS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 1
 TOKEN_GAP_BOUNDS_S = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2, 5)
 DURATION_BOUNDS_S = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640, 1280)
 
+WORKER_COUNTS = ("tokens_from_disk", "tokens_from_workers", "preemptions")
 MAX_LABEL_PAIRS = 256
 FORGET_AFTER_S = 900
 NO_NODE = "none"
@@ -49,8 +50,8 @@ class Counters:
         self.drafted_tokens = 0
         self.accepted_tokens = 0
         self.failovers = 0
-        # Tokens whose KV cache a worker loaded, by source.
-        self.restored_tokens = {"disk": 0, "worker": 0}
+        # What the workers count themselves, by the name of its field in EngineLoad.
+        self.from_workers = dict.fromkeys(WORKER_COUNTS, 0)
         self.first_token = Histogram(WAIT_BOUNDS_S)
         self.queued = Histogram(WAIT_BOUNDS_S)
         self.token_gap = Histogram(TOKEN_GAP_BOUNDS_S)

@@ -11,7 +11,7 @@ from cachetools import LRUCache
 from servicer.auth import OPERATOR, Identity
 from servicer.config import FleetConfig
 from servicer.logs import STATISTICS_LOGGER
-from servicer.metrics.counters import NO_NODE, CallerCounters, CounterTable
+from servicer.metrics.counters import NO_NODE, WORKER_COUNTS, CallerCounters, CounterTable
 from servicer.metrics.history import History
 from servicer.metrics.records import Record, is_failed, is_slow, merged_record, request_record
 from servicer.metrics.store import TraceStore
@@ -42,7 +42,7 @@ class Monitor:
         # By the key's name. The empty name has all other callers.
         self.callers = defaultdict[str, CallerCounters](CallerCounters)
         self.history = History()
-        self._restored = LRUCache[str, dict[str, int]](KEPT_WORKERS)
+        self._worker_counts = LRUCache[str, dict[str, int]](KEPT_WORKERS)
         self.generated_tokens = 0
         self.outcomes: dict[str, int] = dict.fromkeys(get_args(Outcome), 0)
         self.reconfigure(config)
@@ -110,14 +110,14 @@ class Monitor:
         )
 
     def note_workers(self, workers: Iterable[WorkerStatus]) -> None:
-        """Add what each worker has restored since it was last seen, so that a total outlives it."""
+        """Add what each worker has counted since it was last seen, so that a total outlives it."""
         for worker in workers:
-            now = {"disk": worker.load.tokens_from_disk, "worker": worker.load.tokens_from_workers}
-            before = self._restored.get(worker.worker_id, {})
-            totals = self._counter_table.at(worker.model, worker.machine.name).restored_tokens
-            for source, count in now.items():
-                totals[source] += max(0, count - before.get(source, 0))
-            self._restored[worker.worker_id] = now
+            now = {name: getattr(worker.load, name) for name in WORKER_COUNTS}
+            before = self._worker_counts.get(worker.worker_id, {})
+            totals = self._counter_table.at(worker.model, worker.machine.name).from_workers
+            for name, count in now.items():
+                totals[name] += max(0, count - before.get(name, 0))
+            self._worker_counts[worker.worker_id] = now
 
     def counter_table(self, workers: Sequence[WorkerStatus]) -> CounterTable:
         """The totals, with one for each of the workers that exist now."""

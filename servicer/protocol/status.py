@@ -60,6 +60,8 @@ class EngineLoad:
     # Tokens whose KV cache it has loaded and not computed, since it started.
     tokens_from_disk: int = 0
     tokens_from_workers: int = 0
+    # How often it has sent a running sequence back to its queue for lack of memory.
+    preemptions: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,7 @@ from mlx_lm.utils import load_model
 
 from servicer.config import ModelConfig
 from servicer.engine.async_engine import AsyncEngine
+from servicer.engine.scheduler import pass_costs
 from servicer.engine.scheduler import speculation as speculation_policy
 from servicer.protocol.backend import GenerateRequest
 from servicer.protocol.sampling import SamplingParams
@@ -96,10 +97,11 @@ async def on_core(engine, function):
 def always_draft(monkeypatch):
     """Make verification seem free, so that drafts do not depend on this machine's speed."""
     for name in ("VERIFYING_COST", "TOKEN_COST", "MODEL_TOKEN_COST"):
-        monkeypatch.setattr(speculation_policy, name, 1e-3)
+        monkeypatch.setattr(pass_costs, name, 1e-3)
+    monkeypatch.setattr(speculation_policy, "MIN_PROBABILITY", 1e-3)
     monkeypatch.setattr(speculation_policy, "MIN_GAIN", 1)
-    for name in ("record", "record_model_token"):
-        monkeypatch.setattr(speculation_policy.PassCosts, name, lambda *arguments: None)
+    for name in ("calibrate", "record", "record_model_token"):
+        monkeypatch.setattr(pass_costs.PassCosts, name, lambda *arguments: None)
 
 
 async def together(engine, requests):

@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 
 from servicer.engine.scheduler import output as steps
-from servicer.engine.scheduler.capabilities import GROWTH_TOKENS, KvCost, ModelCapabilities
+from servicer.engine.scheduler.capabilities import HEADROOM_TOKENS, KvCost, ModelCapabilities
 from servicer.engine.scheduler.scheduler import Scheduler, SchedulerLimits
 from servicer.engine.scheduler.sequence import PendingKVLoad, Sequence
 from servicer.engine.scheduler.speed import PrefillPace
@@ -49,17 +49,17 @@ class SimulatedExecutor:
     def __init__(self, capabilities):
         self.capabilities = capabilities
         self.rows, self.capacities, self.spans, self.snapshots = {}, {}, {}, {}
-        self.inputs, self.sub_batches, self.pending = {}, {}, {}
+        self.inputs, self.pending, self.buckets = {}, {}, ()
         self.uncommitted = {}
-        self.prefilled = self.seconds = 0
+        self.prefilled = self.seconds = self.resizes = 0
         self.fails = lambda: False
 
     @property
     def nbytes(self):
         cost = self.capabilities.cost
-        rows = ((self.sub_batches.get(s, -s), capacity) for s, capacity in self.capacities.items())
         return (
-            self.capabilities.rows_bytes(rows)
+            sum(map(cost.row_bytes, self.capacities.values()))
+            + sum(b.slots * cost.row_bytes(b.capacity) for b in self.buckets)
             + cost.span_bytes * sum(map(len, self.spans.values()))
             + sum(cost.snapshot_bytes(len(state)) for state in self.snapshots.values())
         )
@@ -68,6 +68,7 @@ class SimulatedExecutor:
         result = steps.ModelRunnerOutput(prefill_s=0.0, decode_s=self.pass_s)
         for op in step.cache_ops:
             self._apply(op)
+        self._arrange(step.buckets)
         for restore in step.restores:
             self._restore(restore)
         for prefill in step.prefills:
@@ -81,13 +82,24 @@ class SimulatedExecutor:
             self._apply(kept)
         for join in step.joins:
             self.inputs[join.sequence] = (join.output or join.request.prompt)[-1]
-            self.sub_batches[join.sequence] = join.sub_batch
+            assert len(self.rows[join.sequence]) == join.length
+            del self.capacities[join.sequence]
             self.pending[join.sequence] = []
+        if step.joins:
+            self._arrange(step.joined_buckets)
         if self.fails():
             affected = {*self.inputs, *(prefill.sequence for prefill in step.prefills)}
             result.failed = dict.fromkeys(affected, RuntimeError("a fault"))
             for sequence in affected:
                 self._apply(steps.ReleaseSequence(sequence))
+            self.buckets = ()
+        if step.samples_in_prefill:
+            assert self.pending.keys() <= {join.sequence for join in step.joins}
+            self.prefilled -= len(step.joins)  # a last token is otherwise a decode pass's input
+            for sequence in self.pending:
+                self.inputs[sequence] = next_token(self.rows[sequence])
+                result.tokens.append(steps.SampledToken(sequence, self.inputs[sequence]))
+            return result
         if step.collect_only:
             result.tokens = [pending.pop() for pending in self.pending.values()]
             return result
@@ -98,8 +110,8 @@ class SimulatedExecutor:
             draft_tokens = self._draft_tokens(
                 drafts.get(sequence), [*row, self.inputs[sequence]], result
             )
-            if len(row) + 1 + len(draft_tokens) > self.capacities[sequence]:
-                self.capacities[sequence] = max(len(row) + GROWTH_TOKENS, self.capacities[sequence])
+            (bucket,) = (bucket for bucket in self.buckets if sequence in bucket.sequences)
+            assert len(row) + HEADROOM_TOKENS <= bucket.capacity
             for accepted, draft_token in enumerate([*draft_tokens, None]):  # noqa: B007
                 row.append(self.inputs[sequence])
                 self.inputs[sequence] = next_token(row)
@@ -115,6 +127,15 @@ class SimulatedExecutor:
         if self.pending:
             self.seconds += result.decode_s
         return result
+
+    def _arrange(self, buckets):
+        assert sorted(s for bucket in buckets for s in bucket.sequences) == sorted(self.inputs)
+        assert all(0 < len(bucket.sequences) <= bucket.slots for bucket in buckets)
+        sizes = {bucket.id: (bucket.slots, bucket.capacity) for bucket in self.buckets}
+        self.resizes += sum(
+            sizes.get(b.id, (b.slots, b.capacity)) != (b.slots, b.capacity) for b in buckets
+        )
+        self.buckets = buckets
 
     def _draft_tokens(self, draft, history, result):
         draft_tokens = list(draft.tokens) if draft else []
@@ -152,8 +173,8 @@ class SimulatedExecutor:
             case steps.DropState(state):
                 del (self.spans if state in self.spans else self.snapshots)[state]
             case steps.ReleaseSequence(sequence):
-                del self.rows[sequence], self.capacities[sequence]
-                for table in (self.inputs, self.sub_batches, self.pending, self.uncommitted):
+                del self.rows[sequence]
+                for table in (self.inputs, self.capacities, self.pending, self.uncommitted):
                     table.pop(sequence, None)
             case steps.StartSequence(sequence, source, capacity):
                 stored = [token for state in source.spans for token in self.spans[state]]

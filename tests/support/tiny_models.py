@@ -5,7 +5,10 @@ import json
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
+from mlx_lm.utils import quantize_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from servicer.engine.model_runner import device
 
 VOCAB_SIZE = 512
 EOS = 2
@@ -121,13 +124,24 @@ def make_model(kind, seed=0, **overrides):
     return module.Model(module.ModelArgs.from_dict(config)), config
 
 
+def in_precision(model, config, precision):
+    """Turn the model into "bfloat16" or "4-bit", as Macs run it, and return its config."""
+    if precision == "float32":
+        return config
+    device.set_dtype(model, "bfloat16")
+    if precision == "bfloat16":
+        return config
+    return quantize_model(model, config, group_size=32, bits=4)[1]
+
+
 def save_model(folder, model, config):
     (folder / "config.json").write_text(json.dumps(config))
     mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())))
 
 
-def write_tiny_model(folder, kind="plain", **overrides):
+def write_tiny_model(folder, kind="plain", precision="float32", **overrides):
     folder.mkdir(parents=True, exist_ok=True)
-    save_model(folder, *make_model(kind, **overrides))
+    model, config = make_model(kind, **overrides)
+    save_model(folder, model, in_precision(model, config, precision))
     write_tokenizer(folder)
     return folder

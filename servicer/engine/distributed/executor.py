@@ -18,7 +18,6 @@ from servicer.engine.distributed.messages import (
     ForwardPass,
     HiddenStates,
     KeptCounts,
-    PaddingQuery,
     PipelineMessage,
     PipelineQuery,
     PipelineReset,
@@ -27,12 +26,12 @@ from servicer.engine.distributed.messages import (
     StepFailure,
 )
 from servicer.engine.model_runner import device, serialising
+from servicer.engine.model_runner.decoder import Drafts
 from servicer.engine.model_runner.draft_model import DraftModel
 from servicer.engine.model_runner.forward_context import ForwardContext
 from servicer.engine.model_runner.pipeline_stage import PipelineStage
 from servicer.engine.model_runner.runner import ModelRunner
-from servicer.engine.model_runner.self_test import SelfTestResult, can_pad
-from servicer.engine.model_runner.verifying import Drafts
+from servicer.engine.model_runner.self_test import SelfTestResult
 from servicer.engine.scheduler.output import (
     ModelRunnerOutput,
     PrefixSource,
@@ -83,13 +82,9 @@ class PipelineExecutor:
         self._in_flight = 0
         self._failure: StepFailure | None = None
         self.profiles = [profile, *self._ask(ProfileQuery()).profiles]
-        modes = {profile.capabilities.decoding for profile in self.profiles}
-        is_mixed = modes == {"unpadded", "padded"}
-        pads = not is_mixed or (all(self._ask(PaddingQuery()).can_pad) and can_pad(self_test.model))
-        self.capabilities = common_capabilities(self.profiles, pads=pads)
-        rewinds_in_place = all(profile.rewinds_in_place for profile in self.profiles)
-        self._ask(CommonCapabilities(self.capabilities, rewinds_in_place))
-        self._self_test = self_test.agreed(self.capabilities, rewinds_in_place=rewinds_in_place)
+        self.capabilities = common_capabilities(self.profiles)
+        self._ask(CommonCapabilities(self.capabilities))
+        self._self_test = replace(self_test, capabilities=self.capabilities)
         self._runner = self._new_runner()
         stage.run = self._forward
 
@@ -199,15 +194,7 @@ class PipelineExecutor:
         return result
 
     def _new_runner(self) -> ModelRunner:
-        self_test = self._self_test
-        return ModelRunner(
-            self_test.model,
-            self_test.layout,
-            self_test.capabilities,
-            self._grammars,
-            self._draft_model,
-            decisions=self,
-        )
+        return ModelRunner(self._self_test, self._grammars, self._draft_model, decisions=self)
 
     def _reset(self, sequences: set[int]) -> None:
         if self._draft_model:

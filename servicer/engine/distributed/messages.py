@@ -78,18 +78,10 @@ class ProfileQuery:
 
 
 @dataclass(frozen=True, slots=True)
-class PaddingQuery:
-    """Asks each rank whether its layers decode correctly in a padded batch."""
-
-    can_pad: tuple[bool, ...] = ()
-
-
-@dataclass(frozen=True, slots=True)
 class CommonCapabilities:
     """The fast paths that every rank is to use. It returns like a query, once all have them."""
 
     capabilities: ModelCapabilities
-    rewinds_in_place: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,7 +113,7 @@ class PipelineReset:
     """Tells each rank to drop every sequence and stored state."""
 
 
-PipelineQuery = ProfileQuery | PaddingQuery | CommonCapabilities | ExportQuery | CacheBytesQuery
+PipelineQuery = ProfileQuery | CommonCapabilities | ExportQuery | CacheBytesQuery
 PipelineMessage = (
     MemoryLimits
     | RankSteps

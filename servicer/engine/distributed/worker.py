@@ -18,7 +18,6 @@ from servicer.engine.distributed.messages import (
     HiddenStates,
     KeptCounts,
     MemoryLimits,
-    PaddingQuery,
     PipelineMessage,
     PipelineQuery,
     PipelineReset,
@@ -26,14 +25,13 @@ from servicer.engine.distributed.messages import (
     RankSteps,
     StepFailure,
 )
-from servicer.engine.distributed.profiling import self_test_stage
 from servicer.engine.model_runner import caches, device
+from servicer.engine.model_runner.decoder import Drafts
 from servicer.engine.model_runner.forward_context import ForwardContext
 from servicer.engine.model_runner.loading import load_weights
 from servicer.engine.model_runner.pipeline_stage import PipelineStage
 from servicer.engine.model_runner.runner import ModelRunner
-from servicer.engine.model_runner.self_test import can_pad
-from servicer.engine.model_runner.verifying import Drafts
+from servicer.engine.model_runner.self_test import run_self_test
 from servicer.models.footprint import divide_memory_limit
 from servicer.models.layers import ModelPartition
 from servicer.protocol.pipeline import PipelineChannel
@@ -76,7 +74,7 @@ class PipelineWorker:
         assert isinstance(weights.model, PipelineStage)
         self._stage = weights.model
         self._weight_bytes = weights.nbytes
-        self._self_test = self_test_stage(self._stage, config)
+        self._self_test = run_self_test(self._stage, config, weights.proven, is_partial=True)
         self._runner = self._new_runner()
         self._is_in_sync = True
 
@@ -129,10 +127,8 @@ class PipelineWorker:
         match query:
             case ProfileQuery(profiles):
                 return ProfileQuery((*profiles, self._self_test.profile(self._weight_bytes)))
-            case PaddingQuery(answers):
-                return PaddingQuery((*answers, can_pad(self._self_test.model)))
-            case CommonCapabilities(capabilities, in_place):
-                self._self_test = self._self_test.agreed(capabilities, rewinds_in_place=in_place)
+            case CommonCapabilities(capabilities):
+                self._self_test = replace(self._self_test, capabilities=capabilities)
                 self._runner = self._new_runner()
                 self._stage.run = self._forward
                 return query
@@ -143,10 +139,7 @@ class PipelineWorker:
                 return CacheBytesQuery((*sizes, self._runner.nbytes))
 
     def _new_runner(self) -> ModelRunner:
-        self_test = self._self_test
-        return ModelRunner(
-            self_test.model, self_test.layout, self_test.capabilities, {}, decisions=self
-        )
+        return ModelRunner(self._self_test, {}, decisions=self)
 
     def _take_memory_limit(self, memory_limits: MemoryLimits) -> int:
         self._send_on(MemoryLimits(memory_limits.sizes[1:]))

@@ -6,7 +6,7 @@ import functools
 import logging
 import math
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 
@@ -26,8 +26,8 @@ STALLED_BYTES_PER_S = 10e6
 MEASURED_BYTES = 4 << 20
 # A link that was too slow is tried again after this long.
 REMEMBER_S = 120.0
-# From each source, one KV chunk is read while the engine takes another. More would only share the
-# link.
+# From each source, one KV chunk is read while the engine uses another. Both are outside the KV
+# budget, and more would only share the link.
 KV_CHUNKS_AT_ONCE = 2
 
 
@@ -104,56 +104,61 @@ class KVLoader:
     def loading(self, sequence: Sequence, segments: list[LoadSegment]) -> Iterator[None]:
         """Offer the load to the scheduler, which starts it once the sequence has KV memory."""
         start_positions: asyncio.Queue[int] = asyncio.Queue()
-        start_load = functools.partial(
-            call_soon, asyncio.get_running_loop(), start_positions.put_nowait
-        )
+        # The semaphore of each KV chunk that has been read and not yet used, oldest first.
+        held = deque[asyncio.Semaphore]()
+
+        def release(count: int) -> None:
+            for _ in range(min(count, len(held))):
+                held.popleft().release()
+
+        def receive(kv_chunk: KVChunk) -> None:
+            if sequence.kv_load is kv_load:
+                kv_load.received.append(kv_chunk)
+            else:
+                kv_load.release(1)
+
+        async def transfer(
+            segment: LoadSegment, position: int, committed: int
+        ) -> tuple[int, bool] | None:
+            """Pass one KV chunk to the MLX thread, and return its end and if it has a snapshot."""
+            semaphore = self._semaphores[segment.kv_peer.name if segment.kv_peer else ""]
+            await semaphore.acquire()
+            held.append(semaphore)
+            if (kv_chunk := await self._read(segment, position, committed)) is None:
+                held.pop().release()
+                return None
+            self._thread.call(lambda _: receive(kv_chunk))
+            if segment.kv_peer:
+                self.tokens_from_workers += kv_chunk.end - position
+            else:
+                self.tokens_from_disk += kv_chunk.end - position
+            return kv_chunk.end, kv_chunk.has_snapshot
 
         async def deliver() -> None:
             position = committed = await start_positions.get()
             for segment in segments:
                 while position < len(segment.prefix) and sequence.kv_load is kv_load:
-                    if (
-                        kv_chunk := await self._transfer(segment, position, committed, kv_load)
-                    ) is None:
+                    if (sent := await transfer(segment, position, committed)) is None:
                         break
-                    position = kv_chunk.end
-                    if self._kv_store.capabilities.rewindable or kv_chunk.has_snapshot:
+                    position, has_snapshot = sent
+                    if self._kv_store.capabilities.rewindable or has_snapshot:
                         committed = position
             self._thread.call(lambda core: setattr(kv_load, "has_ended", True))
 
+        length = len(segments[-1].prefix) if segments else 0
+        from_mlx_thread = functools.partial(call_soon, asyncio.get_running_loop())
         sequence.kv_load = kv_load = PendingKVLoad(
-            len(segments[-1].prefix) if segments else 0, start_load
+            length,
+            functools.partial(from_mlx_thread, start_positions.put_nowait),
+            functools.partial(from_mlx_thread, release),
         )
         delivering = asyncio.create_task(deliver())
         try:
             yield
         finally:
+            # Afterward, since the task may still be about to take or return a semaphore.
+            delivering.add_done_callback(lambda _: release(len(held)))
             delivering.cancel()
-
-    async def _transfer(
-        self, segment: LoadSegment, position: int, committed: int, kv_load: PendingKVLoad
-    ) -> KVChunk | None:
-        """Read one KV chunk and pass it to the MLX thread.
-
-        The source's semaphore is held until that thread has the chunk, which bounds the chunks in
-        memory.
-        """
-        semaphore = self._semaphores[segment.kv_peer.name if segment.kv_peer else ""]
-        with contextlib.ExitStack() as held:
-            await semaphore.acquire()
-            held.callback(semaphore.release)
-            if (kv_chunk := await self._read(segment, position, committed)) is None:
-                return None
-            taking = asyncio.wrap_future(
-                self._thread.call(lambda _: kv_load.received.append(kv_chunk))
-            )
-            taking.add_done_callback(lambda _: semaphore.release())
-            held.pop_all()
-        if segment.kv_peer:
-            self.tokens_from_workers += kv_chunk.end - position
-        else:
-            self.tokens_from_disk += kv_chunk.end - position
-        return kv_chunk
 
     async def _read(self, segment: LoadSegment, position: int, committed: int) -> KVChunk | None:
         kv_peer = segment.kv_peer

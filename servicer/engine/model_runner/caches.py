@@ -10,7 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache
+
+# A large copy is made in this many parts, of which two are in flight at a time.
+COPY_TURNS = 12
 
 Cache = list[Any]
 # The keys and then the values of each sliceable leaf.
@@ -52,8 +56,37 @@ def size_bytes(cache: Sequence[Any]) -> int:
     return sum(leaf.nbytes for leaf in leaves(cache))
 
 
+def states(cache: Sequence[Any]) -> list[Any]:
+    return [leaf.state for leaf in leaves(cache)]
+
+
+def arrays_of(tree: Any) -> list[mx.array]:
+    named: Any = tree_flatten(tree)
+    return [value for _, value in named if isinstance(value, mx.array)]
+
+
 def evaluate(cache: Sequence[Any]) -> None:
-    mx.eval([leaf.state for leaf in leaves(cache)])
+    mx.eval(states(cache))
+
+
+def evaluate_by_layers(copies: Sequence[Sequence[Any]], *, waits: bool = True) -> None:
+    """Evaluate lazy copies of caches, each of which is a list in the order of the layers.
+
+    In one call MLX would make every copy before it frees a source. So a few layers are queued at a
+    time, while the ones before them finish. Unless it `waits`, the last are left in flight.
+    """
+    queued: list[Any] = []
+    for turn in range(COPY_TURNS):
+        ends = ((own, len(own) * turn, len(own) * (turn + 1)) for own in copies)
+        parts = [
+            a for own, start, end in ends for a in own[start // COPY_TURNS : end // COPY_TURNS]
+        ]
+        if parts:
+            mx.async_eval(parts)
+            mx.eval(queued)
+            queued = parts
+    if waits and queued:
+        mx.eval(queued)
 
 
 def cut(span: Span, start: int, end: int | None) -> Span:
@@ -106,10 +139,6 @@ class CacheLayout:
             allow_spans and type(c) is KVCache and c.offset == length for c in leaves(sample)
         ]
         self._buffer_types = [(array.shape, array.dtype) for array in self.span(sample)]
-        # Whether the last tokens of a pass can be rewound without computing the others again.
-        self.rewinds_in_place = all(
-            type(leaf) is RotatingKVCache for leaf in self._snapshot_leaves(sample)
-        )
 
     def span(self, cache: Cache) -> Span:
         """Return the cache's own buffers, spare capacity included."""
@@ -125,40 +154,12 @@ class CacheLayout:
                 leaf.cache = [None if part is None else mx.contiguous(part) for part in leaf.cache]
         return copies
 
-    def write(self, cache: Cache, span: Span, start: int) -> None:
-        """Write a span into the cache's spare capacity. Its tokens count only after `commit`."""
-        for buffer, array in zip(self.span(cache), span, strict=True):
-            buffer[..., start : start + array.shape[2], :] = array
-
     def commit(self, cache: Cache, length: int, states: list[Any]) -> None:
         """Set the cache's length, and set each leaf that is not sliceable from `states`."""
         for leaf in self._sliceable_leaves(cache):
             leaf.offset = length
         for leaf, state in zip(self._snapshot_leaves(cache), states, strict=True):
             leaf.state = state
-
-    def rewind(self, cache: Cache, count: int, earlier: StateSnapshot | None = None) -> Cache:
-        """Remove the last pass's final `count` tokens from the cache.
-
-        Unless the layout `rewinds_in_place`, `earlier` must be the state snapshot from before that
-        pass, and `count` all of its tokens.
-        """
-        for leaf in self._sliceable_leaves(cache):
-            leaf.trim(count)
-        if earlier is not None:
-            pairs = zip(leaves(cache), self.is_sliceable, strict=True)
-            others = iter(earlier)
-            return with_leaves(
-                cache, (leaf if is_sliceable else next(others) for leaf, is_sliceable in pairs)
-            )
-        if not count:
-            return cache
-        # After a pass of several tokens a sliding window is in order, and still has every token
-        # that the first of them attended to.
-        for leaf in self._snapshot_leaves(cache):
-            keys, values = leaf.keys[..., :-count, :], leaf.values[..., :-count, :]
-            leaf.state = keys, values, leaf.offset - count, leaf.keep, leaf.max_size, keys.shape[2]
-        return cache
 
     def restore(
         self, spans: list[Span], snapshot: StateSnapshot | None, length: int, capacity: int

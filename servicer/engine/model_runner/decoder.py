@@ -1,166 +1,180 @@
-"""The decode loop of one sub-batch: one token for each row in each step."""
+"""The decode loop of one sub-batch: it runs the passes, samples, and reads the tokens.
 
+A plain step is pipelined: its tokens are read only after the next step has been queued, so the GPU
+never waits for Python. A step that verifies drafts waits once, for its own tokens.
+"""
+
+import itertools
 import sys
+from collections.abc import Callable
 from typing import Protocol
 
 import mlx.core as mx
 from mlx_lm.generate import BatchGenerator
 
-from servicer.engine.model_runner import caches, unpadded
-from servicer.engine.model_runner.caches import Cache
-from servicer.engine.model_runner.forward_context import ForwardContext, LanguageModel
+from servicer.engine.model_runner import caches, sampling
+from servicer.engine.model_runner.batch import NativeBatch, SlotBatch
 from servicer.engine.model_runner.row import Row
-from servicer.engine.scheduler.capabilities import ModelCapabilities
+from servicer.engine.scheduler.output import DraftVerification
 
-# Parts of a cache that no logit depends on stay lazy, and each step adds a buffer to their graph.
-# They are evaluated after this many steps.
+# Parts of a cache that no logit depends on stay lazy, and each pass adds a buffer to their graph.
+# They are evaluated after this many passes.
 EVALUATE_STATE_EVERY = 64
-# Verifying drafts separates the rows that share a buffer. They are not regrouped for this many
-# plain passes.
-REGROUP_DELAY_PASSES = 3
+
+# By sequence id.
+Drafts = dict[int, tuple[int, ...]]
 
 
-class Decoder(Protocol):
-    """A sub-batch: rows that share each forward pass, with their KV caches."""
+class DraftDecisions(Protocol):
+    """The source of the two values in a step that depend on sampled tokens.
 
-    # By sequence id, in the order of the batch.
-    rows: dict[int, Row]
+    In a pipeline only rank 0 samples. It calls `compute` and sends the result on, and a later rank
+    receives the result without calling `compute`.
+    """
 
-    @property
-    def nbytes(self) -> int: ...
+    def draft_tokens(self, compute: Callable[[], Drafts]) -> Drafts: ...
 
-    def join(self, joining: list[tuple[Row, Cache]], *, after_verify: bool = False) -> None:
-        """Take over rows whose caches hold all their tokens but the last.
+    def kept_counts(self, compute: Callable[[], list[int]]) -> list[int]: ...
 
-        `after_verify` marks rows that only left to have their drafts verified.
-        """
-        ...
 
-    def step(self) -> None:
-        """Start to compute each row's next token, without waiting for it."""
-        ...
+class LocalDraftDecisions:
+    """The DraftDecisions of a model that is not split."""
 
-    def cache_of(self, sequence: int) -> Cache: ...
+    def draft_tokens(self, compute: Callable[[], Drafts]) -> Drafts:
+        return compute()
 
-    def remove(self, sequences: list[int]) -> None: ...
+    def kept_counts(self, compute: Callable[[], list[int]]) -> list[int]:
+        return compute()
 
 
 class _GeneratorAdapter:
     """The model and the sampler that a BatchGenerator is given.
 
-    The generator gives joining rows a forward pass of their own. Here that call computes nothing
-    and returns each row's input token, so that the rows share the next pass with the others.
+    The generator feeds each step's tokens to the next and queues the work, while the KV cache and
+    the sampler are ours. It gives new rows a forward pass of their own. That one computes nothing
+    here, and returns their input tokens.
     """
 
-    def __init__(
-        self, model: LanguageModel, rows: dict[int, Row], *, regroups: bool = False
-    ) -> None:
-        self._regroups = regroups
-        self.joining = False
-        self.passes_until_regroup = 0
-        self._model = model
-        self._rows = rows
-        self._count = 0
+    def __init__(self, rows: int) -> None:
+        # From a step's input tokens to its output tokens. It is set only during a step.
+        self.next_tokens: Callable[[mx.array], mx.array] | None = None
+        self._no_logits = mx.array([[[0.0]]] * rows)
         self._tokens = mx.array([])
 
-    def __call__(self, inputs: mx.array, cache: Cache) -> mx.array:
-        self._tokens = inputs[:, 0] if self.joining else self.next_tokens(inputs, cache)
-        # Each row samples from the raw logits, so the generator gets none to normalise.
-        return mx.zeros((len(inputs), 1, 1))
+    def __call__(self, inputs: mx.array, cache: object) -> mx.array:
+        self._tokens = self.next_tokens(inputs) if self.next_tokens else inputs[:, 0]
+        return self._no_logits
 
     def sample(self, logprobs: mx.array) -> mx.array:
-        return self._tokens.astype(mx.uint32)
-
-    def next_tokens(self, inputs: mx.array, cache: Cache) -> mx.array:
-        """Run one forward pass, and return each row's next token, lazily."""
-        if self.passes_until_regroup:
-            self.passes_until_regroup -= 1
-        elif self._regroups:
-            unpadded.regroup(cache)
-        shifts = tuple(row.position_shift for row in self._rows.values())
-        logits = self._model.forward(ForwardContext(inputs, cache, position_shifts=shifts))
-        # In float32, so that no row's rounding depends on how the other rows sample.
-        logits = logits[:, -1].astype(mx.float32)
-        self._count += 1
-        if self._count % EVALUATE_STATE_EVERY == 0:
-            mx.async_eval([leaf.state for leaf in caches.leaves(cache)])
-        rows = zip(self._rows.values(), mx.split(logits, len(inputs)), strict=True)
-        return mx.concatenate([row.sample(row_logits) for row, row_logits in rows])
+        return self._tokens
 
 
-class BatchDecoder:
-    """A sub-batch that mlx-lm's BatchGenerator decodes."""
+class Decoder:
+    """Decodes the rows of one batch."""
 
-    def __init__(self, model: LanguageModel, capabilities: ModelCapabilities) -> None:
-        self.rows: dict[int, Row] = {}
-        self._uids: dict[int, int] = {}
-        self._adapter = _GeneratorAdapter(model, self.rows, regroups=capabilities.regroups)
-        self._as_batch = unpadded.as_batch if capabilities.decoding == "unpadded" else list
+    def __init__(self, batch: SlotBatch | NativeBatch) -> None:
+        self.batch = batch
+        # In the order of the batch.
+        self.rows: list[Row] = []
+        self._shifts: tuple[int, ...] = ()
+        # None when the next step's input tokens are the rows' last, and not the generator's own.
+        self._generator: BatchGenerator | None = None
+        self._unread: list[sampling.Samples] = []
+        self._passes = 0
+
+    def set_rows(self, rows: list[Row]) -> None:
+        if rows != self.rows:
+            self.read_tokens()
+            self.rows, self._generator = rows, None
+            self._shifts = tuple(row.position_shift for row in rows)
+
+    def step(self) -> None:
+        """Queue the computation of each row's next token, and read the tokens before it."""
+        generator = self._generator = self._generator or self._new_generator()
+        generator.model.next_tokens = self._next_tokens
+        try:
+            generator.next()
+        finally:
+            generator.model.next_tokens = None
+        self.read_tokens(leave=1)
+
+    def read_tokens(self, leave: int = 0) -> None:
+        """Give the rows their tokens, but for those of the last `leave` steps."""
+        while len(self._unread) > leave:
+            for row, sample in zip(self.rows, self._unread.pop(0).read(), strict=True):
+                row.append(sample)
+
+    def verify(self, drafts: Drafts, decisions: DraftDecisions) -> dict[int, DraftVerification]:
+        """Run one pass with the rows' drafts. No token may be unread.
+
+        Each position is sampled exactly as in a plain step, and a draft token is accepted when it
+        equals that sample. So a draft changes how soon tokens come and not which, except for
+        rounding in a near tie.
+        """
+        assert isinstance(self.batch, SlotBatch)
+        own = [drafts.get(row.sequence, ()) for row in self.rows]
+        kept: list[int] = []
+
+        def accept(logits: mx.array) -> list[int]:
+            kept.extend(decisions.kept_counts(lambda: self._sample_drafts(logits, own)))
+            return kept
+
+        self._generator = None
+        inputs = [(row.last, *draft) for row, draft in zip(self.rows, own, strict=True)]
+        self.batch.verify(inputs, self._shifts, accept)
+        if lazy := self._lazy_state():
+            mx.async_eval(lazy)
+        results = zip(self.rows, own, kept, strict=True)
+        return {row.sequence: DraftVerification(len(d), count - 1) for row, d, count in results}
+
+    def _new_generator(self) -> BatchGenerator:
+        adapter = _GeneratorAdapter(len(self.rows))
         # The scheduler bounds the batch and ends the rows.
-        self._generator = BatchGenerator(
-            self._adapter,
-            sampler=self._adapter.sample,
+        generator = BatchGenerator(
+            adapter,
+            sampler=adapter.sample,
             max_tokens=sys.maxsize,
             completion_batch_size=sys.maxsize,
             prefill_batch_size=sys.maxsize,
             stream=mx.default_stream(mx.default_device()),
         )
+        generator.insert([[row.last] for row in self.rows], caches=[[] for _ in self.rows])
+        generator.next()
+        return generator
 
-    @property
-    def nbytes(self) -> int:
-        return int(self._generator.prompt_cache_nbytes)
+    def _next_tokens(self, inputs: mx.array) -> mx.array:
+        logits = self.batch.decode(inputs, self._shifts)
+        if any(row.needs_history for row in self.rows):
+            # The GPU runs this pass while the CPU advances grammars and penalties by its inputs.
+            mx.async_eval(logits)
+            self.read_tokens()
+        ahead = len(self._unread)
+        samples = sampling.sample(logits, [row.next_draw(ahead) for row in self.rows])
+        self._unread.append(samples)
+        others = [*samples.logprob_arrays, *self._lazy_state()]
+        return mx.depends(samples.tokens, others) if others else samples.tokens
 
-    def join(self, joining: list[tuple[Row, Cache]], *, after_verify: bool = False) -> None:
-        uids = self._generator.insert(
-            [row.last.tolist() for row, _ in joining],
-            caches=[self._as_batch(cache) for _, cache in joining],
+    def _sample_drafts(self, logits: mx.array, drafts: list[tuple[int, ...]]) -> list[int]:
+        """Sample every position at once, as if the drafts were right, and keep those that are."""
+        if any(row.needs_history for row in self.rows):
+            mx.async_eval(logits)
+        pairs = list(zip(self.rows, drafts, strict=True))
+        draws = [draw for row, draft in pairs for draw in row.draws_along(draft)]
+        samples = iter(sampling.sample(logits, draws).read())
+        counts = []
+        for row, draft in pairs:
+            own = list(itertools.islice(samples, len(draft) + 1))
+            wrong = (n for n, token in enumerate(draft) if own[n].error or own[n].token != token)
+            counts.append(next(wrong, len(draft)) + 1)
+            for sample in own[: counts[-1]]:
+                row.append(sample)
+        return counts
+
+    def _lazy_state(self) -> list[mx.array]:
+        """Every so many passes, all arrays of the cache."""
+        self._passes += 1
+        return (
+            caches.arrays_of(self.batch.contents())
+            if self._passes % EVALUATE_STATE_EVERY == 0
+            else []
         )
-        for uid, (row, _) in zip(uids, joining, strict=True):
-            self.rows[row.sequence] = row
-            self._uids[row.sequence] = uid
-        # A second reference to a buffer would make the next write copy it.
-        joining.clear()
-        self._adapter.joining = True
-        self._adapter.passes_until_regroup = REGROUP_DELAY_PASSES if after_verify else 0
-        self._generator.next()
-        self._adapter.joining = False
-
-    def step(self) -> None:
-        self._generator.next()
-
-    def cache_of(self, sequence: int) -> Cache:
-        uid = self._uids[sequence]
-        return list(self._generator.extract_cache([uid])[uid][0])
-
-    def remove(self, sequences: list[int]) -> None:
-        for sequence in sequences:
-            del self.rows[sequence]
-        self._generator.remove([self._uids.pop(sequence) for sequence in sequences])
-
-
-class SingleDecoder:
-    """A sub-batch of one row, whose cache cannot be merged into a batch."""
-
-    def __init__(self, model: LanguageModel) -> None:
-        self.rows: dict[int, Row] = {}
-        self._adapter = _GeneratorAdapter(model, self.rows)
-        self._cache: Cache = []
-
-    @property
-    def nbytes(self) -> int:
-        return caches.size_bytes(self._cache)
-
-    def join(self, joining: list[tuple[Row, Cache]], *, after_verify: bool = False) -> None:
-        ((row, self._cache),) = joining
-        self.rows[row.sequence] = row
-
-    def step(self) -> None:
-        (row,) = self.rows.values()
-        mx.async_eval(self._adapter.next_tokens(row.last[None], self._cache))
-
-    def cache_of(self, sequence: int) -> Cache:
-        return self._cache
-
-    def remove(self, sequences: list[int]) -> None:
-        self.rows.clear()
-        self._cache = []

@@ -9,6 +9,9 @@ from mlx.utils import tree_flatten, tree_map_with_path
 from servicer.protocol.pipeline import PipelineBrokenError
 from servicer.protocol.progress import note_progress
 
+# MLX counts whole pages against the wired limit, so without a margin the last tensors stay unwired.
+MIN_WIRED_MARGIN_BYTES = 64 << 20
+
 # The bytes to wire for each model. The limit is per process, and a process may run several models.
 _wired: dict[str, int] = {}
 
@@ -36,6 +39,12 @@ def set_dtype(model: Any, setting: str) -> None:
         return tensor.astype(getattr(mx, dtype)) if is_cast else tensor
 
     model.update(tree_map_with_path(cast, model.parameters()))
+
+
+def is_float32(parameters: Any) -> bool:
+    """Whether a tree of weights has none in 16 bits. A quantised tensor's scales tell its type."""
+    named: Any = tree_flatten(parameters)
+    return not any(tensor.dtype in (mx.float16, mx.bfloat16) for _, tensor in named)
 
 
 def read_tensors(parameters: Any) -> None:
@@ -82,8 +91,14 @@ def wire_memory(model: str, wired_memory: str, weight_bytes: int) -> None:
     """
     working_set = working_set_bytes()
     if mx.metal.is_available():
-        _wired[model] = {"weights": weight_bytes, "all": working_set, "none": 0}[wired_memory]
+        weights = weight_bytes + max(MIN_WIRED_MARGIN_BYTES, weight_bytes // 100)
+        _wired[model] = {"weights": weights, "all": working_set, "none": 0}[wired_memory]
         mx.set_wired_limit(min(sum(_wired.values()), working_set))
+
+
+def keep_warm() -> None:
+    """Run one tiny kernel. macOS unwires a GPU's memory after about a second without any."""
+    mx.eval(mx.array(0) + 1)
 
 
 def is_refused_allocation(error: Exception) -> bool:

@@ -14,8 +14,8 @@ import mlx.core as mx
 from servicer.engine.model_runner import caches, sampling
 from servicer.engine.model_runner.caches import Cache
 from servicer.engine.model_runner.forward_context import ForwardContext, LanguageModel
+from servicer.engine.model_runner.kv_cost import measure_cost
 from servicer.engine.model_runner.row import Row
-from servicer.engine.model_runner.self_test import measure_cost
 from servicer.engine.scheduler.capabilities import GROWTH_TOKENS
 
 # The draft model starts from this many tokens, and starts again when its cache holds twice as many.
@@ -34,8 +34,8 @@ class _DraftCache:
 class DraftModel:
     """A draft model, with its KV cache for each sequence."""
 
-    def __init__(self, model: LanguageModel) -> None:
-        self._model = model
+    def __init__(self, model: LanguageModel, target_vocab_size: int) -> None:
+        self._model, self._target_vocab_size = model, target_vocab_size
         self._vocab_size = self._forward(mx.array([[0]]), model.make_cache()).shape[-1]
         self.row_bytes = measure_cost(model).row_bytes(MAX_TOKENS + GROWTH_TOKENS)
         self._drafts: dict[int, _DraftCache] = {}
@@ -61,14 +61,13 @@ class DraftModel:
         for position in range(len(row.output), len(row.output) + count):
             if tokens:
                 logits = self._forward(tokens[-1][None], scratch)[:, -1]
-            spare = [(0, 0), (0, max(0, row.vocab_size - self._vocab_size))]
+            spare = [(0, 0), (0, max(0, self._target_vocab_size - self._vocab_size))]
             fitted = mx.pad(logits.astype(mx.float32), spare, constant_values=-mx.inf)
-            tokens.append(
-                sampling.sample(fitted[:, : row.vocab_size], row.request.sampling, position)
-            )
-            tokens[-1] = mx.minimum(tokens[-1], self._vocab_size - 1)
-        proposed: Any = mx.concatenate(tokens).tolist()
-        caches.evaluate(cache)
+            draw = sampling.Draw(row.request.sampling, position)
+            token = sampling.sample(fitted[:, : self._target_vocab_size], [draw]).tokens
+            tokens.append(mx.minimum(token, self._vocab_size - 1))
+        mx.eval(draft := mx.concatenate(tokens), caches.states(cache))
+        proposed: Any = draft.tolist()
         return tuple(itertools.takewhile(lambda t: t not in row.request.stop_token_ids, proposed))
 
     def _forward(self, tokens: mx.array, cache: Cache) -> mx.array:
@@ -89,9 +88,8 @@ class DraftModel:
         draft.output_length = len(row.output)
         # MLX checks no index, and the target model's vocabulary may be padded to a larger size.
         inputs = mx.minimum(mx.array([new_tokens]), self._vocab_size - 1)
-        if (
-            len(new_tokens) > RECENT_TOKENS // 16
-        ):  # a pass of its own, whose logits are never computed
+        if len(new_tokens) > RECENT_TOKENS // 16:
+            # A pass of their own, whose logits are never computed.
             self._forward(inputs[:, :-1], draft.cache)
             inputs = inputs[:, -1:]
         logits = self._forward(inputs, draft.cache)[:, -1]

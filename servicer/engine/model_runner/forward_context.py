@@ -7,9 +7,12 @@ from typing import Any, Protocol
 
 import mlx.core as mx
 import numpy as np
+from mlx.nn.layers.convolution import Conv1d
 from mlx_lm.models.cache import make_prompt_cache
 
+from servicer.engine.model_runner import hooks
 from servicer.engine.model_runner.caches import Cache
+from servicer.engine.model_runner.rollback import StateRecorder
 
 # Maps the output of rank 0's layers to the output of the model's last layer.
 LaterStages = Callable[[mx.array], mx.array]
@@ -50,6 +53,12 @@ class ForwardContext:
     deepstack: tuple[mx.array, ...] = ()
     # If False the logits are never evaluated, so a pipeline need not wait for its last rank.
     needs_logits: bool = True
+    # Whether to compute logits only for each row's last token, as (rows, 1, vocabulary).
+    last_only: bool = False
+    # Whether the cache is the decode batch's slots, and not made of mlx-lm's own classes.
+    in_slots: bool = False
+    # Set in a verification pass whose recurrent states may have to be replayed.
+    recorder: StateRecorder | None = None
     # Set by a PipelineStage.
     handoff: StageHandoff | None = None
 
@@ -59,6 +68,12 @@ class ForwardContext:
         if not any(self.position_shifts):
             return None
         return mx.array(np.repeat(self.position_shifts, self.packed_lengths or 1), mx.int32)
+
+    def last_of(self, array: mx.array) -> mx.array:
+        """Of an array with an entry for each token: those of each row's last token."""
+        if self.packed_lengths:
+            return array[mx.array(np.cumsum(self.packed_lengths) - 1, mx.int32)]
+        return array[:, -1:]
 
 
 class LanguageModel(Protocol):
@@ -97,6 +112,12 @@ class MlxModel:
     def __init__(self, module: Any) -> None:
         self.module = module
         self.slot = ContextSlot()
+        convolutions = [part for part in module.modules() if isinstance(part, Conv1d)]
+        hooks.intercept(convolutions, functools.partial(_record_convolution, self.slot))
+        for name, part in module.named_modules():
+            if name.endswith("lm_head") or hasattr(part, "as_linear"):
+                method = "as_linear" if hasattr(part, "as_linear") else "__call__"
+                hooks.map_input(part, method, functools.partial(_head_input, self.slot))
 
     def forward(self, context: ForwardContext) -> mx.array:
         # Not every model has this parameter.
@@ -108,10 +129,23 @@ class MlxModel:
             logits: mx.array = self.module(context.tokens, cache=context.cache, **options)
         finally:
             self.slot.context = None
-        return logits
+        has_all = logits.shape[:2] == context.tokens.shape  # its head was not recognised
+        return context.last_of(logits) if context.last_only and has_all else logits
 
     def make_cache(self) -> Cache:
         return list(make_prompt_cache(self.module))
 
     def parameters(self) -> Any:
         return self.module.parameters()
+
+
+def _head_input(slot: ContextSlot, hidden: mx.array) -> mx.array:
+    return slot.context.last_of(hidden) if slot.context and slot.context.last_only else hidden
+
+
+def _record_convolution(
+    slot: ContextSlot, number: int, run: Callable[[], Any], arguments: tuple[Any, ...]
+) -> Any:
+    if slot.context and slot.context.recorder:
+        slot.context.recorder.convolution_inputs.append(arguments[0])
+    return run()

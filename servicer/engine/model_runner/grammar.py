@@ -28,12 +28,14 @@ class GrammarCursor:
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
 
-    def allowed(self, vocab_size: int) -> NDArray[np.uint8]:
-        """Return a mask of the valid next tokens. llguidance's own MLX kernel needs Metal."""
+    def copy(self) -> "GrammarCursor":
+        return GrammarCursor(self._matcher, ())
+
+    def allowed(self) -> NDArray[np.uint8]:
+        """Return a bit for each valid next token, lowest bit first."""
         bitmask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         _raise_on_error(self._matcher)
-        # The tokenizer may have more tokens than the model, or fewer.
-        return np.unpackbits(bitmask, count=vocab_size, bitorder="little")
+        return bitmask
 
 
 def _raise_on_error(matcher: llguidance.LLMatcher) -> None:

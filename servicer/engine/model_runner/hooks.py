@@ -19,6 +19,13 @@ def intercept(layers: list[Any], hook: Hook) -> None:
         object.__setattr__(layer, "__class__", type(kind.__name__, (kind,), members))
 
 
+def map_input(layer: Any, method: str, transform: Callable[[Any], Any]) -> None:
+    """Send the one argument of a layer's method through `transform`."""
+    original = getattr(kind := type(layer), method)
+    members = {method: lambda self, argument: original(self, transform(argument))}
+    object.__setattr__(layer, "__class__", type(kind.__name__, (kind,), members))
+
+
 def hidden_of(output: Any) -> Any:
     """Return the hidden state of a layer's output, which may be a tuple."""
     return output[0] if isinstance(output, tuple) else output

@@ -1,6 +1,7 @@
 """Builds a model with mlx-lm, and reads its weights: whole, or one pipeline rank's layers."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +16,12 @@ from servicer.config import ModelConfig
 from servicer.engine.model_runner import device
 from servicer.engine.model_runner.forward_context import MlxModel
 from servicer.engine.model_runner.layer_graph import NoChainError
+from servicer.engine.model_runner.miniature import prove_paths
 from servicer.engine.model_runner.multimodal.runner import MultiModalRunner, open_multimodal
 from servicer.engine.model_runner.patches import install_patches
 from servicer.engine.model_runner.pipeline_stage import PipelineStage
 from servicer.engine.model_runner.self_test import PROMPTS
+from servicer.engine.scheduler.capabilities import ModelCapabilities
 from servicer.models import architecture, copies, manifest, source, weight_files
 from servicer.models.footprint import known_layer_sizes, require_room
 from servicer.models.image_processor import ImageProcessor, VisionUnsupportedError
@@ -33,6 +36,8 @@ class LoadedModel:
     model: MlxModel | PipelineStage
     draft_model: MlxModel | None
     nbytes: int
+    # The paths that the self-test may try on it.
+    proven: ModelCapabilities
     # None for a model that takes no images. If its checkpoint has a vision tower,
     # `vision_unsupported_reason` says why that is not loaded.
     multimodal: MultiModalRunner | None = None
@@ -76,12 +81,15 @@ def load_weights(
     if multimodal:
         parameters.append(multimodal.tower.parameters)
         nbytes += multimodal.tower.nbytes
+    in_float32 = config.model_copy(update={"dtype": "float32"})
+    build = functools.partial(build_model, config=in_float32, is_random=True)
+    proven = prove_paths(folders[0], model.parameters(), build)
     device.wire_memory(config.name, config.wired_memory, nbytes)
     device.limit_pool(0)
     device.read_tensors(parameters)
     if isinstance(model, PipelineStage):
         check_stage(model, folders[0], config)
-    return LoadedModel(model, draft_model, nbytes, multimodal, vision_unsupported_reason)
+    return LoadedModel(model, draft_model, nbytes, proven, multimodal, vision_unsupported_reason)
 
 
 def check_splits(config: ModelConfig) -> None:
@@ -127,10 +135,10 @@ def _refusing_to_split(folder: Path, config: ModelConfig) -> Iterator[None]:
         ) from error
 
 
-def build_model(folder: Path, config: ModelConfig) -> Any:
+def build_model(folder: Path, config: ModelConfig, *, is_random: bool = False) -> Any:
     """Build a model without reading a tensor.
 
-    Names and shapes are checked if the files are there.
+    Names and shapes are checked if the files are there. With `is_random`, there are none.
     """
     options: dict[str, Any] = {
         "lazy": True,
@@ -138,9 +146,11 @@ def build_model(folder: Path, config: ModelConfig) -> Any:
         "trust_remote_code": config.trust_remote_code,
     }
     try:
-        if inner := architecture.inner_language_model(load_config(folder)):
-            model, arguments = architecture.model_classes(inner) or (None, None)
-            classes = (_language_model_class(model), arguments)
+        saved = load_config(folder)
+        inner = architecture.inner_language_model(saved)
+        if (inner or is_random) and (found := architecture.model_classes(inner or saved)):
+            subclass = _class_without_weights if is_random else _language_model_class
+            classes = (subclass(found[0]), found[1])
             options.update(model_config=inner, get_model_classes=lambda config: classes)
         with libraries.first_use:
             built = load_model(folder, **options)[0]
@@ -150,6 +160,11 @@ def build_model(folder: Path, config: ModelConfig) -> Any:
         raise UnavailableError(f"mlx-lm cannot load the model {config.model}: {cause}") from error
     device.set_dtype(built, config.dtype)
     return built
+
+
+def _class_without_weights(model: Any) -> Any:
+    """Return a subclass of `model` that does not look for tensors to convert."""
+    return type(model.__name__, (model,), {"sanitize": lambda self, weights: weights})
 
 
 def _language_model_class(model: Any) -> Any:

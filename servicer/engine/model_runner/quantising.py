@@ -1,35 +1,78 @@
 """KV cache quantisation to 8 or 4 bits.
 
-A token's codes, scales and biases are packed into one vector of 32-bit words, and stored in an
-ordinary cache. So batching, slicing, rewinding and serialising need no special case. A layer gets
-its keys and values dequantised while it attends, so any kind of attention works on them.
+Outside the decode batch, a token's codes, scales and biases are packed into one vector of 32-bit
+words, and stored in an ordinary cache. So slicing and serialising need no special case, and prefill
+attends to dequantised keys and values. A slot keeps the three apart, and is attended to as it is.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
 
 from servicer.engine.model_runner import caches
+from servicer.engine.model_runner.attention import InParts
 from servicer.engine.model_runner.caches import Cache
 from servicer.engine.model_runner.forward_context import ForwardContext, LanguageModel
-from servicer.engine.model_runner.unpadded import ByRow
 
 # By bits: the group sizes that share a scale and a bias. The first that divides a head is used.
 GROUPS = {8: (64, 32), 4: (32,)}
 
 
-class QuantisingModel:
-    """Wraps a model, so that the `chosen` leaves of its cache store quantised keys and values."""
+@dataclass(frozen=True, slots=True)
+class Codec:
+    """The quantisation of one layer's keys, or of its values."""
 
-    def __init__(self, model: LanguageModel, bits: int, chosen: list[bool]) -> None:
+    bits: int
+    group_size: int
+    width: int
+    dtype: mx.Dtype
+
+    def quantise(self, array: mx.array) -> list[mx.array]:
+        return list(mx.quantize(array, self.group_size, self.bits))
+
+    def dequantise(self, arrays: list[mx.array]) -> mx.array:
+        codes, scales, biases = arrays
+        return mx.dequantize(codes, scales, biases, self.group_size, self.bits)
+
+    def pack(self, arrays: list[mx.array]) -> mx.array:
+        return mx.concatenate([arrays[0], mx.concatenate(arrays[1:], -1).view(mx.uint32)], -1)
+
+    def unpack(self, packed: mx.array) -> list[mx.array]:
+        codes, rest = mx.split(packed, [self.width * self.bits // 32], axis=-1)
+        return [codes, *mx.split(rest.view(self.dtype), 2, axis=-1)]
+
+
+# By the index of a cache leaf: the codecs of its keys and its values. None is no quantisation.
+Codecs = dict[int, tuple[Codec | None, Codec | None]]
+
+
+def choose_codecs(sample: Cache, is_sliceable: list[bool], bits: int) -> Codecs:
+    """Return codecs for the layers of full attention, from a cache that holds some tokens."""
+
+    def codec(array: mx.array) -> Codec | None:
+        width = array.shape[-1]
+        group_size = next((size for size in GROUPS[bits] if width and width % size == 0), None)
+        return Codec(bits, group_size, width, array.dtype) if group_size else None
+
+    leaves = enumerate(caches.leaves(sample))
+    return {n: (codec(leaf.keys), codec(leaf.values)) for n, leaf in leaves if is_sliceable[n]}
+
+
+class QuantisingModel:
+    """Wraps a model, so that some leaves of its cache store packed keys and values."""
+
+    def __init__(self, model: LanguageModel, codecs: Codecs) -> None:
         self._model = model
-        self._bits = bits
-        self._chosen = chosen
+        self._codecs = codecs
 
     def forward(self, context: ForwardContext) -> mx.array:
-        pairs = zip(caches.leaves(context.cache), self._chosen, strict=True)
-        proxies = (_QuantisingCache(leaf, self._bits) if chosen else leaf for leaf, chosen in pairs)
+        if context.in_slots:
+            return self._model.forward(context)
+        proxies = (
+            _QuantisingCache(leaf, _codecs=self._codecs[index]) if index in self._codecs else leaf
+            for index, leaf in enumerate(caches.leaves(context.cache))
+        )
         cache = caches.with_leaves(context.cache, proxies)
         return self._model.forward(replace(context, cache=cache))
 
@@ -43,33 +86,15 @@ class QuantisingModel:
 class _QuantisingCache(caches.LeafProxy):
     """A proxy of a cache leaf that quantises what is stored and dequantises what is fetched."""
 
-    def __init__(self, leaf: Any, bits: int) -> None:
-        # Not `bits`: mlx-lm takes a cache with that attribute for one of its own quantised caches.
-        super().__init__(leaf, _bits=bits)
-
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
-        bits = self._bits
-        stored = self._leaf.update_and_fetch(_pack(keys, bits), _pack(values, bits))
-        return _unpack(stored[0], keys, bits), _unpack(stored[1], values, bits)
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, ...]:
+        pairs = zip((keys, values), self._codecs, strict=True)
+        packed = (codec.pack(codec.quantise(new)) if codec else new for new, codec in pairs)
+        return tuple(map(_expand, self._leaf.update_and_fetch(*packed), self._codecs))
 
 
-def _group(array: mx.array, bits: int) -> int | None:
-    width = array.shape[-1]
-    return next((group for group in GROUPS[bits] if width and width % group == 0), None)
-
-
-def _pack(array: mx.array, bits: int) -> mx.array:
-    if (group := _group(array, bits)) is None:
-        return array
-    codes, scales, biases = mx.quantize(array, group, bits)
-    return mx.concatenate([codes, mx.concatenate([scales, biases], -1).view(mx.uint32)], -1)
-
-
-def _unpack(stored: Any, like: mx.array, bits: int) -> Any:
-    if (group := _group(like, bits)) is None:
+def _expand(stored: Any, codec: Codec | None) -> Any:
+    if codec is None:
         return stored
-    if isinstance(stored, ByRow):
-        return replace(stored, parts=[_unpack(part, like, bits) for part in stored.parts])
-    codes, rest = mx.split(stored, [like.shape[-1] * bits // 32], axis=-1)
-    scales, biases = mx.split(rest.view(like.dtype), 2, axis=-1)
-    return mx.dequantize(codes, scales, biases, group, bits)
+    if isinstance(stored, InParts):
+        return replace(stored, parts=[_expand(part, codec) for part in stored.parts])
+    return codec.dequantise(codec.unpack(stored))

@@ -1,91 +1,68 @@
-"""Per-sequence sampling inside a shared batch."""
+"""One decoding sequence, and what its sampling depends on."""
 
-from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
-import mlx.core as mx
-
-from servicer.engine.model_runner import device, sampling
 from servicer.engine.model_runner.grammar import GrammarCursor
+from servicer.engine.model_runner.penalties import Adjustments, Penalties
+from servicer.engine.model_runner.sampling import Draw, Sample
 from servicer.engine.scheduler.output import JoinBatch, SampledToken
+from servicer.protocol.errors import FleetError
 from servicer.protocol.images import position_shift
 
 
 class Row:
-    """One decoding sequence: its penalties, its grammar, and its tokens in flight."""
+    """A sequence's output so far, with its penalties and its position in its grammar."""
 
     def __init__(self, join: JoinBatch, grammar: Any) -> None:
         request = self.request = join.request
         self.sequence = join.sequence
-        # The next step's input token, which may still be lazy.
-        self.last = mx.array((join.output or request.prompt)[-1:], mx.uint32)
-        # The output tokens that have been collected.
+        # The tokens that have been read, and those of them that have yet to be reported.
         self.output = list(join.output)
-        # Known after the first forward pass.
-        self.vocab_size = 0
+        self.unreported: list[SampledToken] = []
         self.position_shift = position_shift(request.images, len(request.prompt))
-        self._first_position = self._position = len(join.output)
-        self._penalties = None
-        if sampling.Penalties.needed(request.sampling):
-            self._penalties = sampling.Penalties(request.sampling, request.prompt, join.output)
+        self._penalties = Penalties(request, join.output) if Penalties.needed(request) else None
         self._grammar = None if grammar is None else GrammarCursor(grammar, join.output)
-        # Each token in flight, with its raw logits or the error from sampling it.
-        self._uncollected: deque[tuple[mx.array, mx.array | Exception]] = deque()
+        # Whether a token can be sampled only once the one before it has been read.
+        self.needs_history = bool(self._penalties or self._grammar)
 
-    def sample(self, logits: mx.array) -> mx.array:
-        """Sample the next token, lazily, from logits of shape (1, vocabulary)."""
-        raw: mx.array | Exception = logits
-        self.vocab_size = logits.shape[-1]
-        try:
-            self.last = sampling.sample(
-                self._process(logits), self.request.sampling, self._position
-            )
-        except Exception as error:
-            if device.is_fatal(error):
-                raise
-            # Raising here would fail the step of every other row.
-            raw = error
-        self._position += 1
-        self._uncollected.append((self.last, raw))
-        return self.last
+    @property
+    def last(self) -> int:
+        return (self.output or self.request.prompt)[-1]
 
-    def collect(self, *, eager: bool) -> list[SampledToken]:
-        """Return the sampled tokens.
-
-        Without `eager` the newest stays in flight, so that the GPU computes it while the next step
-        is prepared.
-        """
-        count = len(self._uncollected) if eager else len(self._uncollected) - 1
-        return [self._read(*self._uncollected.popleft()) for _ in range(count)]
-
-    def _read(self, sampled: mx.array, raw: mx.array | Exception) -> SampledToken:
-        token = _value(sampled)
+    def append(self, sample: Sample) -> None:
+        token = sample.token
         self.output.append(token)
-        if isinstance(raw, Exception):
-            return SampledToken(self.sequence, token, error=raw)
-        if (count := self.request.logprobs) is None:
-            return SampledToken(self.sequence, token)
-        return SampledToken(
-            self.sequence, token, tuple(sampling.read_logprobs(raw, [token], count))
-        )
-
-    def _process(self, logits: mx.array) -> mx.array:
-        """Apply the penalties, `min_tokens` and the grammar to the logits."""
-        # The penalties and the grammar were built with the first step's input already in them.
-        is_new = self._position > self._first_position
+        self.unreported.append(SampledToken(self.sequence, token, sample.logprobs, sample.error))
         if self._penalties:
-            if is_new:
-                self._penalties.advance(self.last)
-            logits = self._penalties.apply(logits)
-        if self._position < self.request.min_tokens and (stops := self.request.stop_token_ids):
-            logits = logits.at[:, mx.array(sorted(stops))].add(-mx.inf)
+            self._penalties.advance(token)
         if self._grammar:
-            if is_new:
-                self._grammar.advance(_value(self.last))
-            logits = mx.where(mx.array(self._grammar.allowed(logits.shape[-1])), logits, -mx.inf)
-        return logits
+            self._grammar.advance(token)
 
+    def next_draw(self, unread: int) -> Draw:
+        """How to sample the next token. There are no `unread` ones if the row `needs_history`."""
+        position = len(self.output) + unread
+        adjustments = self._penalties.adjustments(position) if self._penalties else None
+        return self._draw(position, adjustments, self._grammar)
 
-def _value(token: mx.array) -> int:
-    # Indexing would be a new operation, which waits behind the step that is in flight.
-    return int(token.item())  # type: ignore[arg-type]
+    def draws_along(self, draft: tuple[int, ...]) -> Iterator[Draw]:
+        """How to sample the next token, and the one after each token of the draft."""
+        yield self.next_draw(0)
+        start = len(self.output)
+        adjustments = self._penalties.adjustments_after(start, draft) if self._penalties else None
+        grammar = self._grammar.copy() if draft and self._grammar else None
+        for position, token in enumerate(draft, start + 1):
+            if grammar:
+                grammar.advance(token)
+            yield self._draw(position, next(adjustments) if adjustments else None, grammar)
+
+    def _draw(
+        self, position: int, adjustments: Adjustments | None, grammar: GrammarCursor | None
+    ) -> Draw:
+        draw = Draw(self.request.sampling, position, self.request.logprobs, adjustments)
+        if grammar:
+            try:
+                draw.allowed = grammar.allowed()
+            except FleetError as error:  # raising would fail the step of every other row
+                draw.error = error
+        return draw

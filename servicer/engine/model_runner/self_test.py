@@ -1,46 +1,67 @@
-"""The self-test at load: checks each fast path against plain decoding, and measures the model."""
+"""The self-test at load: it checks each fast path against plain decoding, and measures the model.
+
+In float32 a path must agree at every position, which proves its logic. With 16-bit or quantised
+weights, Metal rounds differently for each batch size, and one near tie in a router of experts moves
+a position's logits more than a small fault would. So the logic is proved on a float32 miniature of
+the model. The real weights then only have to agree at the median, within the noise between two
+passes that are known to be right.
+"""
 
 import copy
 import logging
-import math
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import get_args
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
-from mlx_lm.models.cache import ArraysCache, RotatingKVCache
+import numpy as np
+from mlx_lm.models.cache import ArraysCache
+from numpy.typing import NDArray
 
-from servicer.engine.model_runner import caches, device, serialising, unpadded, verifying
+from servicer.config import ModelConfig
+from servicer.engine.model_runner import caches, device, packing, serialising
+from servicer.engine.model_runner.batch import NativeBatch, SlotBatch
 from servicer.engine.model_runner.caches import Cache, CacheLayout
 from servicer.engine.model_runner.forward_context import ForwardContext, LanguageModel
-from servicer.engine.model_runner.quantising import QuantisingModel
+from servicer.engine.model_runner.kv_cost import cost_of, prefilled
+from servicer.engine.model_runner.quantising import Codecs, QuantisingModel, choose_codecs
+from servicer.engine.model_runner.slots import SlotLayer, slot_layers
 from servicer.engine.scheduler.capabilities import (
-    GROWTH_TOKENS,
+    HEADROOM_TOKENS,
     Decoding,
     KvCost,
     ModelCapabilities,
+    Rollback,
 )
-from servicer.engine.scheduler.output import RestoreKVChunk
+from servicer.engine.scheduler.output import Bucket, RestoreKVChunk
 from servicer.engine.scheduler.rank_profile import RankProfile
 from servicer.protocol.errors import UnavailableError
 from servicer.protocol.progress import note_progress
 
 logger = logging.getLogger(__name__)
 
-# Two rows of different lengths. Every vocabulary has these ids.
-PROMPTS = (tuple(range(11, 16)), tuple(range(20, 84, 2)))
-CONTINUATIONS = ((7, 31), (9, 17))
-# The error that rounding may cause, as a share of the logits' standard deviation.
-FLOAT32_TOLERANCE = 1e-3
-HALF_TOLERANCE = 0.1
-EIGHT_BIT_TOLERANCE = 0.25
+# Every vocabulary has these ids. A window or a sparse budget of up to 16 tokens is passed by the
+# second prompt, and by the third as it goes on.
+PROMPTS = (tuple(range(11, 16)), tuple(range(20, 84, 2)), tuple(range(90, 60, -2)))
+CONTINUATIONS = ((7, 31, 5, 43, 19), (9, 17, 53, 3, 29), (13, 41, 23, 37, 47))
+ROWS = range(len(PROMPTS))
+CAPACITY = len(PROMPTS[1]) + len(CONTINUATIONS[0]) + HEADROOM_TOKENS
+# Errors are shares of the logits' standard deviation.
+EXACT_TOLERANCE = 1e-3
+# Otherwise the median may be this, or so many times the median noise.
+ROUNDING_TOLERANCE, NOISE_FACTOR = 0.1, 4
+# A quantised KV cache with a larger median error ruins the model.
+RUINED_ERROR = 0.5
+
 NOT_QUANTISED = (
     "kv_cache_bits does not work with this model. It needs layers of full attention whose "
     "heads are a multiple of 32 wide, and which only they read. Remove the key."
 )
+NOT_PACKED = "It failed the self-test of packed passes, so short prompts are prefilled one by one."
+NOT_SLICED = "Its KV cache cannot be cut, so it reuses a prefix only where it has a state snapshot."
+NOT_SAMPLED = "It cannot sample in a prefill, so a first token takes a further pass."
+NOT_PROVEN = "No float32 miniature of it could be built, so its self-test may miss a small fault."
 
 
 @dataclass(frozen=True)
@@ -51,237 +72,267 @@ class SelfTestResult:
     model: LanguageModel
     capabilities: ModelCapabilities
     layout: CacheLayout
+    slot_layers: Mapping[int, SlotLayer]
     prefill_tokens_per_s: float
+    vocab_size: int
 
-    def profile(self, weight_bytes: int, draft_bytes: int = 0) -> RankProfile:
-        layout = self.layout
-        cost = replace(self.capabilities.cost, draft_bytes=draft_bytes)
-        counts = 2 * layout.is_sliceable.count(True), layout.is_sliceable.count(False)
+    def profile(self, weight_bytes: int, draft_model_bytes: int = 0) -> RankProfile:
+        own, is_sliceable = self.capabilities.cost, self.layout.is_sliceable
+        cost = replace(own, draft_bytes=own.draft_bytes + draft_model_bytes)
+        counts = 2 * is_sliceable.count(True), is_sliceable.count(False)
         capabilities = replace(self.capabilities, cost=cost)
-        return RankProfile(
-            weight_bytes, capabilities, self.prefill_tokens_per_s, layout.rewinds_in_place, counts
-        )
-
-    def agreed(
-        self, capabilities: ModelCapabilities, *, rewinds_in_place: bool
-    ) -> "SelfTestResult":
-        """Return a copy with the pipeline's common capabilities, which every rank must use."""
-        layout = copy.copy(self.layout)
-        layout.rewinds_in_place = rewinds_in_place
-        return replace(self, capabilities=capabilities, layout=layout)
+        return RankProfile(weight_bytes, capabilities, self.prefill_tokens_per_s, counts)
 
 
-def run_self_test(model: LanguageModel, kv_cache_bits: int | None = None) -> SelfTestResult:
-    """Test a model. Raises UnavailableError if its KV cache cannot have `kv_cache_bits`."""
-    plain = SelfTest(model)
-    capabilities = plain.capabilities()
-    if kv_cache_bits is None:
-        return SelfTestResult(model, capabilities, plain.layout, plain.tokens_per_s)
-    # Quantisation hides small errors, so the paths are chosen without it, and confirmed at 8 bits.
+def run_self_test(
+    model: LanguageModel, config: ModelConfig, proven: ModelCapabilities, *, is_partial: bool
+) -> SelfTestResult:
+    """Test a model on the paths that its miniature has `proven`.
+
+    It raises UnavailableError if the KV cache cannot have `kv_cache_bits`. A pipeline rank
+    `is_partial`, and may have no layer to quantise.
+    """
+    test = SelfTest(model)
+    samples = proven.samples_in_prefill and not is_partial
+    capabilities = test.capabilities(replace(proven, samples_in_prefill=samples))
+    if config.kv_cache_bits and (any(test.layout.is_sliceable) or not is_partial):
+        test = _quantised(test, capabilities, config.kv_cache_bits)
+    cost = test.cost()
+    if config.speculation and capabilities.verifies:
+        cost = replace(cost, draft_bytes=cost.recurrent_bytes)
+    capabilities = replace(capabilities, cost=cost)
+    return SelfTestResult(
+        test.model, capabilities, test.layout, test.slot_layers, test.tokens_per_s, test.vocab_size
+    )
+
+
+def _quantised(plain: "SelfTest", capabilities: ModelCapabilities, bits: int) -> "SelfTest":
+    """Return the test of the model with a quantised KV cache, which must have the same paths."""
+    codecs = choose_codecs(plain.caches[1], plain.layout.is_sliceable, bits)
     try:
-        probe = SelfTest(QuantisingModel(model, 8, plain.layout.is_sliceable), plain)
-        works = probe.has(capabilities) and probe.cost().span_bytes < capabilities.cost.span_bytes
+        test = SelfTest(QuantisingModel(plain.model, codecs), codecs)
+        works = test.cost().span_bytes < capabilities.cost.span_bytes and (
+            replace(test.capabilities(capabilities), cost=capabilities.cost) == capabilities
+        )
     except Exception as failure:
         if device.is_fatal(failure):
             raise
         works = False
     if not works:
         raise UnavailableError(NOT_QUANTISED)
-    final = SelfTest(QuantisingModel(model, kv_cache_bits, plain.layout.is_sliceable), plain)
-    return SelfTestResult(
-        final.model, replace(capabilities, cost=final.cost()), final.layout, final.tokens_per_s
-    )
-
-
-def can_pad(model: LanguageModel) -> bool:
-    """Return whether the model decodes correctly in a padded batch."""
-    self_test = SelfTest(model)
-    return self_test.has(ModelCapabilities(self_test.cost(), decoding="padded", packs=False))
-
-
-def measure_cost(model: LanguageModel) -> KvCost:
-    cache = _prefilled(model, model.make_cache(), PROMPTS[0])
-    return _cost(model, cache, CacheLayout(model.make_cache, cache, len(PROMPTS[0])))
+    error = np.median([_errors(test.expected[n][: plain.steps], plain.expected[n]) for n in ROWS])
+    logger.debug("kv_cache_bits changes the logits by %.3f of their spread", error)
+    if not error < RUINED_ERROR:
+        advice = "Use 8, or remove the key." if bits < 8 else "Remove the key."
+        raise UnavailableError(
+            f"kv_cache_bits: {bits} ruins this model: it changes the logits by {error:.0%} of "
+            f"their spread. {advice}"
+        )
+    return test
 
 
 class SelfTest:
-    """Compares the logits of each fast path with those of plain decoding.
+    """Compares the logits of each fast path with those of rows that are decoded one by one."""
 
-    Each path is a method that builds the cache of some test rows, from which two steps are decoded.
-    With a `reference`, the expected logits are that test's, and the tolerance is that of 8-bit
-    quantisation.
-    """
-
-    def __init__(self, model: LanguageModel, reference: "SelfTest | None" = None) -> None:
+    def __init__(self, model: LanguageModel, codecs: Codecs | None = None) -> None:
         self.model = model
+        self.caches = [prefilled(model, model.make_cache(), PROMPTS[0])]
         # The first pass compiles kernels and touches the weights, so the second is the one timed.
-        short = _prefilled(model, model.make_cache(), PROMPTS[0])
         started = time.monotonic()
-        long = _prefilled(model, model.make_cache(), PROMPTS[1])
+        self.caches.append(prefilled(model, model.make_cache(), PROMPTS[1]))
         self.tokens_per_s = len(PROMPTS[1]) / (time.monotonic() - started)
-        self._caches = short, long
-        self.layout = CacheLayout(model.make_cache, long, len(PROMPTS[1]))
-        parameters: Any = tree_flatten(model.parameters())
-        has_half_precision = any(
-            array.dtype in (mx.float16, mx.bfloat16) for _, array in parameters
-        )
-        rounding = HALF_TOLERANCE if has_half_precision else FLOAT32_TOLERANCE
-        self._tolerance = EIGHT_BIT_TOLERANCE if reference else rounding
-        self._expected: list[mx.array] = (
-            reference._expected
-            if reference
-            else [_decoded(model, copy.deepcopy(c), [row]) for row, c in enumerate(self._caches)]
-        )
+        self.caches.append(prefilled(model, model.make_cache(), PROMPTS[2]))
+        self.layout = CacheLayout(model.make_cache, self.caches[1], len(PROMPTS[1]))
+        self.slot_layers = slot_layers(self.caches[1], len(PROMPTS[1]), codecs or {})
+        self._is_exact = device.is_float32(model.parameters()) and not codecs
+        # A wrong state may show only in a later step, and a median needs a few.
+        self.steps = 3 if self._is_exact else len(CONTINUATIONS[0])
+        self.expected = [self._decoded_alone(copy.deepcopy(self.caches[n]), n) for n in ROWS]
+        self.vocab_size = self.expected[0].shape[-1]
+        self._tolerance = EXACT_TOLERANCE
+        if not self._is_exact:
+            noise = [_errors(self._in_one_pass(row), self.expected[row]) for row in ROWS]
+            self._tolerance = max(ROUNDING_TOLERANCE, NOISE_FACTOR * float(np.median(noise)))
 
     def cost(self) -> KvCost:
-        return _cost(self.model, self._caches[1], self.layout)
+        return cost_of(self.model, self.caches[1], self.layout)
 
-    def capabilities(self) -> ModelCapabilities:
-        """Try every path, and return those that work."""
-        long = self._caches[1]
-        if not self._agrees(self._restored, 1):
+    def capabilities(self, allowed: ModelCapabilities) -> ModelCapabilities:
+        """Try each of the `allowed` paths, and return those that work."""
+        long, notes = self.caches[1], list(allowed.notes)
+        if NOT_SLICED in notes or not self._passes(self._restoring):
             self.layout = CacheLayout(
                 self.model.make_cache, long, len(PROMPTS[1]), allow_spans=False
             )
-        decoding: Decoding = "single"
-        if self._agrees(self._row_by_row, 0, 1):
-            decoding = "unpadded"
-        elif self._agrees(self._padded, 0, 1):
-            decoding = "padded"
-        is_unpadded = decoding == "unpadded"
-        cost = self.cost()
-        return ModelCapabilities(
-            cost,
-            rewindable=all(self.layout.is_sliceable),
-            decoding=decoding,
-            packs=is_unpadded and unpadded.can_pack(long) and self._agrees(self._packed, 1),
-            regroups=is_unpadded and self._agrees(self._regrouped, 0, 1),
-            # Rewinding layers that keep growing would need a state snapshot of all that they hold.
-            verifies=not cost.growing_bytes and self._agrees(self._verified, 0),
-            portable=self._agrees(self._serialised, 1),
+            notes.append(NOT_SLICED)
+        cost, decoding = self.cost(), allowed.decoding
+        if decoding != "single" and not self._passes(self._decoding, "bucketed"):
+            decoding = "single"
+        # A layer that grows outside the slots is padded to the longest row of its pass.
+        if decoding == "batched" and (
+            cost.growing_bytes or not self._passes(self._decoding, decoding)
+        ):
+            decoding = "bucketed"
+        found = ModelCapabilities(cost, all(self.layout.is_sliceable), decoding, packs=False)
+        if decoding == "batched" and packing.can_pack(long):
+            packs = allowed.packs and self._passes(self._packing, replace(found, packs=True))
+            found = replace(found, packs=packs)
+            notes += [] if packs else [NOT_PACKED]
+        # A single position has no median, so only an exact test tries it.
+        samples = allowed.samples_in_prefill
+        if samples and self._is_exact and not self._passes(self._last_logits, found):
+            samples = False
+            notes.append(NOT_SAMPLED)
+        return replace(
+            found,
+            samples_in_prefill=samples,
+            rollbacks=self._rollbacks(found, allowed.rollbacks),
+            portable=allowed.portable and self._passes(self._serialising),
+            notes=tuple(dict.fromkeys(notes)),
         )
 
-    def has(self, capabilities: ModelCapabilities) -> bool:
-        """Return whether restoring, and the batching and packing of `capabilities`, work."""
-        batch = {"unpadded": self._row_by_row, "padded": self._padded}.get(capabilities.decoding)
-        return (
-            self._agrees(self._restored, 1)
-            and (batch is None or self._agrees(batch, 0, 1))
-            and (not capabilities.packs or self._agrees(self._packed, 1))
-        )
+    def _rollbacks(
+        self, found: ModelCapabilities, allowed: frozenset[Rollback]
+    ) -> frozenset[Rollback]:
+        leaves = enumerate(caches.leaves(self.caches[1]))
+        stacked = [leaf for index, leaf in leaves if index not in self.slot_layers]
+        if not all(isinstance(leaf, ArraysCache) for leaf in stacked):
+            return frozenset()
+        # Drafts are verified in slots, even if each row must have a bucket to itself.
+        if found.decoding == "single" and not (allowed and self._passes(self._decoding, "single")):
+            return frozenset()
 
-    def _agrees(self, path: Callable[[], Cache], *rows: int) -> bool:
+        def works(way: Rollback) -> bool:
+            return self._passes(self._verifying, replace(found, rollbacks=frozenset([way])))
+
+        if not stacked:  # then all ways are the same
+            return allowed if allowed and works("replay") else frozenset()
+        return frozenset(way for way in get_args(Rollback) if way in allowed and works(way))
+
+    def _passes(self, check: Callable[..., None], *arguments: object) -> bool:
         try:
-            self._check(_decoded(self.model, path(), list(rows)), *rows)
+            check(*arguments)
         except Exception as failure:
             if device.is_fatal(failure):
                 raise
-            logger.debug("The self-test of the path %s failed", path.__name__, exc_info=failure)
+            logger.debug("The self-test of %s failed", check.__name__, exc_info=failure)
             return False
         return True
 
-    def _check(self, logits: mx.array, *rows: int) -> None:
-        wanted = mx.concatenate([self._expected[row] for row in rows])
-        share = (mx.std(logits - wanted, axis=-1) / mx.std(wanted, axis=-1)).max()
-        is_close = bool(share < self._tolerance)
+    def _compare(self, row: int, logits: mx.array) -> None:
+        """Raise unless these are the logits of the row's first steps."""
+        errors = _errors(logits, self.expected[row][: len(logits)])
         note_progress()
-        if not is_close:
-            raise ArithmeticError(f"the logits are off by {share.item()} of their spread")
+        if not (errors.max() if self._is_exact else np.median(errors)) < self._tolerance:
+            raise ArithmeticError(f"the logits are off by {errors} of their spread")
 
-    def _restored(self, row: int = 1) -> Cache:
-        layout = self.layout
-        cache = self._caches[row]
-        length = len(PROMPTS[row])
-        return layout.restore([layout.span(cache)], layout.snapshot(cache), length, length + 2)
+    def _decoded_alone(self, cache: Cache, row: int, start: int = 0) -> mx.array:
+        return self._decoded(NativeBatch(self.model, cache), [row], [start], self.steps - start)[0]
 
-    def _empty_cache(self) -> Cache:
-        return self.layout.restore([], None, 0, len(PROMPTS[1]) + 2)
+    def _decoded(
+        self, batch: SlotBatch | NativeBatch, rows: list[int], starts: Sequence[int], steps: int
+    ) -> mx.array:
+        """Return the logits of so many steps, with the shape (rows, steps, vocabulary)."""
+        inputs = mx.array(
+            [CONTINUATIONS[r][s : s + steps] for r, s in zip(rows, starts, strict=True)]
+        )
+        logits = []
+        for step in range(steps):
+            logits.append(batch.decode(inputs[:, step : step + 1], ()).astype(mx.float32))
+            mx.eval(logits)
+            note_progress()
+        return mx.stack(logits, axis=1)
 
-    def _row_by_row(self) -> Cache:
-        return _joined([unpadded.as_batch(self._restored(row)) for row in (0, 1)])
+    def _in_one_pass(self, row: int) -> mx.array:
+        tokens = mx.array([[*PROMPTS[row], *CONTINUATIONS[row]]])
+        logits = self.model.forward(ForwardContext(tokens, self.model.make_cache()))
+        return logits[0, len(PROMPTS[row]) :]
 
-    def _padded(self) -> Cache:
-        return _joined([self._restored(0), self._restored(1)])
+    def _restored(self, row: int) -> Cache:
+        layout, cache = self.layout, self.caches[row]
+        return layout.restore(
+            [layout.span(cache)], layout.snapshot(cache), len(PROMPTS[row]), CAPACITY
+        )
 
-    def _regrouped(self) -> Cache:
-        return unpadded.regroup(self._row_by_row())
+    def _batches(self, capabilities: ModelCapabilities) -> list[SlotBatch]:
+        """The rows in two buckets, of which one has a spare slot. They share a pass if they can."""
+        plans = [Bucket(0, (0, 2), 3, CAPACITY), Bucket(1, (1,), 1, CAPACITY)]
+        groups = [plans] if capabilities.decoding == "batched" else [plans[:1], plans[1:]]
+        if capabilities.decoding == "single" or capabilities.rollback == "rerun alone":
+            groups = [plans[1:]]
+        batches = []
+        for own in groups:
+            batches.append(SlotBatch(self.model, self.slot_layers, capabilities))
+            rows = (row for plan in own for row in plan.sequences)
+            batches[-1].cache.arrange(own, {n: (self._restored(n), len(PROMPTS[n])) for n in rows})
+        return batches
 
-    def _packed(self) -> Cache:
-        rows = [self._restored(0), self._empty_cache()]
-        context = unpadded.packed_context(rows, [CONTINUATIONS[0], PROMPTS[1]])
-        logits = self.model.forward(context)[:, 0]
-        self._check(logits[None, :2], 0)
-        return rows[1]
+    def _restoring(self) -> None:
+        self._compare(1, self._decoded_alone(self._restored(1), 1))
 
-    def _verified(self) -> Cache:
-        layout = self.layout
-        tokens = (PROMPTS[0][-1], *CONTINUATIONS[0])
-        cache = _prefilled(self.model, self.model.make_cache(), PROMPTS[0][:-1])
-        earlier = None if layout.rewinds_in_place else layout.snapshot(cache)
-        self._check(self.model.forward(ForwardContext(mx.array([tokens]), cache))[:, 1:], 0)
-        return verifying.keep_first(self.model, layout, cache, tokens, 1, earlier)
-
-    def _serialised(self) -> Cache:
-        layout = self.layout
-        long = self._caches[1]
-        length = len(PROMPTS[1])
+    def _serialising(self) -> None:
+        layout, long, length = self.layout, self.caches[1], len(PROMPTS[1])
         span = caches.cut(layout.span(long), 0, length)
         kv_chunk = serialising.to_kv_chunk(span, layout.snapshot(long), 0, length)
-        cache = self._empty_cache()
+        cache = layout.restore([], None, 0, CAPACITY)
         serialising.from_kv_chunk(layout, cache, RestoreKVChunk(0, kv_chunk, 0, commits=True))
-        return cache
+        self._compare(1, self._decoded_alone(cache, 1))
+
+    def _decoding(self, decoding: Decoding) -> None:
+        """The last row of each batch leaves its slot for the last step."""
+        last = self.steps - 1
+        for batch in self._batches(ModelCapabilities(KvCost(0), decoding=decoding)):
+            rows = list(batch.cache.lengths)
+            *others, own = self._decoded(batch, rows, [0] * len(rows), last)
+            rest = self._decoded_alone(batch.cache_of(rows[-1]), rows[-1], last)
+            for row, logits in zip(rows, [*others, mx.concatenate([own, rest])], strict=True):
+                self._compare(row, logits)
+
+    def _packing(self, capabilities: ModelCapabilities) -> None:
+        rows = [self._restored(0), self.layout.restore([], None, 0, CAPACITY)]
+        inputs = [CONTINUATIONS[0][: self.steps], PROMPTS[1]]
+        self._compare(0, self.model.forward(packing.packed_context(rows, inputs))[: self.steps, 0])
+        caches.trim_windows(rows[1])
+        self._compare(1, self._decoded_alone(rows[1], 1))
+        self._verifying(capabilities)
+
+    def _last_logits(self, capabilities: ModelCapabilities) -> None:
+        inputs = [(*PROMPTS[row], CONTINUATIONS[row][0]) for row in (0, 1)]
+        contexts = [ForwardContext(mx.array(inputs[:1]), self.model.make_cache())]
+        if capabilities.packs:
+            empty = [self.layout.restore([], None, 0, CAPACITY) for _ in inputs]
+            contexts.append(packing.packed_context(empty, inputs))
+        for context in contexts:
+            for row, logits in enumerate(self.model.forward(replace(context, last_only=True))):
+                self._compare(row, logits)
+
+    def _verifying(self, capabilities: ModelCapabilities) -> None:
+        """Drafts of unequal length that go wrong at different places, and the steps after them."""
+        for batch in self._batches(capabilities):
+            rows = list(batch.cache.lengths)
+            kept = [2 - number % 2 for number in range(len(rows))]
+            inputs = [
+                (*CONTINUATIONS[row][:count], *PROMPTS[0][: 1 + row])
+                for row, count in zip(rows, kept, strict=True)
+            ]
+            verified = _verified(batch, inputs, kept)
+            later, start = self._decoded(batch, rows, kept, self.steps - 2), 0
+            for row, count, tokens, own in zip(rows, kept, inputs, later, strict=True):
+                self._compare(row, mx.concatenate([verified[start : start + count], own]))
+                start += len(tokens)
 
 
-def _prefilled(model: LanguageModel, cache: Cache, tokens: tuple[int, ...]) -> Cache:
-    model.forward(ForwardContext(mx.array([tokens]), cache))
-    caches.trim_windows(cache)
-    caches.evaluate(cache)
-    note_progress()
-    return cache
+def _verified(batch: SlotBatch, inputs: list[tuple[int, ...]], kept: list[int]) -> mx.array:
+    found = []
+
+    def accept(logits: mx.array) -> list[int]:
+        found.append(logits)
+        return kept
+
+    batch.verify(inputs, (), accept)
+    return found[0]
 
 
-def _decoded(model: LanguageModel, cache: Cache, rows: list[int]) -> mx.array:
-    """Return the logits of two decode steps, since a wrong state may show only in the second."""
-    inputs = mx.array([CONTINUATIONS[row] for row in rows])
-    steps = []
-    for column in mx.split(inputs, 2, axis=1):
-        steps.append(model.forward(ForwardContext(column, cache)))
-        mx.eval(steps)
-        note_progress()
-    return mx.concatenate(steps, axis=1).astype(mx.float32)
-
-
-def _joined(rows: list[Cache]) -> Cache:
-    """Merge two rows' caches in the way that BatchGenerator adds a row to a batch."""
-    first, second = ([layer.merge([layer]) for layer in row] for row in rows)
-    for layer, other in zip(first, second, strict=True):
-        layer.extend(other)
-    return first
-
-
-def _cost(model: LanguageModel, cache: Cache, layout: CacheLayout) -> KvCost:
-    span = growing = recurrent = 0
-    windows = Counter[int]()
-    unknown = []
-    for index, (leaf, is_sliceable) in enumerate(
-        zip(caches.leaves(cache), layout.is_sliceable, strict=True)
-    ):
-        if isinstance(keys := getattr(leaf, "keys", None), mx.array):
-            token_bytes = leaf.nbytes // keys.shape[2]
-            if isinstance(leaf, RotatingKVCache):
-                windows[leaf.max_size] += token_bytes
-            elif is_sliceable:
-                span += token_bytes
-            else:
-                growing += token_bytes
-        elif isinstance(leaf, ArraysCache) or not leaf.nbytes:
-            recurrent += leaf.nbytes
-        else:
-            unknown.append((index, leaf.nbytes))
-    if unknown:  # only running the model tells how such a cache grows
-        longer = _prefilled(model, copy.deepcopy(cache), PROMPTS[0][:1] * GROWTH_TOKENS)
-        later = list(caches.leaves(longer))
-        growth = sum(later[index].nbytes - size for index, size in unknown)
-        growing += math.ceil(growth / GROWTH_TOKENS)
-        recurrent += sum(size for _, size in unknown)
-    return KvCost(span, growing, tuple(windows.items()), recurrent)
+def _errors(logits: mx.array, wanted: mx.array) -> NDArray[np.float32]:
+    """For each position: the error, as a share of the wanted logits' standard deviation."""
+    return np.array(mx.std(logits.astype(mx.float32) - wanted, axis=-1) / mx.std(wanted, axis=-1))

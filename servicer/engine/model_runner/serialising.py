@@ -5,6 +5,7 @@ A chunk has only JSON and raw bytes, and nothing executable, because it may come
 
 import itertools
 import json
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -32,21 +33,35 @@ def to_kv_chunk(span: Span, snapshot: StateSnapshot | None, start: int, end: int
 
 
 def from_kv_chunk(layout: CacheLayout, cache: Cache, restore: RestoreKVChunk) -> None:
-    """Write a KV chunk into a cache, and commit it if `restore` says so."""
+    """Write a KV chunk into a cache's spare capacity, and commit it if `restore` says so.
+
+    The arrays are copied a few at a time, so that the chunk is never in memory twice.
+    """
     kv_chunk = restore.kv_chunk
     buffers = iter(kv_chunk.buffers)
 
-    def build(form: dict[str, Any]) -> Any:
-        if form.keys() != {"dtype", "shape"}:
-            return form
-        dtype = mx.bool_ if form["dtype"] == "bool" else getattr(mx, form["dtype"])
-        return mx.array(next(buffers)).view(dtype).reshape(form["shape"])
-
-    span, states = json.loads(kv_chunk.description, object_hook=build)
+    span, states = json.loads(kv_chunk.description)
     wanted = slice(restore.start - kv_chunk.start, kv_chunk.end - kv_chunk.start)
-    layout.write(cache, [array[..., wanted, :] for array in span], restore.start)
+    queued: list[mx.array] = []
+    for buffer, form in zip(layout.span(cache), span, strict=True):
+        buffer[..., restore.start : kv_chunk.end, :] = _build(form, buffers)[..., wanted, :]
+        mx.async_eval(buffer)
+        mx.eval(queued)
+        queued = [buffer]
     if restore.commits:
-        layout.commit(cache, kv_chunk.end, states)
+        layout.commit(cache, kv_chunk.end, _build(states, buffers))
+
+
+def _build(form: Any, buffers: Iterator[Any]) -> Any:
+    """Turn a description back into its tree, with the next buffers as its arrays."""
+    if isinstance(form, list):
+        return [_build(entry, buffers) for entry in form]
+    if not isinstance(form, dict):
+        return form
+    if form.keys() != {"dtype", "shape"}:
+        return {key: _build(value, buffers) for key, value in form.items()}
+    dtype = mx.bool_ if form["dtype"] == "bool" else getattr(mx, form["dtype"])
+    return mx.array(next(buffers)).view(dtype).reshape(form["shape"])
 
 
 def join_layers(kv_chunks: list[KVChunk]) -> KVChunk:

@@ -1,16 +1,21 @@
 """The size of a model's KV cache, and the fast paths that its architecture supports."""
 
 import bisect
-from collections.abc import Iterable
+import functools
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 # mlx-lm's caches grow by this many tokens at a time.
 GROWTH_TOKENS = 256
 
-# How rows are batched to decode: each with a cache of its own length, padded to one length, or not
-# at all.
-Decoding = Literal["unpadded", "padded", "single"]
+# A slot has room for this many tokens beyond its row's length: the next input and a longest draft.
+HEADROOM_TOKENS = 32
+
+# What shares a decode pass: all buckets, the rows of one bucket, or nothing. Each implies the next.
+Decoding = Literal["batched", "bucketed", "single"]
+# How rejected draft tokens leave a recurrent state, best first. It is replayed from recorded
+# inputs, or computed again by a second pass: for any batch, or only for a row that is alone.
+Rollback = Literal["replay", "rerun", "rerun alone"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +28,7 @@ class KvCost:
     # The length of each kind of sliding window, with its bytes per token.
     windows: tuple[tuple[int, int], ...] = ()
     recurrent_bytes: int = 0
-    # The draft model's cache for one row.
+    # What speculation needs for one row: the draft model's cache, and an earlier recurrent state.
     draft_bytes: int = 0
 
     @property
@@ -40,8 +45,10 @@ class KvCost:
         """Return the size of the span from `start` to `end`, plus the state snapshot at `end`."""
         return self.span_bytes * (end - start) + self.snapshot_bytes(end)
 
+    @functools.lru_cache(maxsize=4096)  # noqa: B019  (a process has few, and they are small)
     def row_bytes(self, capacity: int) -> int:
-        return self.state_bytes(0, capacity) + self.draft_bytes
+        headroom = HEADROOM_TOKENS * sum(each for _, each in self.windows)
+        return self.state_bytes(0, capacity) + headroom + self.draft_bytes
 
     def longest_sequence(self, budget: int, limit: int) -> int:
         """Return the most tokens, up to `limit`, that one sequence can hold within the budget."""
@@ -56,24 +63,22 @@ class ModelCapabilities:
     cost: KvCost
     # Whether every layer can be sliced to any prefix, so that no state snapshots are needed.
     rewindable: bool = True
-    decoding: Decoding = "unpadded"
-    # Whether several prompts can share a forward pass without padding.
+    decoding: Decoding = "batched"
+    # Whether several prompts, or drafts of unequal length, can share a pass without padding.
     packs: bool = True
-    # Whether short unpadded rows of similar length may share a buffer.
-    regroups: bool = False
-    # Whether the model can verify draft tokens: run several tokens of a row, then rewind some.
-    verifies: bool = True
+    # Whether a prefill can give the first output token, which saves a pass.
+    samples_in_prefill: bool = True
+    # The ways that work. Without any, the model cannot verify drafts.
+    rollbacks: frozenset[Rollback] = frozenset(get_args(Rollback))
     # Whether the KV cache survives serialisation, for the disk cache and KV transfer.
     portable: bool = True
+    # A sentence for each further shortcoming that the self-test found.
+    notes: tuple[str, ...] = ()
 
-    def rows_bytes(self, rows: Iterable[tuple[int, int]]) -> int:
-        """Return the KV bytes of rows that are given as (sub-batch, capacity in tokens)."""
-        if self.decoding != "padded":
-            return sum(self.cost.row_bytes(capacity) for _, capacity in rows)
-        sub_batches: dict[int, list[int]] = {}
-        for sub_batch, capacity in rows:
-            sub_batches.setdefault(sub_batch, []).append(capacity)
-        return sum(
-            len(capacities) * self.cost.row_bytes(max(capacities))
-            for capacities in sub_batches.values()
-        )
+    @property
+    def rollback(self) -> Rollback | None:
+        return next((way for way in get_args(Rollback) if way in self.rollbacks), None)
+
+    @property
+    def verifies(self) -> bool:
+        return bool(self.rollbacks)

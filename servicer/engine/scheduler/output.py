@@ -118,13 +118,26 @@ class ScheduledPrefill:
 
 @dataclass(frozen=True, slots=True)
 class JoinBatch:
-    """Move a sequence into the decode batch. Its cache holds all its tokens but the last."""
+    """Move a sequence into the decode batch. Its last token is the input of its next pass."""
 
     sequence: int
-    # The rows of a sub-batch share each forward pass.
-    sub_batch: int
+    # The tokens in its cache.
+    length: int
     request: GenerateRequest
     output: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Bucket:
+    """Running sequences of like length, whose KV caches are the slots of one buffer a layer."""
+
+    id: int
+    sequences: tuple[int, ...]
+    slots: int
+    # The tokens that each slot holds.
+    capacity: int
+    # Whether its one sequence keeps mlx-lm's own cache instead, and takes a pass of its own.
+    is_native: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,10 +157,14 @@ class SchedulerOutput:
     """
 
     cache_ops: tuple[CacheOp, ...] = ()
+    # Of all running sequences.
+    buckets: tuple[Bucket, ...] = ()
     restores: tuple[RestoreKVChunk, ...] = ()
     prefills: tuple[ScheduledPrefill, ...] = ()
     snapshots: tuple[KeepSnapshot, ...] = ()
     joins: tuple[JoinBatch, ...] = ()
+    # In a step with joins: the buckets with those sequences in them.
+    joined_buckets: tuple[Bucket, ...] = ()
     # Only in an eager step without joins, when every earlier token has been returned.
     drafts: tuple[ScheduledDraft, ...] = ()
     # Whether the step waits for its own tokens. If not, they are computed asynchronously, and are
@@ -155,6 +172,9 @@ class SchedulerOutput:
     eager: bool = True
     # Run no decode pass, and only return the tokens in flight, so that the next step can draft.
     collect_only: bool = False
+    # Run no decode pass: the prefill of each joining sequence ends with its last token, and gives
+    # its next. Only in a step without running sequences.
+    samples_in_prefill: bool = False
     # A step has either this or prefills.
     encoder_input: ScheduledEncoderInput | None = None
 

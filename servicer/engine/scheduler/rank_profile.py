@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import get_args
 
 from servicer.engine.scheduler.capabilities import Decoding, KvCost, ModelCapabilities
 
@@ -14,22 +15,13 @@ class RankProfile:
     weight_bytes: int
     capabilities: ModelCapabilities
     prefill_tokens_per_s: float
-    # Whether the rank can rewind rejected draft tokens without another forward pass.
-    rewinds_in_place: bool
     # The number of arrays in the rank's spans, and of cache leaves in its state snapshots.
     cache_counts: tuple[int, int]
 
 
-def common_capabilities(profiles: Sequence[RankProfile], *, pads: bool) -> ModelCapabilities:
-    """Return the fast paths that every rank has, with the KV cost of the whole model.
-
-    `pads` says whether the ranks that need no padding also work with it.
-    """
+def common_capabilities(profiles: Sequence[RankProfile]) -> ModelCapabilities:
+    """Return the fast paths that every rank has, with the KV cost of the whole model."""
     each = [profile.capabilities for profile in profiles]
-    modes = {capabilities.decoding for capabilities in each}
-    decoding: Decoding = "padded" if "padded" in modes else "unpadded"
-    if "single" in modes or not pads:
-        decoding = "single"
     windows = sum(
         (Counter(dict(capabilities.cost.windows)) for capabilities in each), Counter[int]()
     )
@@ -43,11 +35,13 @@ def common_capabilities(profiles: Sequence[RankProfile], *, pads: bool) -> Model
     return ModelCapabilities(
         cost,
         rewindable=all(capabilities.rewindable for capabilities in each),
-        decoding=decoding,
+        decoding=max((own.decoding for own in each), key=get_args(Decoding).index),
         packs=all(capabilities.packs for capabilities in each),
-        regroups=all(capabilities.regroups for capabilities in each),
-        verifies=all(capabilities.verifies for capabilities in each),
+        # Only rank 0 samples, and it does not wait for a chunk to pass through the others.
+        samples_in_prefill=len(each) == 1 and each[0].samples_in_prefill,
+        rollbacks=frozenset.intersection(*(capabilities.rollbacks for capabilities in each)),
         portable=all(capabilities.portable for capabilities in each),
+        notes=tuple(dict.fromkeys(note for capabilities in each for note in capabilities.notes)),
     )
 
 

@@ -10,8 +10,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from servicer.engine.scheduler.buckets import BucketPlanner
 from servicer.engine.scheduler.capabilities import GROWTH_TOKENS, ModelCapabilities
 from servicer.engine.scheduler.output import (
+    Bucket,
     CacheOp,
     DraftVerification,
     DropState,
@@ -31,7 +33,7 @@ from servicer.engine.scheduler.radix_cache import RadixCache
 from servicer.engine.scheduler.sequence import Sequence, client_error
 from servicer.engine.scheduler.speculation import MAX_DRAFT_TOKENS, Speculator
 from servicer.engine.scheduler.speed import MIN_CHUNK_TOKENS, ChunkSizer, DecodeSpeed, PrefillPace
-from servicer.protocol.backend import EngineOutput, FinishReason, SequenceStart
+from servicer.protocol.backend import EngineOutput, FinishReason, LogprobEntry, SequenceStart
 from servicer.protocol.errors import ContextLengthError, MigrationError
 from servicer.protocol.fairness import fair_order
 from servicer.protocol.prefix_keys import Tokens
@@ -47,24 +49,25 @@ SHARED_CHUNK_SIZE = 3
 COPIES_PER_TOKEN = 64
 # Prompt logprobs need a row of logits for every token of the chunk.
 MAX_LOGPROB_CHUNK_TOKENS = 128
+# A prefill that gives a token saves a pass, but runs the last layer's MLP for the whole chunk.
+MAX_SAMPLING_CHUNK_TOKENS = 256
 # A shorter shared prefix is cheaper to compute again than to wait for or to end a chunk at.
 WORTH_SHARING_TOKENS = 16
-# Padded rows share a sub-batch while the longest is within this factor of the shortest, plus one
-# growth step.
-LIKE_LENGTH = 1.5
 # KV memory is reserved for a row's length plus a margin. The reservation grows by this much at a
 # time.
 RESERVE_STEP_TOKENS = 64
 # The tokens that clear a sequence after a failure: enough to repeat the failed step and the one
 # that was in flight behind it.
 PROBATION_TOKENS = 3
-# Verifying copies a padded row, so a longer one does not draft.
-PADDED_DRAFT_TOKENS = 4096
+# Latent attention expands its whole KV cache for a pass of several tokens, so a longer row of a
+# model that decodes bucket by bucket does not draft.
+BUCKETED_DRAFT_TOKENS = 4096
 # How many images may be partly encoded at once. Each holds its pixels and the vision tower's state.
 MAX_IMAGES_ENCODING = 2
 # A smaller KV budget takes effect only when every sequence can still grow by this many tokens, or
 # reach its end, within it.
 RESIZE_MARGIN_TOKENS = 4096
+NO_DRAFT = DraftVerification()
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +120,8 @@ class Scheduler:
         # The number of tokens that each sequence prefills in the current step.
         self._chunk: dict[Sequence, int] = {}
         self._sizer = ChunkSizer(pace)
+        self._buckets = BucketPlanner(capabilities)
+        self._preemptions = 0
         self._speculator = speculator
         self._step = SchedulerOutput()
         # How long running sequences are still to decode before the next prefill chunk.
@@ -189,14 +194,23 @@ class Scheduler:
         may_prefill = self._decode_owed_s <= 0 or not self.running
         self._chunk = self._plan_chunk() if may_prefill else {}
         encoder_input = self._plan_encoder_input()
-        prefills = tuple(self._prefill(s, count) for s, count in self._chunk.items())
         snapshots = self._plan_snapshots(restores)
-        joins = tuple(
-            JoinBatch(s.id, s.sub_batch, s.request, tuple(s.output))
+        joining = [
+            s
             for s in self.prefilling
             if s.remaining == self._chunk.get(s, 0) and len(s.output) < s.request.max_tokens
+        ]
+        samples = not snapshots and self._may_sample_in_prefill(joining)
+        prefills = tuple(
+            self._prefill(s, count, with_last_token=samples and s in joining)
+            for s, count in self._chunk.items()
         )
-        self.prefix_cache.shrink(min(self._limits.prefix_cache_bytes, self._free_bytes()))
+        joins = tuple(
+            JoinBatch(s.id, s.length if samples else s.length - 1, s.request, tuple(s.output))
+            for s in joining
+        )
+        buckets = self._plan_buckets(self.running)
+        joined_buckets = self._plan_buckets(self.running + joining) if joining else ()
         cache_ops = tuple(self._cache_ops)
         self._cache_ops.clear()
         # The step is eager if a token in flight would wait behind the next prefill chunk, or would
@@ -206,11 +220,14 @@ class Scheduler:
         )
         step = SchedulerOutput(
             cache_ops,
+            buckets,
             restores,
             prefills,
             snapshots,
             joins,
+            joined_buckets,
             eager=bool(self.prefilling) or ending,
+            samples_in_prefill=samples,
             encoder_input=encoder_input,
         )
         self._step = self._with_drafts(step, self._speculator) if self._speculator else step
@@ -227,30 +244,25 @@ class Scheduler:
             if sequence.id not in result.failed:
                 self._advance_prefill(sequence, result)
         for restore in self._step.restores:
+            if kv_load := by_id[restore.sequence].kv_load:
+                kv_load.release(1)  # the engine core drops the step next
             if restore.commits and restore.sequence not in result.failed:
                 by_id[restore.sequence].computed = restore.kv_chunk.end
-        verifications = dict(result.verifications)
         if not self._step.collect_only:
             for sequence in self.running:
-                sequence.computed += (
-                    1 + verifications.get(sequence.id, DraftVerification()).accepted
-                )
-        for decoded in result.tokens:
-            if not (sequence := by_id[decoded.sequence]).is_finished:
-                self._deliver(
-                    sequence, decoded, verifications.pop(sequence.id, DraftVerification())
-                )
+                sequence.computed += 1 + result.verifications.get(sequence.id, NO_DRAFT).accepted
+        for id, sampled in itertools.groupby(result.tokens, lambda token: token.sequence):
+            if not by_id[id].is_finished:
+                self._deliver(by_id[id], list(sampled), result.verifications.get(id, NO_DRAFT))
         for failed, error in result.failed.items():
             self._recover(by_id[failed], error)
+        self._step = replace(self._step, restores=()) if self._step.restores else self._step
         if result.drop_cache:
             self.prefix_cache.clear()
             self._drop_snapshots(self.started)
 
     def find(self, tokens: Tokens, cache_salt: str) -> PrefixSource:
         """Return the longest computed prefix of `tokens`, for export to disk or a KV peer."""
-        # Reading from a padded sub-batch would copy the whole row.
-        if self._capabilities.decoding == "padded":
-            return self.prefix_cache.find(tokens, cache_salt)
         return self._find(
             tokens, cache_salt, lambda other: other.reusable_length(tokens, cache_salt)
         )
@@ -271,6 +283,7 @@ class Scheduler:
         ]
         # The choices of one prompt are computed once.
         pending = {s.request.prompt_id or s.id: s.remaining for s in reversed(unready)}
+        held = limits.budget_bytes - self._free_bytes() + self._buckets.padding_bytes
         per_token = max(1, self._capabilities.cost.bytes_per_token)
         # An idle engine reports its best speeds. One that looked slow would get no request, and so
         # never be measured again.
@@ -280,12 +293,13 @@ class Scheduler:
             pending_prefill_tokens=sum(pending.values()),
             prefill_tokens_per_s=pace.tokens_per_s if unready else pace.best_tokens_per_s,
             decode_tokens_per_s=speed.tokens_per_s if running else speed.best_tokens_per_s,
-            kv_bytes=limits.budget_bytes - self._free_bytes() + self.prefix_cache.nbytes,
+            kv_bytes=held + self.prefix_cache.nbytes,
             kv_budget_bytes=limits.budget_bytes,
             prefix_cache_bytes=self.prefix_cache.nbytes,
             max_sequence_tokens=self._max_length,
             prefix_capacity_tokens=min(limits.prefix_cache_bytes, limits.budget_bytes) // per_token,
             kv_capacity_tokens=limits.budget_bytes // per_token,
+            preemptions=self._preemptions,
         )
 
     # KV memory. The prefix cache gets what the started sequences leave.
@@ -298,8 +312,16 @@ class Scheduler:
 
     def _free_bytes_beside(self, rows: list[Sequence]) -> int:
         """Return the KV budget minus the memory that is reserved for `rows`."""
-        held = self._capabilities.rows_bytes((row.sub_batch, row.capacity) for row in rows)
-        return self._limits.budget_bytes - held
+        row_bytes = self._capabilities.cost.row_bytes
+        return self._limits.budget_bytes - sum([row_bytes(row.capacity) for row in rows])
+
+    def _plan_buckets(self, rows: list[Sequence]) -> tuple[Bucket, ...]:
+        """Return the buckets of these rows. The prefix cache gets what their padding leaves."""
+        free = self._free_bytes()
+        buckets = self._buckets.plan(rows, free, self._limits.budget_bytes)
+        left = free - self._buckets.padding_bytes
+        self.prefix_cache.shrink(min(self._limits.prefix_cache_bytes, left))
+        return buckets
 
     def _length_limit(self, sequence: Sequence) -> int:
         """Return the length at which the sequence ends at the latest."""
@@ -327,6 +349,7 @@ class Scheduler:
             newest = max(self.started, key=lambda sequence: sequence.arrived)
             self._retire(newest)
             newest.reset()
+            self._preemptions += 1
             self.waiting.append(newest)
         self._fit_snapshots()
 
@@ -519,8 +542,7 @@ class Scheduler:
         source = self._best_source(sequence)
         in_cache = self.prefix_cache.touch(sequence.to_prefill, sequence.request.cache_salt)
         branch = max([in_cache, *map(sequence.shared_prefix_with, self.started)])
-        wanted = len(sequence.prompt) + sequence.request.max_tokens
-        self._cache_ops.append(StartSequence(sequence.id, source, min(sequence.capacity, wanted)))
+        self._cache_ops.append(StartSequence(sequence.id, source, sequence.buffer_tokens))
         self.waiting.remove(sequence)
         self.prefilling.append(sequence)
         self._fit_snapshots()
@@ -544,7 +566,7 @@ class Scheduler:
             sequence.send(EngineOutput(admission=admission))
 
     def _reserve(self, sequence: Sequence) -> bool:
-        """Reserve KV memory and a sub-batch for a sequence, and return whether it fits.
+        """Reserve KV memory for a sequence, and return whether it fits.
 
         A sequence may overtake a blocked one only if the blocked one still fits once the earlier
         sequences finish.
@@ -552,36 +574,16 @@ class Scheduler:
         sequence.capacity = sequence.length + GROWTH_TOKENS
         blocked = self._blocked
         passing = [blocked, *self._overtakers] if blocked and blocked is not sequence else []
-        for sub_batch in self._sub_batches_for(sequence):
-            sequence.sub_batch = sub_batch
-            if (
-                min(self._free_bytes_beside([*rows, sequence]) for rows in (self.started, passing))
-                >= 0
-            ):
-                if passing:
-                    self._overtakers.add(sequence)
-                else:
-                    self._blocked = None
-                return True
+        if min(self._free_bytes_beside([*rows, sequence]) for rows in (self.started, passing)) >= 0:
+            if passing:
+                self._overtakers.add(sequence)
+            else:
+                self._blocked = None
+            return True
         if blocked is None or sequence.arrived < blocked.arrived:
             self._blocked = sequence
             self._overtakers = set()
         return False
-
-    def _sub_batches_for(self, sequence: Sequence) -> list[int]:
-        """Return the sub-batches that the sequence may decode in.
-
-        Its own id stands for a new one.
-        """
-        if self._capabilities.decoding == "unpadded":
-            return [0]
-        if self._capabilities.decoding == "single":
-            return [sequence.id]
-        lengths: dict[int, list[int]] = {}
-        for other in self.started:
-            lengths.setdefault(other.sub_batch, [sequence.length]).append(other.length)
-        alike = [b for b, n in lengths.items() if max(n) <= LIKE_LENGTH * min(n) + GROWTH_TOKENS]
-        return [*alike, sequence.id]
 
     def _plan_snapshot_positions(self, sequence: Sequence, branch: int) -> None:
         """Ask for a state snapshot wherever a later prompt may branch off this one.
@@ -614,10 +616,28 @@ class Scheduler:
                 planned.append(KeepSnapshot(state, sequence.id))
         return tuple(planned)
 
-    def _prefill(self, sequence: Sequence, count: int) -> ScheduledPrefill:
+    def _may_sample_in_prefill(self, joining: list[Sequence]) -> bool:
+        """Return whether this step's prefill is to give the joining sequences their next token.
+
+        Beside running sequences they get it from a pass that runs in any case.
+        """
+        return (
+            self._capabilities.samples_in_prefill
+            and not self.running
+            and 0 < sum(self._chunk.values()) <= MAX_SAMPLING_CHUNK_TOKENS
+            and bool(joining)
+            and all(s in self._chunk for s in joining)
+            and not any(s.needs_prompt_logprobs or s.request.images for s in self._chunk)
+        )
+
+    def _prefill(
+        self, sequence: Sequence, count: int, *, with_last_token: bool
+    ) -> ScheduledPrefill:
         start = sequence.computed
         request = sequence.request
         tokens = tuple(sequence.to_prefill[start : start + count].tolist())
+        if with_last_token:
+            tokens += ((sequence.output or request.prompt)[-1],)
         logprob_targets: tuple[int, ...] = ()
         if sequence.needs_prompt_logprobs:
             logprob_targets = request.prompt[start + 1 : start + 1 + count]
@@ -652,10 +672,14 @@ class Scheduler:
 
     def _with_drafts(self, step: SchedulerOutput, speculator: Speculator) -> SchedulerOutput:
         """Add drafts to the step, or else make it eager so that a later step can have them."""
-        max_length = PADDED_DRAFT_TOKENS if self._capabilities.decoding == "padded" else sys.maxsize
-        drafts = speculator.plan(
-            {s: min(self._length_limit(s), max_length) - s.length - 1 for s in self.running}
-        )
+        capabilities = self._capabilities
+        max_length = BUCKETED_DRAFT_TOKENS if capabilities.decoding == "bucketed" else sys.maxsize
+        is_alone = len(self.running) == 1
+        if capabilities.rollback == "rerun alone" and not is_alone:
+            max_length = 0
+        most = {s: min(self._length_limit(s), max_length) - s.length - 1 for s in self.running}
+        native = {bucket.sequences[0] for bucket in step.buckets if bucket.is_native}
+        drafts = speculator.plan({s: 0 if s.id in native else n for s, n in most.items()})
         if not drafts:
             return step
         if step.joins or speculator.needs_plain_pass:
@@ -681,7 +705,8 @@ class Scheduler:
             self._decode_owed_s = DECODE_SHARE * result.prefill_s
         if result.tokens:
             self._decode_owed_s -= result.decode_s
-            if not (self._step.drafts or self._step.collect_only):
+            step = self._step
+            if not (step.drafts or step.collect_only or step.samples_in_prefill):
                 self.speed.record(result.decode_s)
 
     def _advance_prefill(self, sequence: Sequence, result: ModelRunnerOutput) -> None:
@@ -701,30 +726,36 @@ class Scheduler:
             self.running.append(sequence)
 
     def _deliver(
-        self, sequence: Sequence, decoded: SampledToken, verification: DraftVerification
+        self, sequence: Sequence, sampled: list[SampledToken], verification: DraftVerification
     ) -> None:
-        if decoded.error:
-            sequence.is_finished = True
-            sequence.send(client_error(decoded.error, self._node))
-            return
-        sequence.output.append(decoded.token)
-        sequence.probation = max(0, sequence.probation - 1)
+        """Send a sequence's tokens of one step, up to the one that ends it."""
+        before, limit = len(sequence.output), self._length_limit(sequence)
         finish: FinishReason | None = None
-        if decoded.token in sequence.request.stop_token_ids:
-            finish = "stop"
-        elif sequence.length >= self._length_limit(sequence):
-            finish = "length"
-        if finish:
+        logprobs, error = list[LogprobEntry](), None
+        for decoded in sampled:
+            if error := decoded.error:
+                break
+            sequence.output.append(decoded.token)
+            logprobs += decoded.logprobs
+            if decoded.token in sequence.request.stop_token_ids:
+                finish = "stop"
+            elif sequence.length >= limit:
+                finish = "length"
+            if finish:
+                break
+        tokens = tuple(sequence.output[before:])
+        sequence.probation = max(0, sequence.probation - len(tokens))
+        if finish or error:
             sequence.is_finished = True
-        sequence.send(
-            EngineOutput(
-                (decoded.token,),
-                decoded.logprobs,
-                finish=finish,
-                drafted=verification.drafted,
-                accepted=verification.accepted,
+        if tokens:
+            drafted, accepted = verification.drafted, verification.accepted
+            sequence.send(
+                EngineOutput(
+                    tokens, tuple(logprobs), finish=finish, drafted=drafted, accepted=accepted
+                )
             )
-        )
+        if error:
+            sequence.send(client_error(error, self._node))
 
     def _recover(self, sequence: Sequence, error: Exception) -> None:
         """Handle a sequence of a failed pass: end it if it was on probation, or else retry it."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from servicer.engine.scheduler.capabilities import HEADROOM_TOKENS
 from servicer.protocol.backend import EngineOutput, GenerateRequest, LogprobEntry
 from servicer.protocol.errors import FleetError, InternalError
 from servicer.protocol.images import ImageInput
@@ -33,6 +34,8 @@ class PendingKVLoad:
     length: int
     # Starts the transfer of the KV chunks from a position on. Safe to call from the MLX thread.
     start: Callable[[int], None]
+    # Says that so many KV chunks have been used or dropped, so that as many more may be read.
+    release: Callable[[int], None] = lambda count: None
     # The end of the KV chunks that have been scheduled. None until the transfer starts.
     position: int | None = None
     received: list[KVChunk] = field(default_factory=list)
@@ -74,7 +77,6 @@ class Sequence:
         # The tokens in the KV cache, and the tokens for which KV memory is reserved.
         self.computed = 0
         self.capacity = 0
-        self.sub_batch = 0
         # The positions at which state snapshots are wanted, and the id of each that was taken.
         self.snapshot_positions: set[int] = set()
         self.snapshots: dict[int, int] = {}
@@ -84,7 +86,9 @@ class Sequence:
         self.encoder_work = 0
         self.prompt_logprobs: list[LogprobEntry] = []
         self._shared: dict[int, int] = {}
-        if self.is_restoring:
+        if self.kv_load and self.is_restoring:
+            self.kv_load.release(len(self.kv_load.received))
+            self.kv_load.received.clear()
             self.kv_load = None
 
     @property
@@ -118,6 +122,11 @@ class Sequence:
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.output)
+
+    @property
+    def buffer_tokens(self) -> int:
+        """The tokens for which to allocate buffers: its reservation, unless it ends before that."""
+        return min(self.capacity, len(self.prompt) + self.request.max_tokens + HEADROOM_TOKENS)
 
     @property
     def remaining(self) -> int:

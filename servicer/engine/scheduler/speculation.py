@@ -7,25 +7,32 @@ one row's long draft cannot slow many rows that have none. A plain pass is one w
 
 import bisect
 import heapq
+import itertools
 import math
-import statistics
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable
+import operator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from servicer.engine.scheduler.capabilities import HEADROOM_TOKENS
 from servicer.engine.scheduler.ngram import LONGEST_MATCH, NgramProposer
 from servicer.engine.scheduler.output import ModelRunnerOutput, ScheduledDraft, SchedulerOutput
+from servicer.engine.scheduler.pass_costs import MAX_PASS_DRAFT_TOKENS, Calibration, PassCosts
 from servicer.engine.scheduler.sequence import Sequence
 
-MAX_DRAFT_TOKENS = 31
+MAX_DRAFT_TOKENS = HEADROOM_TOKENS - 1
 MAX_MODEL_DRAFT_TOKENS = 8
-MAX_PASS_DRAFT_TOKENS = 128
 # The least expected speed-up for which a pass has drafts, since the measurements are noisy.
 MIN_GAIN = 1.1
 
 # Acceptance rates are kept for each of these lengths of n-gram match. Class 0 is the draft model.
 MATCH_CLASSES = (0, 1, 2, 3, 4, 6, 10, 16, LONGEST_MATCH)
 DRAFT_MODEL_CLASS = 0
+# By the length of a match, as it would be at the end of any draft.
+_CLASS_OF = [
+    bisect.bisect_right(MATCH_CLASSES, n) - 1 for n in range(LONGEST_MATCH + HEADROOM_TOKENS)
+]
 PRIOR_RATES = (0.7, 0.1, 0.2, 0.3, 0.4, 0.5, 0.7, 0.85, 0.93)
 # The weight of the prior, in observed tokens. A sequence's prior is the worker's rate, and the
 # worker's is PRIOR_RATES.
@@ -33,11 +40,8 @@ PRIOR_WEIGHT = 6
 # Observations decay over about this many tokens.
 MEMORY_TOKENS = 100
 
-# The costs that are assumed until measured, in plain passes: of verifying at all, of each draft
-# token, and of each token from the draft model.
-VERIFYING_COST = 0.05
-TOKEN_COST = 0.02
-MODEL_TOKEN_COST = 0.15
+# A draft ends before a token that is less likely to be reached and accepted.
+MIN_PROBABILITY = 0.02
 # After this many passes with drafts, a plain pass runs, to measure the baseline again.
 PLAIN_EVERY = 32
 # Costs are reset after this many passes. One that was measured too high would stop all drafting,
@@ -48,15 +52,14 @@ FORGET_EVERY = 4000
 class AcceptanceRates:
     """The recent acceptance rate of draft tokens, for each match class."""
 
-    def __init__(self, prior: Callable[[int], float] = PRIOR_RATES.__getitem__) -> None:
-        self._prior = prior
+    def __init__(self) -> None:
         self._accepted = [0.0] * len(PRIOR_RATES)
         self._proposed = [0.0] * len(PRIOR_RATES)
 
-    def of(self, match_class: int) -> float:
-        return (self._accepted[match_class] + PRIOR_WEIGHT * self._prior(match_class)) / (
-            self._proposed[match_class] + PRIOR_WEIGHT
-        )
+    def given(self, priors: Iterable[float]) -> list[float]:
+        """Return the rate of each class, drawn toward these priors while little is observed."""
+        counts = zip(self._accepted, self._proposed, priors, strict=True)
+        return [(hits + PRIOR_WEIGHT * prior) / (n + PRIOR_WEIGHT) for hits, n, prior in counts]
 
     def record(self, match_class: int, is_accepted: bool) -> None:
         kept = 1 - 1 / MEMORY_TOKENS
@@ -67,51 +70,6 @@ class AcceptanceRates:
 
     def forget(self, match_class: int) -> None:
         self._accepted[match_class] = self._proposed[match_class] = 0.0
-
-
-class PassCosts:
-    """The time of a pass with drafts, as a multiple of a plain pass of the same rows."""
-
-    def __init__(self) -> None:
-        # The measured cost minus the assumed cost, by the size class of the rows and of the drafts.
-        self._excess = defaultdict[tuple[int, int], deque[float]](lambda: deque(maxlen=8))
-        self._model_token = deque[float](maxlen=8)
-
-    @property
-    def model_token(self) -> float:
-        """The cost of one token from the draft model."""
-        return _typical(self._model_token) if len(self._model_token) > 1 else MODEL_TOKEN_COST
-
-    def excesses(self, rows: int) -> list[float]:
-        """Return the excess cost of each draft size class.
-
-        An unmeasured class takes the one below.
-        """
-        found = [0.0]
-        for size in range(1, _size_class(MAX_PASS_DRAFT_TOKENS) + 1):
-            samples = self._excess[rows.bit_length(), size]
-            found.append(_typical(samples) if len(samples) > 1 else found[-1])
-        return found
-
-    def record(self, rows: int, drafted: int, cost: float) -> None:
-        self._excess[rows.bit_length(), _size_class(drafted)].append(cost - _assumed_cost(drafted))
-
-    def record_model_token(self, cost: float) -> None:
-        self._model_token.append(cost)
-
-
-def _assumed_cost(drafted: int) -> float:
-    return 1 + VERIFYING_COST + TOKEN_COST * drafted
-
-
-def _size_class(drafted: int) -> int:
-    """Return one of two classes for each doubling, because a GPU changes kernels at some sizes."""
-    return (drafted * drafted).bit_length()
-
-
-def _typical(samples: deque[float]) -> float:
-    """Return the mean without the slowest sample, which may have compiled a kernel or slept."""
-    return statistics.fmean(sorted(samples)[:-1])
 
 
 @dataclass(eq=False)
@@ -129,7 +87,11 @@ class _DraftState:
 class Speculator:
     """Plans the drafts of each step, and learns acceptance rates and costs from the results."""
 
-    def __init__(self, *, has_draft_model: bool = False) -> None:
+    def __init__(self, *, has_draft_model: bool = False, pads_drafts: bool = False) -> None:
+        """With `pads_drafts`, every row of a pass costs as much as the longest draft."""
+        # While this is set, the drafts are those that it times, and mean nothing.
+        self.calibration: Calibration | None = None
+        self._pads_drafts = pads_drafts
         self._has_draft_model = has_draft_model
         self._rates = AcceptanceRates()
         self._costs = PassCosts()
@@ -142,19 +104,27 @@ class Speculator:
 
     def plan(self, max_drafts: dict[Sequence, int]) -> tuple[ScheduledDraft, ...]:
         """Return the best drafts, given the most tokens that each running sequence may draft."""
+        if self.calibration:
+            length = self.calibration.next_draft
+            fitting = (sequence for sequence, most in max_drafts.items() if 0 < length <= most)
+            return tuple(ScheduledDraft(sequence.id, (0,) * length) for sequence in fitting)
         if self._rows.keys() != {sequence.id for sequence in max_drafts}:
             self._plain_s.clear()
             self._rows = {
                 s.id: self._rows.get(s.id)
-                or _DraftState(NgramProposer(s.tokens()), AcceptanceRates(self._rates.of))
+                or _DraftState(NgramProposer(s.tokens()), AcceptanceRates())
                 for s in max_drafts
             }
         if self._has_failed or any(sequence.probation for sequence in max_drafts):
             return ()
+        rows, costs = len(self._rows), self._costs.by_size(len(self._rows))
+        if all(rows + further <= MIN_GAIN * cost * rows for further, cost in enumerate(costs)):
+            return ()  # as in a batch that is bound by arithmetic, not even sure drafts would pay
+        worker_rates = self._rates.given(PRIOR_RATES)
         for sequence, max_draft in max_drafts.items():
-            self._propose(self._rows[sequence.id], sequence, max_draft)
+            self._propose(self._rows[sequence.id], sequence, max_draft, worker_rates)
         drafts = []
-        for sequence_id, count in self._allocate_drafts().items():
+        for sequence_id, count in self._allocate_drafts(costs).items():
             if tokens := self._rows[sequence_id].tokens:
                 drafts.append(ScheduledDraft(sequence_id, tuple(tokens[:count])))
             else:
@@ -163,40 +133,54 @@ class Speculator:
 
     @property
     def needs_plain_pass(self) -> bool:
+        if self.calibration:
+            return len(self.calibration.eager_s) < 2
         return not self._plain_s or self._since_plain >= PLAIN_EVERY
 
     def record(self, step: SchedulerOutput, result: ModelRunnerOutput) -> None:
+        # A step that switches between eager and pipelined waits for two passes or for none, so its
+        # time is no sample.
+        is_steady = bool(result.tokens) and not step.joins and step.eager == self._was_eager
+        if calibration := self.calibration:
+            calibration.record(step, result, is_steady=is_steady)
+            self._was_eager = step.eager
+            if not calibration.drafts:
+                self._costs.calibrate(calibration)
+                self.calibration = None
+            return
         for decoded in result.tokens:
             if (row := self._rows.get(decoded.sequence)) is not None:
                 matched = row.lookup.matched
                 is_accepted = row.lookup.advance(decoded.token)
                 if matched:
-                    self._score(row, _match_class(matched), is_accepted)
+                    self._score(row, _CLASS_OF[matched], is_accepted)
         if result.failed:
             self._has_failed |= any(draft.sequence in result.failed for draft in step.drafts)
             self._rows.clear()
         elif step.drafts:
             self._record_drafts(step, result)
-        # A step that switches between eager and asynchronous waits for two passes or for none, so
-        # its time is no sample.
-        elif result.tokens and not step.joins and step.eager == self._was_eager:
-            self._plain_s.append(result.decode_s)
+        elif is_steady:
+            # The baseline is a pipelined pass, which is what drafts must beat.
+            hidden_s = min(self._costs.overlap_s, result.decode_s / 2) if step.eager else 0
+            self._plain_s.append(result.decode_s - hidden_s)
             self._since_plain = 0
         self._was_eager = step.eager
         if result.tokens:
             self._passes += 1
         if self._passes >= FORGET_EVERY:
             self._passes = 0
-            self._costs = PassCosts()
+            self._costs.forget_measurements()
             self._has_failed = False
             self._rates.forget(DRAFT_MODEL_CLASS)
 
     def _record_drafts(self, step: SchedulerOutput, result: ModelRunnerOutput) -> None:
         plain_s = min(self._plain_s)
         self._since_plain += 1
-        if drafted := sum(verification.drafted for verification in result.verifications.values()):
+        drafted = [verification.drafted for verification in result.verifications.values()]
+        further = len(self._rows) * max(drafted, default=0) if self._pads_drafts else sum(drafted)
+        if further:
             cost = (result.decode_s - result.draft_s) / plain_s
-            self._costs.record(len(self._rows), drafted, cost)
+            self._costs.record(len(self._rows), further, cost)
         if from_model := sum(draft.from_model for draft in step.drafts):
             self._costs.record_model_token(result.draft_s / from_model / plain_s)
         for draft in step.drafts:
@@ -210,71 +194,91 @@ class Speculator:
         row.rates.record(match_class, is_accepted)
         self._rates.record(match_class, is_accepted)
 
-    def _propose(self, row: _DraftState, sequence: Sequence, max_draft: int) -> None:
+    def _propose(
+        self, row: _DraftState, sequence: Sequence, max_draft: int, worker_rates: list[float]
+    ) -> None:
         """Fill in the row's candidate draft, from prompt lookup or the draft model.
 
         A stop token is never drafted, so the KV cache holds nothing beyond the reply.
         """
-        matched = row.lookup.matched
-        stops = sequence.request.stop_token_ids
-        row.tokens = []
-        row.probabilities = []
-        probability = 1.0
-        lookup_rate = row.rates.of(_match_class(matched)) if matched else 0
+        row.tokens, row.probabilities = [], []
+        tokens = row.lookup.propose(max(0, min(max_draft, MAX_DRAFT_TOKENS)))
+        if not (tokens or self._has_draft_model):
+            return
+        matched, rates = row.lookup.matched, row.rates.given(worker_rates)
+        lookup_rate = rates[_CLASS_OF[matched]] if matched else 0
         if (
             self._has_draft_model
-            and row.rates.of(DRAFT_MODEL_CLASS) - self._costs.model_token > lookup_rate
+            and rates[DRAFT_MODEL_CLASS] - self._costs.model_token > lookup_rate
         ):
             counts = range(1, min(max_draft, MAX_MODEL_DRAFT_TOKENS) + 1)
-            row.probabilities = [row.rates.of(DRAFT_MODEL_CLASS) ** count for count in counts]
+            row.probabilities = [rates[DRAFT_MODEL_CLASS] ** count for count in counts]
             return
-        for position, token in enumerate(
-            row.lookup.propose(max(0, min(max_draft, MAX_DRAFT_TOKENS)))
-        ):
-            probability *= row.rates.of(_match_class(matched + position))
-            if token in stops or probability < TOKEN_COST:
-                return
-            row.tokens.append(token)
-            row.probabilities.append(probability)
+        own_rates = map(rates.__getitem__, _CLASS_OF[matched : matched + len(tokens)])
+        probabilities = list(itertools.accumulate(own_rates, operator.mul))
+        ends = [tokens.index(stop) for stop in sequence.request.stop_token_ids if stop in tokens]
+        ends.append(bisect.bisect_right(probabilities, -MIN_PROBABILITY, key=operator.neg))
+        row.tokens, row.probabilities = tokens[: min(ends)], probabilities[: min(ends)]
 
-    def _allocate_drafts(self) -> dict[int, int]:
-        """Return how many tokens each sequence drafts.
-
-        Tokens are added greedily by their gain in log speed, and the best total is kept.
-        """
-        rows, costs = self._rows, self._costs
-        heap = [
-            (-math.log1p(row.probabilities[0]), n, 0, 1.0)
-            for n, row in rows.items()
-            if row.probabilities
-        ]
-        heapq.heapify(heap)
-        excesses = costs.excesses(len(rows))
-        model_token = costs.model_token
-        order: list[int] = []
-        best = math.log(MIN_GAIN)
-        best_count = 0
-        gain = draft_model_cost = 0.0
-        while heap and len(order) < MAX_PASS_DRAFT_TOKENS:
-            negative_gain, sequence_id, position, expected_tokens = heapq.heappop(heap)
-            row = rows[sequence_id]
-            order.append(sequence_id)
-            gain -= negative_gain
-            expected_tokens += row.probabilities[position]
-            if not row.tokens:
-                draft_model_cost += model_token
-            cost = (
-                max(1, _assumed_cost(len(order)) + excesses[_size_class(len(order))])
-                + draft_model_cost
-            )
-            if (net_gain := gain / len(rows) - math.log(cost)) > best:
-                best, best_count = net_gain, len(order)
-            position += 1
-            if position < len(row.probabilities):
-                negative_gain = -math.log1p(row.probabilities[position] / expected_tokens)
-                heapq.heappush(heap, (negative_gain, sequence_id, position, expected_tokens))
-        return Counter(order[:best_count])
+    def _allocate_drafts(self, costs: list[float]) -> dict[int, int]:
+        """Return how many tokens each sequence drafts, given the cost of a pass of each size."""
+        rows = {id: row for id, row in self._rows.items() if row.probabilities}
+        if not rows:
+            return {}
+        model_token = self._costs.model_token
+        # Leaving the pipelined loop leaves a GPU idle for one step's Python time.
+        switch = 0 if self._was_eager else self._costs.overlap_s / min(self._plain_s or [math.inf])
+        best, best_counts = math.log(MIN_GAIN), {}
+        # The least that a pass of each size or a larger one costs.
+        cheapest = list(itertools.accumulate(reversed(costs), min))[::-1]
+        most = sum(math.log1p(sum(row.probabilities)) for row in rows.values()) / len(self._rows)
+        options = _equal_drafts(rows, len(self._rows)) if self._pads_drafts else _best_first(rows)
+        for counts, further, from_model, gain in options:
+            if most - math.log(cheapest[further]) <= best:
+                break  # not even every draft in full could pay for a pass of this size
+            cost = costs[further] + from_model * model_token + switch
+            if (net_gain := gain / len(self._rows) - math.log(cost)) > best:
+                best, best_counts = net_gain, dict(counts)
+        return best_counts
 
 
-def _match_class(matched: int) -> int:
-    return bisect.bisect_right(MATCH_CLASSES, matched) - 1
+class _DraftOption(NamedTuple):
+    """Draft lengths by sequence, with their cost in tokens and their gain in log speed."""
+
+    counts: dict[int, int]
+    # The tokens that the pass has beyond one for each row, and those from the draft model.
+    further: int
+    from_model: int
+    gain: float
+
+
+def _best_first(rows: dict[int, _DraftState]) -> Iterator[_DraftOption]:
+    """Yield ever longer drafts for a packed pass, adding the token that gains the most."""
+    heap = [(-math.log1p(row.probabilities[0]), id, 1.0) for id, row in rows.items()]
+    heapq.heapify(heap)
+    counts: dict[int, int] = {}
+    gain, from_model = 0.0, 0
+    for further in range(1, MAX_PASS_DRAFT_TOKENS + 1):
+        if not heap:
+            return
+        negative_gain, id, expected_tokens = heapq.heappop(heap)
+        row, position = rows[id], counts.get(id, 0)
+        counts[id] = position + 1
+        gain -= negative_gain
+        expected_tokens += row.probabilities[position]
+        if not row.tokens:
+            from_model += 1
+        yield _DraftOption(counts, further, from_model, gain)
+        if position + 1 < len(row.probabilities):
+            negative_gain = -math.log1p(row.probabilities[position + 1] / expected_tokens)
+            heapq.heappush(heap, (negative_gain, id, expected_tokens))
+
+
+def _equal_drafts(rows: dict[int, _DraftState], batch_size: int) -> Iterator[_DraftOption]:
+    """Yield ever longer drafts for a padded pass, in which every row pays for the longest."""
+    longest = max(len(row.probabilities) for row in rows.values())
+    for length in range(1, min(longest, MAX_PASS_DRAFT_TOKENS // batch_size) + 1):
+        counts = {id: min(length, len(row.probabilities)) for id, row in rows.items()}
+        from_model = sum(counts[id] for id, row in rows.items() if not row.tokens)
+        gain = sum(math.log1p(sum(row.probabilities[:length])) for row in rows.values())
+        yield _DraftOption(counts, length * batch_size, from_model, gain)

@@ -111,9 +111,14 @@ def _request_metrics(counter_table: Mapping[ModelAndNode, Counters]) -> Iterator
     text = "Tokens whose KV cache a worker loaded from its disk or from another worker."
     restored = CounterMetricFamily(PREFIX + "restored_tokens", text, labels=[*LABELS, "source"])
     for labels, counters in counter_table.items():
-        for source, count in counters.restored_tokens.items():
-            restored.add_metric([*labels, source], count)
+        restored.add_metric([*labels, "disk"], counters.from_workers["tokens_from_disk"])
+        restored.add_metric([*labels, "worker"], counters.from_workers["tokens_from_workers"])
     yield restored
+    text = "Running sequences that a worker sent back to its queue for lack of KV memory."
+    preemptions = CounterMetricFamily(PREFIX + "preemptions", text, labels=LABELS)
+    for labels, counters in counter_table.items():
+        preemptions.add_metric(labels, counters.from_workers["preemptions"])
+    yield preemptions
     text = "The share of all draft tokens so far that were right."
     rates = GaugeMetricFamily(PREFIX + "spec_decoding_acceptance_rate", text, labels=LABELS)
     for labels, counters in counter_table.items():

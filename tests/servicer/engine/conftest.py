@@ -1,7 +1,8 @@
-"""Pins the engine's tests to one core."""
+"""Pins the engine's tests to one core, and fails one in which a step failed unnoticed."""
 
 import contextlib
 import os
+import re
 import sys
 
 import psutil
@@ -25,3 +26,13 @@ def on_one_core():
     schedule_threads({psutil.Process().cpu_num()}, os.SCHED_BATCH)
     yield
     schedule_threads(cores, os.SCHED_OTHER)
+
+
+@pytest.fixture(autouse=True)
+def no_hidden_failure(request, caplog):
+    """The engine recovers from a failed step with the right tokens, which would hide a bug."""
+    yield
+    failures = [
+        r for r in caplog.get_records("call") if re.match("A step .*failed", r.getMessage())
+    ]
+    assert not failures or request.node.get_closest_marker("fails_a_step"), failures[0].exc_text

@@ -5,6 +5,7 @@ import functools
 import importlib
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import mlx.core as mx
@@ -14,8 +15,11 @@ from mlx_lm.models import llama
 from mlx_lm.models.cache import make_prompt_cache
 
 from servicer.config import ModelConfig
+from servicer.engine.model_runner import device
 from servicer.engine.model_runner.forward_context import ForwardContext
-from servicer.engine.model_runner.loading import build_stage, check_stage
+from servicer.engine.model_runner.loading import build_stage, check_stage, load_weights
+from servicer.engine.model_runner.self_test import NOT_PROVEN, run_self_test
+from servicer.engine.scheduler.capabilities import ModelCapabilities
 from servicer.engine.scheduler.ngram import NgramProposer
 from servicer.models.footprint import local_layer_sizes
 from servicer.protocol.errors import UnavailableError
@@ -30,7 +34,7 @@ from tests.support.engines import (
     token_request,
 )
 from tests.support.pipelines import running_pipeline
-from tests.support.tiny_models import ARCHITECTURES, make_model, save_model
+from tests.support.tiny_models import ARCHITECTURES, in_precision, make_model, save_model
 
 FILE = os.environ.get("MLX_FLEET_ARCHITECTURES")
 CONFIGS = {f"own-{kind}": make_model(kind)[1] for kind in ARCHITECTURES}
@@ -82,9 +86,10 @@ async def check(folder, running=running_engine):
         assert_right(rows, prompt, output)
         assert_right(rows, turn, reply)
     assert [o.cached_tokens for o in later] == [len(turn) - 4 for turn in turns]
-    assert bool(note) == (
-        capabilities.decoding != "unpadded" or not (capabilities.verifies and capabilities.portable)
-    )
+    best = ModelCapabilities(capabilities.cost, capabilities.rewindable, packs=capabilities.packs)
+    best = replace(best, samples_in_prefill=running is running_engine)
+    has_fallback = replace(capabilities, rollbacks=best.rollbacks) != best
+    assert bool(note) == (has_fallback or capabilities.rollback != "replay")
     assert bool(outputs[0].drafted) == capabilities.verifies
     return capabilities
 
@@ -93,12 +98,12 @@ def exceeds_reserved_kv(core):
     return core.executor.nbytes > core.scheduler.load().kv_bytes
 
 
-def write_model(folder, config):
+def write_model(folder, config, precision="float32"):
     """Save a model with random weights, and return its number of layers."""
     module = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
     mx.random.seed(0)
     model = module.Model(module.ModelArgs.from_dict(json.loads(json.dumps(config))))
-    save_model(folder, model, config)
+    save_model(folder, model, in_precision(model, config, precision))
     return len(model.layers)
 
 
@@ -168,7 +173,10 @@ async def test_a_split_engine_gives_mlx_lms_logprobs_too(name, tmp_path):
 @pytest.mark.parametrize("name", CONFIGS)
 async def test_logprobs_are_mlx_lms_alone_among_unlike_rows_and_from_the_cache(name, tmp_path):
     write_model(tmp_path, config := CONFIGS[name])
-    capabilities = await check(tmp_path)
+    assert_listed(config, await check(tmp_path))
+
+
+def assert_listed(config, capabilities):
     path = "packed" if capabilities.packs else capabilities.decoding
     (row,) = (line for line in MANUAL.splitlines() if line.startswith(f"| {path.capitalize()} |"))
     assert f"`{config['model_type']}`" in row
@@ -176,6 +184,29 @@ async def test_logprobs_are_mlx_lms_alone_among_unlike_rows_and_from_the_cache(n
         config["model_type"] != "llama4",
         True,
     )
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", pytest.param("4-bit", marks=pytest.mark.long)])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_self_test_finds_the_same_paths_at_a_macs_precision(
+    name, precision, tmp_path, monkeypatch
+):
+    def in_any_dtype(a, b, *indices, gather_mm=mx.gather_mm, **options):
+        """MLX's CPU backend has this for float32 alone."""
+        wide = gather_mm(a.astype(mx.float32), b.astype(mx.float32), *indices, **options)
+        return wide.astype(a.dtype)
+
+    if (name, precision) == ("afm7", "4-bit"):
+        pytest.skip("mlx-lm cannot quantise it")
+    monkeypatch.setattr(mx, "gather_mm", in_any_dtype)
+    monkeypatch.setattr(device, "dtype_for", lambda setting: setting)
+    write_model(tmp_path, config := CONFIGS[name], precision)
+    settings = ModelConfig(model=str(tmp_path))
+    weights = load_weights([tmp_path], settings, 8 << 30)
+    assert not device.is_float32(weights.model.parameters())
+    found = run_self_test(weights.model, settings, weights.proven, is_partial=False).capabilities
+    assert_listed(config, found)
+    assert (NOT_PROVEN in found.notes, found.rollbacks) == (False, weights.proven.rollbacks)
 
 
 async def test_a_fast_path_that_is_silently_wrong_is_not_taken(tiny_model, monkeypatch):

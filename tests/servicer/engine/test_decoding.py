@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from servicer.config import ModelConfig
-from servicer.engine.model_runner import unpadded
+from servicer.engine.scheduler import buckets
 from servicer.processing.served_model import open_model
 from servicer.protocol.errors import InvalidRequestError
 from servicer.protocol.sampling import SamplingParams
@@ -20,7 +20,6 @@ from tests.support.engines import (
     Output,
     collect,
     is_idle,
-    on_core,
     random_prompt,
     reference,
     reference_model,
@@ -73,16 +72,25 @@ async def test_staggered_mixed_and_partly_cancelled_batches_equal_mlx_lm(tiny_mo
         assert_matches_mlx_lm(tiny_model(kind), prompt, output)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-async def test_rows_that_share_a_buffer_leave_it_and_outgrow_it_equal_mlx_lm(
+@pytest.mark.parametrize("kind", [*KINDS, "latent"])
+async def test_rows_whose_buckets_merge_split_grow_and_shrink_equal_mlx_lm(
     tiny_model, kind, monkeypatch
 ):
-    monkeypatch.setattr(unpadded, "SHORT_TOKENS", 20)
-    work = [(17, 4), (9, 50), (12, 9), (200, 30), (5, 70), (8, 60)]
+    monkeypatch.setattr(buckets, "FREE_PADDING_TOKENS", 4)
+    monkeypatch.setattr(buckets, "SPLIT_SLACK", 1)
+    plans, plan = set(), buckets.BucketPlanner.plan
+
+    def watched(*arguments):
+        planned = plan(*arguments)
+        plans.add(tuple((len(own.sequences), own.capacity) for own in planned))
+        return planned
+
+    work = [(17, 4), (9, 50), (12, 9), (200, 30), (5, 270), (8, 60), (60, 260), (120, 7), (140, 20)]
     requests = [token_request(random_prompt(n, seed=n), count, logprobs=3) for n, count in work]
     async with running_engine(tiny_model(kind), prefill_chunk_s=60) as engine:
-        assert await on_core(engine, lambda core: core.capabilities.regroups)
+        monkeypatch.setattr(buckets.BucketPlanner, "plan", watched)
         outputs = await together(engine, requests)
+    assert {len(own) for own in plans} >= {1, 2, 3}
     for request, output in zip(requests, outputs, strict=True):
         assert_matches_mlx_lm(tiny_model(kind), request.prompt, output)
 

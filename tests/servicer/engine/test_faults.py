@@ -22,6 +22,8 @@ from tests.support.engines import (
 )
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.fails_a_step
+
 PROMPTS = [random_prompt(n, seed=n) for n in (9, 10, 11)]
 
 
@@ -136,7 +138,7 @@ async def test_cancelling_frees_the_row_within_one_step(tiny_model, before_forwa
         turnstile.release(10_000)
 
 
-async def test_a_waiting_request_gets_heartbeats(tiny_model):
+async def test_a_waiting_request_gets_keep_alives(tiny_model):
     async with running_engine(tiny_model(), max_batch_size=1) as engine:
         first = Output()
         hog = asyncio.create_task(collect(engine, token_request((5,), 16_000), into=first))
@@ -156,12 +158,12 @@ async def test_an_allocation_that_metal_refuses_costs_only_its_request(
         if is_large:
             raise RuntimeError("[metal::malloc] Attempting to allocate 99999999999 bytes")
 
-    def evaluate(cache, original=caches.evaluate):
-        refuse(stage == "start" and caches.size_bytes(cache) > 200_000)
-        original(cache)
+    def evaluate(copies, original=caches.evaluate_by_layers, **options):
+        refuse(stage == "start" and any(a.shape[2] > 900 for a in caches.arrays_of(copies)))
+        original(copies, **options)
 
     async with running_engine(tiny_model(), prefill_chunk_s=60) as engine:
-        monkeypatch.setattr(caches, "evaluate", evaluate)
+        monkeypatch.setattr(caches, "evaluate_by_layers", evaluate)
         before_forward(lambda inputs: refuse(inputs.size > 500))
         *others, large = await run_all(engine, [*PROMPTS, random_prompt(1000, seed=0)])
         assert engine.status().state == "serving"

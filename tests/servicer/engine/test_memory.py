@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from servicer.config import ModelConfig
+from servicer.engine import core_thread
 from servicer.engine.async_engine import AsyncEngine
 from servicer.engine.model_runner import device
 from servicer.engine.model_runner.patches import install_patches
@@ -59,7 +60,7 @@ async def test_a_mixed_load_under_a_tiny_budget_is_right_and_within_it(
     for prompt, (_, count), output in zip(prompts, work, outputs, strict=True):
         logits = reference_model(tiny_model(kind))(mx.array([[*prompt, *output.tokens[:-1]]]))
         assert output.tokens == logits[0, -count:].argmax(axis=-1).tolist()
-    assert len(starts) > len(set(starts)), "nothing was preempted"
+    assert engine.status().load.preemptions == len(starts) - len(set(starts)) > 0
     assert budget / 2 < max(used) <= budget
 
 
@@ -220,16 +221,40 @@ async def test_on_a_stand_in_for_metal_the_wired_limit_is_set_once_and_never_low
     async with running_engine(tiny_model()) as engine:
         await collect(engine, token_request(random_prompt(8, seed=0)))
     weights = mx.load(str(tiny_model() / "model.safetensors")).values()
-    assert limits == [sum(tensor.nbytes for tensor in weights)]
+    assert limits == [sum(tensor.nbytes for tensor in weights) + (64 << 20)]
 
 
-@pytest.mark.parametrize(("choice", "wired"), [("weights", 300), ("all", 1600), ("none", 0)])
+@pytest.mark.parametrize(("choice", "wired"), [("weights", 30_300), ("all", 40_000), ("none", 0)])
 def test_on_a_stand_in_for_metal_the_chosen_memory_is_wired(monkeypatch, choice, wired):
     calls = {}
     monkeypatch.setattr(mx.metal, "is_available", lambda: True)
-    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 1600})
+    monkeypatch.setattr(
+        mx, "device_info", lambda: {"max_recommended_working_set_size": 40_000 << 20}
+    )
     monkeypatch.setattr(mx, "set_wired_limit", lambda n: calls.update(wired=n))
     monkeypatch.setattr(device, "_wired", {})
-    device.wire_memory("first", choice, weight_bytes=200)
-    device.wire_memory("second", choice, weight_bytes=100)
-    assert calls == {"wired": wired}
+    device.wire_memory("first", choice, weight_bytes=20_000 << 20)
+    device.wire_memory("second", choice, weight_bytes=10_000 << 20)
+    assert calls == {"wired": wired << 20}
+
+
+@pytest.mark.parametrize("has_gpu", [True, False])
+async def test_a_gpu_is_kept_warm_after_a_request_for_a_bounded_time(
+    tiny_model, monkeypatch, has_gpu
+):
+    ticks = []
+    monkeypatch.setattr(core_thread, "TICK_S", 0.01)
+    monkeypatch.setattr(core_thread, "RELEASE_BUFFERS_AFTER_S", 0)
+    monkeypatch.setattr(core_thread, "KEEP_WARM_S", 0)
+    monkeypatch.setattr(device, "keep_warm", lambda run=device.keep_warm: ticks.append(run()))
+    async with running_engine(tiny_model()) as engine:
+        monkeypatch.setattr(device, "has_gpu", lambda: has_gpu)
+        monkeypatch.setattr(core_thread, "KEEP_WARM_S", 600)
+        await collect(engine, token_request([5, 6]))
+        await (until(lambda: len(ticks) > 3) if has_gpu else asyncio.sleep(0.1))
+        monkeypatch.setattr(core_thread, "KEEP_WARM_S", 0)
+        await on_core(engine, lambda core: None)
+        count = len(ticks)
+        await asyncio.sleep(0.1)
+    assert len(ticks) == count
+    assert bool(ticks) == has_gpu

@@ -153,6 +153,7 @@ async def test_rank_0_prefills_ahead_while_a_later_one_is_busy(model, on_rank_1,
         assert (await running).tokens == reference(model("plain"), prompt, 3)[0]
 
 
+@pytest.mark.fails_a_step
 async def test_a_request_that_fails_on_a_later_rank_fails_alone(model, on_rank_1):
     def refuse(tokens):
         if 1 in tokens:

@@ -201,6 +201,7 @@ async def test_a_model_that_fits_only_without_its_tower_is_placed_and_serves_tex
         assert (status.takes_images, "no room" in status.detail) == (takes_images, not takes_images)
 
 
+@pytest.mark.fails_a_step
 async def test_an_image_that_fails_in_the_worker_fails_alone(model):
     folder, chat = model("qwen3_vl"), [user(picture(1), "What?")]
     good = await request_for(folder, chat)

@@ -140,17 +140,21 @@ async def test_the_manual_lists_exactly_the_metrics_that_exist(make_service):
     assert set(re.findall(r"`(mlx_fleet_[a-z_]+)`", manual)) == names
 
 
-async def test_restored_tokens_never_fall_when_a_worker_leaves_or_restarts(make_service):
+@pytest.mark.parametrize(
+    ("field", "metric"),
+    [("tokens_from_disk", "restored_tokens_total"), ("preemptions", "preemptions_total")],
+)
+async def test_a_workers_counts_never_fall_when_it_leaves_or_restarts(make_service, field, metric):
     service = await make_service(backend := ScriptedBackend())
 
     def scrape(*workers):
         machine = Machine("mac", "", 0)
         own = (
-            WorkerStatus(id, "tiny", machine, "serving", load=EngineLoad(tokens_from_disk=count))
+            WorkerStatus(id, "tiny", machine, "serving", load=EngineLoad(**{field: count}))
             for id, count in workers
         )
         backend.fleet_status = FleetStatus(tuple(own))
-        return Scrape(service)("restored_tokens_total", source="disk")
+        return Scrape(service)(metric)
 
     totals = [scrape(("a", 100)), scrape(("a", 150), ("b", 5)), scrape(), scrape(("c", 7))]
     assert totals == [100, 155, 155, 162]

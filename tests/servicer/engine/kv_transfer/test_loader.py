@@ -2,10 +2,13 @@
 
 import asyncio
 import dataclasses
+import time
+import weakref
 
 import pytest
 
 from servicer.engine.kv_transfer import loader, store
+from servicer.engine.model_runner.runner import ModelRunner
 from servicer.protocol.errors import MigrationError
 from servicer.protocol.kv_transfer import KVPeer
 from servicer.protocol.sampling import SamplingParams
@@ -13,11 +16,14 @@ from tests.support.engines import (
     KINDS,
     Output,
     collect,
+    is_idle,
+    on_core,
     random_prompt,
     reference,
     running_engine,
     token_request,
 )
+from tests.support.waiting import until
 
 PROMPT = random_prompt(300, seed=1)
 
@@ -163,3 +169,37 @@ async def test_a_worker_shares_kv_cache_only_for_the_same_cache_salt(tiny_model,
             await collect(second, r, kv_peer=KVPeer("first", first.kv_store)) for r in requests
         ]
     assert [output.cached_tokens for output in outputs] == [0, 0, 299]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_a_restore_from_disk_holds_at_most_two_kv_chunks_while_the_engine_is_slow(
+    tiny_model, kind, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    prompt, alive, counts = random_prompt(1000, seed=1), [], []
+    async with running_engine(tiny_model(kind), disk_cache_size="1GB") as engine:
+        expected = await collect(engine, token_request(prompt))
+
+    async def read(connector, *arguments, original=store.DiskConnector.read):
+        kv_chunk = await original(connector, *arguments)
+        alive.append(weakref.ref(kv_chunk.buffers[0]))
+        counts.append(sum(buffer() is not None for buffer in alive))
+        return kv_chunk
+
+    def slowly(runner, *arguments, original=ModelRunner._restore):
+        time.sleep(0.02)
+        original(runner, *arguments)
+
+    monkeypatch.setattr(store.DiskConnector, "read", read)
+    monkeypatch.setattr(ModelRunner, "_restore", slowly)
+    async with running_engine(tiny_model(kind), disk_cache_size="1GB") as engine:
+        # A request that leaves in mid-restore must not keep the others from theirs.
+        leaving = asyncio.create_task(collect(engine, token_request(prompt)))
+        await until(lambda: len(counts) > 2)
+        leaving.cancel()
+        await until(lambda: is_idle(engine))
+        await on_core(engine, lambda core: core.scheduler.flush_cache())
+        alive.clear()
+        output = await collect(engine, token_request(prompt))
+    assert output.tokens == expected.tokens
+    assert (output.cached_tokens > 990, len(alive) > 14, max(counts)) == (True, True, 2)

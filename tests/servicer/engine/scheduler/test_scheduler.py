@@ -21,7 +21,7 @@ CAPABILITIES = {
     "plain": PLAIN,
     "recurrent": RECURRENT,
     "sliding": ModelCapabilities(KvCost(1, windows=((64, 3),)), rewindable=False),
-    "padded": ModelCapabilities(KvCost(1), decoding="padded", packs=False),
+    "bucketed": ModelCapabilities(KvCost(1), decoding="bucketed", packs=False),
     "single": ModelCapabilities(KvCost(0, growing_bytes=1), False, "single", packs=False),
 }
 
@@ -87,7 +87,7 @@ def test_chats_run_beside_a_long_conversation_whose_next_turn_is_cached(kind):
     assert engine.ask(prompt + conversation.tokens + [1, 2]).cached == 4199
 
 
-@pytest.mark.parametrize("kind", ["plain", "padded"])
+@pytest.mark.parametrize("kind", ["plain", "bucketed"])
 def test_a_long_row_and_short_ones_cost_together_what_they_cost_apart(kind):
     def reserved(*groups):
         engine = SimulatedEngine(CAPABILITIES[kind])
@@ -161,6 +161,16 @@ def test_the_choices_of_a_prompt_prefill_once(kind):
         engine.add(prompt, 5, request_id="n", prompt_id="n")
     engine.run()
     assert engine.executor.prefilled == 999
+
+
+def test_a_short_prompt_on_an_idle_worker_gets_its_first_token_from_its_prefill():
+    engine, prompt = SimulatedEngine(), words(30, 0)
+    answer = engine.add(prompt, 100)
+    engine.step()
+    assert (answer.tokens, engine.steps[0].samples_in_prefill) == (right_answer(prompt, 1), True)
+    engine.add(words(30, 1))
+    engine.run()
+    assert not any(step.samples_in_prefill for step in engine.steps[1:])
 
 
 def test_the_same_events_give_the_same_steps():

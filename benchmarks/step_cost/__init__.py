@@ -1,0 +1,1 @@
+"""What a decode step costs the host of a GPU, counted on any machine."""

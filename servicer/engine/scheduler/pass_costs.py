@@ -1,0 +1,118 @@
+"""What a pass with drafts costs, as a multiple of a plain, pipelined pass of the same rows."""
+
+import statistics
+from collections import defaultdict, deque
+
+import numpy as np
+
+from servicer.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
+from servicer.engine.scheduler.speed import WINDOW_STEPS
+
+MAX_PASS_DRAFT_TOKENS = 128
+# The costs that are assumed until measured: of verifying at all, of each draft token, and of each
+# token from the draft model.
+VERIFYING_COST = 0.05
+TOKEN_COST = 0.02
+MODEL_TOKEN_COST = 0.15
+# The draft lengths that are timed at load, twice each, since the first pass may compile kernels.
+CALIBRATED_DRAFTS = (1, 1, 7, 7, 31, 31)
+
+
+class Calibration:
+    """Times one row's passes at load: pipelined, eager, and then with drafts of some lengths.
+
+    A new worker would otherwise have to lose time on requests to learn what verifying costs.
+    """
+
+    def __init__(self) -> None:
+        self.pipelined_s: list[float] = []
+        self.eager_s: list[float] = []
+        # By the tokens in a pass: its least time.
+        self.verifying_s: dict[int, float] = {}
+        self.drafts = deque(CALIBRATED_DRAFTS)
+
+    @property
+    def next_draft(self) -> int:
+        """The length of the next draft, or 0 while pipelined passes are timed."""
+        return self.drafts[0] if len(self.pipelined_s) >= WINDOW_STEPS else 0
+
+    def record(self, step: SchedulerOutput, result: ModelRunnerOutput, *, is_steady: bool) -> None:
+        if step.drafts:
+            tokens = 1 + self.drafts.popleft()
+            self.verifying_s[tokens] = min(result.decode_s, self.verifying_s.get(tokens, np.inf))
+        elif is_steady:
+            (self.eager_s if step.eager else self.pipelined_s).append(result.decode_s)
+
+
+class PassCosts:
+    """A curve from the calibration, and what passes have since cost beyond it."""
+
+    def __init__(self) -> None:
+        # The Python time of a step, which only a pipelined step hides.
+        self.overlap_s = 0.0
+        # The cost of a pass by its tokens, as points between which it is linear.
+        self._curve: tuple[list[int], list[float]] | None = None
+        self._assumed: dict[int, list[float]] = {}
+        # The measured cost minus the assumed cost, by the size class of the rows and of the drafts.
+        self._excess = defaultdict[tuple[int, int], deque[float]](lambda: deque(maxlen=8))
+        self._model_token = deque[float](maxlen=8)
+
+    def calibrate(self, times: Calibration) -> None:
+        plain_s = statistics.median(times.pipelined_s)
+        self.overlap_s = min(max(0, min(times.eager_s) - plain_s), plain_s)
+        tokens = [1, *times.verifying_s]
+        costs = np.maximum.accumulate([1, *(s / plain_s for s in times.verifying_s.values())])
+        # Beyond the last point, each token costs as much as those before it.
+        slope = (costs[-1] - costs[-2]) / (tokens[-1] - tokens[-2])
+        self._curve = [*tokens, tokens[-1] + 4096], [*costs, costs[-1] + 4096 * slope]
+        self._assumed.clear()
+
+    def forget_measurements(self) -> None:
+        self._excess.clear()
+        self._model_token.clear()
+
+    @property
+    def model_token(self) -> float:
+        """The cost of one token from the draft model."""
+        return _typical(self._model_token) if len(self._model_token) > 1 else MODEL_TOKEN_COST
+
+    def by_size(self, rows: int) -> list[float]:
+        """Return the cost of a pass with each number of further tokens, from 0 to the most.
+
+        A size class that has not been measured takes the excess of the one below.
+        """
+        excesses = [0.0]
+        for size in range(1, _size_class(MAX_PASS_DRAFT_TOKENS) + 1):
+            samples = self._excess[rows.bit_length(), size]
+            excesses.append(_typical(samples) if len(samples) > 1 else excesses[-1])
+        pairs = zip(self._assumed_costs(rows), _SIZE_CLASSES, strict=True)
+        return [max(1, cost + excesses[size]) for cost, size in pairs]
+
+    def record(self, rows: int, further: int, cost: float) -> None:
+        excess = cost - self._assumed_costs(rows)[further]
+        self._excess[rows.bit_length(), _size_class(further)].append(excess)
+
+    def record_model_token(self, cost: float) -> None:
+        self._model_token.append(cost)
+
+    def _assumed_costs(self, rows: int) -> list[float]:
+        if rows not in self._assumed:
+            further = np.arange(MAX_PASS_DRAFT_TOKENS + 1)
+            ratios = 1 + TOKEN_COST * further
+            if self._curve:
+                ratios = np.interp(rows + further, *self._curve) / np.interp(rows, *self._curve)
+            self._assumed[rows] = (ratios + VERIFYING_COST).tolist()
+        return self._assumed[rows]
+
+
+def _size_class(further: int) -> int:
+    """Return one of two classes for each doubling, because a GPU changes kernels at some sizes."""
+    return (further * further).bit_length()
+
+
+_SIZE_CLASSES = [_size_class(further) for further in range(MAX_PASS_DRAFT_TOKENS + 1)]
+
+
+def _typical(samples: deque[float]) -> float:
+    """Return the mean without the slowest sample, which may have compiled a kernel or slept."""
+    return statistics.fmean(sorted(samples)[:-1])
