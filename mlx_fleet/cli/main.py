@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from mlx_fleet.cli.commands import keys, models, service
+from mlx_fleet.cli.commands.bench import bench
 from mlx_fleet.cli.commands.chat import chat
 from mlx_fleet.cli.commands.check import check
 from mlx_fleet.cli.commands.doctor import doctor
@@ -37,6 +38,7 @@ for command in (
     logs,
     chat,
     check,
+    bench,
     doctor,
     standalone,
 ):

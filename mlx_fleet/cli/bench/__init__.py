@@ -1,0 +1,1 @@
+"""The measurements of `mlx-fleet bench`."""
