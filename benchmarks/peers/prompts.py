@@ -20,6 +20,14 @@ village voice wall warm water west wheel white wind window winter wood word worl
 WORDS = VOCABULARY.split()
 # Python to rewrite. Each file is named after the name in it that is to change.
 FILES = Path(__file__).parent / "files"
+FUNCTION = """def moving_average(values, window):
+    if window <= 0 or window > len(values):
+        raise ValueError("the window must be between 1 and the number of values")
+    averages = []
+    for start in range(len(values) - window + 1):
+        averages.append(sum(values[start : start + window]) / window)
+    return averages
+"""
 
 
 def message(role: str, content: str) -> dict[str, str]:
@@ -75,6 +83,10 @@ class Prompts:
         change = f"Rewrite this file with `{path.stem}` renamed to `{self._random.choice(WORDS)}`."
         text = f"{change} Keep everything else.\n\n```python\n{path.read_text()}```"
         return [message("system", f"You edit code for {self.words(3)}."), message("user", text)]
+
+    def function_to_copy(self) -> Messages:
+        change = f"Copy this function under the name `{self._random.choice(WORDS)}_average`."
+        return [message("user", f"{change} Change nothing else.\n\n```python\n{FUNCTION}```")]
 
     def story(self) -> Messages:
         about = " and ".join(self._random.sample(WORDS, 2))

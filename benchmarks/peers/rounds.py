@@ -10,7 +10,7 @@ from benchmarks.peers.calls import BenchmarkError, Call, Endpoint
 from benchmarks.peers.contenders import CONTENDERS, Model
 from benchmarks.peers.prompts import Prompts
 from benchmarks.peers.summary import Sample, figure
-from benchmarks.peers.workloads import WORKLOADS, warm_up
+from benchmarks.peers.workloads import WORKLOADS, first_request, warm_up
 
 METHOD = (
     "In each round, every contender is started, warmed up, measured and stopped in its turn, so "
@@ -48,11 +48,17 @@ def take_turn(
         return
     try:
         with CONTENDERS[contender].start(model, log) as endpoint:
-            warm_up(endpoint, Prompts(tokenizer, "warm-up"))
-            for workload in workloads:
-                time.sleep(SETTLE_S)
-                prompts = Prompts(tokenizer, f"{workload} {round_number}")
-                value, requests = _measure(workload, endpoint, prompts)
+            first_request(endpoint, Prompts(tokenizer, "first request"))
+            is_warm, measured = False, {}
+            for workload in sorted(workloads, key=lambda name: not WORKLOADS[name].is_fresh):
+                if not (is_warm or WORKLOADS[workload].is_fresh):
+                    warm_up(endpoint, Prompts(tokenizer, "warm-up"))
+                    is_warm = True
+                if (work := WORKLOADS[workload].same_as or workload) not in measured:
+                    time.sleep(SETTLE_S)
+                    prompts = Prompts(tokenizer, f"{work} {round_number}")
+                    measured[work] = _measure(work, endpoint, prompts)
+                value, requests = measured[work]
                 _say(
                     round_number,
                     contender,

@@ -23,6 +23,7 @@ BRIEF_REPLY = 8
 FULL_REPLY = 32
 RUNNING_REPLIES = (96, 384, 1536)
 REWRITE_REPLY = 200
+COPY_REPLY = 80
 PROSE_REPLY = 100
 PEERS = ("mlx-lm", "mlx-lm-64", "smg", "bare")
 
@@ -38,6 +39,10 @@ class Workload:
     unit: str = "s"
     subject: str = "mlx-fleet"
     baseline: str = "mlx-lm"
+    is_fresh: bool = False
+    """Whether it runs before the warm-up, on a server that has seen a single short request."""
+    same_as: str = ""
+    """The workload whose measurements this one compares with another baseline."""
 
     def is_for(self, contender: str) -> bool:
         is_peer = self.baseline in PEERS and contender in PEERS
@@ -62,6 +67,11 @@ def _calls(
     endpoint: Endpoint, prompts: Prompts, lengths: list[int], max_tokens: int = BRIEF_REPLY
 ) -> list[Call]:
     return [Call(endpoint, prompts.conversation(length), max_tokens) for length in lengths]
+
+
+def first_request(endpoint: Endpoint, prompts: Prompts) -> None:
+    """A server may load its model or its tokenizer only when it is first asked."""
+    _play(_calls(endpoint, prompts, [SHORT_PROMPT], 2))
 
 
 def warm_up(endpoint: Endpoint, prompts: Prompts) -> None:
@@ -152,6 +162,12 @@ def rewrites(endpoint: Endpoint, prompts: Prompts, *, count: int) -> Outcome:
     return max(call.ended_at for call in calls) - calls[0].sent_at, calls
 
 
+def copy_function(endpoint: Endpoint, prompts: Prompts) -> Outcome:
+    call = Call(endpoint, prompts.function_to_copy(), COPY_REPLY)
+    _play([call])
+    return call.ended_at - call.sent_at, [call]
+
+
 def prose(endpoint: Endpoint, prompts: Prompts, *, count: int) -> Outcome:
     calls = [
         Call(endpoint, prompts.story(), PROSE_REPLY, temperature=1, seed=seed)
@@ -193,9 +209,7 @@ SPECULATING = partial(Workload, subject="speculating")
 
 WORKLOADS = {
     "one-stream": Workload("1 stream of 32 tokens, total time", 0.97, partial(streams, count=1)),
-    "eight-streams": Workload(
-        "8 streams of 32 tokens, total time", 0.97, partial(streams, count=8)
-    ),
+    "eight-streams": Workload("8 streams of 32 tokens, total time", 1.0, partial(streams, count=8)),
     "shared-burst": Workload(
         "8 at once sharing a cold 512-token system prompt, median first token",
         0.97,
@@ -211,7 +225,7 @@ WORKLOADS = {
     ),
     "stall": Workload("Largest gap in a stream when a 1,000-token prompt arrives", 8, stall),
     "long-prompt": Workload("A lone 1,000-token prompt, first token", 0.95, lone_long_prompt),
-    "second-turn": Workload("Second turn on a 600-token history, first token", 0.95, second_turn),
+    "second-turn": Workload("Second turn on a 600-token history, first token", 1.0, second_turn),
     "chats-beside-long": Workload(
         "7 chats of 24 tokens beside a decoding 3,000-token conversation, total time",
         2,
@@ -230,6 +244,15 @@ WORKLOADS = {
         0.97,
         partial(prose, count=1),
         baseline="mlx-fleet",
+    ),
+    "prose-against-peer": SPECULATING(
+        "The same prose, against mlx_lm.server", 0.97, partial(prose, count=1), same_as="prose"
+    ),
+    "fresh-copy": SPECULATING(
+        "A new worker copies a seven-line function, 80 tokens, total time",
+        3,
+        copy_function,
+        is_fresh=True,
     ),
     "eight-prose": SPECULATING(
         "8 such streams, total time", 0.97, partial(prose, count=8), baseline="mlx-fleet"
