@@ -31,6 +31,14 @@ _QUOTED = (
     "{{ value(item, q) }}{{ '' if loop.last else ',' }}{% endfor %}]"
     "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
 )
+_M3 = "]<]minimax[>["
+_ELEMENTS = (
+    "{% macro tag(k, v) %}" + _M3 + "<{{ k }}>{% if v is mapping %}"
+    "{% for key, item in v.items() %}{{ tag(key, item) }}{% endfor %}"
+    "{% elif v is sequence and v is not string %}"
+    "{% for item in v %}{{ tag('item', item) }}{% endfor %}"
+    "{% else %}" + _RAW + "{% endif %}" + _M3 + "</{{ k }}>{% endmacro %}"
+)
 
 
 def _each(call, between="", opening="", closing=""):
@@ -79,6 +87,10 @@ class Family:
     parallel: bool = True
     # Whether strings have escape sequences, so that a value may hold any markup.
     escapes: bool = True
+    # The markup that opens an assistant's turn, if it is not the default.
+    header: str = ""
+    # The markup after the answer.
+    after_answer: str = ""
 
     @property
     def turn(self):
@@ -89,7 +101,7 @@ class Family:
         source = (
             f"{_QUOTED}{{% if m.reasoning_content %}}{thought}{{% endif %}}{{% if m.tool_calls %}}"
             f"{{% if m.content %}}{before}{{{{ m.content }}}}{after}{{% endif %}}{self.calls}"
-            f"{{% else %}}{self.answer}{{{{ m.content }}}}{{% endif %}}"
+            f"{{% else %}}{self.answer}{{{{ m.content }}}}{self.after_answer}{{% endif %}}"
         )
         return source.replace("\n", "{{ '\\n' }}")
 
@@ -97,6 +109,7 @@ class Family:
     def template(self):
         """The Jinja source of the whole chat template."""
         header = "<|start|>assistant" if self.answer else "<|im_start|>assistant{{ '\\n' }}"
+        header = self.header or header
         return (
             "{% if tools %}<|im_start|>tools {{ tools | tojson }}<|im_end|>{% endif %}"
             "{% for m in messages %}{% if m.role == 'assistant' %}"
@@ -126,7 +139,7 @@ def markers_in(text):
     """Return each marker in the text that a vendor might have made an added token."""
     tags = r"<\|[\w\"]+\|?>|<\w+\|>|</?｜[^<>]+｜>|｜DSML｜|\[/?[A-Z_]{4,}\]|<(?:start|end)_\w+>"
     names = r"</?(?:\w+[:_])?(?:think|tool_call|arg_key|arg_value|tool_response)>|<escape>"
-    return tuple(dict.fromkeys(re.findall(f"{tags}|{names}", text)))
+    return tuple(dict.fromkeys(re.findall(rf"{tags}|{names}|<ctrl\d+>|{re.escape(_M3)}", text)))
 
 
 _THINK, _SPACED = ("<think>", "</think>"), ("<think>\n", "\n</think>\n\n")
@@ -206,6 +219,17 @@ FAMILIES = {
         _THINK,
         ("", "\n\n"),
     ),
+    "deepseek-dsml-spaced": _raw(
+        "deepseek-dsml",
+        _invokes(
+            "<｜DSML｜ calls>",
+            "</｜DSML｜ calls>",
+            "｜DSML｜ ",
+            ' string="{{ (v is string) | tojson }}"',
+        ),
+        _THINK,
+        ("", "\n\n"),
+    ),
     "kimi-k2": Family(
         "kimi-k2",
         _each(
@@ -233,6 +257,45 @@ FAMILIES = {
         ("<|open|>response<|sep|>", "<|close|>response<|sep|>"),
     ),
     "minimax": _raw("minimax", _invokes("<minimax:tool_call>", "</minimax:tool_call>"), _SPACED),
+    "minimax-m3": _raw(
+        "minimax-m3",
+        _each(
+            _M3
+            + '<invoke name="{{ c.name }}">'
+            + _EACH
+            + "{{ tag(k, v) }}"
+            + f"{_END}{_M3}</invoke>\n",
+            "",
+            f"{_ELEMENTS}{_M3}<tool_call>\n",
+            f"{_M3}</tool_call>",
+        ),
+        ("<mm:think>", "</mm:think>"),
+    ),
+    "cohere": Family(
+        "cohere",
+        _each(
+            '    {"tool_call_id": "{{ loop.index0 }}", "tool_name": {{ c.name | tojson }}, '
+            f'"parameters": {_JSON}}}',
+            ",\n",
+            "<|START_ACTION|>[\n",
+            "\n]<|END_ACTION|>",
+        ),
+        ("<|START_THINKING|>", "<|END_THINKING|>"),
+    ),
+    "ergo": Family("ergo", _each(f"<ctrl3>{_OBJECT}<ctrl4>")),
+    "inkling": Family(
+        "inkling",
+        _each(
+            '{{ c.name }}<|content_invoke_tool_json|>{"name":{{ c.name | tojson }},'
+            f'"args":{_JSON}}}<|end_message|>',
+            "<|message_model|>",
+        ),
+        ("<|content_thinking|>", "<|end_message|><|message_model|>"),
+        ("<|content_text|>", "<|end_message|><|message_model|>"),
+        "<|content_text|>",
+        header="<|message_model|>",
+        after_answer="<|end_message|>",
+    ),
     "lfm2": Family(
         "lfm2",
         _each(

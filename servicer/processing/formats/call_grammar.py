@@ -8,6 +8,8 @@ from servicer.processing.formats.call_writer import written_name
 from servicer.processing.formats.format import (
     JSON,
     BracketedArguments,
+    ElementArguments,
+    Notation,
     TaggedArguments,
     ToolCallSyntax,
     fill,
@@ -61,13 +63,16 @@ class _ArgumentRules:
         self._root = root
         self._strict = strict
         self._value_rules: dict[int, tuple[object, str]] = {}
+        self._element_rules: dict[tuple[str, int], tuple[object, str]] = {}
 
-    def rule(self, notation: BracketedArguments | TaggedArguments) -> str:
+    def rule(self, notation: Notation) -> str:
         lark = self._lark
         if notation == JSON:
             return lark.json(self._root)
         if isinstance(notation, BracketedArguments):
             return self._object(self._root, notation, notation.brackets)
+        if isinstance(notation, ElementArguments):
+            return self._child_elements(self._root, notation)
         members = [
             (f"{self._tagged(key, schema, notation)} {lark.markup(notation.after)}", required)
             for key, schema, required in self._members(self._root)
@@ -141,6 +146,51 @@ class _ArgumentRules:
                 wrapped = lark.text_then(text, after + closer)
                 choices.append(f"{opening('string')} {lark.literal(before)} {wrapped}")
         return lark.either(*choices)
+
+    def _child_elements(self, schema: Json, notation: ElementArguments) -> str:
+        members = self._members(schema)
+        if schema is not self._root and not all(re.fullmatch(_PLAIN_KEY, m[0]) for m in members):
+            raise InexpressibleSchemaError
+        rules = [
+            (self._element(key, value, notation), required) for key, value, required in members
+        ]
+        return self._sequence(rules, "")
+
+    def _element(self, key: str, schema: object, notation: ElementArguments) -> str:
+        lark = self._lark
+        if isinstance(schema, dict) and set(schema) - ANNOTATIONS == {"$ref"}:
+            schema = resolve(schema["$ref"], self._root)
+        if (key, id(schema)) not in self._element_rules:  # a schema may be recursive
+            name = lark.rule("")
+            self._element_rules[key, id(schema)] = (schema, name)
+            options = self._options(schema)
+            kinds = [option["type"] for option in options]
+            # An element does not say its type, so the parser could not tell these apart.
+            if kinds.count("array") + kinds.count("object") + ("string" in kinds) > 1:
+                raise InexpressibleSchemaError
+            if any(option["type"] == "string" and "enum" not in option for option in options):
+                for option in options:
+                    if option["type"] != "string":
+                        self._require_only(option)
+            contents = [self._element_content(key, option, notation) for option in options]
+            lark.rule(f"{lark.literal(notation.tags(key)[0])} {lark.either(*contents)}", name=name)
+        return self._element_rules[key, id(schema)][1]
+
+    def _element_content(self, key: str, option: Json, notation: ElementArguments) -> str:
+        """Return an expression for an element's content of one type, and its closing tag."""
+        lark = self._lark
+        closing = notation.tags(key)[1]
+        if option["type"] == "string":
+            return lark.text_then(self._text(option), closing, without=notation.prefix)
+        if option["type"] == "array":
+            self._require_only(option, "items", "minItems", "maxItems")
+            item = self._element(notation.item, option.get("items", True), notation)
+            content = _repeated(item, option.get("minItems", 0), option.get("maxItems"), comma="")
+        elif option["type"] == "object":
+            content = self._child_elements(option, notation)
+        else:
+            content = self._json(option, python_literals=False)
+        return f"{content} {lark.literal(closing)}"
 
     def _object(self, schema: Json, notation: BracketedArguments, brackets: str) -> str:
         lark = self._lark
@@ -283,8 +333,8 @@ def _for_type(schema: Json, kind: str) -> Json:
     return {**{key: value for key, value in schema.items() if key not in irrelevant}, "type": kind}
 
 
-def _repeated(item: str, low: object, high: object) -> str:
-    """Return an expression for `low` to `high` comma-separated items. None means no maximum."""
+def _repeated(item: str, low: object, high: object, *, comma: str = '","') -> str:
+    """Return an expression for `low` to `high` items with `comma` between. None is no maximum."""
     if not (isinstance(low, int) and isinstance(high, int | None)):
         raise InexpressibleSchemaError
     if high == 0:
@@ -292,7 +342,7 @@ def _repeated(item: str, low: object, high: object) -> str:
     more = ""
     if high != 1:
         max_more = "" if high is None else high - 1
-        more = f'("," {item}){{{max(low - 1, 0)},{max_more}}}'
+        more = f"({comma} {item}){{{max(low - 1, 0)},{max_more}}}"
     items = f"({item} {more})"
     return items if low else f"{items}?"
 

@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from servicer.processing.fields import Json
@@ -11,32 +11,30 @@ from servicer.processing.formats.cursor import (
     Cursor,
     MalformedError,
     Reading,
-    Sink,
     ignore,
     read_whole,
 )
 from servicer.processing.formats.format import (
     JSON,
     BracketedArguments,
+    ElementArguments,
     TaggedArguments,
     ToolCallSyntax,
+    object_variables,
     split_pattern,
 )
+from servicer.processing.formats.tagged_values import KEY_CHARACTERS, ElementReader, TaggedValue
 from servicer.processing.formats.values import (
     ValueReader,
     as_json,
-    open_string,
     read_name,
-    typed_json,
 )
 from servicer.processing.structured_output.schema_reading import Types, properties, types_of
 
 # How far the parser looks for the end of a channel header.
 HEADER_CHARACTERS = 256
 
-_NAME = re.compile(r"[\w./-]*")
-_KEY = re.compile(r'[^\n<>"]*')
-_SCALAR_CHARACTERS = re.compile(r"[\w.+-]*")
+NAME_CHARACTERS = re.compile(r"[\w./-]*")
 
 # The text that matched each `$variable` of a call's patterns, by the variable's name.
 Captures = dict[str, str]
@@ -146,6 +144,12 @@ class CallReader:
             raise MalformedError
         elif isinstance(syntax.arguments, TaggedArguments):
             yield from self._tagged(syntax, syntax.arguments, tail, captures)
+        elif isinstance(syntax.arguments, ElementArguments):
+            self._begin(syntax, captures)
+            elements = ElementReader(
+                self._cursor, syntax.arguments, self._parameters, self._sink.write
+            )
+            yield from elements.members(self._parameters)
         else:
             yield from self._bracketed(self._cursor, syntax, syntax.arguments, captures)
         # A model may stop, or go on to its next call, without closing this one.
@@ -171,9 +175,7 @@ class CallReader:
 
     def _begin(self, syntax: ToolCallSyntax, captures: Captures) -> None:
         # Without an unambiguous marker, only a known tool name distinguishes a call from an answer.
-        is_unambiguous = (
-            syntax.start.endswith((">", "]")) or "<|message|>" in syntax.opening + syntax.call
-        )
+        is_unambiguous = syntax.start.endswith((">", "]")) or "<|" in syntax.opening + syntax.call
         if (
             self._in_call
             or not captures.get("name")
@@ -219,14 +221,14 @@ class CallReader:
         yield from cursor.expect("{")
         first = True
         while (yield from reader.next_entry("}", first=first)):
-            key = yield from value()
+            variable = object_variables(syntax.call).get(str((yield from value())))
             first = False
             yield from cursor.expect(":")
             yield from cursor.space()
-            if key in ("name", "id", "type"):
+            if variable and variable != "arguments":
                 text = yield from value()
-                captures[str(key)] = text if isinstance(text, str) else ""
-            elif key not in ("arguments", "parameters") or self._in_call:
+                captures[variable] = text if isinstance(text, str) else ""
+            elif not variable or self._in_call:
                 raise MalformedError
             elif "name" in captures and (yield from cursor.peek("{")):
                 yield from self._bracketed(cursor, syntax, JSON, captures)
@@ -266,7 +268,7 @@ class CallReader:
                 named = {kind for kind, word in tags.types.items() if word == tag["type"]}
                 types = frozenset(named) or types
             ends = functools.partial(self._value_ends, syntax, tags, tail, keys)
-            yield from _TaggedValue(cursor, tags, types, write).read(ends)
+            yield from TaggedValue(cursor, tags, types, write).read(ends)
 
     def _value_ends(
         self,
@@ -314,7 +316,8 @@ class CallReader:
                 yield from cursor.until((elements[index + 1],), ignore, limit=HEADER_CHARACTERS)
             elif element[0] == "$":
                 known = {"$name": self._tools, "$key": self._properties}.get(element, {})
-                word = yield from read_name(cursor, _KEY if element == "$key" else _NAME, known)
+                characters = KEY_CHARACTERS if element == "$key" else NAME_CHARACTERS
+                word = yield from read_name(cursor, characters, known)
                 if not word:
                     return False
                 captures[element[1:]] = word
@@ -340,61 +343,3 @@ class CallReader:
             cursor.rewind(mark)
             return False
         return True
-
-
-class _TaggedValue:
-    """Parses one tagged value. It streams a string, and buffers what may have another type."""
-
-    def __init__(self, cursor: Cursor, tags: TaggedArguments, types: Types, emit: Sink) -> None:
-        self._cursor = cursor
-        self._tags = tags
-        self._types = types
-        self._emit = emit
-        # None once the value is known to be a string.
-        self._buffered: list[str] | None = []
-
-    def read(self, ends: Callable[[bool], Reading[bool]]) -> Reading[None]:
-        cursor, tags = self._cursor, self._tags
-        yield from cursor.take(tags.padding)
-        wrapped = tags.wrapper[1] if (yield from cursor.take(tags.wrapper[0])) else ""
-        if wrapped or (yield from self._is_string()):
-            self._buffered = None
-            self._emit('"')
-        closers = (wrapped + tags.padding + tags.closing, wrapped + tags.closing)
-        opener = split_pattern(tags.opening)[0]
-        quotes_a_call = False
-        while marker := (yield from cursor.until((*closers, opener), self._add)):
-            yield from cursor.take(marker)
-            quotes_a_call = quotes_a_call or marker == opener
-            if marker != opener and (yield from ends(quotes_a_call)):
-                if self._buffered is None:
-                    self._emit('"')
-                else:
-                    text = "".join(self._buffered)
-                    self._emit(typed_json(text, self._types, python_literals=tags.python_literals))
-                return
-            self._add(marker)
-        if self._buffered is not None:
-            self._emit(open_string("".join(self._buffered)))
-        raise MalformedError
-
-    def _is_string(self) -> Reading[bool]:
-        """Whether the schema and the first characters show that the value is a string."""
-        if "string" not in self._types or len(self._types) == 1:
-            return "string" in self._types
-        cursor = self._cursor
-        mark = cursor.mark()
-        if (yield from cursor.run(_SCALAR_CHARACTERS)):
-            may_be_other = yield from cursor.peek("<", self._tags.padding + self._tags.closing)
-        else:
-            yield from cursor.space()
-            containers = not self._types.isdisjoint(("array", "object"))
-            may_be_other = (yield from cursor.peek("[", "{")) if containers else ""
-        cursor.rewind(mark)
-        return not may_be_other
-
-    def _add(self, text: str) -> None:
-        if self._buffered is None:
-            self._emit(as_json(text)[1:-1])
-        else:
-            self._buffered.append(text)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from servicer.processing.fields import Json
 from servicer.processing.formats.format import (
     BracketedArguments,
+    ElementArguments,
     TaggedArguments,
     ToolCallSyntax,
     fill,
@@ -31,6 +32,8 @@ def _call(syntax: ToolCallSyntax, call: Json, position: int) -> str:
     notation = syntax.arguments
     if isinstance(notation, TaggedArguments):
         written = "".join(_tagged(notation, key, value) for key, value in arguments.items())
+    elif isinstance(notation, ElementArguments):
+        written = _element_content(notation, arguments)
     else:
         written = notation.brackets[0] + _members(notation, arguments) + notation.brackets[1]
     numbered = re.search(r":(\d+)$", call["id"])
@@ -53,6 +56,18 @@ def _tagged(tags: TaggedArguments, key: str, value: object) -> str:
         text = value
     opening = fill(tags.opening, key=key, type=tags.types.get(type_of(value)))
     return f"{opening}{tags.padding}{text}{tags.padding}{tags.closing}{tags.after}"
+
+
+def _element_content(notation: ElementArguments, value: object) -> str:
+    if isinstance(value, dict):
+        children = list(value.items())
+    elif isinstance(value, list):
+        children = [(notation.item, item) for item in value]
+    else:
+        return value if isinstance(value, str) else as_json(value)
+    return "".join(
+        _element_content(notation, child).join(notation.tags(key)) for key, child in children
+    )
 
 
 def _members(notation: BracketedArguments, members: Json) -> str:

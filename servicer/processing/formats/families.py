@@ -10,6 +10,7 @@ from servicer.processing.formats.format import (
     BracketedArguments,
     CallIdFormat,
     Channels,
+    ElementArguments,
     OutputFormat,
     TaggedArguments,
     ToolCallSyntax,
@@ -195,8 +196,13 @@ DEEPSEEK = OutputFormat(
 DSML = OutputFormat(
     "deepseek-dsml",
     tuple(
-        _invoke_syntax(f"<｜DSML｜{block}>", f"</｜DSML｜{block}>", "｜DSML｜", ' string="$type"')
-        for block in ("function_calls", "tool_calls")
+        _invoke_syntax(f"<{prefix}{block}>", f"</{prefix}{block}>", prefix, ' string="$type"')
+        # V3.2, V4 and V4.1.
+        for prefix, block in [
+            ("｜DSML｜", "function_calls"),
+            ("｜DSML｜", "tool_calls"),
+            ("｜DSML｜ ", "calls"),
+        ]
     ),
     template_hints=("｜DSML｜",),
     before_calls="$text\n\n",
@@ -249,6 +255,69 @@ MINIMAX = OutputFormat(
     "minimax",
     (_invoke_syntax("<minimax:tool_call>", "</minimax:tool_call>"),),
     template_hints=("<minimax:tool_call>",),
+)
+
+_M3 = "]<]minimax[>["
+MINIMAX_M3 = OutputFormat(
+    "minimax-m3",
+    (
+        ToolCallSyntax(f"{_M3}<tool_call>", f'{_M3}<invoke name="$name">$arguments{_M3}</invoke>\n',
+               f"{_M3}</tool_call>", ElementArguments(_M3), opening="\n", shared=True),
+    ),
+    template_hints=(_M3,),
+    reasoning_markers=("<mm:think>", "</mm:think>"),
+    # A model that chooses not to think begins its reply with the closing marker alone.
+    ignored_markers=("</mm:think>",),
+    thinking_switch={True: {"thinking_mode": "enabled"}, False: {"thinking_mode": "disabled"}},
+)  # fmt: skip
+
+_ACTION = '{"tool_call_id": "$number", "tool_name": "$name", "parameters": $arguments}'
+COHERE = OutputFormat(
+    "cohere",
+    (
+        ToolCallSyntax("<|START_ACTION|>", _ACTION, "\n]<|END_ACTION|>", opening="[\n    ",
+               between=",\n    ", shared=True),
+        ToolCallSyntax("<|START_ACTION|>", _ACTION, "<|END_ACTION|>", parse_only=True),
+    ),
+    template_hints=("<|START_ACTION|>",),
+    reasoning_markers=("<|START_THINKING|>", "<|END_THINKING|>"),
+    ignored_markers=("<|START_TEXT|>", "<|END_TEXT|>", "<|START_RESPONSE|>", "<|END_RESPONSE|>"),
+)  # fmt: skip
+
+ERGO = OutputFormat(
+    "ergo",
+    (ToolCallSyntax("<ctrl3>", _OBJECT, "<ctrl4>"),),
+    template_hints=("<ctrl3>",),
+    stop_tokens=("<eos>", "<ctrl100>"),
+)
+
+_INVOKE = "<|content_invoke_tool_json|>"
+_INKLING_CALL = ToolCallSyntax(
+    "", '{"name":"$name","args":$arguments}', "<|end_message|>", between="<|message_model|>"
+)
+INKLING = OutputFormat(
+    "inkling",
+    (
+        replace(_INKLING_CALL, opening=f"$name{_INVOKE}", parse_only=True),
+        replace(_INKLING_CALL, opening=_INVOKE, parse_only=True),
+        replace(_INKLING_CALL, call=f"$name{_INVOKE}{_INKLING_CALL.call}"),
+    ),
+    template_hints=(_INVOKE,),
+    reasoning_markers=("<|content_thinking|>", "<|end_message|>"),
+    channels=Channels(
+        starts=("<|content_",),
+        body="|>",
+        answer="<|content_text|>",
+        preamble="<|content_text|>",
+        ends=("<|end_message|>",),
+        next="<|message_model|>",
+        call_header="content_invoke_tool_json",
+        bare_recipient=True,
+        self_delimited=True,
+    ),
+    before_calls="<|content_text|>$text<|end_message|><|message_model|>",
+    stop_tokens=("<|content_model_end_sampling|>",),
+    effort_names={"none": "none"},
 )
 
 LFM2 = OutputFormat(
@@ -306,5 +375,6 @@ MUSE = OutputFormat(
 # If one family's hints also occur in another's templates, the more specific family comes first.
 FAMILIES = (
     GPT_OSS, MUSE, GEMMA_4, FUNCTION_GEMMA, MISTRAL, DSML, DEEPSEEK, KIMI_K2, KIMI_K3, MINIMAX,
-    LONGCAT, GLM, SEED, QWEN_XML, MINICPM, LFM2, NEMOTRON, HERMES, GRANITE, LLAMA,
+    MINIMAX_M3, COHERE, ERGO, INKLING, LONGCAT, GLM, SEED, QWEN_XML, MINICPM, LFM2, NEMOTRON,
+    HERMES, GRANITE, LLAMA,
 )  # fmt: skip

@@ -49,6 +49,23 @@ class TaggedArguments:
     wrapper: tuple[str, str] = ("", "")
 
 
+@dataclass(frozen=True, slots=True)
+class ElementArguments:
+    """Tool call arguments that are XML elements, each named after its key.
+
+    An object's members are nested elements, and so are an array's items. Scalars are bare text.
+    """
+
+    # Written before every opening and closing tag.
+    prefix: str
+    item: str = "item"
+
+    def tags(self, key: str) -> tuple[str, str]:
+        """Return an element's opening tag and closing tag."""
+        return f"{self.prefix}<{key}>", f"{self.prefix}</{key}>"
+
+
+Notation = BracketedArguments | TaggedArguments | ElementArguments
 JSON = BracketedArguments()
 
 
@@ -63,7 +80,7 @@ class ToolCallSyntax:
     # any order.
     call: str
     end: str = ""
-    arguments: BracketedArguments | TaggedArguments = JSON
+    arguments: Notation = JSON
     opening: str = ""
     # The separator between calls.
     between: str = ""
@@ -98,6 +115,13 @@ class Channels:
     ends: tuple[str, ...]
     # The marker that begins each further message.
     next: str = "<|start|>assistant"
+    # A regular expression that finds the header of a tool call.
+    call_header: str = r"\bto="
+    # Whether a call's header has the tool's bare name before one of `starts`.
+    bare_recipient: bool = False
+    # Whether the model may itself write `next` before its first message, and the first of `ends`
+    # after its answer. Otherwise the prompt has the one, and an EOS token replaces the other.
+    self_delimited: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,6 +175,17 @@ def split_pattern(pattern: str) -> tuple[str, ...]:
     return tuple(re.findall(r"\$[a-z]+|<[^\s<>$]*>|<[^\s<$]*|[^\s<$]+", pattern))
 
 
+@functools.cache
+def object_variables(pattern: str) -> Mapping[str, str]:
+    """Return the variable that each key of a call's JSON object holds.
+
+    The usual keys are included, because a model may write them in place of its family's own.
+    """
+    usual = {"name": "name", "id": "id", "type": "type"}
+    usual |= {"arguments": "arguments", "parameters": "arguments"}
+    return usual | dict(re.findall(r'"(\w+)": ?"?\$([a-z]+)', pattern))
+
+
 def fill(pattern: str, **values: object) -> str:
     """Substitute values for a pattern's variables. A variable without a value is left as it is."""
     return re.sub(r"\$([a-z]+)", lambda match: str(values.get(match[1], match[0])), pattern)
@@ -162,4 +197,5 @@ def json_fallback_syntax(syntax: ToolCallSyntax) -> ToolCallSyntax:
     It is enforced for a schema that no grammar can express in `syntax` itself.
     """
     call = '\n{"name": "$name", "arguments": $arguments}\n'
-    return ToolCallSyntax(syntax.start, call, syntax.end.removeprefix("]"), between="\n")
+    end = syntax.end.removeprefix("]") if syntax.opening == "[" else syntax.end
+    return ToolCallSyntax(syntax.start, call, end, between="\n")

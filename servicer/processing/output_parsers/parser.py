@@ -6,9 +6,15 @@ import re
 from collections.abc import Sequence
 
 from servicer.models.tokenizer import Tokenizer
-from servicer.processing.formats.call_reader import HEADER_CHARACTERS, CallReader, Captures
+from servicer.processing.formats.call_reader import (
+    HEADER_CHARACTERS,
+    NAME_CHARACTERS,
+    CallReader,
+    Captures,
+)
 from servicer.processing.formats.cursor import Cursor, Reading, Sink, ignore
 from servicer.processing.formats.format import Channels, OutputFormat
+from servicer.processing.formats.values import read_name
 from servicer.processing.output_parsers.markup import ParserConfig
 from servicer.processing.output_parsers.parts import Part
 from servicer.processing.output_parsers.reply_writer import ReplyWriter, StopParsingError
@@ -243,9 +249,11 @@ class ReplyParser:
         cursor, writer = self._cursor, self.writer
         start = cursor.mark()
         yield from cursor.space()
-        yield from cursor.take(channels.next)
+        is_opened = yield from cursor.take(channels.next)
         yield from cursor.space()
         mark = cursor.mark()
+        if channels.bare_recipient and (is_opened or not start):
+            yield from read_name(cursor, NAME_CHARACTERS, self._tools)
         if (yield from cursor.peek(*channels.starts)):
             yield from cursor.until((channels.body, "\n"), ignore, limit=HEADER_CHARACTERS)
             is_complete = bool((yield from cursor.take(channels.body)))
@@ -267,9 +275,9 @@ class ReplyParser:
             yield from self._start_reasoning()
             return writer.reasoning
         is_known = any(other.startswith(header) for other in known)
-        if not is_known and (cut_short or re.search(r"\bto=", header)):
+        if not is_known and (cut_short or re.search(channels.call_header, header)):
             cursor.rewind(mark)
-            if (yield from self._calls.read(unmarked=False)):
+            if (yield from self._calls.read(unmarked=channels.bare_recipient)):
                 yield from cursor.space()
             else:
                 writer.markup_as_text((yield from cursor.take(header)))

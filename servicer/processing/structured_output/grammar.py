@@ -59,20 +59,23 @@ def reply_grammar(model: ServedModel, reply: ReplyRules, ignored: list[Ignored])
     format = reply.format
     syntaxes = reply.syntaxes if reply.tools.allowed else []
     calls = {syntax: _calls(lark, reply, syntax, ignored) for syntax in syntaxes}
+    start = ""
     if format.channels:
+        if format.channels.self_delimited and not reply.continues_answer:
+            start = f"({lark.literal(format.channels.next)})?"
         answer = _messages(lark, reply, calls, format.channels)
         after_reasoning = format.channels.next
     else:
         answer = _answer(lark, reply, calls)
         after_reasoning = ""
     if reply.reasoning == "no" or format.reasoning_markers is None:
-        return lark.grammar(answer)
+        return lark.grammar(f"{start} {answer}")
     opener, closer = format.reasoning_markers
     space = "" if format.channels else "SPACE?"
     reasoning = f"{lark.text_then(ANY_TEXT, closer)} {lark.literal(after_reasoning)} {space}"
     if reply.reasoning == "open":
         return lark.grammar(f"{reasoning} {answer}")
-    return lark.grammar(f"({space} {lark.literal(opener)} {reasoning})? {answer}")
+    return lark.grammar(f"{start} ({space} {lark.literal(opener)} {reasoning})? {answer}")
 
 
 def grammar_vocabulary(model: ServedModel) -> Any:
@@ -125,6 +128,10 @@ def _messages(
         text = f"{lark.text_without(*channels.ends, channels.next)}?"
         answer = _constrained(lark, reply.constraint) if reply.constraint else text
         choices.append(f"{header} {answer}")
+        if channels.self_delimited and reply.constraint:
+            choices.append(f"{header} {answer} {lark.literal(channels.ends[0])}")
+        elif channels.self_delimited:
+            choices.append(f"{header} {lark.text_then(ANY_TEXT, channels.ends[0])}")
     if tools.allowed:
         after_text = lark.literal(channels.next)
         preamble = f"({lark.literal(channels.preamble)} "
@@ -144,8 +151,8 @@ def _calls(
     """Return the rule for the tool calls, from just after their first start marker."""
     tools = reply.tools
     json_syntax = json_fallback_syntax(syntax)
-    # With channels, a message holds one call, and the end of that message ends the turn.
-    allows_several = tools.parallel and not reply.format.channels
+    # With channels, a message holds one call. It ends the turn, unless the syntax has a separator.
+    allows_several = tools.parallel and bool(syntax.between or not reply.format.channels)
     rules: dict[ToolCallSyntax, list[str]] = {}
     for name, parameters in reply.arguments.items():
         used = syntax
@@ -175,6 +182,8 @@ def _calls(
     section = lark.either(*sections)
     if not allows_several:
         return section
+    if reply.format.channels:
+        return f"{section} ({lark.literal(syntax.between + syntax.start)} {section})*"
     if syntax.shared and json_syntax not in rules:
         return f"{section} SPACE?"
     return f"{section} (SPACE? {lark.literal(syntax.start)} {section})* SPACE?"

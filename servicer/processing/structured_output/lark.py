@@ -64,7 +64,12 @@ class LarkBuilder:
 
     def markup(self, text: str) -> str:
         """Like `literal`, but the model may write other white space, or none, at each newline."""
-        return " SPACE? ".join(map(self.literal, text.split("\n")))
+        parts = re.split(r"(\n *)", text)
+        parts[0::2] = map(self.literal, parts[0::2])
+        parts[1::2] = [
+            "SPACE?" if gap == "\n" else f"({quoted(gap)} | SPACE)?" for gap in parts[1::2]
+        ]
+        return " ".join(parts)
 
     def text_then(self, text: str, closer: str, *, without: str = "") -> str:
         """Match the terminal `text` and then `closer`.
