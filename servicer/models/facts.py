@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from servicer.config import SamplingDefaults
+from servicer.models import native_mistral
 from servicer.models.architecture import mlx_lm_defaults, text_sections, transformers_defaults
 from servicer.protocol.errors import UnavailableError
 
@@ -47,7 +48,7 @@ def read_facts(
     folder: Path, *, tokenizer_eos: Iterable[int | None] = (), max_context_length: int | None = None
 ) -> ModelFacts:
     """Read a model's facts. `tokenizer_eos` adds EOS ids; `max_context_length` caps the context."""
-    config = read_json(folder / "config.json")
+    config = read_config(folder)
     generation_path = folder / "generation_config.json"
     generation = read_json(generation_path) if generation_path.exists() else {}
     sections = [*text_sections(config), config]
@@ -83,6 +84,16 @@ def read_facts(
         pad_token_id=_first_number([*sections, generation], ("pad_token_id",)),
         sampling=_sampling_defaults(generation),
     )
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """Return a model's config.json, or its equivalent for a folder in Mistral's native layout.
+
+    Raise UnavailableError if it cannot be read, or if no library can build the native model.
+    """
+    if native_mistral.is_native(folder):
+        return native_mistral.translated_config(folder)
+    return dict(read_json(folder / "config.json"))
 
 
 def read_json(path: Path, kind: type = dict) -> Any:

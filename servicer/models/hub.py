@@ -17,7 +17,7 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils._xet import abort_xet_session
 from huggingface_hub.utils.tqdm import tqdm
 
-from servicer.models.weight_files import MODULES, WEIGHTS
+from servicer.models.weight_files import MODULES, pattern_among
 from servicer.protocol.errors import UnavailableError
 
 Progress = Callable[[float], None]
@@ -90,10 +90,12 @@ def weight_files(model: str, commit: str) -> dict[str, WeightFile]:
 
     try:
         info = huggingface_hub.model_info(model, revision=commit, files_metadata=True, timeout=10)
+        listed = {file.rfilename: file for file in info.siblings or []}
+        pattern = pattern_among(listed)
         files = {
-            file.rfilename: file
-            for file in info.siblings or []
-            if _is_weight_file(PurePosixPath(file.rfilename))
+            name: file
+            for name, file in listed.items()
+            if _is_weight_file(PurePosixPath(name), pattern)
         }
         with ThreadPoolExecutor(8) as threads:
             return dict(zip(files, threads.map(describe, files.values()), strict=True))
@@ -101,10 +103,10 @@ def weight_files(model: str, commit: str) -> dict[str, WeightFile]:
         raise UnavailableError(_explain(model, commit, error)) from None
 
 
-def _is_weight_file(path: PurePosixPath) -> bool:
+def _is_weight_file(path: PurePosixPath, pattern: str) -> bool:
     folders = path.parent.parts
     is_served = not folders or (len(folders) == 1 and fnmatch.fnmatch(folders[0], MODULES))
-    return is_served and fnmatch.fnmatch(path.name, WEIGHTS)
+    return is_served and fnmatch.fnmatch(path.name, pattern)
 
 
 def _snapshot(model: str, revision: str, patterns: list[str], **options: Any) -> Any:

@@ -111,7 +111,7 @@ def find_files(config: ModelConfig, manifest: Manifest, names: list[str]) -> Pat
 def has_files(folder: Path, manifest: Manifest, names: list[str]) -> bool:
     """Whether the folder has that content. This hashes each file that it has not seen before."""
     # mlx-lm loads every weight file that it finds.
-    present = {path.name for path in folder.glob(weight_files.WEIGHTS)}
+    present = {path.name for path in folder.glob(weight_files.pattern_among(manifest.sizes))}
     if not present.isdisjoint(names) and not present <= manifest.sizes.keys():
         return False
     with contextlib.suppress(OSError):

@@ -14,7 +14,7 @@ from huggingface_hub.errors import CacheNotFound
 from servicer.config import ModelConfig
 from servicer.models import copies
 from servicer.models.source import is_folder
-from servicer.models.weight_files import WEIGHTS
+from servicer.models.weight_files import pattern_in
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,8 @@ def stored_models(configs: Sequence[ModelConfig]) -> list[StoredModel]:
     with contextlib.suppress(CacheNotFound):
         for repository in huggingface_hub.scan_cache_dir().repos:
             path = repository.repo_path
-            if repository.repo_type == "model" and any(path.glob(f"snapshots/*/{WEIGHTS}")):
+            has_weights = any(any(s.glob(pattern_in(s))) for s in path.glob("snapshots/*"))
+            if repository.repo_type == "model" and has_weights:
                 size = repository.size_on_disk
                 found.append(StoredModel(repository.repo_id, "Hub cache", size, str(path)))
     known = {copies.shelf_of(config): config.model for config in configs}

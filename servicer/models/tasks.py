@@ -8,7 +8,7 @@ from typing import Any, Literal
 from servicer.config import ModelConfig
 from servicer.models import copies, source
 from servicer.models.architecture import model_classes
-from servicer.models.facts import read_json
+from servicer.models.facts import read_config, read_json
 from servicer.protocol.errors import UnavailableError
 
 Task = Literal["generate", "embed", "rerank"]
@@ -49,7 +49,7 @@ class EncoderFacts:
 
 def task_of(folder: Path, settings: ModelConfig) -> Task:
     """Detect from a model's files and config whether it generates, embeds or reranks."""
-    config = read_json(folder / "config.json")
+    config = read_config(folder)
     family = config.get("model_type")
     architectures = map(str, config.get("architectures") or ())
     if any(name.endswith("ForSequenceClassification") for name in architectures):

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from servicer.libraries import keep_open_file_limit
+from servicer.models import library_templates, native_mistral
+from servicer.models.facts import read_config
 from servicer.models.source import has_tokenizer
 
 # Counting a long text in slices of this many characters keeps the memory small.
@@ -141,6 +143,8 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Tokenizer | None
     if not has_tokenizer(folder):
         return None
     keep_open_file_limit()
+    if native_mistral.is_native(folder):
+        return Tokenizer(library_templates.load_tekken(folder, read_config(folder)))
     from mlx_lm.utils import load_tokenizer as load_wrapper
 
     options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
@@ -149,6 +153,9 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Tokenizer | None
     if not wrapper.has_chat_template and (path := folder / "chat_template.json").is_file():
         options["chat_template"] = json.loads(path.read_bytes())["chat_template"]
         wrapper = load_wrapper(folder, options)
+    config = read_config(folder) if (folder / "config.json").is_file() else {}
+    if config.get("model_type") in library_templates.DEEPSEEK_TYPES:
+        wrapper = library_templates.with_deepseek_template(wrapper, config["model_type"])
     return Tokenizer(wrapper)
 
 

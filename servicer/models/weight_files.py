@@ -3,9 +3,11 @@
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
+
+from servicer.models import native_mistral
 
 WEIGHTS = "model*.safetensors"
 # The folders in which an embedding model has its pooling and its last layers.
@@ -14,14 +16,24 @@ MODULES = "[0-9]_*"
 # By file and by name: each tensor's `dtype`, `shape` and `data_offsets`.
 Headers = dict[str, dict[str, Any]]
 
-_SHARD = re.compile(r"model-\d+-of-(\d+)\.safetensors")
+_SHARD = re.compile(r"(?:model|consolidated)-\d+-of-(\d+)\.safetensors")
 # mlx-lm loads only the language model of a checkpoint that sees or hears.
 _OTHER_SENSES = re.compile("vision|visual|audio|multi_modal|connector")
 _LARGEST_HEADER_BYTES = 100_000_000
 
 
+def pattern_in(folder: Path) -> str:
+    """The pattern of the weight files that are served from this folder."""
+    return native_mistral.WEIGHTS if native_mistral.is_native(folder) else WEIGHTS
+
+
+def pattern_among(names: Collection[str]) -> str:
+    """Like `pattern_in`, for the names of a repository's or a manifest's files."""
+    return native_mistral.WEIGHTS if native_mistral.is_native_listing(names) else WEIGHTS
+
+
 def are_whole(folder: Path) -> bool:
-    present = {path.name for path in folder.glob(WEIGHTS) if path.is_file()}
+    present = {path.name for path in folder.glob(pattern_in(folder)) if path.is_file()}
     totals = [int(match[1]) for name in present if (match := _SHARD.fullmatch(name))]
     if any(totals.count(total) < total for total in totals):
         return False
@@ -37,7 +49,7 @@ def are_whole(folder: Path) -> bool:
 
 
 def read_headers(folder: Path) -> Headers:
-    return {path.name: _header(path)[1] for path in folder.glob(WEIGHTS)}
+    return {path.name: _header(path)[1] for path in folder.glob(pattern_in(folder))}
 
 
 def is_of_language_model(name: str) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from servicer import libraries
 from servicer.config import ModelConfig
+from servicer.models import native_mistral
 from servicer.models.encoder_tokenizer import EncoderTokenizer
 from servicer.models.facts import ModelFacts, read_facts
 from servicer.models.image_processor import (
@@ -89,6 +90,9 @@ def _read_model(folder: Path, config: ModelConfig) -> ServedModel:
         chat.renderer.template.check_variables(config.chat_template_kwargs)
         eos.update(map(tokenizer.token_id, chat.format.stop_tokens))
     facts = read_facts(folder, tokenizer_eos=eos, max_context_length=config.max_context_length)
+    if native_mistral.is_native(folder):
+        reason = "Mistral's native layout has not been checked with them"
+        return ServedModel(config, facts, tokenizer, chat, vision_unsupported_reason=reason)
     try:
         return ServedModel(
             config, facts, tokenizer, chat, vision_processor=open_image_processor(folder)

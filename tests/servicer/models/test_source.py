@@ -12,6 +12,7 @@ from servicer.models.footprint import Footprint, footprint, layer_footprint
 from servicer.models.layers import ModelPartition
 from servicer.protocol.errors import UnavailableError
 from tests.support.hub import REPOSITORY, StandInHub, commit_of
+from tests.support.native_mistral import SHARDS, write_native_mistral
 from tests.support.pipelines import LAYERS, parts_of, write_split_model
 from tests.support.waiting import until
 
@@ -173,3 +174,27 @@ async def test_a_shard_downloads_only_its_own_files_and_needs_the_hub_no_more(
     hub.refusal = 500, "Down"
     assert manifest.find_files(CONFIG, manifest.from_hub(CONFIG), names) == own
     assert source.find_local(CONFIG, weights=True) is None
+
+
+def test_a_native_mistral_repository_is_described_and_downloaded(hub, tmp_path):
+    folder = write_native_mistral(tmp_path / "native")
+    hub.publish(folder)
+    described = manifest.from_source(CONFIG)
+    assert described.headers.keys() == {*SHARDS} and source.find_local(CONFIG, weights=True) is None
+    assert contents(source.fetch(CONFIG, weights=True)) == contents(folder)
+    assert manifest.local_manifest(CONFIG).manifest.version == described.version
+
+
+def test_a_repository_with_both_layouts_downloads_no_native_weights(hub, model, tmp_path):
+    shutil.copytree(write_native_mistral(tmp_path / "native"), model, dirs_exist_ok=True)
+    hub.publish(model)
+    assert contents(source.fetch(CONFIG, weights=True)).keys() == contents(model).keys() - {*SHARDS}
+
+
+def test_a_native_model_that_no_library_builds_is_refused_before_its_weights_come(hub, tmp_path):
+    folder = write_native_mistral(tmp_path / "native")
+    (folder / "params.json").write_text('{"dim": 4096}')
+    hub.publish(folder)
+    with pytest.raises(UnavailableError, match="only Mistral 5"):
+        source.fetch(CONFIG, weights=True)
+    assert set(hub.fetched) == {"params.json", "tekken.json"}
