@@ -77,6 +77,7 @@ def load_tekken(folder: Path, config: _Json) -> Any:
     from mlx_vlm.models.mistral5.processing_mistral5 import load_processor
 
     tokenizer = load_processor(folder, config).tokenizer
+    tokenizer.add_bos_token = True  # for plain prompts, since the template writes its own
     # The template escapes markers with a character that the normalizer removes. Prefix boundaries
     # need a prompt's text to equal its tokens' bytes, and the renderer escapes markers itself, so
     # that character is removed right after rendering instead.

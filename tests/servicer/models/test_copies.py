@@ -9,6 +9,7 @@ from servicer.config import ModelConfig
 from servicer.models import copies, manifest
 from servicer.models.stored import remove, stored_models
 from servicer.protocol.errors import UnavailableError
+from tests.support.native_mistral import write_native_mistral
 from tests.support.pipelines import LAYERS, parts_of, write_split_model
 
 
@@ -133,3 +134,11 @@ async def test_a_shard_copies_only_its_own_files_and_a_whole_copy_goes_on_from_t
     assert not manifest.has_files(own, other, part.files)
     whole = await copies.copy_model(config, head.offer, head.read, lambda _: None)
     assert (contents(whole), head.sent) == (contents(head.folder), sum(head.offer.sizes.values()))
+
+
+async def test_a_native_mistral_folder_is_copied_whole(config, tmp_path):
+    native = config.model_copy(update={"model": str(write_native_mistral(tmp_path / "native"))})
+    head = Head(Path(native.model), native)
+    folder = await copies.copy_model(native, head.offer, head.read, lambda progress: None)
+    assert contents(folder) == contents(head.folder)
+    assert copies.local_model_files(native).version == head.offer.version

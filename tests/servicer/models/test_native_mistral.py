@@ -44,6 +44,7 @@ def test_the_facts_are_those_of_the_model_that_mlx_vlm_builds(folder, model):
     assert model.facts.model_type == "mistral5" and model.facts.eos_token_ids == {EOS}
     assert model.facts.context_length == PARAMS["max_position_embeddings"]
     assert model.chat.format.name == "mistral"
+    assert model.tokenizer.decode(model.tokenizer.encode("hello")) == "<s>hello"
 
 
 @pytest.mark.parametrize(
