@@ -14,7 +14,7 @@ from mlx_lm.sample_utils import make_sampler
 
 from servicer.engine.core import EngineCore
 from servicer.engine.model_runner import device
-from servicer.engine.model_runner.loading import build_model
+from servicer.engine.model_runner.building import build_model
 from servicer.engine.scheduler.sequence import Sequence
 from servicer.processing.served_model import ServedModel
 from servicer.protocol.backend import EngineOutput, GenerateRequest

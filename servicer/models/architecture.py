@@ -44,6 +44,11 @@ def inner_language_model(config: Config) -> Config | None:
     return inner if model_classes(inner) else None
 
 
+def needs_mlx_vlm(config: Config) -> bool:
+    """Whether mlx-lm has neither this architecture nor that of the language model inside it."""
+    return not ("model_file" in config or model_classes(config) or inner_language_model(config))
+
+
 def mlx_lm_defaults(config: Config) -> list[Config]:
     """Return mlx-lm's arguments, with defaults: the language model's first, then the whole's."""
     if (classes := model_classes(config)) is None:

@@ -82,6 +82,12 @@ def memory_limit_for(kv_bytes: int, weight_bytes: int) -> int:
     return weight_bytes + PROCESS_BYTES + math.ceil((kv_bytes + 1) / KV_SHARE)
 
 
+def holds_comfortably(weight_bytes: int, memory_limit: int) -> bool:
+    """Whether these weights leave room for conversations."""
+    least = memory_limit_for(LEAST_KV_BYTES, weight_bytes)
+    return least + weight_bytes * COMFORT_SHARE <= memory_limit
+
+
 def require_room(what: str, weight_bytes: int, memory_limit: int) -> None:
     if weight_bytes + PROCESS_BYTES > memory_limit:
         raise UnavailableError(
@@ -96,7 +102,9 @@ def footprint(config: ModelConfig) -> Footprint | None:
     if config.memory is not None:
         return Footprint(int(config.memory), int(config.memory))
     sizes = [known_weight_bytes(part) for part in config.parts]
-    return footprint_of(config, sum(sizes)) if all(sizes) else None
+    folder = copies.local_folder(config)
+    tables = _table_bytes(weight_files.read_headers(folder), config) if folder else 0
+    return footprint_of(config, sum(sizes), tables) if all(sizes) else None
 
 
 def measure(
@@ -108,7 +116,7 @@ def measure(
         weight_files.tensors_bytes(own.headers, float_bytes=float_bytes) or sum(own.sizes.values())
         for own in manifests
     ]
-    whole = footprint_of(local, sum(sizes))
+    whole = footprint_of(local, sum(sizes), _table_bytes(manifests[0].headers, config))
     if config.memory is not None:
         whole = Footprint(int(config.memory), int(config.memory))
     layers = layer_sizes(folder, manifests[0].headers, float_bytes=float_bytes)
@@ -120,13 +128,14 @@ def known_weight_bytes(config: ModelConfig) -> int:
     return local_weight_bytes(config) or _listed_weight_bytes(config)
 
 
-def footprint_of(config: ModelConfig, weight_bytes: int) -> Footprint:
+def footprint_of(config: ModelConfig, weight_bytes: int, table_bytes: int = 0) -> Footprint:
+    """`table_bytes` are those of the weights that can stay on disk."""
     if _is_encoder(config):
         minimum = weight_bytes + PROCESS_BYTES + PASS_BYTES
         return Footprint(minimum, minimum + int(weight_bytes * COMFORT_SHARE), takes_spare=False)
     minimum = memory_limit_for(config.kv_cache_budget or LEAST_KV_BYTES, weight_bytes)
     recommended = minimum + int(weight_bytes * COMFORT_SHARE) + _tower_bytes(config)
-    return Footprint(minimum, recommended, not config.kv_cache_budget)
+    return Footprint(minimum - table_bytes, recommended, not config.kv_cache_budget)
 
 
 def layer_footprint(config: ModelConfig) -> LayerFootprint | None:
@@ -175,6 +184,13 @@ def local_weight_bytes(config: ModelConfig) -> int:
         return 0
     on_disk = sum(path.stat().st_size for path in folder.glob(weight_files.WEIGHTS))
     return weight_files.loaded_bytes(folder, float_bytes=_float_bytes(config)) or on_disk
+
+
+def _table_bytes(headers: weight_files.Headers, config: ModelConfig) -> int:
+    """The size of Qwen4's n-gram tables, of which a token needs only a few rows."""
+    return weight_files.tensors_bytes(
+        headers, lambda name: ".ngram_embedding.shard" in name, float_bytes=_float_bytes(config)
+    )
 
 
 def _tower_bytes(config: ModelConfig) -> int:

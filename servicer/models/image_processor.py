@@ -100,6 +100,7 @@ FAMILIES = {
     "smolvlm": replace(_IDEFICS, processor="SmolVLM"),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), _QWEN2),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _QWEN3),
+    **dict.fromkeys(("qwen4", "qwen4_moe", "qwen4_exp"), _QWEN3),
     "gemma3": VisionFamily("Gemma3", "<start_of_image>", "<image_soft_token>", _gemma3_placeholder),
     "gemma4": VisionFamily("Gemma4", "<|image|>", "<|image|>", _gemma4_placeholder),
 }

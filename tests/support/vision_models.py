@@ -12,6 +12,7 @@ from mlx.utils import tree_map
 from PIL import Image
 
 from tests.support.tiny_models import EOS, VOCAB_SIZE, save_model, write_tokenizer
+from tests.support.vlm_models import NGRAMS, QWEN4_TEXT
 
 TEXT = {
     "hidden_size": 64,
@@ -88,6 +89,17 @@ CONFIGS = {
         "text_config": {**QWEN3_5, **EXPERTS, "model_type": "qwen3_5_moe_text"}
         | {"shared_expert_intermediate_size": 32},
         "vision_config": QWEN3_TOWER,
+    },
+    **{
+        name: {
+            "text_config": {**QWEN4_TEXT, **own, "model_type": f"{name}_text"},
+            "vision_config": {**QWEN3_TOWER, "model_type": tower, "deepstack_visual_indexes": []},
+        }
+        for name, tower, own in (
+            ("qwen4", "qwen4_vision", {}),
+            ("qwen4_moe", "qwen4_moe_vision", {}),
+            ("qwen4_exp", "qwen4_exp", NGRAMS),
+        )
     },
     "gemma3": {
         "text_config": {**TEXT, "model_type": "gemma3_text", "mm_tokens_per_image": 64}

@@ -69,7 +69,7 @@ def _ports(settings: Settings) -> Finding:
 
 
 def _models(models: list[ModelConfig], *, as_head: bool) -> Iterator[Finding]:
-    from servicer.engine.model_runner.loading import build_model
+    from servicer.engine.model_runner.building import build_model
     from servicer.models import source
     from servicer.processing.served_model import open_model
 

@@ -67,12 +67,7 @@ class SlotBatch:
             real = [row * length + n for row, count in enumerate(counts) for n in range(count)]
             logits = logits[mx.array(real)]
         kept = accept(logits)
-        if min(kept) < length and replays:
-            recorder.replay(kept)
-        elif min(kept) < length:
-            recorder.rerun(
-                kept, lambda n: self._model.forward(self._context(tokens[:, :n], shifts))
-            )
+        recorder.keep(kept, lambda n: self._model.forward(self._context(tokens[:, :n], shifts)))
         self.cache.advance(kept)
 
     def _context(

@@ -1,8 +1,9 @@
-"""Operations on mlx-lm's KV caches.
+"""Operations on KV caches.
 
 A model's cache is a list with an entry for each layer. An entry is one cache object, a "leaf", or a
 CacheList of several. A leaf is sliceable if it keeps the keys and values of every token, so that
-any range of tokens can be copied out of it.
+any range of tokens can be copied out of it. It is opaque if it has one of mlx-vlm's classes, which
+is used only through that library's methods.
 """
 
 import copy
@@ -11,7 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
-from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache
+from mlx_lm.models.cache import CacheList, KVCache
 
 # A large copy is made in this many parts, of which two are in flight at a time.
 COPY_TURNS = 12
@@ -50,6 +51,27 @@ def with_leaves(cache: Sequence[Any], new: Iterator[Any]) -> Cache:
         CacheList(*with_leaves(layer.caches, new)) if isinstance(layer, CacheList) else next(new)
         for layer in cache
     ]
+
+
+def is_opaque(leaf: Any) -> bool:
+    return type(leaf).__module__.startswith("mlx_vlm.")
+
+
+def is_recurrent(leaf: Any) -> bool:
+    """Whether the leaf is an ArraysCache of either library: a list of states of a fixed size."""
+    return isinstance(getattr(leaf, "cache", None), list)
+
+
+def saved_state(leaf: Any) -> Any:
+    """Return a tree of arrays and plain values, from which `load_state` restores the leaf."""
+    return leaf.prefix_cache_snapshot() if is_opaque(leaf) else leaf.state
+
+
+def load_state(leaf: Any, state: Any) -> None:
+    if is_opaque(leaf):
+        leaf.prefix_cache_restore(state)
+    else:
+        leaf.state = state
 
 
 def size_bytes(cache: Sequence[Any]) -> int:
@@ -97,11 +119,14 @@ def cut(span: Span, start: int, end: int | None) -> Span:
 def trim_windows(cache: Cache) -> None:
     """Drop what a prefill chunk left beyond each sliding window."""
     for leaf in leaves(cache):
-        is_window = type(leaf) is RotatingKVCache and leaf.keys is not None and not leaf.keep
-        if is_window and leaf.max_size < leaf.keys.shape[2]:
-            window = leaf.max_size
-            keys, values = cut([leaf.keys, leaf.values], -window, None)
-            leaf.state = (keys, values, leaf.offset, leaf.keep, window, window)
+        if is_window(leaf) and leaf.keys is not None and leaf.max_size < leaf.keys.shape[2]:
+            leaf.keys, leaf.values = cut([leaf.keys, leaf.values], -leaf.max_size, None)
+            leaf._idx = leaf.max_size
+
+
+def is_window(leaf: Any) -> bool:
+    """Whether the leaf is a plain sliding window, of either library."""
+    return type(leaf).__name__ == "RotatingKVCache" and not leaf.keep
 
 
 def join_range(spans: list[Span], start: int, end: int) -> Span:
@@ -150,7 +175,7 @@ class CacheLayout:
         """Return a state snapshot, which shares buffers with the cache until either is written."""
         copies = copy.deepcopy(self._snapshot_leaves(cache))
         for leaf in copies:
-            if isinstance(leaf, ArraysCache):
+            if is_recurrent(leaf):
                 leaf.cache = [None if part is None else mx.contiguous(part) for part in leaf.cache]
         return copies
 
@@ -159,7 +184,7 @@ class CacheLayout:
         for leaf in self._sliceable_leaves(cache):
             leaf.offset = length
         for leaf, state in zip(self._snapshot_leaves(cache), states, strict=True):
-            leaf.state = state
+            load_state(leaf, state)
 
     def restore(
         self, spans: list[Span], snapshot: StateSnapshot | None, length: int, capacity: int

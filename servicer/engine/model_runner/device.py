@@ -47,6 +47,11 @@ def is_float32(parameters: Any) -> bool:
     return not any(tensor.dtype in (mx.float16, mx.bfloat16) for _, tensor in named)
 
 
+def size_of(parameters: Any) -> int:
+    named: Any = tree_flatten(parameters)
+    return sum(tensor.nbytes for _, tensor in named)
+
+
 def read_tensors(parameters: Any) -> None:
     """Read a tree of lazy weights into memory, and count each tensor as a step of the load.
 

@@ -16,6 +16,8 @@ from servicer.engine.model_runner.rollback import StateRecorder
 
 # Maps the output of rank 0's layers to the output of the model's last layer.
 LaterStages = Callable[[mx.array], mx.array]
+# The key, beside the layers' numbers, of the hidden state from which a drafter goes on.
+FINAL_HIDDEN = -1
 
 
 @dataclass(slots=True)
@@ -61,6 +63,8 @@ class ForwardContext:
     recorder: StateRecorder | None = None
     # Set by a PipelineStage.
     handoff: StageHandoff | None = None
+    # Set for a trained drafter. The pass adds the hidden states that it reads.
+    hidden: dict[int, mx.array] | None = None
 
     @functools.cached_property
     def batch_shifts(self) -> mx.array | None:
@@ -107,11 +111,11 @@ class ContextSlot:
 
 
 class MlxModel:
-    """A LanguageModel over one of mlx-lm's model classes."""
+    """A LanguageModel over one of mlx-lm's model classes, or over a VlmAdapter."""
 
     def __init__(self, module: Any) -> None:
         self.module = module
-        self.slot = ContextSlot()
+        self.slot: ContextSlot = getattr(module, "slot", None) or ContextSlot()
         convolutions = [part for part in module.modules() if isinstance(part, Conv1d)]
         hooks.intercept(convolutions, functools.partial(_record_convolution, self.slot))
         for name, part in module.named_modules():
@@ -140,7 +144,10 @@ class MlxModel:
 
 
 def _head_input(slot: ContextSlot, hidden: mx.array) -> mx.array:
-    return slot.context.last_of(hidden) if slot.context and slot.context.last_only else hidden
+    context = slot.context
+    if context and context.hidden is not None:
+        context.hidden[FINAL_HIDDEN] = hidden
+    return context.last_of(hidden) if context and context.last_only else hidden
 
 
 def _record_convolution(

@@ -21,9 +21,31 @@ def intercept(layers: list[Any], hook: Hook) -> None:
 
 def map_input(layer: Any, method: str, transform: Callable[[Any], Any]) -> None:
     """Send the one argument of a layer's method through `transform`."""
-    original = getattr(kind := type(layer), method)
-    members = {method: lambda self, argument: original(self, transform(argument))}
-    object.__setattr__(layer, "__class__", type(kind.__name__, (kind,), members))
+    original = getattr(type(layer), method)
+    override(layer, method, lambda self, argument: original(self, transform(argument)))
+
+
+def map_options(layer: Any, transform: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    """Send the keyword arguments of a layer's call through `transform`."""
+    original = type(layer).__call__
+    override(layer, "__call__", lambda self, *own, **more: original(self, *own, **transform(more)))
+
+
+def watch_output(layer: Any, watch: Callable[[Any], None]) -> None:
+    """Show `watch` each output of a layer."""
+    original = type(layer).__call__
+
+    def call(self: Any, *arguments: Any, **options: Any) -> Any:
+        watch(output := original(self, *arguments, **options))
+        return output
+
+    override(layer, "__call__", call)
+
+
+def override(layer: Any, method: str, function: Callable[..., Any]) -> None:
+    """Replace a method of this one layer."""
+    kind = type(layer)
+    object.__setattr__(layer, "__class__", type(kind.__name__, (kind,), {method: function}))
 
 
 def hidden_of(output: Any) -> Any:

@@ -3,9 +3,10 @@
 import copy
 import math
 from collections import Counter
+from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.cache import ArraysCache, RotatingKVCache
+from mlx_lm.models.cache import RotatingKVCache
 
 from servicer.engine.model_runner import caches
 from servicer.engine.model_runner.caches import Cache, CacheLayout
@@ -38,22 +39,34 @@ def cost_of(model: LanguageModel, cache: Cache, layout: CacheLayout) -> KvCost:
     for index, (leaf, is_sliceable) in enumerate(
         zip(caches.leaves(cache), layout.is_sliceable, strict=True)
     ):
-        if isinstance(keys := getattr(leaf, "keys", None), mx.array):
+        keys: Any = getattr(leaf, "keys", None)
+        is_window = isinstance(leaf, RotatingKVCache) or caches.is_window(leaf)
+        if isinstance(keys, mx.array) and (is_window or not caches.is_opaque(leaf)):
             token_bytes = leaf.nbytes // keys.shape[2]
-            if isinstance(leaf, RotatingKVCache):
+            if is_window:
                 windows[leaf.max_size] += token_bytes
             elif is_sliceable:
                 span += token_bytes
             else:
                 growing += token_bytes
-        elif isinstance(leaf, ArraysCache) or not leaf.nbytes:
+        elif caches.is_recurrent(leaf) or not leaf.nbytes:
             recurrent += leaf.nbytes
         else:
-            unknown.append((index, leaf.nbytes))
-    if unknown:  # only running the model tells how such a cache grows
-        longer = prefilled(model, copy.deepcopy(cache), TOKENS[:1] * GROWTH_TOKENS)
-        later = list(caches.leaves(longer))
-        growth = sum(later[index].nbytes - size for index, size in unknown)
-        growing += math.ceil(growth / GROWTH_TOKENS)
-        recurrent += sum(size for _, size in unknown)
+            unknown.append(index)
+    if unknown:
+        fixed, per_token = _growth(model, copy.deepcopy(cache), unknown)
+        recurrent, growing = recurrent + fixed, growing + per_token
     return KvCost(span, growing, tuple(windows.items()), recurrent)
+
+
+def _growth(model: LanguageModel, cache: Cache, indices: list[int]) -> tuple[int, int]:
+    """Return the fixed bytes and the bytes per token of these leaves, by running the model.
+
+    The first chunk only uses up their spare capacity.
+    """
+    sizes = []
+    for _ in range(2):
+        leaves = list(caches.leaves(prefilled(model, cache, TOKENS[:1] * GROWTH_TOKENS)))
+        sizes.append(sum(leaves[index].nbytes for index in indices))
+    growth = max(0, sizes[1] - sizes[0])
+    return max(0, sizes[0] - growth), math.ceil(growth / GROWTH_TOKENS)

@@ -17,7 +17,8 @@ from mlx_lm.models.cache import make_prompt_cache
 from servicer.engine.model_runner import caches
 from servicer.engine.model_runner.hooks import hidden_of, intercept
 
-_TOKENS = (1, 3)
+# Some models evaluate a pass of only a few tokens while they build it.
+_TOKENS = (1, 17)
 _READ = re.compile(r'"(weight|layer)(\d+)" ->')
 
 

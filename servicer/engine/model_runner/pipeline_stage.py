@@ -39,20 +39,27 @@ class PipelineStage:
         """Drop the other ranks' weights, which must still be unread. `count` is the layer total."""
         all_layers = list(getattr(model, "layers", ()))
         if len(all_layers) != count:
-            raise NoChainError(f"its files have {count} layers, and mlx-lm makes {len(all_layers)}")
+            raise NoChainError(
+                f"its files have {count} layers, and its code makes {len(all_layers)}"
+            )
         graph = layer_graph.trace(model)
         # The forward pass. Until the rank has joined its pipeline, it runs alone, for the
         # self-test.
         self.run: Callable[[ForwardContext], mx.array] = self._forward_alone
+        self.module = model
         self._model = MlxModel(model)
         self._layers = layers
         self._output_forms = graph.outputs
         self._is_own = [owner in layers for owner in graph.owners]
         self._weights = _keep_own(model, all_layers, layers)
-        self._whole_cache = self._model.make_cache()
-        self._stand_ins = _stand_ins(self._whole_cache, self._is_own)
+        self.reset_cache_layout()
         self._layer_before = (layers.start - 1) % count
         hooks.intercept(all_layers, self._on_layer)
+
+    def reset_cache_layout(self) -> None:
+        """Learn the classes of the model's cache, which its self-test may have changed."""
+        self._whole_cache = self._model.make_cache()
+        self._stand_ins = _stand_ins(self._whole_cache, self._is_own)
 
     def forward(self, context: ForwardContext) -> mx.array:
         return self.run(context)

@@ -2,15 +2,22 @@
 
 Attention layers need nothing: a row's length simply does not count those tokens. A recurrent state
 cannot be cut, so it is either replayed from the inputs that its layer recorded, or restored and
-computed again by a second pass. The self-test finds out which of these a model allows.
+computed again by a second pass. mlx-vlm's caches have their own way to do the first. The self-test
+finds out which of these a model allows.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
+
+from servicer.engine.model_runner.caches import is_opaque
+
+# mlx-vlm takes a different number of tokens from each row of a cache that has one of these.
+_ROLLS_BACK_ROWS = ("keys", "trim_right", "start_speculation")
 
 
 @dataclass(slots=True)
@@ -33,15 +40,39 @@ class StateRecorder:
     def __init__(self, leaves: list[Any], length: int, *, replays: bool) -> None:
         # A forward hook adds the input of each convolution, which is its state and the new tokens.
         self.convolution_inputs: list[mx.array] = []
-        self._leaves, self._length = leaves, length
-        self._earlier = [list(leaf.cache) for leaf in leaves]
+        self._length, self._replays = length, replays
+        self._leaves = [leaf for leaf in leaves if not is_opaque(leaf)]
+        self._opaque = list(filter(is_opaque, leaves))
+        self._earlier = [list(leaf.cache) for leaf in self._leaves]
+        self._transaction: Any = None
+        self._copies = [] if replays else copy.deepcopy(self._opaque)
         if replays:
-            for leaf, entries in zip(leaves, self._earlier, strict=True):
+            for leaf, entries in zip(self._leaves, self._earlier, strict=True):
                 entries[:] = [RecordingState(a) if a.ndim == 4 else a for a in entries]
                 leaf.cache = list(entries)
+        if replays and self._opaque:
+            from mlx_vlm.speculative.cache_state import start_speculative_cache
 
-    def replay(self, kept: list[int]) -> None:
-        """Set each state to what it was after so many tokens of each row. This is lazy."""
+            self._transaction = start_speculative_cache(self._opaque, length)
+
+    def keep(self, kept: list[int], forward: Callable[[int], object]) -> None:
+        """Set each state to what it was after so many tokens of each row. This is lazy.
+
+        `forward` runs the pass's first so many tokens again.
+        """
+        if self._transaction:
+            self._transaction.commit(kept)
+            # It passes over the shorter rows of a batch cache that wraps another, such as Qwen4's.
+            for leaf in self._opaque if min(kept) < max(kept) else ():
+                if not any(hasattr(leaf, name) for name in _ROLLS_BACK_ROWS):
+                    leaf.prepare(right_padding=[max(kept) - count for count in kept])
+                    leaf.finalize()
+        if min(kept) < self._length and self._replays:
+            self._replay(kept)
+        elif min(kept) < self._length:
+            self._rerun(kept, forward)
+
+    def _replay(self, kept: list[int]) -> None:
         counts = np.array(kept, np.int32)[:, None]
         mask = mx.array([[n < count for n in range(self._length)] for count in kept])
         inputs = iter(self.convolution_inputs)
@@ -57,12 +88,14 @@ class StateRecorder:
                 places = mx.array(counts + np.arange(width, dtype=np.int32))
                 leaf.cache[number] = mx.take_along_axis(whole, places[..., None], axis=1)
 
-    def rerun(self, kept: list[int], forward: Callable[[int], object]) -> None:
-        """Restore the states, and have `forward` run the pass's first so many tokens again."""
+    def _rerun(self, kept: list[int], forward: Callable[[int], object]) -> None:
         for leaf, entries in zip(self._leaves, self._earlier, strict=True):
             leaf.cache = entries
-            if min(kept) < max(kept):
-                leaf.prepare(lengths=kept)
+        for leaf, earlier in zip(self._opaque, self._copies, strict=True):
+            leaf.__dict__ = earlier.__dict__
+        padded = [*self._leaves, *self._opaque] if min(kept) < max(kept) else []
+        for leaf in padded:
+            leaf.prepare(lengths=kept, right_padding=[max(kept) - count for count in kept])
         forward(max(kept))
-        for leaf in self._leaves:
+        for leaf in padded:
             leaf.finalize()

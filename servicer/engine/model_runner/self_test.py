@@ -16,14 +16,14 @@ from typing import get_args
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.models.cache import ArraysCache
 from numpy.typing import NDArray
 
 from servicer.config import ModelConfig
 from servicer.engine.model_runner import caches, device, packing, serialising
 from servicer.engine.model_runner.batch import NativeBatch, SlotBatch
+from servicer.engine.model_runner.building import is_adapter
 from servicer.engine.model_runner.caches import Cache, CacheLayout
-from servicer.engine.model_runner.forward_context import ForwardContext, LanguageModel
+from servicer.engine.model_runner.forward_context import ForwardContext, LanguageModel, MlxModel
 from servicer.engine.model_runner.kv_cost import cost_of, prefilled
 from servicer.engine.model_runner.quantising import Codecs, QuantisingModel, choose_codecs
 from servicer.engine.model_runner.slots import SlotLayer, slot_layers
@@ -51,7 +51,7 @@ CAPACITY = len(PROMPTS[1]) + len(CONTINUATIONS[0]) + HEADROOM_TOKENS
 EXACT_TOLERANCE = 1e-3
 # Otherwise the median may be this, or so many times the median noise.
 ROUNDING_TOLERANCE, NOISE_FACTOR = 0.1, 4
-# A quantised KV cache with a larger median error ruins the model.
+# A larger median error, as from a quantised KV cache, ruins the model.
 RUINED_ERROR = 0.5
 
 NOT_QUANTISED = (
@@ -62,6 +62,16 @@ NOT_PACKED = "It failed the self-test of packed passes, so short prompts are pre
 NOT_SLICED = "Its KV cache cannot be cut, so it reuses a prefix only where it has a state snapshot."
 NOT_SAMPLED = "It cannot sample in a prefill, so a first token takes a further pass."
 NOT_PROVEN = "No float32 miniature of it could be built, so its self-test may miss a small fault."
+
+
+class WrongDecodingError(Exception):
+    """A model is not autoregressive, or its library's KV cache has a fault."""
+
+    def refusal(self, config: ModelConfig) -> UnavailableError:
+        return UnavailableError(
+            f"{config.model} would give wrong answers: {self}. Either it does not generate token "
+            "by token, or this release of mlx-vlm has a fault in it."
+        )
 
 
 @dataclass(frozen=True)
@@ -93,6 +103,11 @@ def run_self_test(
     `is_partial`, and may have no layer to quantise.
     """
     test = SelfTest(model)
+    if isinstance(model, MlxModel) and is_adapter(model.module) and NOT_PROVEN in proven.notes:
+        try:
+            test.check_decoding(model.module.full_pass)
+        except WrongDecodingError as fault:
+            raise fault.refusal(config) from fault
     samples = proven.samples_in_prefill and not is_partial
     capabilities = test.capabilities(replace(proven, samples_in_prefill=samples))
     if config.kv_cache_bits and (any(test.layout.is_sliceable) or not is_partial):
@@ -157,6 +172,24 @@ class SelfTest:
     def cost(self) -> KvCost:
         return cost_of(self.model, self.caches[1], self.layout)
 
+    def check_decoding(self, full_pass: Callable[[mx.array], mx.array]) -> None:
+        """Raise WrongDecodingError unless plain decoding gives the logits of one pass over all.
+
+        The last row's prompt is prefilled in two chunks, of which the first ends in mid-window.
+        """
+        cache = prefilled(self.model, self.model.make_cache(), PROMPTS[-1][:11])
+        chunked = self._decoded_alone(prefilled(self.model, cache, PROMPTS[-1][11:]), ROWS[-1])
+        leaves = list(caches.leaves(cache))
+        if any(leaves[n].offset != len(PROMPTS[-1]) + self.steps for n in self.slot_layers):
+            raise WrongDecodingError("a layer's KV cache leaves out some tokens")
+        for row, logits in enumerate([*self.expected[:-1], chunked]):
+            wanted = full_pass(mx.array([[*PROMPTS[row], *CONTINUATIONS[row][: self.steps]]]))
+            error = np.median(_errors(logits, wanted[0, -self.steps :].astype(mx.float32)))
+            if not error < (EXACT_TOLERANCE if self._is_exact else RUINED_ERROR):
+                raise WrongDecodingError(
+                    f"decoding token by token changes its logits by {error:.1%} of their spread"
+                )
+
     def capabilities(self, allowed: ModelCapabilities) -> ModelCapabilities:
         """Try each of the `allowed` paths, and return those that work."""
         long, notes = self.caches[1], list(allowed.notes)
@@ -196,7 +229,7 @@ class SelfTest:
     ) -> frozenset[Rollback]:
         leaves = enumerate(caches.leaves(self.caches[1]))
         stacked = [leaf for index, leaf in leaves if index not in self.slot_layers]
-        if not all(isinstance(leaf, ArraysCache) for leaf in stacked):
+        if not all(caches.is_recurrent(leaf) or caches.is_opaque(leaf) for leaf in stacked):
             return frozenset()
         # Drafts are verified in slots, even if each row must have a bucket to itself.
         if found.decoding == "single" and not (allowed and self._passes(self._decoding, "single")):
@@ -249,10 +282,12 @@ class SelfTest:
         return logits[0, len(PROMPTS[row]) :]
 
     def _restored(self, row: int) -> Cache:
-        layout, cache = self.layout, self.caches[row]
-        return layout.restore(
-            [layout.span(cache)], layout.snapshot(cache), len(PROMPTS[row]), CAPACITY
-        )
+        """A copy of the row's cache, with stale tokens in its spare capacity, as drafts leave."""
+        layout, cache, length = self.layout, self.caches[row], len(PROMPTS[row])
+        restored = layout.restore([layout.span(cache)], layout.snapshot(cache), length, CAPACITY)
+        for buffer in layout.span(restored):
+            buffer[..., length:, :] = buffer[..., :1, :]
+        return restored
 
     def _batches(self, capabilities: ModelCapabilities) -> list[SlotBatch]:
         """The rows in two buckets, of which one has a spare slot. They share a pass if they can."""

@@ -12,7 +12,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from servicer.engine.model_runner.caches import Cache, CacheLayout, Span, StateSnapshot
+from servicer.engine.model_runner.caches import Cache, CacheLayout, Span, StateSnapshot, saved_state
 from servicer.engine.scheduler.output import RestoreKVChunk
 from servicer.protocol.kv_transfer import KVChunk
 
@@ -27,7 +27,7 @@ def to_kv_chunk(span: Span, snapshot: StateSnapshot | None, start: int, end: int
         flat.append(mx.contiguous(array.flatten()).view(mx.uint8))
         return {"dtype": str(array.dtype).rpartition(".")[2], "shape": array.shape}
 
-    description = json.dumps([span, [leaf.state for leaf in snapshot or ()]], default=describe)
+    description = json.dumps([span, list(map(saved_state, snapshot or ()))], default=describe)
     mx.eval(flat)
     return KVChunk(start, end, snapshot is not None, description, [np.asarray(a) for a in flat])
 

@@ -5,8 +5,8 @@ the keys, and one for the values. Its rows fill the first slots, and are padded 
 sliding window is a ring, with the token at position p in place p % size. The ring is longer than
 the window by the longest draft, so a rejected token never overwrites one that is still needed.
 
-Other cache leaves, such as recurrent states, are stacked by their own `merge`, `extend` and
-`filter`. `slot_pass.py` shows all this to the model during a forward pass.
+Other cache leaves, such as recurrent states and sparse attention's indices, are stacked by their
+own methods. `slot_pass.py` shows all this to the model during a forward pass.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,6 +25,9 @@ from servicer.engine.scheduler.output import Bucket
 
 # One layer's arrays: those of its keys, and those of its values. Each has three if it is quantised.
 Buffers = tuple[list[mx.array], list[mx.array]]
+# A stacked leaf that grows pads each row that keeps fewer draft tokens than another. It is stacked
+# afresh before that outgrows the rows' reservations.
+MAX_PADDING_TOKENS = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,7 +167,8 @@ class SlotCache:
         # By sequence, in the order of the batch: the tokens that it has in the cache.
         self.lengths: dict[int, int] = {}
         self.stacked: dict[int, Any] = {}
-        self._stacked_indices = [n for n, _ in enumerate(caches.leaves(blank)) if n not in layers]
+        self._padding = 0
+        self._blanks = {n: leaf for n, leaf in enumerate(caches.leaves(blank)) if n not in layers}
 
     @property
     def nbytes(self) -> int:
@@ -186,7 +190,7 @@ class SlotCache:
         leaves = {
             n: own.from_slot(bucket.buffers[n], slot, length) for n, own in self.layers.items()
         }
-        leaves |= {index: leaf.extract(row) for index, leaf in self.stacked.items()}
+        leaves |= {n: _row_of(leaf, row, len(self.lengths)) for n, leaf in self.stacked.items()}
         return caches.with_leaves(self.blank, (leaves[index] for index in sorted(leaves)))
 
     def arrange(self, plans: Sequence[Bucket], arriving: Mapping[int, tuple[Cache, int]]) -> None:
@@ -199,17 +203,11 @@ class SlotCache:
         earlier = self.lengths
         order = [sequence for bucket in self.buckets.values() for sequence in bucket.sequences]
         self.lengths = {s: earlier[s] if s in earlier else arriving[s][1] for s in order}
-        new = [sequence for sequence in order if sequence not in earlier]
-        present = [*earlier, *new] if len(new) < len(order) else new
-        for index in self._stacked_indices:
-            if new:
-                merged = leaves[new[0]][index].merge([leaves[s][index] for s in new])
-                if present is new:
-                    self.stacked[index] = merged
-                else:
-                    self.stacked[index].extend(merged)
-            if present != order:
-                self.stacked[index].filter([present.index(sequence) for sequence in order])
+        if list(earlier) != order:
+            for index, blank in self._blanks.items():
+                restack = _restack_states if caches.is_recurrent(blank) else _restack_rows
+                new = {s: leaves[s][index] for s in order if s not in earlier}
+                self.stacked[index] = restack(self.stacked.get(index), list(earlier), new, order)
 
     def finish_moves(self) -> None:
         for bucket in self.buckets.values():
@@ -219,7 +217,40 @@ class SlotCache:
         """Count so many of the last pass's tokens for each row. The rest will be overwritten."""
         pairs = zip(self.lengths.items(), counts, strict=True)
         self.lengths = {sequence: length + count for (sequence, length), count in pairs}
+        self._padding += max(counts) - min(counts)
+        if self._padding > MAX_PADDING_TOKENS:
+            self._padding, order = 0, list(self.lengths)
+            for index, leaf in self.stacked.items():
+                if not caches.is_recurrent(leaf):
+                    self.stacked[index] = _restack_rows(leaf, order, {}, order)
 
     def _arrays(self) -> Iterator[list[mx.array]]:
         for bucket in self.buckets.values():
             yield [a for keys, values in bucket.buffers.values() for a in (*keys, *values)]
+
+
+def _restack_states(stacked: Any, earlier: list[int], new: dict[int, Any], order: list[int]) -> Any:
+    """Return the recurrent states of the sequences in `order`, of which `new` has those that join."""
+    stays = len(new) < len(order)
+    if new:
+        merged = next(iter(new.values())).merge(list(new.values()))
+        if stays:
+            stacked.extend(merged)
+        else:
+            stacked = merged
+    if (present := [*earlier, *new] if stays else list(new)) != order:
+        stacked.filter([present.index(sequence) for sequence in order])
+    return stacked
+
+
+def _restack_rows(stacked: Any, earlier: list[int], new: dict[int, Any], order: list[int]) -> Any:
+    """The same for any other leaf, by the two methods that the self-test tries.
+
+    A row that is alone keeps its own leaf, which needs neither, and is faster.
+    """
+    rows = [new[s] if s in new else _row_of(stacked, earlier.index(s), len(earlier)) for s in order]
+    return rows[0].merge(rows) if len(rows) > 1 else rows[0]
+
+
+def _row_of(stacked: Any, row: int, rows: int) -> Any:
+    return stacked.extract(row) if rows > 1 or caches.is_recurrent(stacked) else stacked

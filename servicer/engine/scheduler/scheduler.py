@@ -673,7 +673,8 @@ class Scheduler:
     def _with_drafts(self, step: SchedulerOutput, speculator: Speculator) -> SchedulerOutput:
         """Add drafts to the step, or else make it eager so that a later step can have them."""
         capabilities = self._capabilities
-        max_length = BUCKETED_DRAFT_TOKENS if capabilities.decoding == "bucketed" else sys.maxsize
+        is_latent = capabilities.decoding == "bucketed" and not capabilities.cost.growing_bytes
+        max_length = BUCKETED_DRAFT_TOKENS if is_latent else sys.maxsize
         is_alone = len(self.running) == 1
         if capabilities.rollback == "rerun alone" and not is_alone:
             max_length = 0

@@ -5,8 +5,11 @@ import os
 import re
 import sys
 
+import mlx.core as mx
 import psutil
 import pytest
+
+from servicer.engine.model_runner import device
 
 
 def schedule_threads(cores, policy):
@@ -36,3 +39,24 @@ def no_hidden_failure(request, caplog):
         r for r in caplog.get_records("call") if re.match("A step .*failed", r.getMessage())
     ]
     assert not failures or request.node.get_closest_marker("fails_a_step"), failures[0].exc_text
+
+
+@pytest.fixture
+def without_compiling():
+    """On a CPU, MLX runs the C++ compiler for each new fused function, which takes seconds."""
+    mx.disable_compile()
+    yield
+    mx.enable_compile()
+
+
+@pytest.fixture
+def macs_precision(monkeypatch):
+    """Load weights in their own precision, as a Mac does."""
+
+    def in_any_dtype(a, b, *indices, gather_mm=mx.gather_mm, **options):
+        """MLX's CPU backend has this for float32 alone."""
+        wide = gather_mm(a.astype(mx.float32), b.astype(mx.float32), *indices, **options)
+        return wide.astype(a.dtype)
+
+    monkeypatch.setattr(mx, "gather_mm", in_any_dtype)
+    monkeypatch.setattr(device, "dtype_for", lambda setting: setting)

@@ -1,15 +1,12 @@
 """Every architecture gives mlx-lm's logprobs, whichever paths it gets."""
 
-import asyncio
 import functools
 import importlib
 import json
 import os
-from dataclasses import replace
 from pathlib import Path
 
 import mlx.core as mx
-import numpy as np
 import pytest
 from mlx_lm.models import llama
 from mlx_lm.models.cache import make_prompt_cache
@@ -19,19 +16,12 @@ from servicer.engine.model_runner import device
 from servicer.engine.model_runner.forward_context import ForwardContext
 from servicer.engine.model_runner.loading import build_stage, check_stage, load_weights
 from servicer.engine.model_runner.self_test import NOT_PROVEN, run_self_test
-from servicer.engine.scheduler.capabilities import ModelCapabilities
-from servicer.engine.scheduler.ngram import NgramProposer
 from servicer.models.footprint import local_layer_sizes
 from servicer.protocol.errors import UnavailableError
+from tests.support.architectures import check, draft_wrongly
 from tests.support.engines import (
-    always_draft,
-    collect,
-    on_core,
     random_prompt,
     reference_model,
-    running_engine,
-    together,
-    token_request,
 )
 from tests.support.pipelines import running_pipeline
 from tests.support.tiny_models import ARCHITECTURES, in_precision, make_model, save_model
@@ -44,58 +34,9 @@ NEEDS_EACH_KIND = "Refused if a Mac would lack one kind of layer"
 SPLITTING = (Path(__file__).parents[3] / "docs/splitting.md").read_text()
 
 
-def mlx_lms_rows(folder, tokens):
-    """Return mlx-lm's logprobs for the engine's own tokens, so that a near tie changes nothing."""
-    model = reference_model(folder)
-    logits = model(mx.array([tokens]), cache=make_prompt_cache(model))[0].astype(mx.float32)
-    return np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
-
-
-def assert_right(rows, prompt, output):
-    assert len(output.logprobs) == len(output.tokens) > 0
-    for position, entry in enumerate(output.logprobs, len(prompt) - 1):
-        row = rows[position]
-        assert entry.logprob == pytest.approx(row.max(), abs=2e-3)
-        assert [value for _, value in entry.top] == pytest.approx(
-            [row[token] for token, _ in entry.top], abs=2e-3
-        )
-
-
 @pytest.fixture(autouse=True)
 def wrong_drafts(monkeypatch):
-    """Give every pass that can verify a wrong draft, which must then be rewound."""
-    always_draft(monkeypatch)
-    monkeypatch.setattr(NgramProposer, "propose", lambda lookup, count: [3, 4][:count])
-
-
-async def check(folder, running=running_engine):
-    def request(prompt, count=4):
-        return token_request(prompt, count, logprobs=5)
-
-    lone, *unlike = (random_prompt(n, seed=n) for n in (21, 30, 34, 37, 1, 70))
-    async with running(folder, prefill_chunk_s=60, speculation=True) as engine:
-        outputs = [await collect(engine, request(lone, 6))]
-        outputs += await together(engine, [request(p, 3 + n) for n, p in enumerate(unlike)])
-        turns = [(*p, *o.tokens, 5, 6, 7) for p, o in zip([lone, *unlike], outputs, strict=True)]
-        later = await asyncio.gather(*(collect(engine, request(turn, 2)) for turn in turns))
-        capabilities = await on_core(engine, lambda core: core.capabilities)
-        assert not await on_core(engine, exceeds_reserved_kv)
-        note = engine.status().detail
-    for prompt, output, turn, reply in zip([lone, *unlike], outputs, turns, later, strict=True):
-        rows = mlx_lms_rows(folder, [*turn, *reply.tokens])
-        assert_right(rows, prompt, output)
-        assert_right(rows, turn, reply)
-    assert [o.cached_tokens for o in later] == [len(turn) - 4 for turn in turns]
-    best = ModelCapabilities(capabilities.cost, capabilities.rewindable, packs=capabilities.packs)
-    best = replace(best, samples_in_prefill=running is running_engine)
-    has_fallback = replace(capabilities, rollbacks=best.rollbacks) != best
-    assert bool(note) == (has_fallback or capabilities.rollback != "replay")
-    assert bool(outputs[0].drafted) == capabilities.verifies
-    return capabilities
-
-
-def exceeds_reserved_kv(core):
-    return core.executor.nbytes > core.scheduler.load().kv_bytes
+    draft_wrongly(monkeypatch)
 
 
 def write_model(folder, config, precision="float32"):
@@ -189,17 +130,10 @@ def assert_listed(config, capabilities):
 @pytest.mark.parametrize("precision", ["bfloat16", pytest.param("4-bit", marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", CONFIGS)
 def test_the_self_test_finds_the_same_paths_at_a_macs_precision(
-    name, precision, tmp_path, monkeypatch
+    name, precision, tmp_path, macs_precision
 ):
-    def in_any_dtype(a, b, *indices, gather_mm=mx.gather_mm, **options):
-        """MLX's CPU backend has this for float32 alone."""
-        wide = gather_mm(a.astype(mx.float32), b.astype(mx.float32), *indices, **options)
-        return wide.astype(a.dtype)
-
     if (name, precision) == ("afm7", "4-bit"):
         pytest.skip("mlx-lm cannot quantise it")
-    monkeypatch.setattr(mx, "gather_mm", in_any_dtype)
-    monkeypatch.setattr(device, "dtype_for", lambda setting: setting)
     write_model(tmp_path, config := CONFIGS[name], precision)
     settings = ModelConfig(model=str(tmp_path))
     weights = load_weights([tmp_path], settings, 8 << 30)

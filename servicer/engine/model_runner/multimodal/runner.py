@@ -12,6 +12,7 @@ from mlx_lm.models.cache import RotatingKVCache
 
 from servicer.config import ModelConfig
 from servicer.engine.model_runner import caches, hooks
+from servicer.engine.model_runner.building import is_adapter
 from servicer.engine.model_runner.caches import Cache
 from servicer.engine.model_runner.forward_context import (
     ContextSlot,
@@ -50,7 +51,7 @@ class MultiModalRunner:
         ]
         sections = next(filter(None, (own.get("mrope_section") for own in settings)), None)
         self._has_axes = vision_processor.family.uses_mrope
-        if self._has_axes:
+        if self._has_axes and not is_adapter(model.module):
             if not sections:
                 raise ValueError("its config.json has no mrope_section")
             positions.install(

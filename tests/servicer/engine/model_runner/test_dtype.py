@@ -4,7 +4,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from servicer.config import ModelConfig
-from servicer.engine.model_runner.loading import build_model
+from servicer.engine.model_runner.building import build_model
 from tests.support.vision_models import write_vision_model
 
 

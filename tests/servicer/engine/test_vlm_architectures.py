@@ -1,0 +1,192 @@
+"""The architectures that only mlx-vlm has give the logprobs of its full passes."""
+
+import functools
+import json
+import os
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+from mlx_vlm.models.cache import make_prompt_cache
+
+from servicer import extra
+from servicer.config import ModelConfig
+from servicer.engine.model_runner import caches, device, miniature, slots
+from servicer.engine.model_runner.building import build_model
+from servicer.engine.model_runner.forward_context import ForwardContext
+from servicer.engine.model_runner.loading import load_weights
+from servicer.engine.model_runner.self_test import NOT_PROVEN, run_self_test
+from servicer.engine.model_runner.vlm import adapter, repairs
+from servicer.engine.scheduler.ngram import NgramProposer
+from servicer.models import footprint
+from servicer.protocol.errors import UnavailableError
+from tests.support.architectures import assert_right, check, draft_wrongly, exceeds_reserved_kv
+from tests.support.engines import (
+    collect,
+    on_core,
+    random_prompt,
+    running_engine,
+    together,
+    token_request,
+)
+from tests.support.pipelines import running_pipeline
+from tests.support.vlm_models import CONFIGS as OWN
+from tests.support.vlm_models import make_vlm_model, mlx_vlms_rows, write_vlm_model
+
+pytestmark = pytest.mark.usefixtures("without_compiling")
+
+FILE = os.environ.get("MLX_FLEET_VLM_ARCHITECTURES")
+CONFIGS = {f"own-{name}": config for name, config in OWN.items()}
+CONFIGS |= json.loads(Path(FILE).read_text()) if FILE else {}
+MANUAL = (Path(__file__).parents[3] / "docs/models.md").read_text()
+# DeepSeek V4 pools 128 tokens, and one row reaches that while it decodes.
+LENGTHS = (21, 30, 34, 1, 126, 133, 141)
+check_vlm = functools.partial(check, full_pass=mlx_vlms_rows, lengths=LENGTHS)
+
+
+@pytest.fixture(autouse=True)
+def wrong_drafts(monkeypatch):
+    draft_wrongly(monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    @functools.cache
+    def written(name):
+        write_vlm_model(folder := tmp_path_factory.mktemp("vlm"), OWN[name])
+        return folder
+
+    return written
+
+
+def load(folder, memory_limit=8 << 30):
+    settings = ModelConfig(model=str(folder))
+    weights = load_weights([folder], settings, memory_limit)
+    return run_self_test(weights.model, settings, weights.proven, is_partial=False), weights
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+async def test_logprobs_are_right_alone_among_unlike_rows_and_from_the_cache(name, tmp_path):
+    write_vlm_model(tmp_path, config := CONFIGS[name])
+    capabilities = await check_vlm(tmp_path)
+    path = "packed" if capabilities.packs else capabilities.decoding
+    (row,) = (line for line in MANUAL.splitlines() if line.startswith(f"| {path.capitalize()} |"))
+    assert f"`{config['model_type']}`" in row
+    assert (capabilities.rollback, capabilities.portable) == ("replay", True)
+    assert NOT_PROVEN not in capabilities.notes
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", CONFIGS)
+async def test_a_split_engine_gives_them_too(name, tmp_path):
+    count = write_vlm_model(tmp_path, CONFIGS[name])
+    await check_vlm(tmp_path, functools.partial(running_pipeline, cuts=[2, count]))
+
+
+@pytest.mark.parametrize("name", OWN)
+async def test_rows_that_accept_unequal_drafts_stay_right_and_within_their_memory(
+    model, name, monkeypatch
+):
+    prompts = [random_prompt(length, seed=length) for length in (30, 33, 35)]
+    requests = [token_request(prompt, 40, logprobs=2) for prompt in prompts]
+    async with running_engine(model(name), speculation=True, prefix_cache_size=0) as engine:
+        first = [*prompts[0], *(await collect(engine, requests[0])).tokens]
+
+        def right_for_the_first_row(lookup, count):
+            length = len(lookup._text)
+            return first[length : length + min(count, 3)] or [3][:count]
+
+        monkeypatch.setattr(NgramProposer, "propose", right_for_the_first_row)
+        monkeypatch.setattr(slots, "MAX_PADDING_TOKENS", 8)
+        outputs = await together(engine, requests)
+        assert not await on_core(engine, exceeds_reserved_kv)
+    assert outputs[0].accepted > 15 > outputs[1].accepted
+    for prompt, output in zip(prompts, outputs, strict=True):
+        assert_right(mlx_vlms_rows(model(name), [*prompt, *output.tokens]), prompt, output)
+
+
+@pytest.mark.parametrize("name", OWN)
+async def test_the_measured_cost_bounds_a_long_cache(model, name):
+    tested, _ = load(model(name))
+    cache, sizes = tested.model.make_cache(), {}
+    for end in range(100, 1501, 200):
+        tokens = mx.array([random_prompt(min(end, 200), seed=end)])
+        sizes[end] = size_after(tested.model, cache, tokens)
+    cost = tested.capabilities.cost
+    assert all(size <= cost.row_bytes(end + 256) for end, size in sizes.items())
+    assert sizes[1500] > cost.row_bytes(1500) / 2
+
+
+def size_after(model, cache, tokens):
+    model.forward(ForwardContext(tokens, cache))
+    caches.trim_windows(cache)
+    caches.evaluate(cache)
+    return caches.size_bytes(cache)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "4-bit"])
+@pytest.mark.parametrize("name", OWN)
+def test_the_self_test_finds_the_same_paths_at_a_macs_precision(
+    name, precision, tmp_path, macs_precision
+):
+    write_vlm_model(tmp_path, OWN[name], precision)
+    tested, weights = load(tmp_path)
+    found = tested.capabilities
+    assert not device.is_float32(weights.model.parameters())
+    assert (found.decoding, found.rollback, found.notes) == ("bucketed", "replay", ())
+
+
+def test_mlx_vlm_still_forgets_the_previous_window_of_deepseek_v4():
+    """When this fails, delete the repair."""
+    model = make_vlm_model(OWN["deepseek_v4"]).language_model
+    tokens, cache = mx.array([random_prompt(40, seed=1)]), make_prompt_cache(model)
+    whole = model(tokens, cache=make_prompt_cache(model)).logits[:, 20:]
+    model(tokens[:, :20], cache=cache)
+    assert mx.abs(model(tokens[:, 20:], cache=cache).logits - whole).max() > 0.01
+
+
+def test_a_model_that_decodes_wrongly_is_refused(model, monkeypatch):
+    monkeypatch.setattr(adapter, "repair", lambda model: repairs.Repair())
+    with pytest.raises(UnavailableError, match=r"would give wrong answers.*changes its logits"):
+        load(model("deepseek_v4"))
+    monkeypatch.setattr(miniature, "_configs", lambda config: [])
+    with pytest.raises(UnavailableError, match="would give wrong answers"):
+        load(model("deepseek_v4"))
+
+
+def test_a_batch_that_would_lose_its_sparse_selection_is_not_formed(model, monkeypatch):
+    monkeypatch.setattr(repairs, "keep_sparse_selection", lambda model: None)
+    assert load(model("qwen4_exp"))[0].capabilities.decoding == "single"
+
+
+def test_without_the_extra_the_error_says_what_to_install(model, monkeypatch):
+    monkeypatch.setattr(extra, "has_extra", lambda: False)
+    with pytest.raises(UnavailableError, match=r"no architecture 'deepseek_v4'.*mlx-fleet\[all\]"):
+        build_model(model("deepseek_v4"), ModelConfig(model="it"))
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"model_type": "no_such_model"}, "no_such_model not supported"),
+        ({"model_type": "dinov2"}, "no language model"),
+    ],
+)
+def test_what_is_no_language_model_is_refused_with_the_cause(config, cause, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UnavailableError, match=f"mlx-vlm cannot load the model it: .*{cause}"):
+        build_model(tmp_path, ModelConfig(model="it"))
+
+
+def test_ngram_tables_stay_on_disk_only_if_they_do_not_fit(tmp_path, macs_precision):
+    write_vlm_model(tmp_path, OWN["qwen4_exp"], "4-bit")
+    needs = footprint.footprint(ModelConfig(model=str(tmp_path), dtype="bfloat16"))
+    roomy, tight = (load(tmp_path, limit)[1] for limit in (needs.recommended, needs.minimum))
+    rows = sum(4000 + gap for gap in (1, 3, 7, 13))  # four primes
+    assert roomy.nbytes - tight.nbytes == rows * (16 + 4)
+    assert footprint.memory_limit_for(footprint.LEAST_KV_BYTES, roomy.nbytes) > needs.minimum
+    tokens = mx.array([random_prompt(30, seed=3)])
+    resident, on_disk = (
+        own.model.forward(ForwardContext(tokens, own.model.make_cache())) for own in (roomy, tight)
+    )
+    assert mx.array_equal(resident, on_disk)
