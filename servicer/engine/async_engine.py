@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib.metadata
+import itertools
 import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -24,6 +25,7 @@ from servicer.engine.scheduler.pooling import PoolingSequence
 from servicer.engine.scheduler.sequence import Sequence
 from servicer.machine import this_machine
 from servicer.models.copies import content_version
+from servicer.models.drafters import is_trained_drafter
 from servicer.models.hub import Progress
 from servicer.models.manifest import has_files
 from servicer.models.source import download
@@ -325,7 +327,7 @@ def _core_of(kind: type[Core], core: AnyEngineCore) -> Core:
 def _open_model(config: ModelConfig, folders: list[Path]) -> ServedModel:
     """Open the model's config and tokenizer, and check that a draft model shares the tokenizer."""
     model = open_model(config.model_copy(update={"model": str(folders[0])}))
-    for folder in folders[1:]:
+    for folder in itertools.filterfalse(is_trained_drafter, folders[1:]):
         draft_tokenizer = load_tokenizer(folder, trust_remote_code=config.trust_remote_code)
         if not (
             draft_tokenizer

@@ -116,8 +116,11 @@ class EngineCore:
         speculates = config.speculation and self.capabilities.verifies
         speculator = None
         if speculates:
-            pads = not self.capabilities.packs
-            speculator = Speculator(has_draft_model=bool(config.draft_model), pads_drafts=pads)
+            speculator = Speculator(
+                has_draft_model=bool(config.draft_model),
+                drafter_tokens=self.capabilities.drafter_tokens,
+                pads_drafts=not self.capabilities.packs,
+            )
         self.scheduler = Scheduler(
             self.capabilities,
             limits,
@@ -247,7 +250,7 @@ class EngineCore:
         request = GenerateRequest("warm-up", model, (0, 0), GROWTH_TOKENS, sampling)
         self.add(sequence := Sequence(request, np.zeros(2, np.int32), [], check))
         if speculator:
-            speculator.calibration = Calibration()
+            speculator.calibration = Calibration(self.capabilities.drafter_tokens)
         while self.scheduler.has_work:
             self.step()
             note_progress()

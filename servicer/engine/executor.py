@@ -62,7 +62,11 @@ def create_executor(
     """
     model = weights.model
     self_test = run_self_test(
-        model, config, weights.proven, is_partial=isinstance(model, PipelineStage)
+        model,
+        config,
+        weights.proven,
+        is_partial=isinstance(model, PipelineStage),
+        drafter=weights.drafter,
     )
     draft_model = None
     if weights.draft_model is not None:

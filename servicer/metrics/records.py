@@ -77,6 +77,8 @@ def _measure(trace: Trace, choices: Sequence[ChoiceTrace], usage: TokenUsage) ->
         "cached_tokens": usage.cached_tokens,
         "cache_hit_rate": usage.cached_tokens / usage.prompt_tokens if usage.prompt_tokens else 0.0,
         "spec_decoding_acceptance_rate": accepted / drafted if drafted else None,
+        "spec_drafted_tokens": drafted,
+        "spec_accepted_tokens": accepted,
         "finish_reason": next((reason for reason in FINISH_REASONS if reason in reasons), None),
         "queued_s": max((c.queued_s for c in choices if c.queued_s is not None), default=None),
         "time_to_first_token_s": first_token_at - trace.received_at if first_token_at else None,

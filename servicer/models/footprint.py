@@ -172,7 +172,7 @@ def known_layer_sizes(config: ModelConfig) -> LayerSizes | None:
 
 def local_layer_sizes(config: ModelConfig) -> LayerSizes | None:
     if folder := copies.local_folder(config):
-        with contextlib.suppress(ValueError):  # loading names the fault of a config.json
+        with contextlib.suppress(UnavailableError):  # loading names the fault of a config.json
             headers = weight_files.read_headers(folder)
             return layer_sizes(folder, headers, float_bytes=_float_bytes(config))
     return None
@@ -182,7 +182,7 @@ def local_weight_bytes(config: ModelConfig) -> int:
     """The size of the weights on this machine, or 0. Unreadable files count by their size."""
     if (folder := copies.local_folder(config)) is None:
         return 0
-    on_disk = sum(path.stat().st_size for path in folder.glob(weight_files.WEIGHTS))
+    on_disk = sum(path.stat().st_size for path in folder.glob(weight_files.pattern_in(folder)))
     return weight_files.loaded_bytes(folder, float_bytes=_float_bytes(config)) or on_disk
 
 
@@ -210,7 +210,7 @@ def _is_encoder(config: ModelConfig) -> bool:
 def _listed_weight_bytes(config: ModelConfig) -> int:
     """The size of the weights from the Hub's list of files, taking them for half precision."""
     sizes = {} if source.is_folder(config.model) else hub.file_sizes(config.model, config.revision)
-    listed = sum(sizes[name] for name in fnmatch.filter(sizes, weight_files.WEIGHTS))
+    listed = sum(sizes[name] for name in fnmatch.filter(sizes, weight_files.pattern_among(sizes)))
     return listed * (_float_bytes(config) or 2) // 2
 
 

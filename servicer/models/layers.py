@@ -1,7 +1,6 @@
 """Maps a model's tensors and weight files to its layers, for pipeline parallelism."""
 
 import contextlib
-import json
 import os
 import re
 import tempfile
@@ -11,13 +10,13 @@ from pathlib import Path
 
 from servicer.models import weight_files
 from servicer.models.architecture import Config, text_sections
+from servicer.models.facts import read_config
 from servicer.models.manifest import Manifest
 from servicer.models.weight_files import Headers
 
 COUNT_KEYS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
-# mlx-lm drops multi-token prediction (MTP) layers. They have this name, or an index beyond the
-# layer count.
+# Multi-token prediction (MTP) layers have this name, or an index beyond the layer count.
 _MTP_NAME = re.compile(r"(?:^|\.)mtp[._]")
 
 
@@ -79,7 +78,7 @@ def layer_sizes(folder: Path, headers: Headers, *, float_bytes: int | None) -> L
 
     If the layers are not numbered from 0 without gaps, no layer sizes are returned.
     """
-    count = _layer_count(json.loads((folder / "config.json").read_bytes()))
+    count = layer_count(read_config(folder))
     sizes: dict[int | None, int] = {None: 0}
     for file, name, layer in _tensors(headers, count):
         size = weight_files.tensor_bytes(headers[file][name], float_bytes)
@@ -90,7 +89,7 @@ def layer_sizes(folder: Path, headers: Headers, *, float_bytes: int | None) -> L
     return LayerSizes(tuple(sizes[layer] for layer in range(len(sizes))), other)
 
 
-def _layer_count(config: Config) -> int | None:
+def layer_count(config: Config) -> int | None:
     values = (part.get(key) for part in [*text_sections(config), config] for key in COUNT_KEYS)
     return next((value for value in values if isinstance(value, int)), None)
 
@@ -99,8 +98,14 @@ def _tensors(headers: Headers, count: int | None) -> Iterator[tuple[str, str, in
     """Yield the file, the name and the layer index (or None) of each tensor that is loaded."""
     for file, tensors in headers.items():
         for name in filter(weight_files.is_of_language_model, tensors):
-            match = _LAYER.search(name)
-            layer = int(match[1]) if match else None
-            is_mtp = _MTP_NAME.search(name) or (layer and count and layer >= count)
-            if not is_mtp:
-                yield file, name, layer
+            if not is_of_mtp(name, count):
+                yield file, name, _layer_of(name)
+
+
+def is_of_mtp(name: str, count: int | None) -> bool:
+    """Whether a tensor of a model with `count` layers belongs to its MTP head."""
+    return bool(_MTP_NAME.search(name) or (count and (_layer_of(name) or 0) >= count))
+
+
+def _layer_of(name: str) -> int | None:
+    return int(match[1]) if (match := _LAYER.search(name)) else None

@@ -4,10 +4,12 @@ import functools
 import json
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten, tree_map
 
-from tests.support.tiny_models import EOS, VOCAB_SIZE, in_precision
+from servicer.engine.model_runner import device
+from tests.support.tiny_models import EOS, VOCAB_SIZE
 
 _COMMON = {
     "vocab_size": VOCAB_SIZE,
@@ -113,10 +115,19 @@ def make_vlm_model(config):
 def write_vlm_model(folder, config, precision="float32"):
     """Save a model with random weights, as mlx-vlm converts one, and return its number of layers."""
     model = make_vlm_model(config)
+    if precision != "float32":
+        device.set_dtype(model, "bfloat16")
+    if precision == "4-bit":
+        nn.quantize(model, 32, 4, class_predicate=_can_quantise)
+        config = config | {"quantization": {"group_size": 32, "bits": 4, "mode": "affine"}}
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(in_precision(model, config, precision)))
+    (folder / "config.json").write_text(json.dumps(config))
     save_weights(folder, dict(tree_flatten(model.parameters())), {"format": "mlx"})
     return len(model.language_model.layers)
+
+
+def _can_quantise(path, module):
+    return hasattr(module, "to_quantized") and module.weight.shape[-1] % 32 == 0
 
 
 def save_weights(folder, tensors, metadata):

@@ -69,7 +69,7 @@ def _ports(settings: Settings) -> Finding:
 
 
 def _models(models: list[ModelConfig], *, as_head: bool) -> Iterator[Finding]:
-    from servicer.engine.model_runner.building import build_model
+    from servicer.engine.model_runner.building import build_model, is_adapter
     from servicer.models import source
     from servicer.processing.served_model import open_model
 
@@ -84,7 +84,7 @@ def _models(models: list[ModelConfig], *, as_head: bool) -> Iterator[Finding]:
             if model.encoder:
                 yield _encoder(model, has_weights=has_weights)
                 continue
-            build_model(model.facts.folder, config)
+            library = "mlx-vlm" if is_adapter(build_model(model.facts.folder, config)) else "mlx-lm"
         except FleetError as error:
             yield Finding("fail", "Model", str(error), "Correct `model` in the config.")
             continue
@@ -103,7 +103,7 @@ def _models(models: list[ModelConfig], *, as_head: bool) -> Iterator[Finding]:
                 f"{config.name} takes no images: {model.vision_unsupported_reason}.",
             )
         checked = "loads" if has_weights else "knows the architecture of"
-        yield Finding("ok", "Model", f"mlx-lm {checked} {config.name}.")
+        yield Finding("ok", "Model", f"{library} {checked} {config.name}.")
 
 
 def _encoder(model: "ServedModel", *, has_weights: bool) -> Finding:

@@ -35,7 +35,8 @@ class TieredKVStore:
         """Open the disk cache, if one is configured. Blocks while it scans the folder."""
         self.capabilities = thread.capabilities
         # The self-test decides which layers go into spans, so its result is in the fingerprint.
-        fingerprint = self.fingerprint = f"{fingerprint} {self.capabilities.cost.span_bytes}"
+        span_bytes = self.capabilities.cost.span_bytes - self.capabilities.drafter_span_bytes
+        fingerprint = self.fingerprint = f"{fingerprint} {span_bytes}"
         blocks = KV_CHUNK_BYTES // max(1, self.capabilities.cost.span_bytes) // BLOCK_TOKENS
         self.kv_chunk_tokens = min(max(1, blocks) * BLOCK_TOKENS, MAX_KV_CHUNK_TOKENS)
         self._model = config.name

@@ -4,13 +4,14 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.utils import load_config, load_model
+from mlx_lm.utils import load_model
 
 from servicer import extra, libraries
 from servicer.config import ModelConfig
 from servicer.engine.model_runner import device
 from servicer.models import architecture, weight_files
 from servicer.models.architecture import Config
+from servicer.models.facts import read_config
 from servicer.protocol.errors import UnavailableError
 
 
@@ -21,7 +22,7 @@ def build_model(folder: Path, config: ModelConfig, *, is_random: bool = False) -
     """
     library = "mlx-lm"
     try:
-        saved = load_config(folder)
+        saved = read_config(folder)
         with libraries.first_use:
             if architecture.needs_mlx_vlm(saved):
                 library = "mlx-vlm" if extra.has_extra() else library

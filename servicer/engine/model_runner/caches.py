@@ -8,9 +8,11 @@ is used only through that library's methods.
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import CacheList, KVCache
 
@@ -129,6 +131,19 @@ def is_window(leaf: Any) -> bool:
     return type(leaf).__name__ == "RotatingKVCache" and not leaf.keep
 
 
+def previous_keys(leaf: Any, count: int) -> mx.array:
+    """For each of a pass's `count` tokens a row, return the key of the token before it.
+
+    The leaf has one head, and has been updated. The first token of all gets its own key.
+    """
+    if own := getattr(leaf, "previous_keys", None):
+        found: mx.array = own()
+        return found
+    ages = np.minimum(np.arange(count, 0, -1), leaf.offset - 1)
+    newest = getattr(leaf, "_idx", leaf.offset) - 1
+    return mx.take(leaf.keys[:, 0], mx.array((newest - ages) % leaf.keys.shape[2]), axis=1)
+
+
 def join_range(spans: list[Span], start: int, end: int) -> Span:
     """Return the tokens from `start` to `end` of consecutive spans, as one span."""
     joined = []
@@ -141,6 +156,16 @@ def join_range(spans: list[Span], start: int, end: int) -> Span:
             position += array.shape[2]
         joined.append(mx.concatenate(parts, axis=2))
     return joined
+
+
+@dataclass(frozen=True)
+class DrafterLayout:
+    """The part of a cache that is a trained drafter's: the end of each span and state snapshot."""
+
+    name: str
+    span_arrays: int
+    # Its leaves of some state snapshot.
+    sample: StateSnapshot
 
 
 class CacheLayout:
@@ -159,6 +184,7 @@ class CacheLayout:
         Without `allow_spans`, every leaf goes into the state snapshot.
         """
         self._make_cache = make_cache
+        self.drafter: DrafterLayout | None = None
         # `is_trimmable` is no guide: some caches say yes although they have dropped old tokens.
         self.is_sliceable = [
             allow_spans and type(c) is KVCache and c.offset == length for c in leaves(sample)

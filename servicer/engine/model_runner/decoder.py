@@ -6,8 +6,8 @@ never waits for Python. A step that verifies drafts waits once, for its own toke
 
 import itertools
 import sys
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
 import mlx.core as mx
 from mlx_lm.generate import BatchGenerator
@@ -104,8 +104,12 @@ class Decoder:
             for row, sample in zip(self.rows, self._unread.pop(0).read(), strict=True):
                 row.append(sample)
 
-    def verify(self, drafts: Drafts, decisions: DraftDecisions) -> dict[int, DraftVerification]:
+    def verify(
+        self, drafts: Drafts, decisions: DraftDecisions, from_drafter: Mapping[int, int]
+    ) -> dict[int, DraftVerification]:
         """Run one pass with the rows' drafts. No token may be unread.
+
+        `from_drafter` has how many tokens the trained drafter is to propose for the other rows.
 
         Each position is sampled exactly as in a plain step, and a draft token is accepted when it
         equals that sample. So a draft changes how soon tokens come and not which, except for
@@ -113,19 +117,33 @@ class Decoder:
         """
         assert isinstance(self.batch, SlotBatch)
         own = [drafts.get(row.sequence, ()) for row in self.rows]
+        proposed = None
+        if longest := max(from_drafter.values(), default=0):
+            proposed = self.batch.propose([row.last for row in self.rows], longest, self._pick)
+            # The GPU drafts while the CPU builds the pass, which takes the tokens unread.
+            mx.async_eval(proposed)
+            for number, row in enumerate(self.rows):
+                places = range(from_drafter.get(row.sequence, 0))
+                own[number] += tuple(~(number * longest + place) for place in places)
         kept: list[int] = []
 
         def accept(logits: mx.array) -> list[int]:
-            kept.extend(decisions.kept_counts(lambda: self._sample_drafts(logits, own)))
+            kept.extend(decisions.kept_counts(lambda: self._sample_drafts(logits, own, proposed)))
             return kept
 
         self._generator = None
         inputs = [(row.last, *draft) for row, draft in zip(self.rows, own, strict=True)]
-        self.batch.verify(inputs, self._shifts, accept)
+        self.batch.verify(inputs, self._shifts, accept, proposed)
         if lazy := self._lazy_state():
             mx.async_eval(lazy)
         results = zip(self.rows, own, kept, strict=True)
         return {row.sequence: DraftVerification(len(d), count - 1) for row, d, count in results}
+
+    def _pick(self, logits: mx.array, start: int) -> mx.array:
+        """Sample draft tokens with the rows' own random keys, so that like logits give like tokens."""
+        places = range(start, start + logits.shape[1])
+        draws = [row.draft_draw(place) for row in self.rows for place in places]
+        return sampling.sample(logits.flatten(0, 1), draws).tokens.reshape(logits.shape[:2])
 
     def _new_generator(self) -> BatchGenerator:
         adapter = _GeneratorAdapter(len(self.rows))
@@ -154,17 +172,27 @@ class Decoder:
         others = [*samples.logprob_arrays, *self._lazy_state()]
         return mx.depends(samples.tokens, others) if others else samples.tokens
 
-    def _sample_drafts(self, logits: mx.array, drafts: list[tuple[int, ...]]) -> list[int]:
+    def _sample_drafts(
+        self, logits: mx.array, drafts: list[tuple[int, ...]], proposed: mx.array | None
+    ) -> list[int]:
         """Sample every position at once, as if the drafts were right, and keep those that are."""
-        if any(row.needs_history for row in self.rows):
+        if proposed is not None or any(row.needs_history for row in self.rows):
             mx.async_eval(logits)
+        if proposed is not None:
+            rows: Any = proposed.tolist()
+            flat = list(itertools.chain(*rows))
+            drafts = [tuple(flat[~t] if t < 0 else t for t in draft) for draft in drafts]
         pairs = list(zip(self.rows, drafts, strict=True))
         draws = [draw for row, draft in pairs for draw in row.draws_along(draft)]
         samples = iter(sampling.sample(logits, draws).read())
         counts = []
         for row, draft in pairs:
             own = list(itertools.islice(samples, len(draft) + 1))
-            wrong = (n for n, token in enumerate(draft) if own[n].error or own[n].token != token)
+            # A stop token ends the draft, so that the KV cache holds nothing beyond the reply.
+            stops = row.request.stop_token_ids
+            wrong = (
+                n for n, t in enumerate(draft) if own[n].error or own[n].token != t or t in stops
+            )
             counts.append(next(wrong, len(draft)) + 1)
             for sample in own[: counts[-1]]:
                 row.append(sample)

@@ -58,12 +58,12 @@ class DraftModel:
         # Draft tokens go into a copy, since not every cache can be rewound.
         scratch = copy.deepcopy(cache)
         tokens: list[mx.array] = []
-        for position in range(len(row.output), len(row.output) + count):
+        for place in range(count):
             if tokens:
                 logits = self._forward(tokens[-1][None], scratch)[:, -1]
             spare = [(0, 0), (0, max(0, self._target_vocab_size - self._vocab_size))]
             fitted = mx.pad(logits.astype(mx.float32), spare, constant_values=-mx.inf)
-            draw = sampling.Draw(row.request.sampling, position)
+            draw = row.draft_draw(place)
             token = sampling.sample(fitted[:, : self._target_vocab_size], [draw]).tokens
             tokens.append(mx.minimum(token, self._vocab_size - 1))
         mx.eval(draft := mx.concatenate(tokens), caches.states(cache))

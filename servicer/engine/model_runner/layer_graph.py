@@ -84,7 +84,9 @@ def trace(model: Any) -> LayerGraph:
         outputs.append(
             LayerOutput(hidden.shape[2:], hidden.dtype, None if extras is None else len(extras))
         )
-        argument_ids.append(set(map(id, caches.leaves(arguments))))
+        # A CacheList of either library has its leaves as `caches`.
+        given = (leaf for own in arguments for leaf in getattr(own, "caches", [own]))
+        argument_ids.append(set(map(id, given)))
         marker = named[f"layer{number}"] = mx.zeros_like(hidden)
         # A copy, because the model may write to the array in place.
         return marker + 0 if extras is None else (marker + 0, *extras)

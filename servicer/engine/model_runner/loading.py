@@ -2,15 +2,16 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import mlx.core as mx
-from mlx_lm.utils import load_config
 
 from servicer.config import ModelConfig
 from servicer.engine.model_runner import device
 from servicer.engine.model_runner.building import build_model, is_adapter
+from servicer.engine.model_runner.drafters.loading import open_drafter
+from servicer.engine.model_runner.drafters.model import Drafter
 from servicer.engine.model_runner.forward_context import MlxModel
 from servicer.engine.model_runner.layer_graph import NoChainError
 from servicer.engine.model_runner.miniature import prove_paths
@@ -19,7 +20,8 @@ from servicer.engine.model_runner.patches import install_patches
 from servicer.engine.model_runner.pipeline_stage import PipelineStage
 from servicer.engine.model_runner.self_test import PROMPTS
 from servicer.engine.scheduler.capabilities import ModelCapabilities
-from servicer.models import copies, manifest, source
+from servicer.models import copies, drafters, manifest, native_mistral, source
+from servicer.models.facts import read_config
 from servicer.models.footprint import holds_comfortably, known_layer_sizes, require_room
 from servicer.models.image_processor import ImageProcessor, VisionUnsupportedError
 from servicer.models.layers import ModelPartition
@@ -28,10 +30,11 @@ from servicer.protocol.errors import UnavailableError
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """A model with its weights in memory. `nbytes` includes the draft model and vision tower."""
+    """A model with its weights in memory. `nbytes` includes whatever drafts, and the tower."""
 
     model: MlxModel | PipelineStage
     draft_model: MlxModel | None
+    drafter: Drafter | None
     nbytes: int
     # The paths that the self-test may try on it.
     proven: ModelCapabilities
@@ -67,10 +70,18 @@ def load_weights(
 
             leave_tables_on_disk(model.module, folders[0])
     parameters = [model.parameters()]
-    draft_model = None
-    if len(folders) > 1:
+    draft_model = drafter = None
+    notes: tuple[str, ...] = ()
+    if len(folders) > 1 and not drafters.is_trained_drafter(folders[1]):
         draft_model = MlxModel(build_model(folders[1], config.parts[1]))
         parameters.append(draft_model.parameters())
+    elif len(folders) > 1 or (config.speculation and drafters.has_mtp_head(folders[0])):
+        opened = open_drafter(folders[-1], model, config, memory_limit)
+        if isinstance(opened, str):
+            notes = (opened,)
+        else:
+            drafter = opened.drafter
+            parameters.append(opened.parameters)
     nbytes = device.size_of(parameters)
     which = f"layers {part.layers[0]} to {part.layers[-1]} of " if part else ""
     require_room(which + config.model, nbytes, memory_limit)
@@ -85,13 +96,16 @@ def load_weights(
         parameters.append(multimodal.tower.parameters)
         nbytes += multimodal.tower.nbytes
     proven = prove_paths(folders[0], config, model.module, model.parameters())
+    proven = replace(proven, notes=(*proven.notes, *notes))
     device.wire_memory(config.name, config.wired_memory, nbytes)
     device.limit_pool(0)
     device.read_tensors(parameters)
     if isinstance(model, PipelineStage):
         model.reset_cache_layout()
         check_stage(model, folders[0], config)
-    return LoadedModel(model, draft_model, nbytes, proven, multimodal, vision_unsupported_reason)
+    return LoadedModel(
+        model, draft_model, drafter, nbytes, proven, multimodal, vision_unsupported_reason
+    )
 
 
 def check_splits(config: ModelConfig) -> None:
@@ -114,6 +128,8 @@ def check_splits(config: ModelConfig) -> None:
 def build_stage(folder: Path, config: ModelConfig, layers: range, count: int) -> PipelineStage:
     model = build_model(folder, config)
     with _refusing_to_split(folder, config):
+        if native_mistral.is_native(folder):
+            raise NoChainError("the native layout does not say which layer a tensor belongs to")
         return PipelineStage(model, layers, count)
 
 
@@ -132,6 +148,6 @@ def _refusing_to_split(folder: Path, config: ModelConfig) -> Iterator[None]:
         cause = str(error) if isinstance(error, NoChainError) else f"a self-test gave {error!r}"
         raise UnavailableError(
             f"{config.model} cannot be split over several Macs: "
-            f"in {load_config(folder)['model_type']}, {cause}. "
+            f"in {read_config(folder)['model_type']}, {cause}. "
             "Run it on one Mac that holds it, or choose another model."
         ) from error

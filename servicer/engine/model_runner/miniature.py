@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.utils import load_config
 
 from servicer.config import ModelConfig
 from servicer.engine.model_runner import device
@@ -21,6 +20,7 @@ from servicer.engine.model_runner.forward_context import MlxModel
 from servicer.engine.model_runner.self_test import NOT_PROVEN, SelfTest, WrongDecodingError
 from servicer.engine.scheduler.capabilities import KvCost, ModelCapabilities
 from servicer.models.architecture import Config, text_sections
+from servicer.models.facts import read_config
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def prove_paths(
     If `module` is a VlmAdapter, this also chooses the classes of its cache, and raises
     UnavailableError if it decodes wrongly with any.
     """
-    config = load_config(folder)
+    config = read_config(folder)
     sections = [config, *text_sections(config)]
     has_long_span = any(
         _shrunk(s.get(key), SPAN_TOKENS) != s.get(key) for s in sections for key in SPANS

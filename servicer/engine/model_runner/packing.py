@@ -54,6 +54,10 @@ class _PackedLeaf:
         pairs = [leaf.update_and_fetch(k, v) for (leaf, _), k, v in new]
         return InParts([k for k, _ in pairs], self), InParts([v for _, v in pairs], self)
 
+    def previous_keys(self) -> mx.array:
+        rows = [caches.previous_keys(leaf, count) for leaf, count in self._rows]
+        return mx.concatenate(rows, axis=1).swapaxes(0, 1)
+
     def split_queries(self, queries: mx.array) -> list[mx.array]:
         return list(mx.split(queries.swapaxes(0, 2), self._starts, axis=2))
 

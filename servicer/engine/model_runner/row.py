@@ -1,6 +1,7 @@
 """One decoding sequence, and what its sampling depends on."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from servicer.engine.model_runner.grammar import GrammarCursor
@@ -9,6 +10,9 @@ from servicer.engine.model_runner.sampling import Draw, Sample
 from servicer.engine.scheduler.output import JoinBatch, SampledToken
 from servicer.protocol.errors import FleetError
 from servicer.protocol.images import position_shift
+
+# A drafter applies top_p to so many tokens, which spares it sorting the whole vocabulary.
+DRAFT_TOP_K = 64
 
 
 class Row:
@@ -23,6 +27,9 @@ class Row:
         self.position_shift = position_shift(request.images, len(request.prompt))
         self._penalties = Penalties(request, join.output) if Penalties.needed(request) else None
         self._grammar = None if grammar is None else GrammarCursor(grammar, join.output)
+        self._draft_sampling = own = request.sampling
+        if own.top_p < 1 and not 0 < own.top_k < DRAFT_TOP_K:
+            self._draft_sampling = replace(own, top_k=DRAFT_TOP_K)
         # Whether a token can be sampled only once the one before it has been read.
         self.needs_history = bool(self._penalties or self._grammar)
 
@@ -44,6 +51,10 @@ class Row:
         position = len(self.output) + unread
         adjustments = self._penalties.adjustments(position) if self._penalties else None
         return self._draw(position, adjustments, self._grammar)
+
+    def draft_draw(self, place: int) -> Draw:
+        """How a drafter samples the token at this place of its draft: without penalties or grammar."""
+        return Draw(self._draft_sampling, len(self.output) + place)
 
     def draws_along(self, draft: tuple[int, ...]) -> Iterator[Draw]:
         """How to sample the next token, and the one after each token of the draft."""

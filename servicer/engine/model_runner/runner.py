@@ -14,6 +14,7 @@ from servicer.engine.model_runner.caches import Cache, Span, StateSnapshot
 from servicer.engine.model_runner.decode_batch import DecodeBatch
 from servicer.engine.model_runner.decoder import Decoder, DraftDecisions, LocalDraftDecisions
 from servicer.engine.model_runner.draft_model import DraftModel
+from servicer.engine.model_runner.drafters.model import DraftingModel
 from servicer.engine.model_runner.forward_context import ForwardContext
 from servicer.engine.model_runner.multimodal.runner import MultiModalRunner
 from servicer.engine.model_runner.row import Row
@@ -61,6 +62,7 @@ class ModelRunner:
         self._decisions = decisions or LocalDraftDecisions()
         self._model, self._layout = tested.model, tested.layout
         self._capabilities = tested.capabilities
+        self._has_drafter = isinstance(tested.model, DraftingModel)
         self._grammars = grammars
         self._draft_model = draft_model
         self._multimodal = multimodal
@@ -120,7 +122,9 @@ class ModelRunner:
         spans = self._spans_of(source, self._cache_of)
         state = source.snapshot if end == source.length else None
         snapshot = None if state is None else self._snapshots[state]
-        return serialising.to_kv_chunk(caches.join_range(spans, start, end), snapshot, start, end)
+        return serialising.to_kv_chunk(
+            self._layout, caches.join_range(spans, start, end), snapshot, start, end
+        )
 
     def _by_pass(self, items: list[Item]) -> list[list[Item]]:
         """Group the items by forward pass: all in one if the model packs, or else one in each."""
@@ -294,7 +298,8 @@ class ModelRunner:
             tokens = self._decisions.draft_tokens(
                 lambda: {draft.sequence: self._draft_tokens(draft, result) for draft in drafts}
             )
-            result.verifications |= decoder.verify(tokens, self._decisions)
+            from_drafter = {d.sequence: d.from_model for d in drafts if self._has_drafter}
+            result.verifications |= decoder.verify(tokens, self._decisions, from_drafter)
         elif not (step.collect_only or step.samples_in_prefill):
             decoder.step()
 

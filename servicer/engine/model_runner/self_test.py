@@ -22,7 +22,9 @@ from servicer.config import ModelConfig
 from servicer.engine.model_runner import caches, device, packing, serialising
 from servicer.engine.model_runner.batch import NativeBatch, SlotBatch
 from servicer.engine.model_runner.building import is_adapter
-from servicer.engine.model_runner.caches import Cache, CacheLayout
+from servicer.engine.model_runner.caches import Cache, CacheLayout, DrafterLayout
+from servicer.engine.model_runner.drafters.loading import without_drafter
+from servicer.engine.model_runner.drafters.model import Drafter, DraftingModel
 from servicer.engine.model_runner.forward_context import ForwardContext, LanguageModel, MlxModel
 from servicer.engine.model_runner.kv_cost import cost_of, prefilled
 from servicer.engine.model_runner.quantising import Codecs, QuantisingModel, choose_codecs
@@ -95,9 +97,14 @@ class SelfTestResult:
 
 
 def run_self_test(
-    model: LanguageModel, config: ModelConfig, proven: ModelCapabilities, *, is_partial: bool
+    model: LanguageModel,
+    config: ModelConfig,
+    proven: ModelCapabilities,
+    *,
+    is_partial: bool,
+    drafter: Drafter | None = None,
 ) -> SelfTestResult:
-    """Test a model on the paths that its miniature has `proven`.
+    """Test a model on the paths that its miniature has `proven`, and then with its drafter.
 
     It raises UnavailableError if the KV cache cannot have `kv_cache_bits`. A pipeline rank
     `is_partial`, and may have no layer to quantise.
@@ -112,6 +119,8 @@ def run_self_test(
     capabilities = test.capabilities(replace(proven, samples_in_prefill=samples))
     if config.kv_cache_bits and (any(test.layout.is_sliceable) or not is_partial):
         test = _quantised(test, capabilities, config.kv_cache_bits)
+    if drafter:
+        test, capabilities = _with_drafter(test, capabilities, drafter, config)
     cost = test.cost()
     if config.speculation and capabilities.verifies:
         cost = replace(cost, draft_bytes=cost.recurrent_bytes)
@@ -146,11 +155,43 @@ def _quantised(plain: "SelfTest", capabilities: ModelCapabilities, bits: int) ->
     return test
 
 
+def _with_drafter(
+    alone: "SelfTest", capabilities: ModelCapabilities, drafter: Drafter, config: ModelConfig
+) -> tuple["SelfTest", ModelCapabilities]:
+    """Return the test and the paths of the model with its drafter, unless that costs it a path."""
+
+    def needs(own: ModelCapabilities) -> tuple[object, ...]:
+        return own.decoding, own.verifies, own.rewindable, own.portable
+
+    try:
+        if not capabilities.verifies:
+            raise ValueError("this architecture cannot take a token back")
+        model = DraftingModel(alone.model, drafter, rewindable=capabilities.rewindable)
+        test = SelfTest(model, alone.codecs)
+        found = test.capabilities(capabilities)
+        if needs(found) != needs(capabilities):
+            raise ValueError("the model would lose a fast path to it")
+        test.check_proposing(found)
+    except Exception as failure:
+        if device.is_fatal(failure):
+            raise
+        logger.debug("The self-test with the drafter failed", exc_info=failure)
+        note = without_drafter(config, f"its self-test failed ({failure!s:.200})")
+        return alone, replace(capabilities, notes=(*capabilities.notes, note))
+    is_sliceable = test.layout.is_sliceable[model.target_leaves :]
+    snapshot = test.layout.snapshot(test.caches[0])
+    sample = snapshot[len(snapshot) - is_sliceable.count(False) :]
+    name = config.draft_model or "own"
+    test.layout.drafter = DrafterLayout(name, 2 * is_sliceable.count(True), sample)
+    span_bytes = found.cost.span_bytes - alone.cost().span_bytes
+    return test, replace(found, drafter_tokens=drafter.max_tokens, drafter_span_bytes=span_bytes)
+
+
 class SelfTest:
     """Compares the logits of each fast path with those of rows that are decoded one by one."""
 
     def __init__(self, model: LanguageModel, codecs: Codecs | None = None) -> None:
-        self.model = model
+        self.model, self.codecs = model, codecs
         self.caches = [prefilled(model, model.make_cache(), PROMPTS[0])]
         # The first pass compiles kernels and touches the weights, so the second is the one timed.
         started = time.monotonic()
@@ -189,6 +230,21 @@ class SelfTest:
                 raise WrongDecodingError(
                     f"decoding token by token changes its logits by {error:.1%} of their spread"
                 )
+
+    def check_proposing(self, capabilities: ModelCapabilities) -> None:
+        """Raise unless the drafter runs, has the model's vocabulary, and changes no later logits."""
+
+        def pick(logits: mx.array, start: int) -> mx.array:
+            if logits.shape[-1] != self.vocab_size:
+                raise ValueError(f"it has {logits.shape[-1]} tokens, and not {self.vocab_size}")
+            return mx.argmax(logits, axis=-1)
+
+        for batch in self._batches(capabilities):
+            rows = list(batch.cache.lengths)
+            mx.eval(batch.propose([CONTINUATIONS[row][0] for row in rows], 2, pick))
+            logits = self._decoded(batch, rows, [0] * len(rows), self.steps)
+            for row, own in zip(rows, logits, strict=True):
+                self._compare(row, own)
 
     def capabilities(self, allowed: ModelCapabilities) -> ModelCapabilities:
         """Try each of the `allowed` paths, and return those that work."""
@@ -308,7 +364,7 @@ class SelfTest:
     def _serialising(self) -> None:
         layout, long, length = self.layout, self.caches[1], len(PROMPTS[1])
         span = caches.cut(layout.span(long), 0, length)
-        kv_chunk = serialising.to_kv_chunk(span, layout.snapshot(long), 0, length)
+        kv_chunk = serialising.to_kv_chunk(layout, span, layout.snapshot(long), 0, length)
         cache = layout.restore([], None, 0, CAPACITY)
         serialising.from_kv_chunk(layout, cache, RestoreKVChunk(0, kv_chunk, 0, commits=True))
         self._compare(1, self._decoded_alone(cache, 1))

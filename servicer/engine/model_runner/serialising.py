@@ -1,8 +1,11 @@
 """Converts KV cache to and from KV chunks.
 
-A chunk has only JSON and raw bytes, and nothing executable, because it may come from a file.
+A chunk has only JSON and raw bytes, and nothing executable, because it may come from a file. Its
+description lists the span's arrays and the snapshot's states. A trained drafter's follow in a third
+entry, so that a worker with another drafter or none can still use the chunk.
 """
 
+import copy
 import itertools
 import json
 from collections.abc import Iterator
@@ -12,12 +15,24 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from servicer.engine.model_runner.caches import Cache, CacheLayout, Span, StateSnapshot, saved_state
+from servicer.engine.model_runner.caches import (
+    Cache,
+    CacheLayout,
+    DrafterLayout,
+    Span,
+    StateSnapshot,
+    is_window,
+    saved_state,
+)
 from servicer.engine.scheduler.output import RestoreKVChunk
 from servicer.protocol.kv_transfer import KVChunk
 
+DRAFTER_FORMAT = 1
 
-def to_kv_chunk(span: Span, snapshot: StateSnapshot | None, start: int, end: int) -> KVChunk:
+
+def to_kv_chunk(
+    layout: CacheLayout, span: Span, snapshot: StateSnapshot | None, start: int, end: int
+) -> KVChunk:
     """Serialise a span and a state snapshot. The buffers are views, which the consumer copies."""
     flat: list[mx.array] = []
 
@@ -27,7 +42,13 @@ def to_kv_chunk(span: Span, snapshot: StateSnapshot | None, start: int, end: int
         flat.append(mx.contiguous(array.flatten()).view(mx.uint8))
         return {"dtype": str(array.dtype).rpartition(".")[2], "shape": array.shape}
 
-    description = json.dumps([span, list(map(saved_state, snapshot or ()))], default=describe)
+    states = list(map(saved_state, snapshot or ()))
+    entries: list[Any] = [span, states]
+    if drafter := layout.drafter:
+        arrays, leaves = len(span) - drafter.span_arrays, max(0, len(states) - len(drafter.sample))
+        own = _label(drafter) | {"span": span[arrays:], "states": states[leaves:]}
+        entries = [span[:arrays], states[:leaves], own]
+    description = json.dumps(entries, default=describe)
     mx.eval(flat)
     return KVChunk(start, end, snapshot is not None, description, [np.asarray(a) for a in flat])
 
@@ -40,16 +61,47 @@ def from_kv_chunk(layout: CacheLayout, cache: Cache, restore: RestoreKVChunk) ->
     kv_chunk = restore.kv_chunk
     buffers = iter(kv_chunk.buffers)
 
-    span, states = json.loads(kv_chunk.description)
+    span, states, *others = json.loads(kv_chunk.description)
+    arrays, drafter = layout.span(cache), layout.drafter
+    count = len(arrays) - (drafter.span_arrays if drafter else 0)
+    _write_span(arrays[:count], span, buffers, restore)
+    states = _build(states, buffers)
+    if drafter and others and _label(drafter).items() <= others[0].items():
+        _write_span(arrays[count:], others[0]["span"], buffers, restore)
+        states += _build(others[0]["states"], buffers)
+    elif drafter:  # it will draft less well, having seen only zeros of these tokens
+        states += [_blank_state(leaf, kv_chunk.end) for leaf in drafter.sample]
+    if restore.commits:
+        layout.commit(cache, kv_chunk.end, states)
+
+
+def _label(drafter: DrafterLayout) -> dict[str, Any]:
+    return {"format": DRAFTER_FORMAT, "drafter": drafter.name}
+
+
+def _write_span(
+    arrays: Span, forms: list[Any], buffers: Iterator[Any], restore: RestoreKVChunk
+) -> None:
+    kv_chunk = restore.kv_chunk
     wanted = slice(restore.start - kv_chunk.start, kv_chunk.end - kv_chunk.start)
     queued: list[mx.array] = []
-    for buffer, form in zip(layout.span(cache), span, strict=True):
-        buffer[..., restore.start : kv_chunk.end, :] = _build(form, buffers)[..., wanted, :]
-        mx.async_eval(buffer)
+    for array, form in zip(arrays, forms, strict=True):
+        array[..., restore.start : kv_chunk.end, :] = _build(form, buffers)[..., wanted, :]
+        mx.async_eval(array)
         mx.eval(queued)
-        queued = [buffer]
-    if restore.commits:
-        layout.commit(cache, kv_chunk.end, _build(states, buffers))
+        queued = [array]
+
+
+def _blank_state(sample: Any, length: int) -> Any:
+    """Return some valid state for a drafter's leaf after `length` tokens."""
+    leaf = copy.deepcopy(sample)
+    if is_window(leaf):
+        leaf.offset, leaf._idx = length, min(length, leaf.max_size)
+        leaf.keys, leaf.values = (
+            mx.zeros((*array.shape[:2], leaf._idx, array.shape[3]), array.dtype)
+            for array in (leaf.keys, leaf.values)
+        )
+    return saved_state(leaf)
 
 
 def _build(form: Any, buffers: Iterator[Any]) -> Any:
@@ -84,7 +136,7 @@ def split_layers(kv_chunk: KVChunk, counts: list[tuple[int, int]]) -> list[KVChu
 
     `counts` has each rank's number of arrays in a span, and of leaves in a state snapshot.
     """
-    span, states = json.loads(kv_chunk.description)
+    span, states, *_ = json.loads(kv_chunk.description)
     arrays = iter(span)
     span_buffers = iter(kv_chunk.buffers[: len(span)])
     leaves = iter(states)

@@ -73,6 +73,11 @@ class _BucketPass:
         buffer[indices] = new
         return buffer[self.in_use]
 
+    def previous(self, buffer: mx.array) -> mx.array:
+        """Of a buffer with one head: what the token before each new token has."""
+        places = np.maximum(self._written - 1, 0) % buffer.shape[2]
+        return buffer[mx.array(self._slots[:, None]), 0, mx.array(places)]
+
     def mask(self, layer: SlotLayer, window: int | None) -> mx.array | None:
         window = min(filter(None, (window, layer.window)), default=None)
         if window is not None and self._end <= window:
@@ -191,6 +196,10 @@ class _SlotLeaf:
 
     def keys_and_values(self) -> tuple[Any, Any]:
         return self._fetch(0), self._fetch(1)
+
+    def previous_keys(self) -> mx.array:
+        parts = [own.previous(own.bucket.buffers[self.index][0][0]) for own in self.forward.buckets]
+        return mx.concatenate(parts) if len(parts) > 1 else parts[0]
 
     def _fetch(self, side: int) -> Any:
         codecs, parts = self._layer.codecs, list[Any]()

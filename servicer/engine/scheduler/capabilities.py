@@ -72,6 +72,10 @@ class ModelCapabilities:
     rollbacks: frozenset[Rollback] = frozenset(get_args(Rollback))
     # Whether the KV cache survives serialisation, for the disk cache and KV transfer.
     portable: bool = True
+    # The longest draft of its trained drafter, or 0 if it has none.
+    drafter_tokens: int = 0
+    # That drafter's part of the cost's `span_bytes`.
+    drafter_span_bytes: int = 0
     # A sentence for each further shortcoming that the self-test found.
     notes: tuple[str, ...] = ()
 

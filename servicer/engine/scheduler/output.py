@@ -142,11 +142,15 @@ class Bucket:
 
 @dataclass(frozen=True, slots=True)
 class ScheduledDraft:
-    """Draft tokens for a running sequence, or how many the draft model is to propose."""
+    """Draft tokens for a running sequence, or how many the draft model or drafter is to propose."""
 
     sequence: int
     tokens: tuple[int, ...] = ()
     from_model: int = 0
+
+    @property
+    def length(self) -> int:
+        return self.from_model or len(self.tokens)
 
 
 @dataclass(frozen=True, slots=True)

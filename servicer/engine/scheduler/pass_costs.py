@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 
 import numpy as np
 
-from servicer.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
+from servicer.engine.scheduler.output import ModelRunnerOutput, ScheduledDraft, SchedulerOutput
 from servicer.engine.scheduler.speed import WINDOW_STEPS
 
 MAX_PASS_DRAFT_TOKENS = 128
@@ -24,22 +24,27 @@ class Calibration:
     A new worker would otherwise have to lose time on requests to learn what verifying costs.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, drafter_tokens: int = 0) -> None:
+        """`drafter_tokens` is the longest draft of a trained drafter, whose drafts are timed too."""
         self.pipelined_s: list[float] = []
         self.eager_s: list[float] = []
-        # By the tokens in a pass: its least time.
+        # By the tokens in a pass: its least time, without the drafter and with it.
         self.verifying_s: dict[int, float] = {}
-        self.drafts = deque(CALIBRATED_DRAFTS)
+        self.drafting_s: dict[int, float] = {}
+        self.drafts = deque(ScheduledDraft(0, (0,) * length) for length in CALIBRATED_DRAFTS)
+        lengths = (min(n, drafter_tokens) for n in CALIBRATED_DRAFTS[:4] if drafter_tokens)
+        self.drafts += [ScheduledDraft(0, from_model=length) for length in lengths]
 
     @property
-    def next_draft(self) -> int:
-        """The length of the next draft, or 0 while pipelined passes are timed."""
-        return self.drafts[0] if len(self.pipelined_s) >= WINDOW_STEPS else 0
+    def next_draft(self) -> ScheduledDraft | None:
+        """The next draft, of no particular sequence, or None while pipelined passes are timed."""
+        return self.drafts[0] if len(self.pipelined_s) >= WINDOW_STEPS else None
 
     def record(self, step: SchedulerOutput, result: ModelRunnerOutput, *, is_steady: bool) -> None:
         if step.drafts:
-            tokens = 1 + self.drafts.popleft()
-            self.verifying_s[tokens] = min(result.decode_s, self.verifying_s.get(tokens, np.inf))
+            draft = self.drafts.popleft()
+            times = self.drafting_s if draft.from_model else self.verifying_s
+            times[1 + draft.length] = min(result.decode_s, times.get(1 + draft.length, np.inf))
         elif is_steady:
             (self.eager_s if step.eager else self.pipelined_s).append(result.decode_s)
 
@@ -56,6 +61,9 @@ class PassCosts:
         # The measured cost minus the assumed cost, by the size class of the rows and of the drafts.
         self._excess = defaultdict[tuple[int, int], deque[float]](lambda: deque(maxlen=8))
         self._model_token = deque[float](maxlen=8)
+        # A trained drafter's cost, for any draft and for each of its tokens. It runs unread before
+        # the pass, so it is timed only at load, and later errors count as the pass's.
+        self._drafter = 0.0, MODEL_TOKEN_COST
 
     def calibrate(self, times: Calibration) -> None:
         plain_s = statistics.median(times.pipelined_s)
@@ -66,6 +74,12 @@ class PassCosts:
         slope = (costs[-1] - costs[-2]) / (tokens[-1] - tokens[-2])
         self._curve = [*tokens, tokens[-1] + 4096], [*costs, costs[-1] + 4096 * slope]
         self._assumed.clear()
+        if times.drafting_s:
+            sizes = list(times.drafting_s)
+            whole = np.array(list(times.drafting_s.values())) / plain_s
+            own = np.maximum.accumulate(np.maximum(whole - np.interp(sizes, *self._curve), 0))
+            step = (own[-1] - own[0]) / max(1, sizes[-1] - sizes[0])
+            self._drafter = float(max(0, own[0] - step)), float(step)
 
     def forget_measurements(self) -> None:
         self._excess.clear()
@@ -75,6 +89,10 @@ class PassCosts:
     def model_token(self) -> float:
         """The cost of one token from the draft model."""
         return _typical(self._model_token) if len(self._model_token) > 1 else MODEL_TOKEN_COST
+
+    def drafter(self, tokens: int) -> float:
+        """Return the cost of so many tokens from a trained drafter, which drafts all rows at once."""
+        return self._drafter[0] + tokens * self._drafter[1] if tokens else 0
 
     def by_size(self, rows: int) -> list[float]:
         """Return the cost of a pass with each number of further tokens, from 0 to the most.

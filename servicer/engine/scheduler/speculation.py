@@ -12,7 +12,7 @@ import math
 import operator
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from servicer.engine.scheduler.capabilities import HEADROOM_TOKENS
@@ -87,12 +87,18 @@ class _DraftState:
 class Speculator:
     """Plans the drafts of each step, and learns acceptance rates and costs from the results."""
 
-    def __init__(self, *, has_draft_model: bool = False, pads_drafts: bool = False) -> None:
-        """With `pads_drafts`, every row of a pass costs as much as the longest draft."""
+    def __init__(
+        self, *, has_draft_model: bool = False, drafter_tokens: int = 0, pads_drafts: bool = False
+    ) -> None:
+        """`drafter_tokens` is the longest draft of a trained drafter, if that is the draft model.
+
+        With `pads_drafts`, every row of a pass costs as much as the longest draft.
+        """
         # While this is set, the drafts are those that it times, and mean nothing.
         self.calibration: Calibration | None = None
         self._pads_drafts = pads_drafts
-        self._has_draft_model = has_draft_model
+        self._has_drafter = bool(drafter_tokens)
+        self._model_tokens = drafter_tokens or (MAX_MODEL_DRAFT_TOKENS if has_draft_model else 0)
         self._rates = AcceptanceRates()
         self._costs = PassCosts()
         self._rows: dict[int, _DraftState] = {}
@@ -105,9 +111,10 @@ class Speculator:
     def plan(self, max_drafts: dict[Sequence, int]) -> tuple[ScheduledDraft, ...]:
         """Return the best drafts, given the most tokens that each running sequence may draft."""
         if self.calibration:
-            length = self.calibration.next_draft
-            fitting = (sequence for sequence, most in max_drafts.items() if 0 < length <= most)
-            return tuple(ScheduledDraft(sequence.id, (0,) * length) for sequence in fitting)
+            if (draft := self.calibration.next_draft) is None:
+                return ()
+            fitting = (sequence for sequence, most in max_drafts.items() if draft.length <= most)
+            return tuple(replace(draft, sequence=sequence.id) for sequence in fitting)
         if self._rows.keys() != {sequence.id for sequence in max_drafts}:
             self._plain_s.clear()
             self._rows = {
@@ -178,11 +185,14 @@ class Speculator:
         self._since_plain += 1
         drafted = [verification.drafted for verification in result.verifications.values()]
         further = len(self._rows) * max(drafted, default=0) if self._pads_drafts else sum(drafted)
+        from_model = [draft.from_model for draft in step.drafts]
+        drafting = result.draft_s / plain_s
+        if self._has_drafter:
+            drafting = self._costs.drafter(max(from_model))
+        elif any(from_model):
+            self._costs.record_model_token(drafting / sum(from_model))
         if further:
-            cost = (result.decode_s - result.draft_s) / plain_s
-            self._costs.record(len(self._rows), further, cost)
-        if from_model := sum(draft.from_model for draft in step.drafts):
-            self._costs.record_model_token(result.draft_s / from_model / plain_s)
+            self._costs.record(len(self._rows), further, result.decode_s / plain_s - drafting)
         for draft in step.drafts:
             verification = result.verifications[draft.sequence]
             for position in range(min(verification.accepted + 1, draft.from_model)):
@@ -197,21 +207,17 @@ class Speculator:
     def _propose(
         self, row: _DraftState, sequence: Sequence, max_draft: int, worker_rates: list[float]
     ) -> None:
-        """Fill in the row's candidate draft, from prompt lookup or the draft model.
-
-        A stop token is never drafted, so the KV cache holds nothing beyond the reply.
-        """
+        """Fill in the row's candidate draft, from prompt lookup or the draft model."""
         row.tokens, row.probabilities = [], []
         tokens = row.lookup.propose(max(0, min(max_draft, MAX_DRAFT_TOKENS)))
-        if not (tokens or self._has_draft_model):
+        if not (tokens or self._model_tokens):
             return
         matched, rates = row.lookup.matched, row.rates.given(worker_rates)
         lookup_rate = rates[_CLASS_OF[matched]] if matched else 0
-        if (
-            self._has_draft_model
-            and rates[DRAFT_MODEL_CLASS] - self._costs.model_token > lookup_rate
-        ):
-            counts = range(1, min(max_draft, MAX_MODEL_DRAFT_TOKENS) + 1)
+        most = self._model_tokens
+        token_cost = self._drafting_cost(most, most) / most if most else math.inf
+        if rates[DRAFT_MODEL_CLASS] - token_cost > lookup_rate:
+            counts = range(1, min(max_draft, most) + 1)
             row.probabilities = [rates[DRAFT_MODEL_CLASS] ** count for count in counts]
             return
         own_rates = map(rates.__getitem__, _CLASS_OF[matched : matched + len(tokens)])
@@ -225,7 +231,6 @@ class Speculator:
         rows = {id: row for id, row in self._rows.items() if row.probabilities}
         if not rows:
             return {}
-        model_token = self._costs.model_token
         # Leaving the pipelined loop leaves a GPU idle for one step's Python time.
         switch = 0 if self._was_eager else self._costs.overlap_s / min(self._plain_s or [math.inf])
         best, best_counts = math.log(MIN_GAIN), {}
@@ -233,22 +238,30 @@ class Speculator:
         cheapest = list(itertools.accumulate(reversed(costs), min))[::-1]
         most = sum(math.log1p(sum(row.probabilities)) for row in rows.values()) / len(self._rows)
         options = _equal_drafts(rows, len(self._rows)) if self._pads_drafts else _best_first(rows)
-        for counts, further, from_model, gain in options:
+        for counts, further, from_model, longest, gain in options:
             if most - math.log(cheapest[further]) <= best:
                 break  # not even every draft in full could pay for a pass of this size
-            cost = costs[further] + from_model * model_token + switch
+            cost = costs[further] + self._drafting_cost(from_model, longest) + switch
             if (net_gain := gain / len(self._rows) - math.log(cost)) > best:
                 best, best_counts = net_gain, dict(counts)
         return best_counts
+
+    def _drafting_cost(self, total: int, longest: int) -> float:
+        """Return the cost of the draft model's tokens, given their total and the longest draft."""
+        return (
+            self._costs.drafter(longest) if self._has_drafter else total * self._costs.model_token
+        )
 
 
 class _DraftOption(NamedTuple):
     """Draft lengths by sequence, with their cost in tokens and their gain in log speed."""
 
     counts: dict[int, int]
-    # The tokens that the pass has beyond one for each row, and those from the draft model.
+    # The tokens that the pass has beyond one for each row, those from the draft model, and the most
+    # of those in one row.
     further: int
     from_model: int
+    longest_from_model: int
     gain: float
 
 
@@ -257,7 +270,7 @@ def _best_first(rows: dict[int, _DraftState]) -> Iterator[_DraftOption]:
     heap = [(-math.log1p(row.probabilities[0]), id, 1.0) for id, row in rows.items()]
     heapq.heapify(heap)
     counts: dict[int, int] = {}
-    gain, from_model = 0.0, 0
+    gain, from_model, longest = 0.0, 0, 0
     for further in range(1, MAX_PASS_DRAFT_TOKENS + 1):
         if not heap:
             return
@@ -267,8 +280,8 @@ def _best_first(rows: dict[int, _DraftState]) -> Iterator[_DraftOption]:
         gain -= negative_gain
         expected_tokens += row.probabilities[position]
         if not row.tokens:
-            from_model += 1
-        yield _DraftOption(counts, further, from_model, gain)
+            from_model, longest = from_model + 1, max(longest, position + 1)
+        yield _DraftOption(counts, further, from_model, longest, gain)
         if position + 1 < len(row.probabilities):
             negative_gain = -math.log1p(row.probabilities[position + 1] / expected_tokens)
             heapq.heappush(heap, (negative_gain, id, expected_tokens))
@@ -279,6 +292,6 @@ def _equal_drafts(rows: dict[int, _DraftState], batch_size: int) -> Iterator[_Dr
     longest = max(len(row.probabilities) for row in rows.values())
     for length in range(1, min(longest, MAX_PASS_DRAFT_TOKENS // batch_size) + 1):
         counts = {id: min(length, len(row.probabilities)) for id, row in rows.items()}
-        from_model = sum(counts[id] for id, row in rows.items() if not row.tokens)
+        own = [counts[id] for id, row in rows.items() if not row.tokens]
         gain = sum(math.log1p(sum(row.probabilities[:length])) for row in rows.values())
-        yield _DraftOption(counts, length * batch_size, from_model, gain)
+        yield _DraftOption(counts, length * batch_size, sum(own), max(own, default=0), gain)

@@ -14,12 +14,13 @@ from servicer.config import ModelConfig
 from servicer.engine.model_runner import caches, device, miniature, slots
 from servicer.engine.model_runner.building import build_model
 from servicer.engine.model_runner.forward_context import ForwardContext
-from servicer.engine.model_runner.loading import load_weights
+from servicer.engine.model_runner.loading import check_splits, load_weights
 from servicer.engine.model_runner.self_test import NOT_PROVEN, run_self_test
 from servicer.engine.model_runner.vlm import adapter, repairs
 from servicer.engine.scheduler.ngram import NgramProposer
 from servicer.models import footprint
 from servicer.protocol.errors import UnavailableError
+from servicer.protocol.kv_transfer import KVPeer
 from tests.support.architectures import assert_right, check, draft_wrongly, exceeds_reserved_kv
 from tests.support.engines import (
     collect,
@@ -29,6 +30,7 @@ from tests.support.engines import (
     together,
     token_request,
 )
+from tests.support.native_mistral import write_native_mistral
 from tests.support.pipelines import running_pipeline
 from tests.support.vlm_models import CONFIGS as OWN
 from tests.support.vlm_models import make_vlm_model, mlx_vlms_rows, write_vlm_model
@@ -106,7 +108,28 @@ async def test_rows_that_accept_unequal_drafts_stay_right_and_within_their_memor
 
 
 @pytest.mark.parametrize("name", OWN)
-async def test_the_measured_cost_bounds_a_long_cache(model, name):
+async def test_a_cache_comes_back_from_disk_and_from_a_peer(model, name, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    request = token_request(prompt := random_prompt(262, seed=1), 6, logprobs=2)
+    async with running_engine(model(name), disk_cache_size="90MB") as first:
+        await collect(first, request)
+    async with running_engine(model(name), disk_cache_size="90MB") as restarted:
+        outputs = [await collect(restarted, request)]
+        async with running_engine(model(name)) as other:
+            outputs.append(await collect(other, request, kv_peer=KVPeer("it", restarted.kv_store)))
+    for output in outputs:
+        assert output.cached_tokens == len(prompt) - 1
+        assert_right(mlx_vlms_rows(model(name), [*prompt, *output.tokens]), prompt, output)
+
+
+async def test_a_native_mistral_folder_is_served_whole(tmp_path):
+    await check_vlm(write_native_mistral(tmp_path), lengths=(21, 30, 34, 1, 70))
+    with pytest.raises(UnavailableError, match="cannot be split"):
+        check_splits(ModelConfig(model=str(tmp_path)))
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_the_measured_cost_bounds_a_long_cache(model, name):
     tested, _ = load(model(name))
     cache, sizes = tested.model.make_cache(), {}
     for end in range(100, 1501, 200):
@@ -143,6 +166,14 @@ def test_mlx_vlm_still_forgets_the_previous_window_of_deepseek_v4():
     whole = model(tokens, cache=make_prompt_cache(model)).logits[:, 20:]
     model(tokens[:, :20], cache=cache)
     assert mx.abs(model(tokens[:, 20:], cache=cache).logits - whole).max() > 0.01
+
+
+def test_a_prompt_of_two_tokens_writes_nothing_outside_its_mask(model):
+    """The CPU's allocator keeps a buffer's size just before it, and counts that when it is freed."""
+    built = build_model(model("qwen4_exp"), ModelConfig(model="it"))
+    mx.eval(built(mx.array([[5, 6]]), built.make_cache()))
+    mx.synchronize()
+    assert mx.get_active_memory() < 1 << 40
 
 
 def test_a_model_that_decodes_wrongly_is_refused(model, monkeypatch):

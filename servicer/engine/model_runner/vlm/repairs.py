@@ -1,6 +1,7 @@
 """Repairs of mlx-vlm's models: of faults that give wrong logits, and of what defeats batching."""
 
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
@@ -39,6 +40,15 @@ def repair(model: Any) -> Repair:
     return Repair()
 
 
+def repair_head(head: Any) -> Repair:
+    """The same for an MTP head, which is made of its model's layers."""
+    keep_sparse_selection(head)
+    mask_within_bounds(head)
+    attend_at_once(head)
+    is_glm5 = any(isinstance(module, glm5_next.Glm5NextAttention) for module in head.modules())
+    return _Glm5Repair() if is_glm5 else Repair()
+
+
 def keep_sparse_selection(model: Any) -> None:
     """Give Qwen4's attention an array for a padded batch's mask.
 
@@ -55,6 +65,22 @@ def keep_sparse_selection(model: Any) -> None:
             hooks.map_options(module, with_array_mask)
 
 
+def mask_within_bounds(model: Any) -> None:
+    """Keep Qwen4's sparse mask from writing outside its buffer for a prompt of two tokens.
+
+    It marks an unused selection as block -1, and then sets that block's tokens in the mask.
+    """
+
+    def past_the_end(selection: Any) -> Any:
+        blocks = selection.selected_blocks
+        blocks = mx.where(blocks < 0, selection.key_len, blocks)
+        return SimpleNamespace(**vars(selection) | {"selected_blocks": blocks})
+
+    for module in model.modules():
+        if isinstance(module, qwen4_exp.Qwen4ExpQSAIndexer):
+            hooks.map_input(module, "build_mask", past_the_end)
+
+
 def attend_at_once(model: Any) -> None:
     """Have DeepSeek V4 attend to a few tokens as it does to many, and not one by one."""
     for module in model.modules():
@@ -65,6 +91,7 @@ def attend_at_once(model: Any) -> None:
 class _Qwen4Repair(Repair):
     def __init__(self, model: Any) -> None:
         keep_sparse_selection(model)
+        mask_within_bounds(model)
         # That second implementation of a decode step has the same fault, and calls no layer's hook.
         model._batch_invariant_decode = None
         # Without this, a batch of drafts runs row by row, and the caches are replaced.
