@@ -13,6 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,13 +23,17 @@ from typing import Any
 import mlx.core as mx
 import mlx_vlm
 import pytest
+from mlx.nn import Module
 from mlx.utils import tree_flatten
+from mlx_vlm.models.mistral5.config import from_consolidated
 
 from servicer.engine.model_runner import device
 from servicer.engine.model_runner.vlm.building import with_random_weights
 from servicer.models import architecture
 from servicer.protocol.errors import UnavailableError
+from tests.support import native_mistral
 from tests.support.architectures import check, draft_wrongly
+from tests.support.drafter_pairs import QWEN
 from tests.support.vlm_models import (
     CONFIGS,
     make_vlm_model,
@@ -42,14 +47,14 @@ Config = dict[str, Any]
 LAYERS = 4
 # For the fields that an architecture has, in place of its defaults.
 SIZES = {
-    **dict.fromkeys(("hidden_size", "d_model", "dim", "n_embd", "embedding_size"), 128),
+    **dict.fromkeys(("hidden_size", "d_model", "dim", "n_embd"), 128),
     **dict.fromkeys(("num_hidden_layers", "n_layers", "num_layers", "n_layer"), LAYERS),
     **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "ffn_hidden_size"), 32),
     **dict.fromkeys(("num_experts", "n_routed_experts", "num_local_experts"), 8),
     **dict.fromkeys(("sliding_window", "index_topk", "indexer_budget"), 16),
     **dict.fromkeys(("index_n_heads", "indexer_n_heads"), 16),
     **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace"), 1),
-    "vocab_size": 512,
+    **dict.fromkeys(("vocab_size", "embedding_size"), 512),
     "num_experts_per_tok": 2,
 }
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
@@ -67,6 +72,32 @@ REQUIRED = {
     **dict.fromkeys(("linear_num_value_heads", "linear_num_key_heads"), 2),
     **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 32),
     "linear_conv_kernel_dim": 4,
+}
+_LFM3 = {"layer_types": ["conv", "full_attention"] * 2}
+# What the guesses cannot know about a language model.
+HINTS: dict[str, Config] = {
+    **{name: {"model_type": "llama"} for name in ("colidefics3", "llava_next", "multi_modality")},
+    **{name: {"model_type": "qwen2"} for name in ("internvl_chat", "llava_bunny", "fastvlm")},
+    **{
+        name: {"model_type": "deepseek_v2"}
+        for name in ("deepseek_vl_v2", "deepseekocr", "deepseekocr_2", "unlimited_ocr")
+    },
+    **dict.fromkeys(("lfm2_vl", "lfm3", "lfm3_audio", "lfm3_vl"), _LFM3),
+    **{name: QWEN | {"model_type": name} for name in ("qwen3_5_text", "sensenova_loop")},
+    "ernie5_5_moe": {"o_groups": 1},
+    "hunyuan_vl": {"hidden_size": 128, "num_attention_heads": 1, "num_key_value_heads": 1}
+    | {"head_dim": 128},
+    "kolibri1": {"layer_types": ["sliding_attention", "full_attention"] * 2},
+    "mimo_v2": {"hybrid_layer_pattern": [0, 1, 1, 0], "moe_layer_freq": [0, 1, 1, 1]},
+    "mistral5": from_consolidated(native_mistral.PARAMS)["text_config"],
+    "paligemma": {"model_type": "gemma"},
+    "raon1_mini": {"rda_layers": [0, 2], "mla_layers": [1, 3]},
+}
+TOWERS = {
+    **dict.fromkeys(("aya_vision", "colidefics3", "internvl_chat"), "siglip_vision_model"),
+    **dict.fromkeys(("llava_bunny", "paligemma"), "siglip_vision_model"),
+    **dict.fromkeys(("deepseek_vl_v2", "deepseekocr", "deepseekocr_2", "unlimited_ocr"), "vision"),
+    "llava_next": "clip_vision_model",
 }
 LARGEST_BYTES = 400 << 20
 
@@ -99,13 +130,19 @@ def configs(name: str) -> Iterator[Config]:
         SIZES,
     ):
         for known in ({}, saved) if saved else ({},):
-            text = _fields(text_class, name, known, sizes)
-            config = _fields(module.ModelConfig, name, {}, sizes) | {"model_type": name}
+            text = _fields(text_class, name, known, sizes) | HINTS.get(name, {})
+            config = _fields(module.ModelConfig, name, {}, sizes) | {
+                "model_type": name,
+                "eos_token_id": 2,
+            }
             for part in ("vision", "audio", "projector", "perceiver"):
                 if own := getattr(module, f"{part.title()}Config", None):
-                    config[f"{part}_config"] = _fields(own, name, {}, {})
+                    config[f"{part}_config"] = _fields(
+                        own, TOWERS.get(name, name), {}, {"out_hidden_size": 128}
+                    )
             yield config | {"text_config": text}
-            yield text | config
+            yield config | text | {"model_type": name}
+            yield config | {"language_config": text, "llm_config": text}
 
 
 def _fields(config_class: Any, name: str, known: Config, sizes: Config) -> Config:
@@ -130,7 +167,7 @@ def _fields(config_class: Any, name: str, known: Config, sizes: Config) -> Confi
 
 def write_model(folder: Path, name: str) -> str:
     """Save the first guess that mlx-vlm itself can run, and return why there is none otherwise."""
-    cause = "none is small enough"
+    cause = ""
     for config in configs(name):
         try:
             config = json.loads(json.dumps(config))
@@ -138,18 +175,19 @@ def write_model(folder: Path, name: str) -> str:
             if device.size_of(model.language_model.parameters()) > LARGEST_BYTES:
                 continue
             model = make_vlm_model(config)
+            for part, module in model.children().items():
+                is_tower = part != "language_model" and isinstance(module, Module)
+                if is_tower and device.size_of(module.parameters()) > LARGEST_BYTES // 20:
+                    del model[part]  # mlx-vlm does without a part that has no weights
             weights = dict(tree_flatten(model.parameters()))
-            weights = {
-                n: a for n, a in weights.items() if n.startswith("language_model.")
-            } or weights
             (folder / "config.json").write_text(json.dumps(config))
             save_weights(folder, weights, {"format": "mlx"})
             if not mx.isnan(mx.array(mlx_vlms_rows(folder, list(range(3, 40))))).any():
                 return ""
         except Exception as error:
-            cause = repr(error)
+            cause = cause or repr(error)
         vlm_reference.cache_clear()
-    return cause
+    return cause or "none is small enough"
 
 
 def outcome(name: str) -> tuple[str, str]:
@@ -168,7 +206,7 @@ def outcome(name: str) -> tuple[str, str]:
         except UnavailableError as error:
             return "Refused", str(error).replace(own, name)
         except AssertionError as error:
-            return "Wrong", repr(error)
+            return "Wrong", traceback.format_exception(error)[-2]
     path = "packed" if found.packs else found.decoding
     lacks = ["" if found.verifies else "no speculation", "" if found.portable else "no disk cache"]
     return ", ".join(filter(None, [path.capitalize(), *lacks])), " ".join(found.notes)

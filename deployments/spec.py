@@ -12,7 +12,7 @@ from servicer.models.footprint import Footprint, LayerFootprint
 from servicer.models.manifest import Manifest
 from servicer.protocol.status import Machine, joined_names
 
-# How a model depends on mlx-fleet[all]. A vision model only wants it, and serves text without.
+# How a model depends on mlx-fleet[all]. One that only wants it does without images or drafter.
 ExtraUse = Literal["unused", "wanted", "needed"]
 # A model's name, and the digest of one of its revisions.
 RevisionKey = tuple[str, str]

@@ -20,7 +20,7 @@ from servicer.engine.model_runner.grammar import compile_grammar
 from servicer.engine.scheduler import pass_costs, speculation
 from servicer.engine.scheduler.ngram import NgramProposer
 from servicer.engine.scheduler.sequence import Sequence
-from servicer.engine.scheduler.speculation import AcceptanceRates
+from servicer.engine.scheduler.speculation import AcceptanceRates, Speculator
 from servicer.processing.served_model import open_model
 from servicer.protocol.backend import GenerateRequest
 from servicer.protocol.sampling import SamplingParams
@@ -100,12 +100,14 @@ class MeasuredEngine:
     def __init__(self, folder: Path, model_class: type) -> None:
         self._served = open_model(ModelConfig(model=str(folder), prefill_chunk_s=60))
         self._core = EngineCore(self._served, [folder], node="", memory_limits=(8 << 30,))
+        assert "MTP head" not in self._core.note, self._core.note
         self._model_class = model_class
 
     def step(self, case: Case, rows: int, steps: int) -> Pass:
         """A step of so many rows. The speculator picks drafts only if the case `verifies`."""
         scheduler = self._core.scheduler
-        with (meter := Meter()).installed(self._model_class), _drafts(case.verifies):
+        drafts = _drafts(case.verifies, has_head=bool(self._core.capabilities.drafter_tokens))
+        with drafts, (meter := Meter()).installed(self._model_class):
             sequences = [self._add(case, n, p) for n, p in enumerate(prompts(case.lengths, rows))]
             while len(scheduler.running) < rows:
                 self._core.step()
@@ -164,12 +166,15 @@ def _raise_errors(output: object) -> None:
         raise output
 
 
-def _drafts(verifies: bool) -> contextlib.ExitStack:
+def _drafts(verifies: bool, has_head: bool = False) -> contextlib.ExitStack:
     """Make drafts seem free, or too dear. They differ in length, and each ends in a wrong token."""
     costs = [1 if verifies else 99] * (pass_costs.MAX_PASS_DRAFT_TOKENS + 1)
     stack, lengths = contextlib.ExitStack(), itertools.cycle([1, 2, 3])
     stack.enter_context(mock.patch.object(pass_costs.PassCosts, "by_size", lambda *_: costs))
     if verifies:
+
+        def from_the_head(speculator: Speculator, row: Any, *arguments: Any) -> None:
+            row.tokens, row.probabilities = [], [0.9] * (1 + next(lengths) % 3)
 
         def propose(lookup: NgramProposer, count: int) -> list[int]:
             return [*[ord(lookup._text[-1])] * next(lengths), 1]
@@ -177,4 +182,7 @@ def _drafts(verifies: bool) -> contextlib.ExitStack:
         stack.enter_context(mock.patch.object(NgramProposer, "propose", propose))
         stack.enter_context(mock.patch.object(AcceptanceRates, "given", lambda *_: [0.9] * 9))
         stack.enter_context(mock.patch.object(speculation, "PLAIN_EVERY", 10_000))
+        if has_head:
+            stack.enter_context(mock.patch.object(Speculator, "_propose", from_the_head))
+            stack.enter_context(mock.patch.object(pass_costs.PassCosts, "drafter", lambda *_: 0))
     return stack

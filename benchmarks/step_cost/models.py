@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_map_with_path
+from mlx.utils import tree_flatten, tree_map_with_path
 
+from tests.support.drafter_pairs import vlm_module
 from tests.support.tiny_models import save_model, write_tokenizer
 
 _THIN = {
@@ -53,6 +54,11 @@ MODELS: dict[str, dict[str, Any]] = {
         "v_head_dim": 8,
     },
 }
+MODELS["hybrid-mtp"] = MODELS["hybrid"] | {
+    "mtp_num_hidden_layers": 1,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "partial_rotary_factor": 0.5}
+    | {"mrope_section": [2, 0, 0]},
+}
 # With these at zero a layer adds nothing.
 _OUTPUTS = ("o_proj.", "out_proj.", "down_proj.")
 
@@ -73,5 +79,9 @@ def write_model(folder: Path, name: str, **overrides: Any) -> Any:
     model.update(tree_map_with_path(weight, model.parameters()))
     mx.eval(model.parameters())
     save_model(folder, model, config)
+    if "mtp_num_hidden_layers" in config:
+        head = vlm_module({"model_type": "qwen3_5_mtp", "text_config": config})
+        tensors = dict(tree_flatten({"mtp": head.parameters()}))
+        mx.save_safetensors(str(folder / "model-mtp.safetensors"), tensors, {"format": "mlx"})
     write_tokenizer(folder)
     return model

@@ -18,7 +18,8 @@ from deployments.controller.runtime import Node
 from deployments.ray.nodes import cluster_lock, live_nodes, run_on, this_node_id
 from deployments.spec import ExtraUse, ModelRevision
 from servicer.config import ModelConfig
-from servicer.models import copies, footprint, manifest, source
+from servicer.models import architecture, copies, drafters, footprint, manifest, source
+from servicer.models.facts import read_config
 from servicer.models.hub import Progress
 from servicer.models.manifest import Manifest
 from servicer.processing.served_model import ServedModel, open_model
@@ -39,10 +40,17 @@ async def resolve_revision(config: ModelConfig, code: str) -> ModelRevision:
     manifests = tuple([await resolve_files(part) for part in config.parts])
     model = await open_revision(config, manifests[0])
     sizes = await asyncio.to_thread(footprint.measure, config, manifests, model.facts.folder)
-    extra: ExtraUse = "needed" if model.task != "generate" else "unused"
-    if model.vision_processor or model.vision_unsupported_reason:
-        extra = "wanted"
+    extra = await asyncio.to_thread(_use_of_the_extra, model, manifests[0])
     return ModelRevision(config, manifests, code, *sizes, extra)
+
+
+def _use_of_the_extra(model: ServedModel, files: Manifest) -> ExtraUse:
+    folder = model.facts.folder
+    if model.task != "generate" or architecture.needs_mlx_vlm(read_config(folder)):
+        return "needed"
+    has_tower = model.vision_processor or model.vision_unsupported_reason
+    may_have_drafter = model.config.draft_model or drafters.has_mtp_head(folder, files.headers)
+    return "wanted" if has_tower or may_have_drafter else "unused"
 
 
 async def resolve_files(config: ModelConfig) -> Manifest:

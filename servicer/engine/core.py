@@ -12,8 +12,8 @@ import numpy as np
 from servicer.engine.distributed.messages import MemoryLimits, PipelineMessage
 from servicer.engine.executor import Executor, ProfiledExecutor, create_executor
 from servicer.engine.model_runner import device
+from servicer.engine.model_runner.fast_paths import NOT_QUANTISED
 from servicer.engine.model_runner.loading import load_weights
-from servicer.engine.model_runner.self_test import NOT_QUANTISED
 from servicer.engine.scheduler import rank_profile
 from servicer.engine.scheduler.capabilities import GROWTH_TOKENS
 from servicer.engine.scheduler.output import SchedulerOutput

@@ -8,10 +8,10 @@ from servicer.config import ModelConfig
 from servicer.engine.distributed.executor import PipelineExecutor
 from servicer.engine.distributed.messages import PipelineMessage
 from servicer.engine.model_runner.draft_model import DraftModel
+from servicer.engine.model_runner.fast_paths import run_self_test
 from servicer.engine.model_runner.loading import LoadedModel
 from servicer.engine.model_runner.pipeline_stage import PipelineStage
 from servicer.engine.model_runner.runner import ModelRunner
-from servicer.engine.model_runner.self_test import run_self_test
 from servicer.engine.scheduler.capabilities import ModelCapabilities
 from servicer.engine.scheduler.output import ModelRunnerOutput, PrefixSource, SchedulerOutput
 from servicer.engine.scheduler.rank_profile import RankProfile

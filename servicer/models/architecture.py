@@ -23,7 +23,7 @@ def model_classes(config: Config) -> tuple[Any, Any] | None:
 
         try:
             model, arguments = _get_classes(config)
-        except (KeyError, ValueError):
+        except (KeyError, ValueError, SystemExit):  # one exits for want of a package
             return None
     return model, arguments
 

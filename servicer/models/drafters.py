@@ -20,10 +20,10 @@ def is_trained_drafter(folder: Path) -> bool:
     return bool(_DRAFTER_TYPE.search(str(names)))
 
 
-def has_mtp_head(folder: Path) -> bool:
-    """Whether a checkpoint has a head's tensors. Conversions drop those, and keep the config's flag."""
+def has_mtp_head(folder: Path, headers: weight_files.Headers) -> bool:
+    """Whether a checkpoint has a head's tensors. A conversion may keep only the config's flag."""
     count = layers.layer_count(read_config(folder))
-    names = (name for tensors in weight_files.read_headers(folder).values() for name in tensors)
+    names = (name for tensors in headers.values() for name in tensors)
     return any(
         layers.is_of_mtp(name, count) for name in filter(weight_files.is_of_language_model, names)
     )

@@ -12,7 +12,7 @@ from benchmarks.step_cost.models import write_model
 STEPS = 3
 
 
-@pytest.fixture(scope="module", params=["dense", "sliding-window", "hybrid"])
+@pytest.fixture(scope="module", params=["dense", "sliding-window", "hybrid", "hybrid-mtp"])
 def measured(request, tmp_path_factory):
     """The engine, and the stock generator's launches. The vocabulary is cut down, for speed."""
     folder = tmp_path_factory.mktemp("thin")

@@ -60,7 +60,7 @@ async def check(folder, running=running_engine, full_pass=mlx_lms_rows, lengths=
         later = await asyncio.gather(*(collect(engine, request(turn, 2)) for turn in turns))
         capabilities = await on_core(engine, lambda core: core.capabilities)
         assert not await on_core(engine, exceeds_reserved_kv)
-        note = engine.status().detail
+        note = engine.status().detail.partition("It takes no images")[0]
     for prompt, output, turn, reply in zip([lone, *unlike], outputs, turns, later, strict=True):
         rows = full_pass(folder, [*turn, *reply.tokens])
         assert_right(rows, prompt, output)

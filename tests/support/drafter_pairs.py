@@ -14,10 +14,9 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from tests.support.tiny_models import EOS, VOCAB_SIZE, write_tokenizer
-from tests.support.vlm_models import save_weights
+from tests.support.vlm_models import add_noise, save_weights
 
 A, B, FIRST = 19, 23, 60
-MARKER_TEXTS = ("<north>", "<south>")
 MASK, MARKERS, STEPS = VOCAB_SIZE - 3, (VOCAB_SIZE - 2, VOCAB_SIZE - 1), (1, 7)
 # The parts of a hidden state: the token, the next token, which marker the token is, which marker
 # attention has found, which marker the MLP has seen the token to be, a constant, and a spare.
@@ -117,13 +116,13 @@ def write_qwen(folder, *, has_head=True, **sizes):
         weights |= {f"mtp.{name}": array for name, array in head.items()}
     # The publisher stores these norms' weights less 1.
     _save(folder, config, {n: w - 1 if n.endswith(NORMS) else w for n, w in weights.items()})
-    write_tokenizer(folder, markers=("<mask>", *MARKER_TEXTS))
+    write_tokenizer(folder)
     return folder
 
 
 def write_gemma(folder):
     _save(folder, GEMMA, _target(GEMMA, "", "model.layers.1."))
-    write_tokenizer(folder, markers=("<mask>", *MARKER_TEXTS))
+    write_tokenizer(folder)
     return folder
 
 
@@ -138,7 +137,7 @@ def write_assistant(folder):
 
 
 def write_dflash(folder):
-    """Its first head finds the marker. Head n copies the block's first token to the nth after it."""
+    """Head 0 finds the marker. Head n copies the block's first token to the nth after it."""
     weights = _idle(vlm_module(DFLASH))
     _zeroed(weights, "fc.weight")[IS_MARKER, COMMON["hidden_size"] + SEEN] = 1
     _find_marker(weights, "layers.0.")
@@ -158,6 +157,26 @@ def write_dflash(folder):
     _set_mlp(weights, "layers.0.", [*units, (OUT_A[5], IN_B[:8], OUT_A[9], 9)])
     weights["norm.weight"] *= -1
     return _save(folder, DFLASH, weights)
+
+
+def write_random_drafter(folder, config):
+    # Large weights, so that attention is sharp enough for a wrong position or mask to show.
+    module = add_noise(vlm_module(config), 0.2)
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    save_weights(folder, dict(tree_flatten(module.parameters())), {"format": "mlx"})
+    return folder
+
+
+def head_config(config):
+    """The config of a separate MTP head for a model."""
+    from mlx_vlm.speculative.drafters.mtp_split import get_mtp_splitter
+
+    splitter = get_mtp_splitter(source_config=config)
+    return {
+        "model_type": splitter.output_model_type,
+        "text_config": splitter.read_text_config(config),
+    }
 
 
 def vlm_module(config):

@@ -12,7 +12,7 @@ from mlx.utils import tree_map
 from PIL import Image
 
 from tests.support.tiny_models import EOS, VOCAB_SIZE, save_model, write_tokenizer
-from tests.support.vlm_models import NGRAMS, QWEN4_TEXT
+from tests.support.vlm_models import NGRAMS, QWEN4_TEXT, add_noise
 
 TEXT = {
     "hidden_size": 64,
@@ -192,7 +192,7 @@ def write_vision_model(folder, name):
     mx.random.seed(0)
     model = module.Model(arguments)
     # Some weights begin as all ones, through which every image would look alike.
-    model.update(tree_map(lambda a: a + 0.05 * mx.random.normal(a.shape), model.parameters()))
+    add_noise(model, 0.05)
     if name == "gemma3":  # its output layer is always its embeddings
         del model.language_model["lm_head"]
     save_model(folder, model, config)

@@ -1,4 +1,4 @@
-"""Tiny models that only mlx-vlm can build, and its pass over a whole text as the expected answer."""
+"""Tiny models that only mlx-vlm can build, and its full pass as the expected answer."""
 
 import functools
 import json
@@ -101,19 +101,22 @@ def make_vlm_model(config):
     from servicer.engine.model_runner.vlm.building import with_random_weights
 
     mx.random.seed(0)
-    model = with_random_weights(config)
+    return add_noise(with_random_weights(config), 0.02)
+
+
+def add_noise(model, scale):
+    """Some weights begin as all zeros or ones, which would hide a fault."""
 
     def varied(array):
-        """Some weights begin as all zeros or ones, which would hide a fault."""
         is_float = mx.issubdtype(array.dtype, mx.floating)
-        return array + 0.02 * mx.random.normal(array.shape) if is_float else array
+        return array + scale * mx.random.normal(array.shape) if is_float else array
 
     model.update(tree_map(varied, model.parameters()))
     return model
 
 
 def write_vlm_model(folder, config, precision="float32"):
-    """Save a model with random weights, as mlx-vlm converts one, and return its number of layers."""
+    """Save a model with random weights, as mlx-vlm converts one, and return its layer count."""
     model = make_vlm_model(config)
     if precision != "float32":
         device.set_dtype(model, "bfloat16")

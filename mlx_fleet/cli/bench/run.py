@@ -11,6 +11,8 @@ from mlx_fleet.cli.errors import CommandError
 from servicer.config import ModelConfig
 from servicer.engine.contenders import Contender, EngineContender, MlxLmContender, free_memory
 from servicer.engine.scheduler.capabilities import GROWTH_TOKENS
+from servicer.models.architecture import needs_mlx_vlm
+from servicer.models.facts import read_config
 from servicer.models.source import fetch
 from servicer.processing.served_model import ServedModel, open_model
 
@@ -29,8 +31,9 @@ class BenchResults:
     def table(self) -> list[str]:
         lines = [f"| Tokens a second | {OURS} | {THEIRS} | Ratio |", "|---|--:|--:|--:|"]
         for title, own in self.speeds.items():
-            ours, theirs = own[OURS], own[THEIRS]
-            lines.append(f"| {title} | {ours:,.1f} | {theirs:,.1f} | {ours / theirs:.2f} |")
+            ours, theirs = own[OURS], own.get(THEIRS)
+            beside = f"{theirs:,.1f} | {ours / theirs:.2f}" if theirs else "cannot load it |"
+            lines.append(f"| {title} | {ours:,.1f} | {beside} |")
         return lines + [f"| {title} | too little memory | | |" for title in self.skipped]
 
 
@@ -86,7 +89,8 @@ def run_bench(config: ModelConfig, say: Callable[[str], None]) -> BenchResults:
     free_memory()
 
     say(f"3 of 3: {THEIRS}")
-    measure(THEIRS, MlxLmContender(model, folders[0]), prefix, plain + speculating)
+    if not needs_mlx_vlm(read_config(folders[0])):
+        measure(THEIRS, MlxLmContender(model, folders[0]), prefix, plain + speculating)
     return results
 
 

@@ -28,10 +28,10 @@ from servicer.engine.distributed.messages import (
 from servicer.engine.model_runner import device, serialising
 from servicer.engine.model_runner.decoder import Drafts
 from servicer.engine.model_runner.draft_model import DraftModel
+from servicer.engine.model_runner.fast_paths import SelfTestResult
 from servicer.engine.model_runner.forward_context import ForwardContext
 from servicer.engine.model_runner.pipeline_stage import PipelineStage
 from servicer.engine.model_runner.runner import ModelRunner
-from servicer.engine.model_runner.self_test import SelfTestResult
 from servicer.engine.scheduler.output import (
     ModelRunnerOutput,
     PrefixSource,

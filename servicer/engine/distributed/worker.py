@@ -27,11 +27,11 @@ from servicer.engine.distributed.messages import (
 )
 from servicer.engine.model_runner import caches, device
 from servicer.engine.model_runner.decoder import Drafts
+from servicer.engine.model_runner.fast_paths import run_self_test
 from servicer.engine.model_runner.forward_context import ForwardContext
 from servicer.engine.model_runner.loading import load_weights
 from servicer.engine.model_runner.pipeline_stage import PipelineStage
 from servicer.engine.model_runner.runner import ModelRunner
-from servicer.engine.model_runner.self_test import run_self_test
 from servicer.models.footprint import divide_memory_limit
 from servicer.models.layers import ModelPartition
 from servicer.protocol.pipeline import PipelineChannel

@@ -15,26 +15,24 @@ from servicer.models.facts import read_config
 from servicer.protocol.errors import UnavailableError
 
 
-def build_model(folder: Path, config: ModelConfig, *, is_random: bool = False) -> Any:
-    """Return one of mlx-lm's models, or a VlmAdapter.
+def build_model(
+    folder: Path, config: ModelConfig, *, is_random: bool = False, with_mlx_vlm: bool = False
+) -> Any:
+    """Return one of mlx-lm's models, or a VlmAdapter, as it must be `with_mlx_vlm`.
 
     Names and shapes are checked if the files are there. With `is_random`, there are none.
     """
-    library = "mlx-lm"
-    try:
-        saved = read_config(folder)
-        with libraries.first_use:
-            if architecture.needs_mlx_vlm(saved):
-                library = "mlx-vlm" if extra.has_extra() else library
-                built = _with_mlx_vlm(folder, saved)
-            else:
+    saved, built = read_config(folder), None
+    with libraries.first_use:
+        if not (with_mlx_vlm or architecture.needs_mlx_vlm(saved)):
+            try:
                 built = _with_mlx_lm(folder, saved, config, is_random=is_random)
-    except Exception as error:
-        # The message for mismatched weights lists every tensor.
-        cause = str(error)[:500]
-        raise UnavailableError(
-            f"{library} cannot load the model {config.model}: {cause}"
-        ) from error
+            except Exception as error:
+                # A vision checkpoint's language model may differ from its namesake in mlx-lm.
+                if not (extra.has_extra() and architecture.inner_language_model(saved)):
+                    raise _refusal("mlx-lm", config, error) from error
+        if built is None:
+            built = _with_mlx_vlm(folder, saved, config)
     device.set_dtype(built, config.dtype)
     return built
 
@@ -44,15 +42,21 @@ def is_adapter(model: Any) -> bool:
     return hasattr(model, "full_pass")
 
 
-def _with_mlx_vlm(folder: Path, saved: Config) -> Any:
+def _refusal(library: str, config: ModelConfig, cause: object) -> UnavailableError:
+    # The message for mismatched weights lists every tensor.
+    return UnavailableError(f"{library} cannot load the model {config.model}: {cause!s:.500}")
+
+
+def _with_mlx_vlm(folder: Path, saved: Config, config: ModelConfig) -> Any:
     if not extra.has_extra():
-        raise ValueError(
-            f"it has no architecture {saved.get('model_type')!r}. mlx-vlm has many more: "
-            f"on each Mac, {extra.ADVICE}."
-        )
+        cause = f"it has no architecture {saved.get('model_type')!r}. mlx-vlm has many more"
+        raise _refusal("mlx-lm", config, f"{cause}: on each Mac, {extra.ADVICE}.")
     from servicer.engine.model_runner.vlm import building
 
-    return building.build(folder, saved, has_weights=weight_files.are_whole(folder))
+    try:
+        return building.build(folder, saved, has_weights=weight_files.are_whole(folder))
+    except Exception as error:
+        raise _refusal("mlx-vlm", config, error) from error
 
 
 def _with_mlx_lm(folder: Path, saved: Config, config: ModelConfig, *, is_random: bool) -> Any:

@@ -77,7 +77,12 @@ def load_state(leaf: Any, state: Any) -> None:
 
 
 def size_bytes(cache: Sequence[Any]) -> int:
-    return sum(leaf.nbytes for leaf in leaves(cache))
+    return sum(map(_leaf_bytes, leaves(cache)))
+
+
+def _leaf_bytes(leaf: Any) -> int:
+    known = getattr(leaf, "nbytes", None)
+    return sum(array.nbytes for array in arrays_of(leaf.state)) if known is None else int(known)
 
 
 def states(cache: Sequence[Any]) -> list[Any]:

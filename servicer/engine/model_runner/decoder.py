@@ -140,7 +140,7 @@ class Decoder:
         return {row.sequence: DraftVerification(len(d), count - 1) for row, d, count in results}
 
     def _pick(self, logits: mx.array, start: int) -> mx.array:
-        """Sample draft tokens with the rows' own random keys, so that like logits give like tokens."""
+        """Sample draft tokens with the rows' own random keys, as the pass will."""
         places = range(start, start + logits.shape[1])
         draws = [row.draft_draw(place) for row in self.rows for place in places]
         return sampling.sample(logits.flatten(0, 1), draws).tokens.reshape(logits.shape[:2])

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections import Counter
-from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models.cache import RotatingKVCache
@@ -39,18 +38,18 @@ def cost_of(model: LanguageModel, cache: Cache, layout: CacheLayout) -> KvCost:
     for index, (leaf, is_sliceable) in enumerate(
         zip(caches.leaves(cache), layout.is_sliceable, strict=True)
     ):
-        keys: Any = getattr(leaf, "keys", None)
+        keys, size = getattr(leaf, "keys", None), caches.size_bytes([leaf])
         is_window = isinstance(leaf, RotatingKVCache) or caches.is_window(leaf)
         if isinstance(keys, mx.array) and (is_window or not caches.is_opaque(leaf)):
-            token_bytes = leaf.nbytes // keys.shape[2]
+            token_bytes = size // keys.shape[2]
             if is_window:
                 windows[leaf.max_size] += token_bytes
             elif is_sliceable:
                 span += token_bytes
             else:
                 growing += token_bytes
-        elif caches.is_recurrent(leaf) or not leaf.nbytes:
-            recurrent += leaf.nbytes
+        elif caches.is_recurrent(leaf) or not size:
+            recurrent += size
         else:
             unknown.append(index)
     if unknown:
@@ -67,6 +66,6 @@ def _growth(model: LanguageModel, cache: Cache, indices: list[int]) -> tuple[int
     sizes = []
     for _ in range(2):
         leaves = list(caches.leaves(prefilled(model, cache, TOKENS[:1] * GROWTH_TOKENS)))
-        sizes.append(sum(leaves[index].nbytes for index in indices))
+        sizes.append(caches.size_bytes([leaves[index] for index in indices]))
     growth = max(0, sizes[1] - sizes[0])
     return max(0, sizes[0] - growth), math.ceil(growth / GROWTH_TOKENS)

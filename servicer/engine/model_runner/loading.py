@@ -20,7 +20,7 @@ from servicer.engine.model_runner.patches import install_patches
 from servicer.engine.model_runner.pipeline_stage import PipelineStage
 from servicer.engine.model_runner.self_test import PROMPTS
 from servicer.engine.scheduler.capabilities import ModelCapabilities
-from servicer.models import copies, drafters, manifest, native_mistral, source
+from servicer.models import copies, drafters, manifest, native_mistral, source, weight_files
 from servicer.models.facts import read_config
 from servicer.models.footprint import holds_comfortably, known_layer_sizes, require_room
 from servicer.models.image_processor import ImageProcessor, VisionUnsupportedError
@@ -75,7 +75,7 @@ def load_weights(
     if len(folders) > 1 and not drafters.is_trained_drafter(folders[1]):
         draft_model = MlxModel(build_model(folders[1], config.parts[1]))
         parameters.append(draft_model.parameters())
-    elif len(folders) > 1 or (config.speculation and drafters.has_mtp_head(folders[0])):
+    elif len(folders) > 1 or (config.speculation and _has_mtp_head(folders[0])):
         opened = open_drafter(folders[-1], model, config, memory_limit)
         if isinstance(opened, str):
             notes = (opened,)
@@ -106,6 +106,10 @@ def load_weights(
     return LoadedModel(
         model, draft_model, drafter, nbytes, proven, multimodal, vision_unsupported_reason
     )
+
+
+def _has_mtp_head(folder: Path) -> bool:
+    return drafters.has_mtp_head(folder, weight_files.read_headers(folder))
 
 
 def check_splits(config: ModelConfig) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_map
 
 from servicer.config import ModelConfig
 from servicer.engine.model_runner import device
@@ -55,7 +56,7 @@ MIN_BYTES, MAX_BYTES = 64 << 20, 1 << 30
 def prove_paths(
     folder: Path, settings: ModelConfig, module: Any, parameters: Any
 ) -> ModelCapabilities:
-    """Return the paths whose logic is right for the model in `folder`, which is to load `parameters`.
+    """Return the paths whose logic is right for the model in `folder`, with these weights.
 
     If `module` is a VlmAdapter, this also chooses the classes of its cache, and raises
     UnavailableError if it decodes wrongly with any.
@@ -70,11 +71,11 @@ def prove_paths(
     largest = min(max(device.size_of(parameters), MIN_BYTES), MAX_BYTES)
     for small in _configs(config):
         try:
-            model = _built(folder, small, settings)
+            model = _built(folder, small, settings, with_mlx_vlm=is_adapter(module))
             if device.size_of(model.parameters()) > largest:
                 continue
             mx.eval(model.parameters())
-            if not is_adapter(model):
+            if not is_adapter(module):
                 return SelfTest(MlxModel(model)).capabilities(EVERY_PATH)
             module.converts_leaves, proven = _choose_cache_classes(MlxModel(model))
             return proven
@@ -139,6 +140,8 @@ def _shrink(section: Config, shrinks: set[str]) -> None:
         groups = section.get("num_key_value_heads") or heads
         section["num_key_value_heads"] = min(groups, 2)
         heads = section["num_attention_heads"] = min(groups, 2) * min(heads // groups, 2)
+        if "o_groups" in section:  # groups of heads
+            section["o_groups"] = min(section["o_groups"], heads)
     if "hidden size" in shrinks and "hidden_size" in section:
         least = 16 * heads if isinstance(heads, int) else 0
         section["hidden_size"] = min(section["hidden_size"], max(HIDDEN_SIZE, least))
@@ -152,11 +155,19 @@ def _shrunk(value: Any, largest: int) -> Any:
     return min(value, largest) if isinstance(value, int) else value
 
 
-def _built(folder: Path, config: Config, settings: ModelConfig) -> Any:
+def _built(folder: Path, config: Config, settings: ModelConfig, *, with_mlx_vlm: bool) -> Any:
     with tempfile.TemporaryDirectory() as name:
         Path(name, "config.json").write_text(json.dumps(config))
         for code in folder.glob("*.py"):
             Path(name, code.name).symlink_to(code.resolve())
         mx.random.seed(0)
         in_float32 = settings.model_copy(update={"dtype": "float32"})
-        return build_model(Path(name), in_float32, is_random=True)
+        model = build_model(Path(name), in_float32, is_random=True, with_mlx_vlm=with_mlx_vlm)
+    if with_mlx_vlm:  # some of its embeddings and gates begin as zeros
+        model.update(tree_map(_with_noise, model.parameters()))
+    return model
+
+
+def _with_noise(array: mx.array) -> mx.array:
+    is_float = mx.issubdtype(array.dtype, mx.floating)
+    return array + 0.02 * mx.random.normal(array.shape) if is_float else array

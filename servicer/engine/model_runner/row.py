@@ -53,7 +53,7 @@ class Row:
         return self._draw(position, adjustments, self._grammar)
 
     def draft_draw(self, place: int) -> Draw:
-        """How a drafter samples the token at this place of its draft: without penalties or grammar."""
+        """How to sample the token at this place of a draft: without penalties or grammar."""
         return Draw(self._draft_sampling, len(self.output) + place)
 
     def draws_along(self, draft: tuple[int, ...]) -> Iterator[Draw]:

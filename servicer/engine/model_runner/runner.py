@@ -15,10 +15,10 @@ from servicer.engine.model_runner.decode_batch import DecodeBatch
 from servicer.engine.model_runner.decoder import Decoder, DraftDecisions, LocalDraftDecisions
 from servicer.engine.model_runner.draft_model import DraftModel
 from servicer.engine.model_runner.drafters.model import DraftingModel
+from servicer.engine.model_runner.fast_paths import SelfTestResult
 from servicer.engine.model_runner.forward_context import ForwardContext
 from servicer.engine.model_runner.multimodal.runner import MultiModalRunner
 from servicer.engine.model_runner.row import Row
-from servicer.engine.model_runner.self_test import SelfTestResult
 from servicer.engine.scheduler.output import (
     CacheOp,
     DropState,

@@ -172,7 +172,7 @@ class SlotCache:
 
     @property
     def nbytes(self) -> int:
-        own = sum(leaf.nbytes for leaf in self.stacked.values())
+        own = caches.size_bytes(list(self.stacked.values()))
         return own + sum(array.nbytes for bucket in self._arrays() for array in bucket)
 
     def contents(self) -> list[list[Any]]:
@@ -230,7 +230,7 @@ class SlotCache:
 
 
 def _restack_states(stacked: Any, earlier: list[int], new: dict[int, Any], order: list[int]) -> Any:
-    """Return the recurrent states of the sequences in `order`, of which `new` has those that join."""
+    """Stack the recurrent states of the sequences in `order`. `new` has those that join."""
     stays = len(new) < len(order)
     if new:
         merged = next(iter(new.values())).merge(list(new.values()))

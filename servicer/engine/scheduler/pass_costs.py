@@ -25,7 +25,7 @@ class Calibration:
     """
 
     def __init__(self, drafter_tokens: int = 0) -> None:
-        """`drafter_tokens` is the longest draft of a trained drafter, whose drafts are timed too."""
+        """`drafter_tokens` is the longest draft of a trained drafter, which is timed too."""
         self.pipelined_s: list[float] = []
         self.eager_s: list[float] = []
         # By the tokens in a pass: its least time, without the drafter and with it.
@@ -91,7 +91,7 @@ class PassCosts:
         return _typical(self._model_token) if len(self._model_token) > 1 else MODEL_TOKEN_COST
 
     def drafter(self, tokens: int) -> float:
-        """Return the cost of so many tokens from a trained drafter, which drafts all rows at once."""
+        """Return the cost of so many tokens a row from a trained drafter, for all rows."""
         return self._drafter[0] + tokens * self._drafter[1] if tokens else 0
 
     def by_size(self, rows: int) -> list[float]:

@@ -13,8 +13,10 @@ from servicer.config import ModelConfig
 from servicer.models import manifest
 from servicer.models.manifest import LocalManifest
 from servicer.protocol.errors import UnavailableError
+from tests.support.drafter_pairs import write_qwen
 from tests.support.pipelines import write_split_model
 from tests.support.tiny_models import write_tiny_model
+from tests.support.vlm_models import CONFIGS, write_vlm_model
 
 
 class OtherNode:
@@ -79,6 +81,15 @@ async def test_a_revision_has_its_sizes_whole_and_by_layer(tmp_path):
     sizes = found.layer_footprint.weights
     assert (found.footprint.minimum, len(sizes.per_layer)) == (21 << 30, 7)
     assert sum(sizes.per_layer) + sizes.other == pytest.approx(weights, rel=0.05)
+
+
+async def test_a_revision_says_how_it_depends_on_the_extra(tmp_path):
+    write_vlm_model(tmp_path / "needed", CONFIGS["deepseek_v4"])
+    write_qwen(tmp_path / "wanted")
+    write_qwen(tmp_path / "unused", has_head=False)
+    for use in ("needed", "wanted", "unused"):
+        revision = await resolve_revision(ModelConfig(model=str(tmp_path / use)), "code")
+        assert revision.extra == use
 
 
 async def test_the_newest_copy_stands_in_for_an_original_unless_a_node_is_silent(

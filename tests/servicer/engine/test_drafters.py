@@ -211,10 +211,11 @@ async def test_rows_of_one_pass_take_their_drafts_from_lookup_or_from_the_head(
     assert [o.tokens for o in outputs] == [pairs.continuation(p, 90) for p in (fresh, repeating)]
 
 
-async def test_a_quantised_kv_cache_has_drafts_too(running):
-    for kind in KINDS:
-        async with running(kind, kv_cache_bits=8) as engine:
-            assert acceptance(await answer(engine, marked(100))) > 0.8
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("settings", [{"kv_cache_bits": 8}, {"dtype": "bfloat16"}], ids=str)
+async def test_drafts_are_accepted_at_a_lower_precision(running, kind, settings):
+    async with running(kind, **settings) as engine:
+        assert acceptance(await answer(engine, marked(100), 60)) > 0.8
 
 
 async def test_a_model_serves_without_its_own_head_and_says_why(folders, running, monkeypatch):

@@ -1,5 +1,6 @@
 """The architectures that only mlx-vlm has give the logprobs of its full passes."""
 
+import asyncio
 import functools
 import json
 import os
@@ -13,15 +14,18 @@ from servicer import extra
 from servicer.config import ModelConfig
 from servicer.engine.model_runner import caches, device, miniature, slots
 from servicer.engine.model_runner.building import build_model
+from servicer.engine.model_runner.fast_paths import run_self_test
 from servicer.engine.model_runner.forward_context import ForwardContext
 from servicer.engine.model_runner.loading import check_splits, load_weights
-from servicer.engine.model_runner.self_test import NOT_PROVEN, run_self_test
+from servicer.engine.model_runner.self_test import NOT_PROVEN
 from servicer.engine.model_runner.vlm import adapter, repairs
 from servicer.engine.scheduler.ngram import NgramProposer
+from servicer.engine.scheduler.speculation import AcceptanceRates
 from servicer.models import footprint
 from servicer.protocol.errors import UnavailableError
 from servicer.protocol.kv_transfer import KVPeer
 from tests.support.architectures import assert_right, check, draft_wrongly, exceeds_reserved_kv
+from tests.support.drafter_pairs import head_config, write_random_drafter
 from tests.support.engines import (
     collect,
     on_core,
@@ -122,6 +126,27 @@ async def test_a_cache_comes_back_from_disk_and_from_a_peer(model, name, tmp_pat
         assert_right(mlx_vlms_rows(model(name), [*prompt, *output.tokens]), prompt, output)
 
 
+@pytest.mark.parametrize("name", OWN)
+async def test_a_random_mtp_head_changes_no_logprob(model, name, tmp_path, monkeypatch):
+    """It also takes over a disk cache that was written without it."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(NgramProposer, "propose", lambda lookup, count: [])
+    monkeypatch.setattr(AcceptanceRates, "given", lambda *arguments: [0.5] + [0] * 8)
+    head = str(write_random_drafter(tmp_path / "head", head_config(OWN[name])))
+    capabilities = await check_vlm(model(name), functools.partial(running_engine, draft_model=head))
+    assert capabilities.drafter_tokens
+    prompts = [random_prompt(length, seed=1) for length in (262, 250)]
+    requests = [token_request(prompt, 9, logprobs=2) for prompt in prompts]
+    async with running_engine(model(name), disk_cache_size="90MB") as plain:
+        await collect(plain, requests[0])
+    settings = {"disk_cache_size": "90MB", "speculation": True, "draft_model": head}
+    async with running_engine(model(name), **settings) as engine:
+        outputs = await asyncio.gather(*(collect(engine, request) for request in requests))
+    assert (outputs[0].cached_tokens, outputs[0].drafted > 0) == (261, True)
+    for prompt, output in zip(prompts, outputs, strict=True):
+        assert_right(mlx_vlms_rows(model(name), [*prompt, *output.tokens]), prompt, output)
+
+
 async def test_a_native_mistral_folder_is_served_whole(tmp_path):
     await check_vlm(write_native_mistral(tmp_path), lengths=(21, 30, 34, 1, 70))
     with pytest.raises(UnavailableError, match="cannot be split"):
@@ -169,7 +194,7 @@ def test_mlx_vlm_still_forgets_the_previous_window_of_deepseek_v4():
 
 
 def test_a_prompt_of_two_tokens_writes_nothing_outside_its_mask(model):
-    """The CPU's allocator keeps a buffer's size just before it, and counts that when it is freed."""
+    """The CPU's allocator keeps a buffer's size just before it, and subtracts that later."""
     built = build_model(model("qwen4_exp"), ModelConfig(model="it"))
     mx.eval(built(mx.array([[5, 6]]), built.make_cache()))
     mx.synchronize()

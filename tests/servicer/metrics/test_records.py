@@ -59,6 +59,8 @@ def test_choices_merge_into_one_record():
         "cached_tokens": 300,
         "cache_hit_rate": 0.75,
         "spec_decoding_acceptance_rate": None,
+        "spec_drafted_tokens": 0,
+        "spec_accepted_tokens": 0,
         "finish_reason": "length",
         "queued_s": 0.3,
         "time_to_first_token_s": 1,
@@ -83,6 +85,7 @@ def test_the_acceptance_rate_is_weighted_by_drafted_tokens():
     record = request_record(dataclasses.replace(TRACE, choices=choices))
     rates = [each["spec_decoding_acceptance_rate"] for each in (record, *record["choices"])]
     assert rates == [0.25, 0.9, 1 / 30, None, None]
+    assert (record["spec_drafted_tokens"], record["spec_accepted_tokens"]) == (40, 10)
 
 
 @given(st.permutations(CHOICES))

@@ -1,4 +1,4 @@
-"""DFlash, which drafts a whole block in one pass, from the outputs of some of the target's layers."""
+"""DFlash, which drafts a block in one pass, from the outputs of some of the target's layers."""
 
 import functools
 from dataclasses import replace
@@ -74,7 +74,7 @@ def _write(attention: Any, inputs: mx.array, rope: Any, leaf: Any) -> Any:
 def _attend_to_slots(
     attention: Any, block: mx.array, context: Any, rope: Any, leaf: Any, projected: Any = None
 ) -> Any:
-    """Replaces DFlash's attention, which takes the context as an input and needs rows of one length.
+    """Replaces DFlash's attention, which needs rows of one length.
 
     The context is already in the leaf. The block is written after it, where later tokens will go.
     """

@@ -1,4 +1,4 @@
-"""Multi-token prediction (MTP) heads, which continue from a token and the hidden state before it."""
+"""Multi-token prediction (MTP) heads, which go on from a token and the state before it."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ class MtpHead:
     """A Drafter whose cache is the target's last hidden states, and then the head's own KV cache.
 
     At each position the head has that token and the hidden state before it. The first token has
-    none before it and is paired with its own, which is one entry more than the head saw in training.
+    none before it and is paired with its own, which is one entry more than in training.
     """
 
     max_tokens = 8

@@ -6,6 +6,8 @@ import mlx.core as mx
 from mlx.nn.layers.base import Module
 from mlx_lm.models import cache as lm_caches
 from mlx_vlm.models import cache as vlm_caches
+from mlx_vlm.models.qwen3_5.language import LanguageModel as Qwen3_5Model
+from mlx_vlm.models.qwen3_vl.language import LanguageModel as Qwen3VlModel
 
 from servicer.engine.model_runner.caches import Cache
 from servicer.engine.model_runner.forward_context import FINAL_HIDDEN, ContextSlot
@@ -45,7 +47,7 @@ class VlmAdapter(Module):
     """
 
     def __init__(self, whole: Any) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.language_model = whole.language_model
         self.slot = ContextSlot()
         self.converts_leaves = False
@@ -78,7 +80,7 @@ class VlmAdapter(Module):
             options["return_hidden"] = True
         given = self._repair.for_pass(for_model(cache))
         entries = list(given)
-        self._reset_positions(len(inputs), context.batch_shifts if context else None)
+        self._reset_positions(inputs, context.batch_shifts if context else None)
         output = self.language_model(inputs, cache=given, **options)
         if any(old is not new for old, new in zip(entries, given, strict=True)):
             raise TypeError("the model has replaced an entry of its cache")
@@ -89,18 +91,22 @@ class VlmAdapter(Module):
         return logits
 
     def full_pass(self, tokens: mx.array) -> mx.array:
-        """Return the logits that mlx-vlm's own generator would compute for a prompt, in one pass."""
-        self._reset_positions(len(tokens), None)
+        """Return the logits that mlx-vlm's own generator computes for a prompt in one pass."""
+        self._reset_positions(tokens, None)
         options = self._whole.get_input_embeddings(tokens, None).to_dict()
         options = {name: value for name, value in options.items() if value is not None}
         cache = vlm_caches.make_prompt_cache(self.language_model)
         logits: mx.array = self.language_model(tokens, cache=cache, **options).logits
         return logits
 
-    def _reset_positions(self, rows: int, shifts: mx.array | None) -> None:
+    def _reset_positions(self, tokens: mx.array, shifts: mx.array | None) -> None:
         """Have a model with M-RoPE count from its cache, and not from the last prompt it saw."""
         model = self.language_model
-        if hasattr(model, "_rope_deltas"):
-            zeros = mx.zeros((rows,), mx.int32)
+        if hasattr(model, "_position_ids"):
             model._position_ids = None
+        if hasattr(model, "_rope_deltas"):
+            zeros = mx.zeros((len(tokens),), mx.int32)
             model._rope_deltas = (zeros if shifts is None else shifts)[:, None]
+        if isinstance(model, Qwen3VlModel | Qwen3_5Model):
+            # For an empty cache they would ask the vision config, which not every user of them has.
+            model._position_ids = mx.broadcast_to(mx.arange(tokens.shape[1]), (3, *tokens.shape))

@@ -1,23 +1,19 @@
 """With random weights, a batch's drafts are those of mlx-vlm's own modules for each row alone."""
 
-import json
-
 import mlx.core as mx
 import pytest
-from mlx.utils import tree_flatten, tree_map
-from mlx_vlm.speculative.drafters.mtp_split import get_mtp_splitter
 from mlx_vlm.utils import load_model
 
 from servicer.config import ModelConfig
 from servicer.engine.model_runner import caches
 from servicer.engine.model_runner.batch import SlotBatch
+from servicer.engine.model_runner.fast_paths import run_self_test
 from servicer.engine.model_runner.forward_context import ForwardContext
 from servicer.engine.model_runner.loading import load_weights
-from servicer.engine.model_runner.self_test import run_self_test
 from servicer.engine.scheduler.output import Bucket
 from tests.support import drafter_pairs as pairs
 from tests.support.engines import random_prompt
-from tests.support.vlm_models import CONFIGS, save_weights, write_vlm_model
+from tests.support.vlm_models import CONFIGS, write_vlm_model
 
 pytestmark = pytest.mark.usefixtures("without_compiling")
 
@@ -43,18 +39,6 @@ DFLASH2 = DFLASH | {
     | {"block_size": 4, "conv_kernel_size": 2, "conv_group_size": 16}
     | {"selector_rank": 8, "selector_top_k": 4},
 }
-
-
-def write_drafter(folder, config):
-    module = pairs.vlm_module(config)
-    # Large weights, so that attention is sharp enough for a wrong position or mask to show.
-    varied = tree_map(
-        lambda a: a + 0.2 * mx.random.normal(a.shape).astype(a.dtype), module.parameters()
-    )
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(config))
-    save_weights(folder, dict(tree_flatten(varied)), {"format": "mlx"})
-    return folder
 
 
 def greedy(logits, start=0):
@@ -93,12 +77,8 @@ def mlx_vlms_pass(whole, prompt, **options):
 @pytest.mark.parametrize("config", [QWEN, *CONFIGS.values()], ids=lambda c: c["model_type"])
 def test_an_mtp_head_continues_from_each_token_and_the_hidden_state_before_it(config, tmp_path):
     write_vlm_model(target := tmp_path / "target", config)
-    splitter = get_mtp_splitter(source_config=config)
-    own = {
-        "model_type": splitter.output_model_type,
-        "text_config": splitter.read_text_config(config),
-    }
-    drafter = write_drafter(tmp_path / "drafter", own)
+    own = pairs.head_config(config)
+    drafter = pairs.write_random_drafter(tmp_path / "drafter", own)
     whole, head, expected = load_model(target), load_model(drafter), []
     for prompt in PROMPTS:
         hidden = mlx_vlms_pass(whole, prompt, return_hidden=True).hidden_states[-1].flatten(2)
@@ -116,7 +96,7 @@ def test_an_mtp_head_continues_from_each_token_and_the_hidden_state_before_it(co
 @pytest.mark.parametrize("config", [DFLASH, DFLASH2], ids=["dflash", "dflash2"])
 def test_dflash_drafts_its_own_block(config, tmp_path):
     write_vlm_model(target := tmp_path / "target", QWEN)
-    drafter = write_drafter(tmp_path / "drafter", config)
+    drafter = pairs.write_random_drafter(tmp_path / "drafter", config)
     whole, module, expected = load_model(target), load_model(drafter), []
     for prompt in PROMPTS:
         outputs = mlx_vlms_pass(whole, prompt, capture_layer_ids=[1, 3]).hidden_states
@@ -131,7 +111,9 @@ def test_gemmas_assistant_drafts_its_own_block(tmp_path):
     write_vlm_model(
         target := tmp_path / "target", config | {"vision_config": tower, "audio_config": None}
     )
-    drafter = write_drafter(tmp_path / "drafter", pairs.ASSISTANT | {"text_config": GEMMA})
+    drafter = pairs.write_random_drafter(
+        tmp_path / "drafter", pairs.ASSISTANT | {"text_config": GEMMA}
+    )
     whole, module, expected = load_model(target), load_model(drafter), []
     for prompt in PROMPTS:
         output = mlx_vlms_pass(whole, prompt, return_hidden=True, return_shared_kv=True)
