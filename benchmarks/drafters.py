@@ -46,14 +46,14 @@ def served_s(endpoint: Endpoint, streams: int, tokens: int) -> float:
     return max(call.ended_at for call in calls) - calls[0].sent_at
 
 
-def own_loop_s(folder: Path, block_size: int) -> float:
+def own_loop_s(folder: Path) -> float:
     """The time of one stream in mlx-vlm's speculative loop, in this process and with no server."""
     model, (head, kind) = load_model(folder), load_drafter(str(folder))
     text = load_tokenizer(folder).apply_chat_template(
         chat(folder, 0), add_generation_prompt=True, tokenize=False
     )
     prompt = load_tokenizer(folder).encode(text)
-    options = {"draft_model": head, "draft_kind": kind, "draft_block_size": block_size}
+    options = {"draft_model": head, "draft_kind": kind}
     for count in (8, TOKENS):
         started = time.perf_counter()
         steps = generate_step(
@@ -81,9 +81,7 @@ def main() -> None:
                         status = httpx.get(f"http://{HOST}:{endpoint.port}/status", trust_env=False)
                         recent = status.json()["recent_requests"][: sum(STREAMS)]
                         rates += [record["spec_decoding_acceptance_rate"] or 0 for record in recent]
-            for block_size in (3, 9):
-                title = f"mlx-vlm's loop, {block_size - 1} draft tokens"
-                times[title, 1].append(own_loop_s(folder, block_size))
+            times["mlx-vlm's loop", 1].append(own_loop_s(folder))
     print("| Server | Streams | Seconds | Speed |\n|---|---|---|---|")
     for (title, streams), own in sorted(times.items(), key=lambda item: item[0][1]):
         median = statistics.median(own)
