@@ -250,7 +250,8 @@ class EngineCore:
         request = GenerateRequest("warm-up", model, (0, 0), GROWTH_TOKENS, sampling)
         self.add(sequence := Sequence(request, np.zeros(2, np.int32), [], check))
         if speculator:
-            speculator.calibration = Calibration(self.capabilities.drafter_tokens)
+            own = self.capabilities
+            speculator.calibration = Calibration(own.max_draft_tokens, own.drafter_tokens)
         while self.scheduler.has_work:
             self.step()
             note_progress()

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from servicer.config import ModelConfig
 from servicer.engine.distributed.executor import PipelineExecutor
 from servicer.engine.distributed.messages import PipelineMessage
+from servicer.engine.model_runner.device import size_of
 from servicer.engine.model_runner.draft_model import DraftModel
 from servicer.engine.model_runner.fast_paths import run_self_test
 from servicer.engine.model_runner.loading import LoadedModel
@@ -66,12 +67,15 @@ def create_executor(
         config,
         weights.proven,
         is_partial=isinstance(model, PipelineStage),
-        drafter=weights.drafter,
+        drafter=weights.drafter.drafter if weights.drafter else None,
     )
     draft_model = None
     if weights.draft_model is not None:
         draft_model = DraftModel(weights.draft_model, self_test.vocab_size)
-    profile = self_test.profile(weights.nbytes, draft_model.row_bytes if draft_model else 0)
+    nbytes = weights.nbytes
+    if weights.drafter and not self_test.capabilities.drafter_tokens:
+        nbytes -= size_of(weights.drafter.parameters)  # it failed, and goes with `weights`
+    profile = self_test.profile(nbytes, draft_model.row_bytes if draft_model else 0)
     if isinstance(model, PipelineStage):
         assert channel is not None
         pipeline = PipelineExecutor(channel, model, self_test, profile, grammars, draft_model)

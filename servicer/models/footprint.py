@@ -85,7 +85,7 @@ def memory_limit_for(kv_bytes: int, weight_bytes: int) -> int:
 def holds_comfortably(weight_bytes: int, memory_limit: int) -> bool:
     """Whether these weights leave room for conversations."""
     least = memory_limit_for(LEAST_KV_BYTES, weight_bytes)
-    return least + weight_bytes * COMFORT_SHARE <= memory_limit
+    return least + int(weight_bytes * COMFORT_SHARE) <= memory_limit
 
 
 def require_room(what: str, weight_bytes: int, memory_limit: int) -> None:

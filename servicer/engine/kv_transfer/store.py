@@ -36,7 +36,9 @@ class TieredKVStore:
         self.capabilities = thread.capabilities
         # The self-test decides which layers go into spans, so its result is in the fingerprint.
         span_bytes = self.capabilities.cost.span_bytes - self.capabilities.drafter_span_bytes
-        fingerprint = self.fingerprint = f"{fingerprint} {span_bytes}"
+        fingerprint = self.fingerprint = (
+            f"{fingerprint} {span_bytes}{self.capabilities.cache_format}"
+        )
         blocks = KV_CHUNK_BYTES // max(1, self.capabilities.cost.span_bytes) // BLOCK_TOKENS
         self.kv_chunk_tokens = min(max(1, blocks) * BLOCK_TOKENS, MAX_KV_CHUNK_TOKENS)
         self._model = config.name

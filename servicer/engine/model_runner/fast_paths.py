@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 
 from servicer.config import ModelConfig
-from servicer.engine.model_runner import device
+from servicer.engine.model_runner import caches, device
 from servicer.engine.model_runner.building import is_adapter
 from servicer.engine.model_runner.caches import CacheLayout, DrafterLayout
 from servicer.engine.model_runner.drafters.loading import without_drafter
@@ -30,6 +31,10 @@ from servicer.engine.scheduler.rank_profile import RankProfile
 from servicer.protocol.errors import UnavailableError
 
 logger = logging.getLogger(__name__)
+
+# The longest draft with mlx-vlm's own caches. Those keep a recurrent state for each token of a
+# draft, and GLM expands its whole latent cache for a pass of more than 8 tokens.
+OPAQUE_DRAFT_TOKENS = 5
 
 NOT_QUANTISED = (
     "kv_cache_bits does not work with this model. It needs layers of full attention whose "
@@ -83,8 +88,14 @@ def run_self_test(
     if drafter:
         test, capabilities = _with_drafter(test, capabilities, drafter, config)
     cost = test.cost()
+    opaque = list(filter(caches.is_opaque, caches.leaves(test.caches[0])))
+    if opaque:
+        capabilities = replace(capabilities, max_draft_tokens=OPAQUE_DRAFT_TOKENS)
     if config.speculation and capabilities.verifies:
-        cost = replace(cost, draft_bytes=cost.recurrent_bytes)
+        states = 1 + OPAQUE_DRAFT_TOKENS if any(map(caches.is_recurrent, opaque)) else 1
+        cost = replace(cost, draft_bytes=states * cost.recurrent_bytes)
+    if is_adapter(module := getattr(model, "module", model)):
+        capabilities = replace(capabilities, cache_format=cast(Any, module).cache_format)
     capabilities = replace(capabilities, cost=cost)
     return SelfTestResult(
         test.model, capabilities, test.layout, test.slot_layers, test.tokens_per_s, test.vocab_size
@@ -144,7 +155,8 @@ def _with_drafter(
     is_sliceable = test.layout.is_sliceable[model.target_leaves :]
     snapshot = test.layout.snapshot(test.caches[0])
     sample = snapshot[len(snapshot) - is_sliceable.count(False) :]
-    name = config.draft_model or "own"
-    test.layout.drafter = DrafterLayout(name, 2 * is_sliceable.count(True), sample)
     span_bytes = found.cost.span_bytes - alone.cost().span_bytes
+    # The sizes tell it from another drafter that was once in the same place.
+    name = f"{config.draft_model or 'own'} {span_bytes} {caches.size_bytes(sample)}"
+    test.layout.drafter = DrafterLayout(name, 2 * is_sliceable.count(True), sample)
     return test, replace(found, drafter_tokens=drafter.max_tokens, drafter_span_bytes=span_bytes)

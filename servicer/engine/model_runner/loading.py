@@ -10,8 +10,7 @@ import mlx.core as mx
 from servicer.config import ModelConfig
 from servicer.engine.model_runner import device
 from servicer.engine.model_runner.building import build_model, is_adapter
-from servicer.engine.model_runner.drafters.loading import open_drafter
-from servicer.engine.model_runner.drafters.model import Drafter
+from servicer.engine.model_runner.drafters.loading import LoadedDrafter, open_drafter
 from servicer.engine.model_runner.forward_context import MlxModel
 from servicer.engine.model_runner.layer_graph import NoChainError
 from servicer.engine.model_runner.miniature import prove_paths
@@ -34,7 +33,7 @@ class LoadedModel:
 
     model: MlxModel | PipelineStage
     draft_model: MlxModel | None
-    drafter: Drafter | None
+    drafter: LoadedDrafter | None
     nbytes: int
     # The paths that the self-test may try on it.
     proven: ModelCapabilities
@@ -70,18 +69,11 @@ def load_weights(
 
             leave_tables_on_disk(model.module, folders[0])
     parameters = [model.parameters()]
-    draft_model = drafter = None
-    notes: tuple[str, ...] = ()
-    if len(folders) > 1 and not drafters.is_trained_drafter(folders[1]):
+    has_drafter = len(folders) > 1 and drafters.is_trained_drafter(folders[1])
+    draft_model = None
+    if len(folders) > 1 and not has_drafter:
         draft_model = MlxModel(build_model(folders[1], config.parts[1]))
         parameters.append(draft_model.parameters())
-    elif len(folders) > 1 or (config.speculation and _has_mtp_head(folders[0])):
-        opened = open_drafter(folders[-1], model, config, memory_limit)
-        if isinstance(opened, str):
-            notes = (opened,)
-        else:
-            drafter = opened.drafter
-            parameters.append(opened.parameters)
     nbytes = device.size_of(parameters)
     which = f"layers {part.layers[0]} to {part.layers[-1]} of " if part else ""
     require_room(which + config.model, nbytes, memory_limit)
@@ -95,6 +87,17 @@ def load_weights(
     if multimodal:
         parameters.append(multimodal.tower.parameters)
         nbytes += multimodal.tower.nbytes
+    drafter, notes = None, list[str]()
+    if has_drafter or (len(folders) == 1 and config.speculation and _has_mtp_head(folders[0])):
+        tower_bytes = multimodal.tower.nbytes if multimodal else 0
+        opened = open_drafter(folders[-1], model, config, memory_limit - tower_bytes)
+        if isinstance(opened, str):
+            notes.append(opened)
+        else:
+            drafter = opened
+            parameters.append(drafter.parameters)
+            nbytes += device.size_of(drafter.parameters)
+            require_room(config.model, nbytes, memory_limit)
     proven = prove_paths(folders[0], config, model.module, model.parameters())
     proven = replace(proven, notes=(*proven.notes, *notes))
     device.wire_memory(config.name, config.wired_memory, nbytes)

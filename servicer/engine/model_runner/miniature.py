@@ -72,7 +72,10 @@ def prove_paths(
     for small in _configs(config):
         try:
             model = _built(folder, small, settings, with_mlx_vlm=is_adapter(module))
-            if device.size_of(model.parameters()) > largest:
+            if (
+                is_adapter(model) != is_adapter(module)
+                or device.size_of(model.parameters()) > largest
+            ):
                 continue
             mx.eval(model.parameters())
             if not is_adapter(module):

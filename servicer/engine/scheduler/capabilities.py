@@ -72,6 +72,10 @@ class ModelCapabilities:
     rollbacks: frozenset[Rollback] = frozenset(get_args(Rollback))
     # Whether the KV cache survives serialisation, for the disk cache and KV transfer.
     portable: bool = True
+    # The longest draft that it can verify.
+    max_draft_tokens: int = HEADROOM_TOKENS - 1
+    # What its KV cache's layout depends on, beside the model's files and mlx-lm's release.
+    cache_format: str = ""
     # The longest draft of its trained drafter, or 0 if it has none.
     drafter_tokens: int = 0
     # That drafter's part of the cost's `span_bytes`.

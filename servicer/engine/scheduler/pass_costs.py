@@ -24,15 +24,15 @@ class Calibration:
     A new worker would otherwise have to lose time on requests to learn what verifying costs.
     """
 
-    def __init__(self, drafter_tokens: int = 0) -> None:
-        """`drafter_tokens` is the longest draft of a trained drafter, which is timed too."""
+    def __init__(self, longest: int = CALIBRATED_DRAFTS[-1], drafter_tokens: int = 0) -> None:
+        """It takes the longest of any draft, and of a trained drafter's, which is timed too."""
         self.pipelined_s: list[float] = []
         self.eager_s: list[float] = []
         # By the tokens in a pass: its least time, without the drafter and with it.
         self.verifying_s: dict[int, float] = {}
         self.drafting_s: dict[int, float] = {}
-        self.drafts = deque(ScheduledDraft(0, (0,) * length) for length in CALIBRATED_DRAFTS)
-        lengths = (min(n, drafter_tokens) for n in CALIBRATED_DRAFTS[:4] if drafter_tokens)
+        self.drafts = deque(ScheduledDraft(0, (0,) * min(n, longest)) for n in CALIBRATED_DRAFTS)
+        lengths = (min(n, longest, drafter_tokens) for n in CALIBRATED_DRAFTS[:4] if drafter_tokens)
         self.drafts += [ScheduledDraft(0, from_model=length) for length in lengths]
 
     @property
@@ -84,6 +84,7 @@ class PassCosts:
     def forget_measurements(self) -> None:
         self._excess.clear()
         self._model_token.clear()
+        self._drafter = min(self._drafter, (0.0, MODEL_TOKEN_COST), key=sum)
 
     @property
     def model_token(self) -> float:

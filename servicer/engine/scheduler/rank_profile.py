@@ -41,6 +41,8 @@ def common_capabilities(profiles: Sequence[RankProfile]) -> ModelCapabilities:
         samples_in_prefill=len(each) == 1 and each[0].samples_in_prefill,
         rollbacks=frozenset.intersection(*(capabilities.rollbacks for capabilities in each)),
         portable=all(capabilities.portable for capabilities in each),
+        max_draft_tokens=min(capabilities.max_draft_tokens for capabilities in each),
+        cache_format=each[0].cache_format,
         notes=tuple(dict.fromkeys(note for capabilities in each for note in capabilities.notes)),
     )
 

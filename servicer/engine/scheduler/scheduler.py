@@ -680,7 +680,9 @@ class Scheduler:
             max_length = 0
         most = {s: min(self._length_limit(s), max_length) - s.length - 1 for s in self.running}
         native = {bucket.sequences[0] for bucket in step.buckets if bucket.is_native}
-        drafts = speculator.plan({s: 0 if s.id in native else n for s, n in most.items()})
+        longest = capabilities.max_draft_tokens
+        most = {s: 0 if s.id in native else min(n, longest) for s, n in most.items()}
+        drafts = speculator.plan(most)
         if not drafts:
             return step
         if step.joins or speculator.needs_plain_pass:

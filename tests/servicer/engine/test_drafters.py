@@ -4,9 +4,12 @@ import llguidance
 import pytest
 
 from servicer import extra
+from servicer.config import ModelConfig
 from servicer.engine.model_runner.drafters import dflash, mtp
 from servicer.engine.model_runner.forward_context import FINAL_HIDDEN
+from servicer.engine.model_runner.loading import load_weights
 from servicer.engine.scheduler import speculation, speed
+from servicer.models.footprint import footprint
 from servicer.protocol.errors import UnavailableError
 from servicer.protocol.kv_transfer import KVPeer
 from servicer.protocol.sampling import SamplingParams
@@ -231,6 +234,14 @@ async def test_a_model_serves_without_its_own_head_and_says_why(folders, running
     async with running("own head") as engine:
         assert "mlx-fleet[all]" in engine.status().detail
         await answer(engine, marked(30), 9)
+
+
+def test_a_head_is_loaded_only_where_it_leaves_room_for_conversations(folders):
+    settings = ModelConfig(model=str(folder := folders["own head"][0]))
+    needs = footprint(settings)
+    roomy, tight = (load_weights([folder], settings, n) for n in (needs.recommended, needs.minimum))
+    assert (bool(roomy.drafter), bool(tight.drafter)) == (True, False)
+    assert tight.proven.notes == ("Its MTP head does not draft: there is no room for it.",)
 
 
 async def test_a_drafter_of_another_model_is_refused(folders, tiny_model):

@@ -17,6 +17,7 @@ from servicer.engine.model_runner.building import build_model
 from servicer.engine.model_runner.fast_paths import run_self_test
 from servicer.engine.model_runner.forward_context import ForwardContext
 from servicer.engine.model_runner.loading import check_splits, load_weights
+from servicer.engine.model_runner.rollback import StateRecorder
 from servicer.engine.model_runner.self_test import NOT_PROVEN
 from servicer.engine.model_runner.vlm import adapter, repairs
 from servicer.engine.scheduler.ngram import NgramProposer
@@ -80,6 +81,7 @@ async def test_logprobs_are_right_alone_among_unlike_rows_and_from_the_cache(nam
     assert f"`{config['model_type']}`" in row
     assert (capabilities.rollback, capabilities.portable) == ("replay", True)
     assert NOT_PROVEN not in capabilities.notes
+    assert "mlx-vlm" in capabilities.cache_format
 
 
 @pytest.mark.long
@@ -151,6 +153,24 @@ async def test_a_native_mistral_folder_is_served_whole(tmp_path):
     await check_vlm(write_native_mistral(tmp_path), lengths=(21, 30, 34, 1, 70))
     with pytest.raises(UnavailableError, match="cannot be split"):
         check_splits(ModelConfig(model=str(tmp_path)))
+
+
+async def test_a_verifying_pass_keeps_no_more_recurrent_states_than_are_reserved(
+    model, monkeypatch
+):
+    monkeypatch.setattr(NgramProposer, "propose", lambda lookup, count: [3] * count)
+    monkeypatch.setattr(AcceptanceRates, "given", lambda *arguments: [0.99] * 9)
+    async with running_engine(model("glm5_next"), speculation=True) as engine:
+        held, keep = [], StateRecorder.keep
+
+        def measuring(recorder, *arguments):
+            held.append(caches.size_bytes(list(filter(caches.is_recurrent, recorder._opaque))))
+            keep(recorder, *arguments)
+
+        monkeypatch.setattr(StateRecorder, "keep", measuring)
+        await collect(engine, token_request(random_prompt(20, seed=1) * 2, 60))
+        cost = await on_core(engine, lambda core: core.capabilities.cost)
+    assert 2 * cost.recurrent_bytes < max(held) <= cost.recurrent_bytes + cost.draft_bytes
 
 
 @pytest.mark.parametrize("name", OWN)

@@ -41,8 +41,7 @@ def bind(module: Any, target: MlxModel, dtype: str) -> tuple[Drafter, Any]:
     if isinstance(module, Gemma4AssistantDraftModel):
         return GemmaAssistant(module), parameters
     if hasattr(module, "_forward_tokens") and hasattr(module, "_next_position"):
-        converts = getattr(target.module, "converts_leaves", True)
-        return MtpHead(module, converts_leaves=converts), parameters
+        return MtpHead(module, target.module), parameters
     is_plain = kind == "dflash" and all(
         type(getattr(layer, "self_attn", None)) is DFlashAttention for layer in module.layers
     )

@@ -27,7 +27,8 @@ def open_drafter(
 ) -> LoadedDrafter | str:
     """Open the `draft_model` in `folder`, or else the MTP head of the model that is there.
 
-    It returns a note for the status if the model must do without its own head.
+    `memory_limit` is without the vision tower. It returns a note for the status if the model
+    must do without its own head.
     """
     try:
         if isinstance(target, PipelineStage):
@@ -41,7 +42,8 @@ def open_drafter(
             loaded = LoadedDrafter(*building.bind(module, target, config.dtype))
         size = device.size_of([target.parameters(), loaded.parameters])
         least = footprint.memory_limit_for(config.kv_cache_budget or footprint.LEAST_KV_BYTES, size)
-        if not config.draft_model and least > memory_limit:
+        has_room = least <= memory_limit and footprint.holds_comfortably(size, memory_limit)
+        if not (config.draft_model or has_room):
             raise MemoryError("there is no room for it")
         return loaded
     except Exception as error:

@@ -25,13 +25,14 @@ class MtpHead:
 
     max_tokens = 8
 
-    def __init__(self, head: Any, *, converts_leaves: bool) -> None:
-        self._head, self._converts_leaves = head, converts_leaves
+    def __init__(self, head: Any, target: Any) -> None:
+        self._head, self._target = head, target
         self._repair = repairs.repair_head(head)
 
     def make_cache(self, *, rewindable: bool) -> Cache:
         own = self._repair.for_storage(self._head.make_cache())
-        own = adapter.for_engine(own, converts_leaves=self._converts_leaves)
+        converts = getattr(self._target, "converts_leaves", True)
+        own = adapter.for_engine(own, converts_leaves=converts)
         return [recent_tokens(2, rewindable=rewindable), *own]
 
     def observe(self, tokens: mx.array, hidden: dict[int, mx.array], cache: Cache) -> None:

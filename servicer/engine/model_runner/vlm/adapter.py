@@ -1,5 +1,6 @@
 """Gives any of mlx-vlm's autoregressive language models the interface of mlx-lm's."""
 
+from importlib.metadata import version
 from typing import Any
 
 import mlx.core as mx
@@ -11,7 +12,7 @@ from mlx_vlm.models.qwen3_vl.language import LanguageModel as Qwen3VlModel
 
 from servicer.engine.model_runner.caches import Cache
 from servicer.engine.model_runner.forward_context import FINAL_HIDDEN, ContextSlot
-from servicer.engine.model_runner.vlm.repairs import repair
+from servicer.engine.model_runner.vlm.repairs import CACHE_FORMAT, repair
 
 
 def for_engine(cache: Cache, *, converts_leaves: bool = True) -> Cache:
@@ -62,6 +63,10 @@ class VlmAdapter(Module):
     @property
     def cast_predicate(self) -> Any:
         return getattr(self.language_model, "cast_predicate", None)
+
+    @property
+    def cache_format(self) -> str:
+        return f" mlx-vlm {version('mlx-vlm')} {CACHE_FORMAT} {self.converts_leaves}"
 
     def make_cache(self) -> Cache:
         cache = self._repair.for_storage(vlm_caches.make_prompt_cache(self.language_model))

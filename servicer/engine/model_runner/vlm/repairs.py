@@ -13,6 +13,9 @@ from mlx_vlm.models.qwen4_exp import language as qwen4_exp
 from servicer.engine.model_runner import hooks
 from servicer.engine.model_runner.caches import Cache, LeafProxy
 
+# Raise this when a repair changes what a KV cache holds, so that stored ones are not used.
+CACHE_FORMAT = 1
+
 
 class Repair:
     """What a model needs around its calls. This base class changes nothing."""

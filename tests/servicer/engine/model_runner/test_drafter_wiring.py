@@ -50,7 +50,7 @@ def engines_drafts(target, drafter):
     settings = ModelConfig(model=str(target), draft_model=str(drafter))
     weights = load_weights([target, drafter], settings, 8 << 30)
     tested = run_self_test(
-        weights.model, settings, weights.proven, is_partial=False, drafter=weights.drafter
+        weights.model, settings, weights.proven, is_partial=False, drafter=weights.drafter.drafter
     )
     model, arriving, kept = tested.model, {}, [1, 3, 2]
     for row, (prompt, count) in enumerate(zip(PROMPTS, kept, strict=True)):
