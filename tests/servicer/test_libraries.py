@@ -8,7 +8,7 @@ import pytest
 from tests.support.encoders import write_encoder
 
 OPEN_MODELS = """
-import sys, time
+import os, sys, time
 from concurrent.futures import ThreadPoolExecutor
 from servicer.config import ModelConfig
 from servicer.models.architecture import transformers_defaults
@@ -22,6 +22,8 @@ def first_use(number, folder):
 sys.setswitchinterval(1e-5)
 with ThreadPoolExecutor(8) as pool:
     list(pool.map(first_use, range(8), sys.argv[1:] * 4))
+# A thread that has used MLX can abort the process if it ends while Python is finalising.
+os._exit(0)
 """
 SET_LIMIT = """
 import resource, sys

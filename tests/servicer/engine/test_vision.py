@@ -33,6 +33,8 @@ from tests.support.vision_models import (
     write_vision_model,
 )
 
+pytestmark = pytest.mark.usefixtures("without_compiling")
+
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):

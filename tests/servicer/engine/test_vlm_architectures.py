@@ -72,7 +72,10 @@ def load(folder, memory_limit=8 << 30):
     return run_self_test(weights.model, settings, weights.proven, is_partial=False), weights
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize(
+    "name",
+    [n if n.startswith("own-") else pytest.param(n, marks=pytest.mark.long) for n in CONFIGS],
+)
 async def test_logprobs_are_right_alone_among_unlike_rows_and_from_the_cache(name, tmp_path):
     write_vlm_model(tmp_path, config := CONFIGS[name])
     capabilities = await check_vlm(tmp_path)
@@ -128,6 +131,7 @@ async def test_a_cache_comes_back_from_disk_and_from_a_peer(model, name, tmp_pat
         assert_right(mlx_vlms_rows(model(name), [*prompt, *output.tokens]), prompt, output)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", OWN)
 async def test_a_random_mtp_head_changes_no_logprob(model, name, tmp_path, monkeypatch):
     """It also takes over a disk cache that was written without it."""
@@ -192,7 +196,7 @@ def size_after(model, cache, tokens):
     return caches.size_bytes(cache)
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "4-bit"])
+@pytest.mark.parametrize("precision", ["bfloat16", pytest.param("4-bit", marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", OWN)
 def test_the_self_test_finds_the_same_paths_at_a_macs_precision(
     name, precision, tmp_path, macs_precision

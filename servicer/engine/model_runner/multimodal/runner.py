@@ -43,6 +43,8 @@ class MultiModalRunner:
     def __init__(self, tower: VisionTower, model: MlxModel) -> None:
         self.tower = tower
         vision_processor = tower.vision_processor
+        # Some layers also read the ids: Qwen4's n-grams need the real one, and Gemma 4 needs 0.
+        self._image_input = tower.image_token if is_adapter(model.module) else 0
         self._encoding: dict[int, Generator[bool, None, ImageFeatures]] = {}
         self._encoded: dict[int, tuple[ImageInput, ImageFeatures]] = {}
         settings = [
@@ -101,7 +103,7 @@ class MultiModalRunner:
         first = int(np.searchsorted(image.token_indices, start))
         image_indices = mx.array(np.flatnonzero(is_image))
         rows = slice(first, first + int(is_image.sum()))
-        inputs = mx.array(np.maximum(tokens, 0))
+        inputs = mx.array(np.where(is_image, self._image_input, tokens))
 
         def merged(base: mx.array, image_rows: mx.array) -> mx.array:
             base[0, image_indices] = image_rows[rows].astype(base.dtype)

@@ -45,7 +45,7 @@ class VisionTower:
         # Outside training, mlx-vlm evaluates the whole tower at once. The flag is set only on the
         # outermost module.
         self._model._training = True
-        self._image_token = next(
+        self.image_token = next(
             number
             for name in ("image_token_index", "image_token_id")
             if (number := getattr(self._model.config, name, None)) is not None
@@ -65,7 +65,7 @@ class VisionTower:
                 inputs = {name: array[:, tile] for name, array in arrays.items()}
             outputs = self._block_outputs = deque()
             found = self._model.get_input_embeddings(
-                mx.full((1, length), self._image_token),
+                mx.full((1, length), self.image_token),
                 **{n: mx.array(a) for n, a in inputs.items()},
             )
             while outputs:

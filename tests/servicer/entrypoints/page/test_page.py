@@ -284,7 +284,7 @@ def test_on_a_phone_a_request_that_the_real_engine_fails_is_found_with_its_cause
 
     with serving({"models": [str(tiny_model())]}) as api:
         with monkeypatch.context() as faulty:
-            faulty.setattr(Row, "_process", lambda row, logits: {}["swordfish"])
+            faulty.setattr(Row, "next_draw", lambda row, unread: {}["swordfish"])
             assert ask().status_code == 500
         assert all(ask().is_success for _ in range(21))
         page.set_viewport_size({"width": 360, "height": 700})
