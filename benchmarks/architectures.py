@@ -77,7 +77,10 @@ _LFM3 = {"layer_types": ["conv", "full_attention"] * 2}
 # What the guesses cannot know about a language model.
 HINTS: dict[str, Config] = {
     **{name: {"model_type": "llama"} for name in ("colidefics3", "llava_next", "multi_modality")},
-    **{name: {"model_type": "qwen2"} for name in ("internvl_chat", "llava_bunny", "fastvlm")},
+    **{
+        name: {"model_type": "qwen2", "rope_theta": 1e6}
+        for name in ("internvl_chat", "llava_bunny", "fastvlm")
+    },
     **{
         name: {"model_type": "deepseek_v2"}
         for name in ("deepseek_vl_v2", "deepseekocr", "deepseekocr_2", "unlimited_ocr")
@@ -88,6 +91,7 @@ HINTS: dict[str, Config] = {
     "hunyuan_vl": {"hidden_size": 128, "num_attention_heads": 1, "num_key_value_heads": 1}
     | {"head_dim": 128},
     "kolibri1": {"layer_types": ["sliding_attention", "full_attention"] * 2},
+    "limite": {"softcap_logits": {"a": 20, "b": 0, "c": 5}},
     "mimo_v2": {"hybrid_layer_pattern": [0, 1, 1, 0], "moe_layer_freq": [0, 1, 1, 1]},
     "mistral5": from_consolidated(native_mistral.PARAMS)["text_config"],
     "paligemma": {"model_type": "gemma"},
@@ -227,13 +231,14 @@ def in_a_process(name: str) -> tuple[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.architectures", description=__doc__)
     parser.add_argument("names", nargs="*", help="default: all")
+    parser.add_argument("--jobs", type=int, default=2, help="default: 2")
     parser.add_argument("--one", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.one:
         print(json.dumps(outcome(options.one)))
         return
     chosen, groups = options.names or names(), defaultdict(list)
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(options.jobs) as pool:
         for name, (group, _) in zip(chosen, pool.map(in_a_process, chosen), strict=True):
             groups[group].append(f"`{name}`")
     for group, own in sorted(groups.items()):

@@ -37,7 +37,7 @@ def inner_language_model(config: Config) -> Config | None:
     sections = text_sections(config)
     if not sections or "model_file" in config or model_classes(config):
         return None
-    inner = {**transformers_defaults(config), **sections[0]}
+    inner = (transformers_defaults(config) or transformers_defaults(sections[0])) | sections[0]
     rope = inner.get("rope_parameters") or {}
     if "rope_theta" in rope:
         inner.setdefault("rope_theta", rope["rope_theta"])

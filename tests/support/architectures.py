@@ -1,14 +1,12 @@
 """Puts a model through every path of the engine, and compares its logprobs with full passes."""
 
 import asyncio
-from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
 import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
-from servicer.engine.scheduler.capabilities import ModelCapabilities
 from servicer.engine.scheduler.ngram import NgramProposer
 from tests.support.engines import (
     always_draft,
@@ -66,10 +64,13 @@ async def check(folder, running=running_engine, full_pass=mlx_lms_rows, lengths=
         assert_right(rows, prompt, output)
         assert_right(rows, turn, reply)
     assert [o.cached_tokens for o in later] == [len(turn) - 4 for turn in turns]
-    best = ModelCapabilities(capabilities.cost, capabilities.rewindable, packs=capabilities.packs)
-    best = replace(best, samples_in_prefill=running is running_engine)
-    has_fallback = replace(capabilities, rollbacks=best.rollbacks) != best
-    assert bool(note) == (has_fallback or capabilities.rollback != "replay")
+    has_every_path = (
+        (capabilities.decoding, capabilities.rollback) == ("batched", "replay")
+        and capabilities.samples_in_prefill == (running is running_engine)
+        and capabilities.portable
+        and not capabilities.notes
+    )
+    assert bool(note) != has_every_path
     assert bool(outputs[0].drafted) == capabilities.verifies
     return capabilities
 
