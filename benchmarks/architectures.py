@@ -91,7 +91,6 @@ HINTS: dict[str, Config] = {
     "hunyuan_vl": {"hidden_size": 128, "num_attention_heads": 1, "num_key_value_heads": 1}
     | {"head_dim": 128},
     "kolibri1": {"layer_types": ["sliding_attention", "full_attention"] * 2},
-    "limite": {"softcap_logits": {"a": 20, "b": 0, "c": 5}},
     "mimo_v2": {"hybrid_layer_pattern": [0, 1, 1, 0], "moe_layer_freq": [0, 1, 1, 1]},
     "mistral5": from_consolidated(native_mistral.PARAMS)["text_config"],
     "paligemma": {"model_type": "gemma"},
@@ -162,6 +161,8 @@ def _fields(config_class: Any, name: str, known: Config, sizes: Config) -> Confi
             values[field.name] = REQUIRED.get(
                 field.name, guess.get(getattr(field.type, "__name__", field.type))
             )
+        elif field.name in ("rope_theta", "tie_word_embeddings"):  # the libraries' defaults differ
+            values[field.name] = default
         elif isinstance(default, list) and "layer" in field.name and len(default) > LAYERS:
             values[field.name] = [*default[: LAYERS - 1], default[-1]]
         elif field.name.endswith("_token_id") and isinstance(default, int) and default > 511:
@@ -186,7 +187,7 @@ def write_model(folder: Path, name: str) -> str:
             weights = dict(tree_flatten(model.parameters()))
             (folder / "config.json").write_text(json.dumps(config))
             save_weights(folder, weights, {"format": "mlx"})
-            if not mx.isnan(mx.array(mlx_vlms_rows(folder, list(range(3, 40))))).any():
+            if mlx_vlms_rows(folder, list(range(3, 40))).std() > 1e-3:  # nor is it NaN
                 return ""
         except Exception as error:
             cause = cause or repr(error)

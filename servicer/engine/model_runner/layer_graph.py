@@ -4,6 +4,7 @@ That needs a plain chain of layers, which pass on only the hidden state. The che
 graph of a forward pass that is never evaluated.
 """
 
+import copy
 import io
 import re
 from collections.abc import Callable
@@ -76,7 +77,7 @@ def trace(model: Any) -> LayerGraph:
         hidden = hidden_of(output)
         if not isinstance(hidden, mx.array) or hidden.shape[:2] != _TOKENS:
             raise NoChainError("its layers hand on more than one state for each token")
-        weights, markers = _dependencies(hidden, named)
+        weights, markers = _dependencies(hidden + 0, named)  # a layer may return its input
         if number and (weights or markers != {number - 1}):
             source = "the embeddings" if weights else "a layer before the last"
             raise NoChainError(f"layer {number} reads from {source}")
@@ -87,9 +88,10 @@ def trace(model: Any) -> LayerGraph:
         # A CacheList of either library has its leaves as `caches`.
         given = (leaf for own in arguments for leaf in getattr(own, "caches", [own]))
         argument_ids.append(set(map(id, given)))
-        marker = named[f"layer{number}"] = mx.zeros_like(hidden)
-        # A copy, because the model may write to the array in place.
-        return marker + 0 if extras is None else (marker + 0, *extras)
+        marker = mx.zeros_like(hidden)
+        # A second handle on the same node, because the model may write to the array in place.
+        named[f"layer{number}"] = copy.copy(marker)
+        return marker if extras is None else (marker, *extras)
 
     intercept(layers, record)
     logits = model(mx.zeros(_TOKENS, mx.int32), cache=cache)

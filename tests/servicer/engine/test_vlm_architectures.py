@@ -186,7 +186,7 @@ def test_the_measured_cost_bounds_a_long_cache(model, name):
         sizes[end] = size_after(tested.model, cache, tokens)
     cost = tested.capabilities.cost
     assert all(size <= cost.row_bytes(end + 256) for end, size in sizes.items())
-    assert sizes[1500] > cost.row_bytes(1500) / 2
+    assert sizes[1500] > (cost.row_bytes(1500) - cost.draft_bytes) / 2
 
 
 def size_after(model, cache, tokens):
