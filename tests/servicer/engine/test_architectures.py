@@ -129,7 +129,10 @@ def assert_listed(config, capabilities):
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", pytest.param("4-bit", marks=pytest.mark.long)])
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize(
+    "name",
+    [n if n.startswith("own-") else pytest.param(n, marks=pytest.mark.long) for n in CONFIGS],
+)
 def test_the_self_test_finds_the_same_paths_at_a_macs_precision(
     name, precision, tmp_path, macs_precision
 ):
