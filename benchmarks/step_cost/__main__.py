@@ -6,11 +6,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.step_cost.cases import CASES, MAX_REQUEST_STALLS, MeasuredEngine, MeasuredStock
+from benchmarks.step_cost.cases import (
+    CASES,
+    MAX_REQUEST_STALLS,
+    MeasuredEngine,
+    MeasuredStock,
+    typical,
+)
 from benchmarks.step_cost.models import MODELS, write_model
 
+STEPS_IN_A_TURN = 3
 
-def measure(name: str, row_counts: list[int], steps: int) -> bool:
+
+def measure(name: str, row_counts: list[int], rounds: int) -> bool:
     """Print the model's table rows, and return whether every bound is met."""
     is_met = True
     with tempfile.TemporaryDirectory() as folder:
@@ -20,8 +28,13 @@ def measure(name: str, row_counts: list[int], steps: int) -> bool:
             for title, case in CASES.items():
                 if rows == 1 and title != "long, greedy":
                     continue
-                own = engine.step(case, rows, steps)
-                stock = generator.step(case.lengths, rows, steps)
+                own_passes, stock_passes = [], []
+                # They take turns, so that a change in the host's speed reaches both.
+                with engine.decoding(case, rows) as measure_own:
+                    for _ in range(rounds):
+                        own_passes += measure_own(STEPS_IN_A_TURN)
+                        stock_passes += generator.measure(case.lengths, rows, STEPS_IN_A_TURN)
+                own, stock = typical(own_passes), typical(stock_passes)
                 figures = own.launches / stock.launches, own.python_s / stock.python_s, own.stalls
                 bounds = case.bounds if rows > 1 else (1 - 1e-9, *case.bounds[1:])
                 if name.endswith("-mtp"):  # the stock generator runs no head, so times differ
@@ -42,10 +55,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.step_cost", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 8, 32])
-    parser.add_argument("--steps", type=int, default=12, help="default: 12")
+    parser.add_argument("--rounds", type=int, default=8, help="default: 8")
     options = parser.parse_args()
     print("| Model | Work | Rows | Launches | Python, ms | Stalls | |\n" + "|---" * 7 + "|")
-    missed = [name for name in options.models if not measure(name, options.rows, options.steps)]
+    missed = [name for name in options.models if not measure(name, options.rows, options.rounds)]
     sys.exit(f"A bound was missed: {', '.join(missed)}" if missed else 0)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import random
 import statistics
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -62,12 +63,15 @@ def prompts(lengths: tuple[int, int], rows: int) -> list[list[int]]:
 
 
 def typical(passes: list[Pass]) -> Pass:
-    """The median launches, the most stalls, and the lower quartile of the time, as noise adds."""
+    """The median launches, the most stalls and the mean time.
+
+    A shared host switches between two speeds, so a quantile of the times would jump between them.
+    """
     return Pass(
         tokens=round(statistics.median(own.tokens for own in passes)),
         launches=round(statistics.median(own.launches for own in passes)),
         stalls=max(own.stalls for own in passes),
-        python_s=sorted(own.python_s for own in passes)[len(passes) // 4],
+        python_s=statistics.mean(own.python_s for own in passes),
     )
 
 
@@ -78,8 +82,8 @@ class MeasuredStock:
         self._model = model
         self._generators: dict[tuple[tuple[int, int], int], BatchGenerator] = {}
 
-    def step(self, lengths: tuple[int, int], rows: int, steps: int) -> Pass:
-        """A greedy step of so many rows."""
+    def measure(self, lengths: tuple[int, int], rows: int, steps: int) -> list[Pass]:
+        """Measure so many greedy steps of so many rows."""
         with (meter := Meter()).installed(type(self._model)):
             if (generator := self._generators.get((lengths, rows))) is None:
                 generator = BatchGenerator(
@@ -89,9 +93,11 @@ class MeasuredStock:
                 generator.insert(prompts(lengths, rows))
                 while len(generator.next()[1]) < rows:
                     pass
-            for _ in range(SETTLING_STEPS + steps + 1):
+                for _ in range(SETTLING_STEPS):
+                    generator.next()
+            for _ in range(steps + 1):
                 generator.next()
-        return typical(meter.passes[-steps - 1 : -1])
+        return meter.passes[-steps - 1 : -1]
 
 
 class MeasuredEngine:
@@ -103,24 +109,37 @@ class MeasuredEngine:
         assert "MTP head" not in self._core.note, self._core.note
         self._model_class = model_class
 
-    def step(self, case: Case, rows: int, steps: int) -> Pass:
-        """A step of so many rows. The speculator picks drafts only if the case `verifies`."""
+    @contextlib.contextmanager
+    def decoding(self, case: Case, rows: int) -> Iterator[Callable[[int], list[Pass]]]:
+        """Start so many rows, and yield a function that measures so many of their steps.
+
+        The speculator picks drafts only if the case `verifies`.
+        """
         scheduler = self._core.scheduler
-        drafts = _drafts(case.verifies, has_head=bool(self._core.capabilities.drafter_tokens))
-        with drafts, (meter := Meter()).installed(self._model_class):
-            sequences = [self._add(case, n, p) for n, p in enumerate(prompts(case.lengths, rows))]
-            while len(scheduler.running) < rows:
-                self._core.step()
-            first = len(meter.passes) + SETTLING_STEPS
-            while len(meter.passes) <= first + steps:
-                self._core.step()
-            passes = meter.passes[first:-1]
+
+        def measure(steps: int) -> list[Pass]:
+            with (meter := Meter()).installed(self._model_class):
+                while len(meter.passes) <= 1 + steps:
+                    self._core.step()
             assert len(scheduler.running) == rows
+            return meter.passes[1:-1]
+
+        def measure_the_case(steps: int) -> list[Pass]:
+            passes = measure(steps)
             assert all((own.tokens > rows) == case.verifies for own in passes)
+            return passes
+
+        with _drafts(case.verifies, has_head=bool(self._core.capabilities.drafter_tokens)):
+            sequences = [self._add(case, n, p) for n, p in enumerate(prompts(case.lengths, rows))]
+            with Meter().installed(self._model_class):
+                while len(scheduler.running) < rows:
+                    self._core.step()
+            measure(SETTLING_STEPS - 1)
+            yield measure_the_case
             for sequence in sequences:
                 sequence.is_finished = True
-            self._run_out()
-        return typical(passes)
+            with Meter().installed(self._model_class):
+                self._run_out()
 
     def stalls_of_a_request(self, rows: int) -> int:
         """The stalls that one more request adds to a batch, with a hit and a chat's boundaries."""

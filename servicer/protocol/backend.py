@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol, Self
+from typing import Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -90,8 +90,7 @@ class GenerateRequest:
 EngineRequest = GenerateRequest | PoolingRequest
 
 
-@dataclass(frozen=True, slots=True)
-class LogprobEntry:
+class LogprobEntry(NamedTuple):
     """A token's log-probability before penalties, bias and temperature, with the top logprobs."""
 
     token: int

@@ -5,7 +5,13 @@ import functools
 import mlx.core as mx
 import pytest
 
-from benchmarks.step_cost.cases import CASES, MAX_REQUEST_STALLS, MeasuredEngine, MeasuredStock
+from benchmarks.step_cost.cases import (
+    CASES,
+    MAX_REQUEST_STALLS,
+    MeasuredEngine,
+    MeasuredStock,
+    typical,
+)
 from benchmarks.step_cost.meter import Meter
 from benchmarks.step_cost.models import write_model
 
@@ -19,23 +25,28 @@ def measured(request, tmp_path_factory):
     model = write_model(folder, request.param, vocab_size=16_384)
     # They depend on the rows only through the sort that a mixture of experts begins at some size.
     stock = functools.cache(
-        lambda rows: MeasuredStock(model).step((130, 160), rows, STEPS).launches
+        lambda rows: typical(MeasuredStock(model).measure((130, 160), rows, STEPS)).launches
     )
     return MeasuredEngine(folder, type(model)), stock
+
+
+def step_of(engine, name, rows):
+    with engine.decoding(CASES[name], rows) as measure:
+        return typical(measure(STEPS))
 
 
 @pytest.mark.parametrize("rows", [8, 32])
 @pytest.mark.parametrize("name", CASES)
 def test_a_step_is_within_its_bounds(measured, name, rows):
     (engine, stock), (launches, _, stalls) = measured, CASES[name].bounds
-    own = engine.step(CASES[name], rows, STEPS)
+    own = step_of(engine, name, rows)
     assert own.launches <= launches * stock(rows)
     assert own.stalls == stalls
 
 
 def test_one_row_takes_fewer_launches_than_on_the_stock_generator(measured):
     engine, stock = measured
-    assert engine.step(CASES["long, greedy"], 1, STEPS).launches < stock(1)
+    assert step_of(engine, "long, greedy", 1).launches < stock(1)
 
 
 def test_a_requests_start_and_end_stall_only_a_few_times(measured):

@@ -4,6 +4,7 @@ Each row's parameters are entries of arrays, so the kernels do not multiply with
 that no row needs is left out, and changes nothing for a row that does not need it.
 """
 
+import functools
 import hashlib
 import math
 import struct
@@ -82,10 +83,10 @@ def sample(logits: mx.array, draws: Sequence[Draw]) -> Samples:
     scores = process(logits, draws)
     if all(draw.params.temperature < GREEDY_BELOW for draw in draws):
         return Samples(mx.argmax(scores, axis=-1), logits, draws)
-    digests = (
+    digests = [
         hashlib.blake2b(struct.pack("<QQ", draw.params.seed, draw.position), digest_size=8).digest()
         for draw in draws
-    )
+    ]
     keys = np.frombuffer(b"".join(digests), ">u4").astype(np.uint32).reshape(-1, 2)
     is_random = mx.array([[draw.params.temperature >= GREEDY_BELOW] for draw in draws])
     scaled, floors = truncate(scores, [draw.params for draw in draws])
@@ -128,27 +129,55 @@ def process(logits: mx.array, draws: Sequence[Draw]) -> mx.array:
 
 def truncate(logits: mx.array, params: Sequence[SamplingParams]) -> tuple[mx.array, mx.array]:
     """Return the logits over the temperatures, and the least that min_p, top_k and top_p keep."""
-    vocab_size = logits.shape[-1]
-    params = [p if p.temperature >= GREEDY_BELOW else SamplingParams() for p in params]
-    scaled = logits.astype(mx.float32) / mx.array([[float(p.temperature)] for p in params])
-    floors = mx.array([[math.log(p.min_p) if p.min_p else -math.inf] for p in params])
-    if any(p.min_p for p in params):
+    settings = tuple([(p.temperature, p.min_p, p.top_k, p.top_p) for p in params])
+    own = _truncation_arrays(settings, logits.shape[-1])
+    scaled, floors = logits.astype(mx.float32) / own.temperatures, own.log_min_p
+    if own.has_min_p:
         floors = floors + scaled.max(axis=-1, keepdims=True)
-    # Each row's number of candidates, or 0 if it needs no ranking.
-    counts = [
-        p.top_k if 0 < p.top_k < vocab_size else vocab_size if p.top_p < 1 else 0 for p in params
-    ]
-    if not any(counts):
+    if not own.most:
         return scaled, floors
-    ranked = -mx.sort(-_candidates(scaled, max(counts))[0])[:, : max(counts)]
-    is_kept = (mx.arange(max(counts)) < mx.array(counts)[:, None]) & (ranked >= floors)
-    if any(p.top_p < 1 for p in params):
+    ranked = -mx.sort(-_candidates(scaled, own.most)[0])[:, : own.most]
+    is_kept = (mx.arange(own.most) < own.counts) & (ranked >= floors)
+    if own.top_p is not None:
         shares = mx.softmax(mx.where(is_kept, ranked, -mx.inf), axis=-1)
-        # The likeliest token is always kept, and a top_p of 1 is immune to rounding.
-        top_p = mx.array([[max(p.top_p, 1e-30) if p.top_p < 1 else 2.0] for p in params])
-        is_kept = is_kept & (mx.cumsum(shares, axis=-1, inclusive=False) < top_p)
+        is_kept = is_kept & (mx.cumsum(shares, axis=-1, inclusive=False) < own.top_p)
     lowest = mx.where(is_kept, ranked, mx.inf).min(axis=-1, keepdims=True)
-    return scaled, mx.where(mx.array([[count > 0] for count in counts]), lowest, floors)
+    return scaled, mx.where(own.is_ranked, lowest, floors)
+
+
+class _TruncationArrays(NamedTuple):
+    """The rows' truncation parameters, each as a column."""
+
+    temperatures: mx.array
+    log_min_p: mx.array
+    has_min_p: bool
+    # Each row's number of candidates, or 0 if it needs no ranking, and the largest of them.
+    counts: mx.array
+    most: int
+    is_ranked: mx.array
+    top_p: mx.array | None
+
+
+# The rows of a batch stay the same for many steps.
+@functools.lru_cache(maxsize=32)
+def _truncation_arrays(
+    settings: tuple[tuple[float, float, int, float], ...], vocab_size: int
+) -> _TruncationArrays:
+    """`settings` has each row's temperature, min_p, top_k and top_p."""
+    rows = [own if own[0] >= GREEDY_BELOW else (1.0, 0.0, 0, 1.0) for own in settings]
+    temperatures, min_ps, _, top_ps = zip(*rows, strict=True)
+    counts = [k if 0 < k < vocab_size else vocab_size if p < 1 else 0 for _, _, k, p in rows]
+    # The likeliest token is always kept, and a top_p of 1 is immune to rounding.
+    top_p = mx.array([[max(p, 1e-30) if p < 1 else 2.0] for p in top_ps])
+    return _TruncationArrays(
+        temperatures=mx.array([[float(temperature)] for temperature in temperatures]),
+        log_min_p=mx.array([[math.log(p) if p else -math.inf] for p in min_ps]),
+        has_min_p=any(min_ps),
+        counts=mx.array([[count] for count in counts]),
+        most=max(counts),
+        is_ranked=mx.array([[count > 0] for count in counts]),
+        top_p=top_p if min(top_ps) < 1 else None,
+    )
 
 
 def _candidates(scores: mx.array, count: int) -> tuple[mx.array, mx.array | None]:
@@ -181,11 +210,12 @@ def _entries(tokens: Sequence[int], counts: Sequence[int], *lazy: mx.array) -> l
     if not top:
         return list(map(LogprobEntry, tokens, own))
     values, ids = top[0] - totals[:, None], top[1]
+    rows = np.arange(len(ids))[:, None]
     if len(top) > 2:
-        ids = np.take_along_axis(top[2], ids // BLOCK, axis=-1) * BLOCK + ids % BLOCK
-    order = np.lexsort((ids, -values))
-    ranked = (np.take_along_axis(array, order, axis=-1).tolist() for array in (ids, values))
-    tops = (tuple(zip(i, v, strict=True))[:n] for n, i, v in zip(counts, *ranked, strict=True))
+        ids = top[2][rows, ids // BLOCK] * BLOCK + ids % BLOCK
+    order = rows, np.lexsort((ids, -values))
+    ranked = zip(counts, ids[order].tolist(), values[order].tolist(), strict=True)
+    tops = [tuple(zip(i, v, strict=True))[:n] for n, i, v in ranked]
     return list(map(LogprobEntry, tokens, own, tops))
 
 

@@ -38,8 +38,10 @@ class KvCost:
     def snapshot_bytes(self, length: int) -> int:
         """Return the size of the state snapshot after `length` tokens."""
         length += GROWTH_TOKENS
-        windows = sum(min(length, size) * each for size, each in self.windows)
-        return self.growing_bytes * length + windows + self.recurrent_bytes
+        total = self.growing_bytes * length + self.recurrent_bytes
+        for size, each in self.windows:
+            total += min(length, size) * each
+        return total
 
     def state_bytes(self, start: int, end: int) -> int:
         """Return the size of the span from `start` to `end`, plus the state snapshot at `end`."""

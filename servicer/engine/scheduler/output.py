@@ -7,6 +7,7 @@ recurrent) at one position.
 """
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from servicer.protocol.backend import GenerateRequest, LogprobEntry
 from servicer.protocol.images import ImageInput
@@ -183,8 +184,7 @@ class SchedulerOutput:
     encoder_input: ScheduledEncoderInput | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class SampledToken:
+class SampledToken(NamedTuple):
     """One output token of a sequence."""
 
     sequence: int

@@ -60,6 +60,8 @@ class PassCosts:
         self._assumed: dict[int, list[float]] = {}
         # The measured cost minus the assumed cost, by the size class of the rows and of the drafts.
         self._excess = defaultdict[tuple[int, int], deque[float]](lambda: deque(maxlen=8))
+        # The results of `by_size`, which every step needs, until the next measurement.
+        self._by_size: dict[int, list[float]] = {}
         self._model_token = deque[float](maxlen=8)
         # A trained drafter's cost, for any draft and for each of its tokens. It runs unread before
         # the pass, so it is timed only at load, and later errors count as the pass's.
@@ -74,6 +76,7 @@ class PassCosts:
         slope = (costs[-1] - costs[-2]) / (tokens[-1] - tokens[-2])
         self._curve = [*tokens, tokens[-1] + 4096], [*costs, costs[-1] + 4096 * slope]
         self._assumed.clear()
+        self._by_size.clear()
         if times.drafting_s:
             sizes = list(times.drafting_s)
             whole = np.array(list(times.drafting_s.values())) / plain_s
@@ -83,6 +86,7 @@ class PassCosts:
 
     def forget_measurements(self) -> None:
         self._excess.clear()
+        self._by_size.clear()
         self._model_token.clear()
         self._drafter = min(self._drafter, (0.0, MODEL_TOKEN_COST), key=sum)
 
@@ -100,16 +104,20 @@ class PassCosts:
 
         A size class that has not been measured takes the excess of the one below.
         """
+        if rows in self._by_size:
+            return self._by_size[rows]
         excesses = [0.0]
         for size in range(1, _size_class(MAX_PASS_DRAFT_TOKENS) + 1):
             samples = self._excess[rows.bit_length(), size]
             excesses.append(_typical(samples) if len(samples) > 1 else excesses[-1])
         pairs = zip(self._assumed_costs(rows), _SIZE_CLASSES, strict=True)
-        return [max(1, cost + excesses[size]) for cost, size in pairs]
+        self._by_size[rows] = [max(1, cost + excesses[size]) for cost, size in pairs]
+        return self._by_size[rows]
 
     def record(self, rows: int, further: int, cost: float) -> None:
         excess = cost - self._assumed_costs(rows)[further]
         self._excess[rows.bit_length(), _size_class(further)].append(excess)
+        self._by_size.clear()
 
     def record_model_token(self, cost: float) -> None:
         self._model_token.append(cost)

@@ -306,9 +306,9 @@ class Scheduler:
 
     def _free_bytes(self) -> int:
         """Return the KV budget minus the started sequences' rows and state snapshots."""
-        size = self._capabilities.cost.snapshot_bytes
-        snapshots = sum(size(position) for s in self.started for position in s.snapshots)
-        return self._free_bytes_beside(self.started) - snapshots
+        size, started = self._capabilities.cost.snapshot_bytes, self.started
+        snapshots = sum([size(position) for s in started for position in s.snapshots])
+        return self._free_bytes_beside(started) - snapshots
 
     def _free_bytes_beside(self, rows: list[Sequence]) -> int:
         """Return the KV budget minus the memory that is reserved for `rows`."""
@@ -355,9 +355,9 @@ class Scheduler:
 
     def _fit_snapshots(self) -> None:
         """Drop the state snapshots of started sequences until the KV budget holds."""
-        for sequence in reversed(self.started):
-            if sequence.snapshots and self._free_bytes() < 0:
-                self._drop_snapshots([sequence])
+        holders = [sequence for sequence in self.started if sequence.snapshots]
+        while holders and self._free_bytes() < 0:
+            self._drop_snapshots([holders.pop()])
 
     def _drop_snapshots(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
