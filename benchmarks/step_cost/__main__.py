@@ -55,7 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.step_cost", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 8, 32])
-    parser.add_argument("--rounds", type=int, default=8, help="default: 8")
+    parser.add_argument("--rounds", type=int, default=4, help="default: 4")
     options = parser.parse_args()
     print("| Model | Work | Rows | Launches | Python, ms | Stalls | |\n" + "|---" * 7 + "|")
     missed = [name for name in options.models if not measure(name, options.rows, options.rounds)]

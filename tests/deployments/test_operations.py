@@ -225,6 +225,7 @@ def test_a_split_model_answers_as_a_whole_one_through_the_death_of_a_rank(fleet,
     assert fleet.client.request_stats(stream.request_id)["failovers"] == 1
 
 
+@pytest.mark.long
 def test_inputs_and_a_stream_with_images_survive_the_loss_of_their_worker(fleet, reload, tmp_path):
     """Only the head has the files, so the others copy them, with the folder of the pooling."""
     embedder, eyes = write_encoder(tmp_path / "a"), write_vision_model(tmp_path / "b", "qwen3_vl")

@@ -23,6 +23,8 @@ ON_LEFT = {"name": "own", "nodes": ["left"], "memory": "1GiB", "speculation": Fa
 def first_config_afterwards(cluster, fleet_args):
     yield
     cluster.deploy(fleet_args)
+    names = [model["name"] for model in fleet_args["models"]]
+    wait_until(lambda: [model["name"] for model in cluster.status()["models"]] == names)
 
 
 @pytest.fixture
@@ -54,6 +56,7 @@ def test_two_macs_that_have_different_commits_give_one_answer(fleet, reload, wei
     assert answers in ({tuple(own)} for _, own in weights)
 
 
+@pytest.mark.long
 def test_new_weights_in_the_same_folder_are_rolled_out_and_a_paused_stream_ends_on_the_old(
     fleet, reload, weights, tmp_path
 ):
@@ -89,6 +92,7 @@ def test_new_weights_in_the_same_folder_are_rolled_out_and_a_paused_stream_ends_
     assert before["serving"] == before["wanted"] != after["serving"] == after["wanted"]
 
 
+@pytest.mark.long
 def test_a_longer_context_is_refused_or_answered_in_full_while_it_is_rolled_out(fleet, reload):
     model, over = {**ON_LEFT, "model": "test/tiny"}, threading.Event()
     reload({**model, "max_context_length": 64})
@@ -114,6 +118,7 @@ def test_a_longer_context_is_refused_or_answered_in_full_while_it_is_rolled_out(
     assert set(asking.result()) == {0, 8}
 
 
+@pytest.mark.long
 def test_a_failed_swap_shows_in_the_status_and_the_dry_run_and_a_hung_load_holds_up_no_reload(
     fleet, reload, weights, tmp_path
 ):

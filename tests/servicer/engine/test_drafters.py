@@ -156,6 +156,7 @@ async def test_drafts_are_accepted_after_a_restore_a_transfer_and_a_failover(
     assert min(map(acceptance, (moved, restored, resumed))) > 0.8
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("first_drafts", [False, True])
 async def test_a_disk_cache_outlasts_gaining_or_losing_a_drafter(

@@ -433,6 +433,7 @@ def drawing(colour, shape):
     return image
 
 
+@pytest.mark.long
 def test_smolvlm_tells_two_drawings_apart_on_all_three_apis(tmp_path):
     """Image splitting is off, because SmolVLM's seventeen tiles would take minutes on a CPU."""
     for path in fetch(ModelConfig(model=VISION_MODEL), weights=True).iterdir():
