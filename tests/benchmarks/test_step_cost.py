@@ -35,18 +35,19 @@ def step_of(engine, name, rows):
         return typical(measure(STEPS))
 
 
-@pytest.mark.parametrize("rows", [8, pytest.param(32, marks=pytest.mark.long)])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        *((name, 8) for name in CASES),
+        ("mixed, sampled", 32),
+        *(pytest.param(n, 32, marks=pytest.mark.long) for n in CASES if n != "mixed, sampled"),
+    ],
+)
 def test_a_step_is_within_its_bounds(measured, name, rows):
     (engine, stock), (launches, _, stalls) = measured, CASES[name].bounds
     own = step_of(engine, name, rows)
     assert own.launches <= launches * stock(rows)
     assert own.stalls == stalls
-
-
-def test_32_rows_that_sample_are_within_the_bounds(measured):
-    """The one case of 32 rows that is not left to the long tests."""
-    test_a_step_is_within_its_bounds(measured, "mixed, sampled", 32)
 
 
 def test_one_row_takes_fewer_launches_than_on_the_stock_generator(measured):
