@@ -192,7 +192,8 @@ def _drafts(verifies: bool, has_head: bool = False) -> contextlib.ExitStack:
     stack.enter_context(mock.patch.object(pass_costs.PassCosts, "by_size", lambda *_: costs))
     if verifies:
 
-        def from_the_head(speculator: Speculator, row: Any, *arguments: Any) -> None:
+        def from_the_head(speculator: Speculator, sequence: Sequence, *arguments: Any) -> None:
+            row = speculator._rows[sequence.id]
             row.tokens, row.probabilities = [], [0.9] * (1 + next(lengths) % 3)
 
         def propose(lookup: NgramProposer, count: int) -> list[int]:

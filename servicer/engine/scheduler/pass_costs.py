@@ -14,8 +14,12 @@ MAX_PASS_DRAFT_TOKENS = 128
 VERIFYING_COST = 0.05
 TOKEN_COST = 0.02
 MODEL_TOKEN_COST = 0.15
-# The draft lengths that are timed at load, twice each, since the first pass may compile kernels.
-CALIBRATED_DRAFTS = (1, 1, 7, 7, 31, 31)
+# The draft lengths that are timed at load, in turns and twice each, since a pass may compile
+# kernels or share the machine with another process that is starting.
+CALIBRATED_DRAFTS = (1, 7, 31)
+# A probe that costs less than this share of the estimate shows that the estimate is wrong.
+CONTRADICTING_SHARE = 0.8
+LOWERING_STEP = 0.9
 
 
 class Calibration:
@@ -31,9 +35,10 @@ class Calibration:
         # By the tokens in a pass: its least time, without the drafter and with it.
         self.verifying_s: dict[int, float] = {}
         self.drafting_s: dict[int, float] = {}
-        self.drafts = deque(ScheduledDraft(0, (0,) * min(n, longest)) for n in CALIBRATED_DRAFTS)
-        lengths = (min(n, longest, drafter_tokens) for n in CALIBRATED_DRAFTS[:4] if drafter_tokens)
-        self.drafts += [ScheduledDraft(0, from_model=length) for length in lengths]
+        drafts = [ScheduledDraft(0, (0,) * min(n, longest)) for n in CALIBRATED_DRAFTS]
+        lengths = (min(n, longest, drafter_tokens) for n in CALIBRATED_DRAFTS[:2] if drafter_tokens)
+        drafts += [ScheduledDraft(0, from_model=length) for length in lengths]
+        self.drafts = deque(2 * drafts)
 
     @property
     def next_draft(self) -> ScheduledDraft | None:
@@ -71,7 +76,7 @@ class PassCosts:
         plain_s = statistics.median(times.pipelined_s)
         self.overlap_s = min(max(0, min(times.eager_s) - plain_s), plain_s)
         tokens = [1, *times.verifying_s]
-        costs = np.maximum.accumulate([1, *(s / plain_s for s in times.verifying_s.values())])
+        costs = [1, *_rising([s / plain_s for s in times.verifying_s.values()], least=1)]
         # Beyond the last point, each token costs as much as those before it.
         slope = (costs[-1] - costs[-2]) / (tokens[-1] - tokens[-2])
         self._curve = [*tokens, tokens[-1] + 4096], [*costs, costs[-1] + 4096 * slope]
@@ -80,7 +85,7 @@ class PassCosts:
         if times.drafting_s:
             sizes = list(times.drafting_s)
             whole = np.array(list(times.drafting_s.values())) / plain_s
-            own = np.maximum.accumulate(np.maximum(whole - np.interp(sizes, *self._curve), 0))
+            own = _rising(list(whole - np.interp(sizes, *self._curve)), least=0)
             step = (own[-1] - own[0]) / max(1, sizes[-1] - sizes[0])
             self._drafter = float(max(0, own[0] - step)), float(step)
 
@@ -89,6 +94,26 @@ class PassCosts:
         self._by_size.clear()
         self._model_token.clear()
         self._drafter = min(self._drafter, (0.0, MODEL_TOKEN_COST), key=sum)
+
+    def correct(self, rows: int, further: int, drafter_tokens: int, cost: float) -> bool:
+        """Lower the estimates to what a probe's pass cost, and return whether they were too high.
+
+        `cost` includes a trained drafter's time, and not a draft model's.
+        """
+
+        def estimate() -> float:
+            return self.by_size(rows)[further] + self.drafter(drafter_tokens)
+
+        if cost > CONTRADICTING_SHARE * estimate():
+            return False
+        self._excess.clear()
+        self._by_size.clear()
+        while self._curve and estimate() > max(cost, 1 + 2 * VERIFYING_COST):
+            self._curve = self._curve[0], [1 + LOWERING_STEP * (c - 1) for c in self._curve[1]]
+            self._drafter = LOWERING_STEP * self._drafter[0], LOWERING_STEP * self._drafter[1]
+            self._assumed.clear()
+            self._by_size.clear()
+        return True
 
     @property
     def model_token(self) -> float:
@@ -130,6 +155,11 @@ class PassCosts:
                 ratios = np.interp(rows + further, *self._curve) / np.interp(rows, *self._curve)
             self._assumed[rows] = (ratios + VERIFYING_COST).tolist()
         return self._assumed[rows]
+
+
+def _rising(costs: list[float], *, least: float) -> list[float]:
+    """Return costs that never fall. Noise only adds time, so a longer pass bounds a shorter one."""
+    return [max(least, min(costs[index:])) for index in range(len(costs))]
 
 
 def _size_class(further: int) -> int:

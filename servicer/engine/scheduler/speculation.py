@@ -44,8 +44,13 @@ MEMORY_TOKENS = 100
 MIN_PROBABILITY = 0.02
 # After this many passes with drafts, a plain pass runs, to measure the baseline again.
 PLAIN_EVERY = 32
-# Costs are reset after this many passes. One that was measured too high would stop all drafting,
-# and so never be measured again.
+# A cost that was measured too high, or a draft model's unlucky start, stops the drafts that would
+# measure it again. So after some plain passes comes a probe: a short draft that would gain much at
+# the prior costs and the draft model's prior rate. The interval doubles with each probe that
+# confirms the costs.
+PROBE_TOKENS, PROBE_GAIN = 3, 1.3
+FIRST_PROBE_AFTER, LAST_PROBE_AFTER = 8, 512
+# The costs of longer drafts, and the draft model's acceptance rate, are reset after so many passes.
 FORGET_EVERY = 4000
 
 
@@ -100,11 +105,13 @@ class Speculator:
         self._has_drafter = bool(drafter_tokens)
         self._model_tokens = drafter_tokens or (MAX_MODEL_DRAFT_TOKENS if has_draft_model else 0)
         self._rates = AcceptanceRates()
-        self._costs = PassCosts()
+        self._costs, self._prior_costs = PassCosts(), PassCosts()
         self._rows: dict[int, _DraftState] = {}
         # The times of recent plain passes of the current rows.
         self._plain_s = deque[float](maxlen=4)
         self._passes = self._since_plain = 0
+        self._probe_after = self._until_probe = FIRST_PROBE_AFTER
+        self._is_probing = False
         self._was_eager = True
         self._has_failed = False
 
@@ -124,19 +131,13 @@ class Speculator:
             }
         if self._has_failed or any(sequence.probation for sequence in max_drafts):
             return ()
-        rows, costs = len(self._rows), self._costs.by_size(len(self._rows))
-        if all(rows + further <= MIN_GAIN * cost * rows for further, cost in enumerate(costs)):
-            return ()  # as in a batch that is bound by arithmetic, not even sure drafts would pay
-        worker_rates = self._rates.given(PRIOR_RATES)
-        for sequence, max_draft in max_drafts.items():
-            self._propose(self._rows[sequence.id], sequence, max_draft, worker_rates)
-        drafts = []
-        for sequence_id, count in self._allocate_drafts(costs).items():
-            if tokens := self._rows[sequence_id].tokens:
-                drafts.append(ScheduledDraft(sequence_id, tuple(tokens[:count])))
-            else:
-                drafts.append(ScheduledDraft(sequence_id, from_model=count))
-        return tuple(drafts)
+        drafts = self._best_drafts(max_drafts, is_probe=False)
+        self._is_probing = not drafts and self._until_probe <= 0
+        if self._is_probing:
+            shorter = {sequence: min(most, PROBE_TOKENS) for sequence, most in max_drafts.items()}
+            drafts = self._best_drafts(shorter, is_probe=True)
+            self._until_probe = 0 if drafts else FIRST_PROBE_AFTER
+        return drafts
 
     @property
     def needs_plain_pass(self) -> bool:
@@ -174,6 +175,7 @@ class Speculator:
         self._was_eager = step.eager
         if result.tokens:
             self._passes += 1
+            self._until_probe = self._probe_after if step.drafts else self._until_probe - 1
         if self._passes >= FORGET_EVERY:
             self._passes = 0
             self._costs.forget_measurements()
@@ -191,8 +193,12 @@ class Speculator:
             drafting = self._costs.drafter(max(from_model))
         elif any(from_model):
             self._costs.record_model_token(drafting / sum(from_model))
-        if further:
-            self._costs.record(len(self._rows), further, result.decode_s / plain_s - drafting)
+        cost = result.decode_s / plain_s - drafting
+        if further and self._is_probing:
+            drafter_tokens = max(from_model) if self._has_drafter else 0
+            self._record_probe(further, drafter_tokens, cost + self._costs.drafter(drafter_tokens))
+        elif further:
+            self._costs.record(len(self._rows), further, cost)
         for draft in step.drafts:
             verification = result.verifications[draft.sequence]
             for position in range(min(verification.accepted + 1, draft.from_model)):
@@ -200,24 +206,52 @@ class Speculator:
                     self._rows[draft.sequence], DRAFT_MODEL_CLASS, position < verification.accepted
                 )
 
+    def _record_probe(self, further: int, drafter_tokens: int, cost: float) -> None:
+        if self._costs.correct(len(self._rows), further, drafter_tokens, cost):
+            self._probe_after = FIRST_PROBE_AFTER
+        else:
+            self._probe_after = min(2 * self._probe_after, LAST_PROBE_AFTER)
+
+    def _best_drafts(
+        self, max_drafts: dict[Sequence, int], *, is_probe: bool
+    ) -> tuple[ScheduledDraft, ...]:
+        """Return the drafts that gain the most, or none if that is too little."""
+        costs, min_gain = (self._prior_costs, PROBE_GAIN) if is_probe else (self._costs, MIN_GAIN)
+        rows = len(self._rows)
+        if all(rows + n <= min_gain * cost * rows for n, cost in enumerate(costs.by_size(rows))):
+            return ()  # as in a batch that is bound by arithmetic, not even sure drafts would pay
+        worker_rates, most = self._rates.given(PRIOR_RATES), self._model_tokens
+        token_cost = self._drafting_cost(costs, most, most) / most if most else math.inf
+        for sequence, max_draft in max_drafts.items():
+            rates = self._rows[sequence.id].rates.given(worker_rates)
+            if is_probe:
+                rates[DRAFT_MODEL_CLASS] = PRIOR_RATES[DRAFT_MODEL_CLASS]
+            self._propose(sequence, max_draft, rates, token_cost)
+        drafts = []
+        for sequence_id, count in self._allocate_drafts(costs, min_gain).items():
+            if tokens := self._rows[sequence_id].tokens:
+                drafts.append(ScheduledDraft(sequence_id, tuple(tokens[:count])))
+            else:
+                drafts.append(ScheduledDraft(sequence_id, from_model=count))
+        return tuple(drafts)
+
     def _score(self, row: _DraftState, match_class: int, is_accepted: bool) -> None:
         row.rates.record(match_class, is_accepted)
         self._rates.record(match_class, is_accepted)
 
     def _propose(
-        self, row: _DraftState, sequence: Sequence, max_draft: int, worker_rates: list[float]
+        self, sequence: Sequence, max_draft: int, rates: list[float], token_cost: float
     ) -> None:
         """Fill in the row's candidate draft, from prompt lookup or the draft model."""
+        row = self._rows[sequence.id]
         row.tokens, row.probabilities = [], []
         tokens = row.lookup.propose(max(0, min(max_draft, MAX_DRAFT_TOKENS)))
         if not (tokens or self._model_tokens):
             return
-        matched, rates = row.lookup.matched, row.rates.given(worker_rates)
+        matched = row.lookup.matched
         lookup_rate = rates[_CLASS_OF[matched]] if matched else 0
-        most = self._model_tokens
-        token_cost = self._drafting_cost(most, most) / most if most else math.inf
         if rates[DRAFT_MODEL_CLASS] - token_cost > lookup_rate:
-            counts = range(1, min(max_draft, most) + 1)
+            counts = range(1, min(max_draft, self._model_tokens) + 1)
             row.probabilities = [rates[DRAFT_MODEL_CLASS] ** count for count in counts]
             return
         own_rates = map(rates.__getitem__, _CLASS_OF[matched : matched + len(tokens)])
@@ -226,31 +260,29 @@ class Speculator:
         ends.append(bisect.bisect_right(probabilities, -MIN_PROBABILITY, key=operator.neg))
         row.tokens, row.probabilities = tokens[: min(ends)], probabilities[: min(ends)]
 
-    def _allocate_drafts(self, costs: list[float]) -> dict[int, int]:
-        """Return how many tokens each sequence drafts, given the cost of a pass of each size."""
+    def _allocate_drafts(self, costs: PassCosts, min_gain: float) -> dict[int, int]:
+        """Return how many tokens each sequence drafts."""
         rows = {id: row for id, row in self._rows.items() if row.probabilities}
         if not rows:
             return {}
         # Leaving the pipelined loop leaves a GPU idle for one step's Python time.
-        switch = 0 if self._was_eager else self._costs.overlap_s / min(self._plain_s or [math.inf])
-        best, best_counts = math.log(MIN_GAIN), {}
+        switch = 0 if self._was_eager else costs.overlap_s / min(self._plain_s or [math.inf])
+        best, best_counts, by_size = math.log(min_gain), {}, costs.by_size(len(self._rows))
         # The least that a pass of each size or a larger one costs.
-        cheapest = list(itertools.accumulate(reversed(costs), min))[::-1]
+        cheapest = list(itertools.accumulate(reversed(by_size), min))[::-1]
         most = sum(math.log1p(sum(row.probabilities)) for row in rows.values()) / len(self._rows)
         options = _equal_drafts(rows, len(self._rows)) if self._pads_drafts else _best_first(rows)
         for counts, further, from_model, longest, gain in options:
             if most - math.log(cheapest[further]) <= best:
                 break  # not even every draft in full could pay for a pass of this size
-            cost = costs[further] + self._drafting_cost(from_model, longest) + switch
+            cost = by_size[further] + self._drafting_cost(costs, from_model, longest) + switch
             if (net_gain := gain / len(self._rows) - math.log(cost)) > best:
                 best, best_counts = net_gain, dict(counts)
         return best_counts
 
-    def _drafting_cost(self, total: int, longest: int) -> float:
+    def _drafting_cost(self, costs: PassCosts, total: int, longest: int) -> float:
         """Return the cost of the draft model's tokens, given their total and the longest draft."""
-        return (
-            self._costs.drafter(longest) if self._has_drafter else total * self._costs.model_token
-        )
+        return costs.drafter(longest) if self._has_drafter else total * costs.model_token
 
 
 class _DraftOption(NamedTuple):

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from servicer.engine.scheduler import speculation
 from servicer.engine.scheduler.ngram import LONGEST_MATCH, NgramProposer
+from servicer.engine.scheduler.pass_costs import Calibration
 from servicer.engine.scheduler.speculation import Speculator
 from tests.support.simulated_engine import COPY, SimulatedEngine, right_answer, words
 
@@ -53,15 +53,38 @@ def test_text_that_does_not_repeat_is_as_fast_as_ever(rows):
 def test_where_verifying_costs_as_much_as_decoding_it_is_given_up():
     engine = speculating(token_cost=1)
     assert speed(engine, [REWRITE], 1500) > 0.97
-    assert not any(step.drafts for step in engine.steps[-1000:])
+    assert sum(bool(step.drafts) for step in engine.steps[-1000:]) <= 2
 
 
-def test_a_cost_that_was_measured_too_high_is_measured_again(monkeypatch):
-    monkeypatch.setattr(speculation, "FORGET_EVERY", 300)
+def test_a_cost_that_was_measured_too_high_is_measured_again():
     engine = speculating(token_cost=1)
     engine.ask(REWRITE, 200)
     engine.executor.token_cost = 0.02
     assert engine.ask(REWRITE, 600).accepted > 300
+
+
+@pytest.mark.parametrize("slow", ["token_cost", "model_cost"])
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_calibration_on_a_busy_machine_does_not_stop_a_drafter(slow, rows):
+    def speed_after(**costs_at_load):
+        speculator = Speculator(drafter_tokens=8)
+        speculator.calibration = Calibration(drafter_tokens=8)
+        engine = SimulatedEngine(speculator=speculator)
+        vars(engine.executor).update({"model_cost": 0.02, **costs_at_load})
+        warm_up = engine.add(words(2, 0), 200)
+        engine.run(lambda: speculator.calibration is None)
+        warm_up.sequence.is_finished = True
+        vars(engine.executor).update(token_cost=0.02, model_cost=0.02, seconds=0)
+        return speed(engine, [words(30, seed) for seed in range(rows)], 150)
+
+    assert speed_after(**{slow: 2}) > 0.7 * speed_after() > 1.5
+
+
+def test_a_draft_model_that_began_badly_is_tried_again():
+    engine = speculating(has_draft_model=True, model_errs_every=1)
+    engine.ask(words(30, 0), 20)
+    engine.executor.model_errs_every = 1000
+    assert engine.ask(words(30, 1), 400).accepted > 200
 
 
 def test_one_rewrite_does_not_slow_many_chats_by_much():
