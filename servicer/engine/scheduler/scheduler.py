@@ -30,7 +30,7 @@ from servicer.engine.scheduler.output import (
     StartSequence,
 )
 from servicer.engine.scheduler.radix_cache import RadixCache
-from servicer.engine.scheduler.sequence import Sequence, client_error
+from servicer.engine.scheduler.sequence import PendingKVLoad, Sequence, client_error
 from servicer.engine.scheduler.speculation import MAX_DRAFT_TOKENS, Speculator
 from servicer.engine.scheduler.speed import MIN_CHUNK_TOKENS, ChunkSizer, DecodeSpeed, PrefillPace
 from servicer.protocol.backend import EngineOutput, FinishReason, LogprobEntry, SequenceStart
@@ -124,6 +124,8 @@ class Scheduler:
         self._preemptions = 0
         self._speculator = speculator
         self._step = SchedulerOutput()
+        # The loads of which the last step has used a KV chunk. That step holds it until it ends.
+        self._used_loads: list[PendingKVLoad] = []
         # How long running sequences are still to decode before the next prefill chunk.
         self._decode_owed_s = 0.0
         self._turns_without_oldest = 0
@@ -175,6 +177,8 @@ class Scheduler:
 
     def schedule(self) -> SchedulerOutput:
         """Retire ended sequences, reserve memory, and plan the next step."""
+        while self._used_loads:
+            self._used_loads.pop().release(1)
         for sequence in self.sequences:
             # A sequence migrates only once every computed token is sent, so that the next worker
             # can use its KV cache.
@@ -245,7 +249,7 @@ class Scheduler:
                 self._advance_prefill(sequence, result)
         for restore in self._step.restores:
             if kv_load := by_id[restore.sequence].kv_load:
-                kv_load.release(1)  # the engine core drops the step next
+                self._used_loads.append(kv_load)
             if restore.commits and restore.sequence not in result.failed:
                 by_id[restore.sequence].computed = restore.kv_chunk.end
         if not self._step.collect_only:
