@@ -17,8 +17,8 @@ import httpx
 import psutil
 from ray import serve
 
-from deployments.ray.runtime import StateStore
 from deployments.ray.settings import REPLICA_ENVIRONMENT, UNLIMITED
+from deployments.ray.state_store import StateStore
 from deployments.worker.api import Heartbeat
 from deployments.worker.replica import Worker
 from servicer.protocol.backend import GenerateRequest

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from deployments.worker.api import WorkerAddress
 from servicer.config import FleetConfig, ModelConfig
 from servicer.models.copies import short_hash
 from servicer.models.footprint import Footprint, LayerFootprint
@@ -92,6 +93,11 @@ class ReplicaSpec:
     @property
     def nodes(self) -> set[str]:
         return {rank.node for rank in self.ranks}
+
+    @property
+    def address(self) -> WorkerAddress:
+        deployment = f"worker-{self.id.rpartition('_')[2]}"
+        return WorkerAddress(self.id, deployment, self.ranks[0].machine.name)
 
     @property
     def label(self) -> str:

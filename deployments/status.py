@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from deployments.spec import FleetSpec, ReplicaSpec, ReplicaTarget, RevisionKey
 from deployments.worker.api import WorkerReport
+from servicer.protocol.listening import ListenOptions
 from servicer.protocol.status import FleetEvent, Health, Machine, WorkerState, WorkerStatus
 
 
@@ -97,6 +98,13 @@ class RouterDemand:
     opening: frozenset[str] = frozenset()
     # By model: when its latest sequence ended, in Unix time. It orders the evictions.
     used_at: Mapping[str, float] = field(default_factory=dict)
+    # Its node, whether its ingress has opened the ports there, and the bytes that the Mac's node in
+    # another cluster still holds.
+    node: str = ""
+    is_listening: bool = False
+    held_bytes: int = 0
+    # Whether that node's supervisor has told its workers to exit, so that it takes no new one.
+    is_evicting: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +124,16 @@ class ModelStatus:
 
 
 @dataclass(frozen=True, slots=True)
+class EndpointSettings:
+    """Whether the Macs besides the head get an ingress, and what those take from the head's."""
+
+    is_on_every_mac: bool = False
+    # A node of `up` or `join` has these from its supervisor instead.
+    listening: ListenOptions | None = None
+    keys: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
 class RoutingTable:
     """All that the controller tells the routers."""
 
@@ -128,3 +146,8 @@ class RoutingTable:
     # The names of the Macs that have left of late.
     absent: tuple[str, ...] = ()
     events: tuple[FleetEvent, ...] = ()
+    # The applications of the ingresses besides the head's.
+    ingresses: tuple[str, ...] = ()
+    endpoints: EndpointSettings = EndpointSettings()
+    # The controller's own `ModelRevision.code`, with which it starts those ingresses.
+    code: str = ""

@@ -37,6 +37,10 @@ def connect(address: str = "auto", *, application: str = "mlx-fleet") -> "Client
             address = prepare_driver(address)
             ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
             logging.getLogger("ray.serve").setLevel(logging.WARNING)
+        # This Mac's own ingress goes on answering without the head.
+        own = f"{application}.ingress-{ray.get_runtime_context().get_node_id()[:12]}"
+        with contextlib.suppress(RayServeException):
+            return Client(serve.get_app_handle(own))
         return Client(serve.get_app_handle(application))
     except CommandError as error:
         raise UnavailableError(str(error)) from None

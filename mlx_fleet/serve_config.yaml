@@ -9,7 +9,7 @@ applications:
         - model: auto              # a Hugging Face id, a folder, or auto
           # name: my-model         # what clients send; default: the id
           # aliases: ["*"]         # other names that they may send; * matches anything
-          min_replicas: 1          # a number (0 allowed) or all
+          # min_replicas: 1        # a number (0 allowed) or all; default: 1, and a standby
           max_replicas: all        # all: every node that the model fits on
           # nodes: [studio]        # only these Macs; default: any
           sampling_defaults: model # or openai
@@ -30,7 +30,7 @@ grpc_options:                      # Ray listens for gRPC on every interface
   grpc_servicer_functions: [mlx_fleet.add_grpc_services]
   enable_reflection: false         # mlx-fleet has its own, which checks the caller
 
-proxy_location: HeadOnly
+proxy_location: HeadOnly           # the other Macs' ingresses open the ports themselves
 
 logging_config:
   log_level: WARNING

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from servicer.config import FleetConfig
-from servicer.keys import KeyRing, digest
-from servicer.protocol.errors import UnauthenticatedError
+from servicer.keys import KeyRing, KeySource, digest
+from servicer.protocol.errors import UnauthenticatedError, UnavailableError
 
 # With any of these headers, the peer address is a proxy's, or is whatever the header claims.
 FORWARDING_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
@@ -54,20 +54,24 @@ OPERATOR = Identity()
 class AccessRule:
     """Authenticates a caller by its address or its API keys, under one config."""
 
-    def __init__(self, config: FleetConfig) -> None:
+    def __init__(self, config: FleetConfig, keys: KeySource | None = None) -> None:
         self._networks = config.trusted_networks
-        self._keys = KeyRing(config)
+        self.keys = keys or KeyRing(config)
         self._shares_cache = config.shared_prefix_cache
 
     def admits(self, *, address: str | None, keys: Sequence[str]) -> bool:
         """Whether the caller has access. Pass None for an address that could be forged."""
-        return self._trusts(address) or bool(self._identities_of_valid_keys(keys))
+        if self._trusts(address):
+            return True
+        return self.keys.is_current and bool(self._identities_of_valid_keys(keys))
 
     def check(self, *, address: str | None, keys: Sequence[str]) -> None:
-        """Raise UnauthenticatedError unless the caller has access."""
+        """Raise unless the caller has access."""
         if self.admits(address=address, keys=keys):
             return
-        if not self._keys.names():
+        if keys and not self.keys.is_current:
+            raise UnavailableError("This Mac is asking the others which keys are valid. Try again.")
+        if not self.keys.names():
             raise UnauthenticatedError(
                 "This caller is not trusted, and the server has no API keys. "
                 "Set api_keys or trusted_networks in its configuration."
@@ -95,7 +99,7 @@ class AccessRule:
 
     def _identities_of_valid_keys(self, keys: Sequence[str]) -> list[Identity]:
         # Only digests are compared, so the time taken reveals nothing of a key.
-        names = self._keys.names()
+        names = self.keys.names()
         return [
             Identity(
                 key_digest[:16],

@@ -98,7 +98,8 @@ class ModelConfig(Section):
     name: Text = ""
     aliases: list[Annotated[Text, Field(min_length=1)]] = []
     revision: Annotated[Text, AfterValidator(config_values.revision)] = MAIN
-    min_replicas: Replicas = 1
+    # None is one replica, and a standby on another Mac where memory is spare.
+    min_replicas: Replicas | None = None
     max_replicas: Replicas = "all"
     nodes: list[Annotated[Text, Field(min_length=1)]] = []
     shards: Shards = "auto"
@@ -213,6 +214,7 @@ class FleetConfig(Section):
     """The whole config: the served models, access control and fleet-wide settings."""
 
     models: list[ModelConfig] = Field(min_length=1)
+    name: Annotated[Text, AfterValidator(config_values.host_label)] = "mlx-fleet"
     enable_request_statistics: bool = False
     shared_prefix_cache: bool = False
     api_keys: list[Key] = []

@@ -129,3 +129,11 @@ def as_text(value: Any) -> Any:
     if isinstance(value, bool | float):
         raise ValueError("YAML did not read this as text; put it in quotes")
     return str(value).strip() if isinstance(value, int | str) else value
+
+
+def host_label(text: str) -> str:
+    """The NAME of NAME.local, in lower case. It may be written with that ending."""
+    label = text.strip().lower().removesuffix(".local")
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", label):
+        raise ValueError("a name is up to 63 letters and digits, with hyphens between them")
+    return label

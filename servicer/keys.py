@@ -5,8 +5,9 @@ import logging
 import os
 import re
 import time
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from servicer.config import ConfigError, FleetConfig
 
@@ -59,30 +60,49 @@ def read_lines(path: str) -> list[str]:
 
 def configured_keys(config: FleetConfig) -> list[str]:
     lines = read_lines(config.api_keys_file) if config.api_keys_file else []
-    return _fixed_keys(config) + [key for key, _ in map(read_line, lines) if key]
+    return fixed_keys(config) + [key for key, _ in map(read_line, lines) if key]
 
 
-def _fixed_keys(config: FleetConfig) -> list[str]:
+def fixed_keys(config: FleetConfig) -> list[str]:
     """The keys from the config and the environment, as opposed to those in the keys file."""
     keys = [key.get_secret_value() for key in config.api_keys]
     keys += os.environ.get(KEYS_VARIABLE, "").split(",")
     return [key.strip() for key in keys if key.strip()]
 
 
+def names_by_digest(entries: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """The name of each of these keys. A key that is listed twice keeps its name, and with it the
+    narrower rights."""
+    ordered = sorted(entries, key=lambda entry: entry[1])
+    return {hashed(key).removeprefix(HASHED): name for key, name in ordered if key}
+
+
+class KeySource(Protocol):
+    """The valid API keys."""
+
+    def names(self) -> Mapping[str, str]:
+        """The name of each key, by the key's digest. An unnamed key has an empty name."""
+
+    @property
+    def is_current(self) -> bool:
+        """False while a revocation may have been missed, as just after the Mac has slept."""
+
+
 class KeyRing:
-    """The valid API keys. It rereads the keys file as time passes.
+    """The KeySource of this machine's own files. It rereads the keys file as time passes.
 
     While the file is missing or unreadable its keys are refused, so that no revocation is missed.
     """
 
+    is_current = True
+
     def __init__(self, config: FleetConfig) -> None:
-        self._fixed = [(key, "") for key in _fixed_keys(config)]
+        self._fixed = [(key, "") for key in fixed_keys(config)]
         self._path = config.api_keys_file
         self._fault = ""
         self._read()
 
     def names(self) -> dict[str, str]:
-        """The name of each key, by the key's digest. An unnamed key has an empty name."""
         if self._path and time.monotonic() > self._read_at + REREAD_AFTER_S:
             self._read()
         return self._names
@@ -98,7 +118,4 @@ class KeyRing:
             if fault != self._fault:
                 logger.error("%s. Its keys are refused until it can be.", fault)
         self._fault = fault
-        # Named entries sort last and win, so a key that is listed twice keeps its name, and with it
-        # the narrower rights.
-        entries = sorted([*self._fixed, *map(read_line, lines)], key=lambda entry: entry[1])
-        self._names = {hashed(key).removeprefix(HASHED): name for key, name in entries if key}
+        self._names = names_by_digest([*self._fixed, *map(read_line, lines)])

@@ -6,21 +6,18 @@ import contextlib
 import logging
 import os
 import signal
-import socket
 import threading
-from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
-
-import uvicorn
+from collections.abc import AsyncIterator
 
 from servicer.config import FleetConfig
 from servicer.engine.core_thread import THREAD_NAME
 from servicer.engine.kv_transfer import retention
 from servicer.engine.local_backend import LocalBackend
-from servicer.entrypoints.grpc.server import build_grpc_server
 from servicer.entrypoints.http_app import build_http_app
+from servicer.entrypoints.listener import Listener
 from servicer.keys import configured_keys
 from servicer.logs import configure_logging
+from servicer.protocol.listening import ListenOptions
 from servicer.serving.service import Service
 
 logger = logging.getLogger(__name__)
@@ -28,58 +25,17 @@ logger = logging.getLogger(__name__)
 DRAIN_S = 60
 
 
-@dataclass(frozen=True)
-class Addresses:
-    """Where a standalone server listens."""
-
-    url: str
-    grpc_address: str
-
-
-class _HttpServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # the signals belong to serve_standalone
-
-
 @contextlib.asynccontextmanager
 async def listening(
     service: Service, *, host: str, http_port: int, grpc_port: int
-) -> AsyncIterator[Addresses]:
+) -> AsyncIterator[Listener]:
     """Serve HTTP and gRPC. A port of 0 takes any free one."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    name = f"[{host}]" if ":" in host else host
-
-    def bind(port: int, purpose: str) -> socket.socket:
-        try:
-            return socket.create_server((host, port), family=family, backlog=1024)
-        except OSError as error:
-            raise OSError(f"Cannot listen for {purpose} on {name}:{port}: {error}") from None
-
-    with bind(http_port, "HTTP") as http_socket:
-        # Connections inherit this. asyncio sets it only on sockets that it has made itself.
-        http_socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # gRPC's own error does not say why a port cannot be used.
-        bind(grpc_port, "gRPC").close()
-        grpc_server = build_grpc_server(service)
-        grpc_port = grpc_server.add_insecure_port(f"{name}:{grpc_port}")
-        settings = uvicorn.Config(
-            build_http_app(service),
-            log_config=None,
-            access_log=False,
-            lifespan="off",
-            proxy_headers=False,
-            timeout_keep_alive=90,
-            timeout_graceful_shutdown=2,
-        )
-        http_server = _HttpServer(settings)
-        await grpc_server.start()
-        serving = asyncio.create_task(http_server.serve([http_socket]))
-        try:
-            yield Addresses(f"http://{name}:{http_socket.getsockname()[1]}", f"{name}:{grpc_port}")
-        finally:
-            http_server.should_exit = True
-            await asyncio.gather(serving, grpc_server.stop(grace=2))
+    options = ListenOptions(host=host, port=http_port, grpc_host=host, grpc_port=grpc_port)
+    listener = await Listener(service, build_http_app(service), options).open()
+    try:
+        yield listener
+    finally:
+        await listener.stop()
 
 
 def serve_standalone(config: FleetConfig, *, host: str, http_port: int, grpc_port: int) -> None:
@@ -134,7 +90,7 @@ def _sweep_disk_caches(owner: str, config: FleetConfig) -> None:
         logger.warning("The disk caches of removed models cannot be deleted: %s", error)
 
 
-async def _run(service: Service, backend: LocalBackend, addresses: Addresses) -> None:
+async def _run(service: Service, backend: LocalBackend, addresses: Listener) -> None:
     """Start the engines, and raise if one dies, so that a supervisor replaces the process."""
     starting = asyncio.create_task(backend.start())
     try:

@@ -7,14 +7,16 @@ import math
 import secrets
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from deployments.controller.autoscaler import Scaling, autoscale
 from deployments.controller.disk_sweeper import DiskSweeper
+from deployments.controller.ingresses import ingress_prefix, wanted_ingresses
 from deployments.controller.node_registry import NodeRegistry
 from deployments.controller.observations import ClusterStatus, Resolution
 from deployments.controller.placement import is_named
+from deployments.controller.prefetcher import Prefetcher
 from deployments.controller.reconcile import Reconciliation, reconcile
 from deployments.controller.resolver import RevisionResolver
 from deployments.controller.runtime import ClusterRuntime
@@ -42,12 +44,20 @@ class FleetController:
     ) -> None:
         """`last` is the table of an earlier controller, whose replicas this one takes over."""
         self.table = last or RoutingTable(FleetSpec(config, f"{name}-{secrets.token_hex(3)}"))
-        self._spec, self._runtime = self.table.spec, runtime
+        self._name, self._spec, self._runtime = name, self.table.spec, runtime
+        self.endpoints = self.table.endpoints
+        # Those that were started with another release or environment.
+        self._outdated_ingresses = (
+            {*self.table.ingresses} if self.table.code != runtime.code else set()
+        )
         self._events = deque(self.table.events, maxlen=KEPT_EVENTS)
         self._nodes = NodeRegistry(
             runtime, self.table.machines, self.table.known_names, self._announce
         )
         self._resolver, self._sweeper = RevisionResolver(runtime.resolve), DiskSweeper(runtime)
+        self._prefetcher = Prefetcher(runtime)
+        # By node: what the Mac's node in another cluster holds, as last reported.
+        self._held: dict[str, int] = {}
         self._detectors: dict[str, FailureDetector] = {}
         self._announced: dict[str, str] = {}
         self._scaling: dict[str, Scaling] = {}
@@ -88,10 +98,13 @@ class FleetController:
         if found is None:
             raise NotFoundError(f"No Mac is named {name!r}. The fleet has {', '.join(live)}.")
         if drained != (found in before):
-            after = (*before, found) if drained else tuple(n for n in before if n != found)
-            self._spec = replace(self._spec, drained=after)
-            self._announce(f"{found} is {'drained' if drained else 'resumed'}")
+            self.replace_drained((*before, found) if drained else [n for n in before if n != found])
         return found
+
+    def replace_drained(self, names: Sequence[str]) -> None:
+        for name in sorted({*names} ^ {*self._spec.drained}):
+            self._announce(f"{name} is {'drained' if name in names else 'resumed'}")
+        self._spec = replace(self._spec, drained=tuple(names))
 
     async def flush_disk_caches(self, model: str) -> int:
         """Empty the model's disk cache on every node, also where it has no replica."""
@@ -109,6 +122,9 @@ class FleetController:
             # The table may be that of a fleet which was stopped, and then its revisions are over.
             self._spec = replace(self._spec, models={})
         self._is_first_round, now = False, time.monotonic()
+        nodes = self._nodes.live.values() if self.endpoints.is_on_every_mac else ()
+        ingresses = wanted_ingresses(self._name, nodes, self._applications)
+        self._note_held_memory(routers, ingresses.values())
         result = reconcile(self._spec, self._observe(routers, now), now)
         self._spec = result.spec
         for message in result.events:
@@ -119,18 +135,30 @@ class FleetController:
             if is_news and not result.spec.models[name].failures:
                 self._announce(f"{name}: {status.trouble}")
         machines, names = dict(self._nodes.machines), dict(self._nodes.known_names)
-        events = tuple(self._events)
-        table = RoutingTable(result.spec, result.models, machines, names, self._absent(), events)
+        table = RoutingTable(
+            result.spec,
+            result.models,
+            machines,
+            names,
+            self._absent(),
+            events=tuple(self._events),
+            ingresses=tuple(ingresses),
+            endpoints=self.endpoints,
+            code=self._runtime.code,
+        )
         if table != self.table:
             await self._runtime.publish(table)
             self.table = table
         await self._watch_replicas()
+        await self._keep_ingresses(ingresses)
         await self._take_actions(result)
+        self._prefetcher.keep_only(result.copies)
         self._sweeper.start(self._spec, self._nodes.nodes)
         return self.table
 
     async def close(self) -> None:
         self._resolver.keep_only(())
+        self._prefetcher.keep_only(())
         await asyncio.gather(*(detector.close() for detector in self._detectors.values()))
 
     async def _list_nodes_and_applications(self) -> None:
@@ -167,8 +195,18 @@ class FleetController:
             resolutions=self._resolver.resolutions,
             scaling=self._scaling,
             absent=self._absent(),
+            held=self._held,
             has_unknown_nodes=self._nodes.has_unknown_nodes,
         )
+
+    def _note_held_memory(self, routers: Sequence[RouterDemand], members: Collection[str]) -> None:
+        """A node that is moving in has no free memory until its ingress says how much."""
+        reported = self._held | {router.node: router.held_bytes for router in routers}
+        self._held = {
+            node.id: reported.get(node.id, node.memory_bytes)
+            for node in self._nodes.live.values()
+            if node.is_moving_in and (node.is_head or node.id in members)
+        }
 
     def _absent(self) -> tuple[str, ...]:
         return tuple(name for name in self._nodes.absent if name not in self._spec.drained)
@@ -191,7 +229,26 @@ class FleetController:
         if (replica := self.table.spec.replicas.get(id)) is None:
             return Heartbeat("controller")
         limits = tuple(rank.memory_limit for rank in replica.ranks)
-        return Heartbeat("controller", limits, replica.target is ReplicaTarget.MIGRATE)
+        peers = tuple(
+            other.address
+            for other in self.table.spec.replicas.values()
+            if other.revision.key == replica.revision.key and other.id != id
+        )
+        return Heartbeat("controller", limits, replica.target is ReplicaTarget.MIGRATE, peers)
+
+    async def _keep_ingresses(self, wanted: Mapping[str, str]) -> None:
+        """Serve restarts their processes. One that it has given up on is deleted and made anew."""
+        prefix = ingress_prefix(self._name)
+        for name, fault in list(self._applications.items()):
+            if name.startswith(prefix) and (fault or name not in wanted):
+                if fault:
+                    self._announce(f"an ingress failed to start: {fault}")
+                await self._runtime.delete_application(name)
+                del self._applications[name]
+        for name in wanted.keys() - (self._applications.keys() - self._outdated_ingresses):
+            await self._runtime.start_ingress(name, wanted[name], self._spec.config)
+            self._applications[name] = ""
+            self._outdated_ingresses.discard(name)
 
     async def _take_actions(self, result: Reconciliation) -> None:
         for name in result.rereads:

@@ -1,5 +1,7 @@
 """Derives a model's status from its replicas and from what placement could do for it."""
 
+from dataclasses import replace
+
 from deployments.controller import placement
 from deployments.controller.observations import ClusterStatus, Resolution
 from deployments.spec import FleetSpec, ReplicaTarget
@@ -58,6 +60,9 @@ def describe_model(
         workers = filter(None, (seen.worker_status(replica) for replica, seen in observed))
         waiting = "waiting for memory to be given back" if pending else WAITING
         health = Health(False, "; ".join(map(describe_worker, workers)) or waiting)
+
+    if not running and any(status.held.get(node) for p in pending for node in p.nodes):
+        health = replace(health, awaits_handover=True)
 
     served = {replica.revision.id for replica in running if replica.has_served}
     is_met = served == {model.wanted.id} if model.wanted and served else health.serving

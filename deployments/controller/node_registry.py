@@ -30,7 +30,7 @@ class NodeRegistry:
         """`machines` and `known_names` are those of the last routing table."""
         self.machines, self.known_names = dict(machines), dict(known_names)
         self._runtime, self._announce = runtime, announce
-        self._live: dict[str, Node] = {}
+        self.live: dict[str, Node] = {}
         self._asking: dict[str, asyncio.Task[None]] = {}
         self._unresponsive: set[str] = set()
         self._left_at: dict[str, float] = {}
@@ -43,7 +43,7 @@ class NodeRegistry:
     def nodes(self) -> dict[str, tuple[Machine, int]]:
         """By id: each live node that has said who it is, with the memory that it offers."""
         known = self.machines.items()
-        return {id: (m, self._live[id].memory_bytes) for id, m in known if id in self._live}
+        return {id: (m, self.live[id].memory_bytes) for id, m in known if id in self.live}
 
     @property
     def absent(self) -> list[str]:
@@ -51,13 +51,13 @@ class NodeRegistry:
         return [n for n, at in self._left_at.items() if at > since and not self._holder_of(n)]
 
     async def refresh(self) -> None:
-        self._live = {node.id: node for node in await self._runtime.live_nodes()}
-        for id in self.machines.keys() - self._live.keys():
+        self.live = {node.id: node for node in await self._runtime.live_nodes()}
+        for id in self.machines.keys() - self.live.keys():
             name = self.machines.pop(id).name
             self._left_at[name] = time.monotonic()
             self._announce(f"{name} has left the cluster")
-        for id in self._live.keys() - self.machines.keys() - self._asking.keys():
-            self._asking[id] = asyncio.create_task(self._register(self._live[id]))
+        for id in self.live.keys() - self.machines.keys() - self._asking.keys():
+            self._asking[id] = asyncio.create_task(self._register(self.live[id]))
 
     async def _register(self, node: Node) -> None:
         """Name a new node. After a failure, the next refresh asks it again."""
@@ -83,4 +83,4 @@ class NodeRegistry:
 
     def _holder_of(self, name: str) -> Node | None:
         ids = (id for id, (machine, _) in self.nodes.items() if is_named(machine.name, name))
-        return self._live.get(next(ids, ""))
+        return self.live.get(next(ids, ""))

@@ -38,6 +38,8 @@ class ClusterStatus:
     scaling: Mapping[str, Scaling] = field(default_factory=dict)
     # The names of the Macs that have left of late.
     absent: tuple[str, ...] = ()
+    # By node: the bytes that the Mac's node in another cluster still holds.
+    held: Mapping[str, int] = field(default_factory=dict)
     # Whether a node has joined and not yet said who it is.
     has_unknown_nodes: bool = False
 

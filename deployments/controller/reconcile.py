@@ -40,6 +40,8 @@ class Reconciliation:
     # The models whose files are to be read again.
     rereads: list[str]
     events: list[str]
+    # The nodes that are to have a revision's files, though they run no replica of it.
+    copies: list[tuple[str, ModelRevision]]
 
 
 def reconcile(spec: FleetSpec, status: ClusterStatus, now: float) -> Reconciliation:
@@ -122,8 +124,12 @@ class _Round:
         )
         if is_incomplete and self._now <= self._spec.configured_at + timeouts.GATHER_S:
             return None
+        drained = {id for id, (m, _) in status.nodes.items() if m.name in self._spec.drained}
+        drained |= {router.node for router in status.routers if router.is_evicting}
         nodes = [
-            placement.NodeCapacity(id, m.name, memory, m.name in self._spec.drained, m.has_extra)
+            placement.NodeCapacity(
+                id, m.name, memory, id in drained, m.has_extra, status.held.get(id, 0)
+            )
             for id, (m, memory) in status.nodes.items()
         ]
         needs = [self._needs(name, model) for name, model in self._models.items()]
@@ -182,7 +188,13 @@ class _Round:
         kept = {id for id, replica in spec.replicas.items() if replica.target is not DELETE}
         own = (id for id in self._status.applications if id.startswith(f"{spec.id_prefix}-"))
         deletes = [id for id in own if id not in kept]
-        return Reconciliation(spec, models, starts, deletes, self._rereads, self._events)
+        copies = [
+            (node, wanted)
+            for name, nodes in (plan.copies.items() if plan else ())
+            for node in nodes
+            if (wanted := spec.models[name].wanted)
+        ]
+        return Reconciliation(spec, models, starts, deletes, self._rereads, self._events, copies)
 
     def _status_of(self, replica: ReplicaSpec) -> ReplicaStatus:
         return self._status.replicas.get(replica.id) or ReplicaStatus(self._now, self._now)

@@ -7,7 +7,7 @@ from typing import Protocol
 from deployments.spec import ModelRevision, ReplicaSpec
 from deployments.status import RoutingTable
 from deployments.worker.api import WorkerClient
-from servicer.config import ModelConfig
+from servicer.config import FleetConfig, ModelConfig
 from servicer.protocol.status import Machine
 
 
@@ -20,6 +20,9 @@ class Node:
     address: str
     # What Ray may hand out, which `up` and `join` set to what models can use.
     memory_bytes: int
+    is_head: bool = False
+    # Whether it was started beside its Mac's node in another cluster.
+    is_moving_in: bool = False
 
 
 class ClusterRuntime(Protocol):
@@ -38,6 +41,12 @@ class ClusterRuntime(Protocol):
         """The applications that exist, each with the reason if Serve has given up on it."""
 
     async def start_replica(self, replica: ReplicaSpec) -> None: ...
+
+    async def start_ingress(self, name: str, node: str, config: FleetConfig) -> None:
+        """Start an ingress on the node, in place of any that has this name."""
+
+    async def prefetch(self, node: str, revision: ModelRevision) -> None:
+        """Copy the revision's files to the node, if its disk has room to spare."""
 
     async def delete_application(self, name: str) -> None: ...
 

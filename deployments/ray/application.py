@@ -1,4 +1,4 @@
-"""The Serve application of the config: an ingress, whose controller starts the workers."""
+"""The Serve application of the config: the head's ingress, whose controller starts the rest."""
 
 from importlib import metadata
 from typing import Any
@@ -6,33 +6,28 @@ from typing import Any
 from ray import serve
 
 from deployments.ray import internals
-from deployments.ray.ingress import Ingress
+from deployments.ray.head_ingress import HeadIngress
 from deployments.ray.nodes import resize_node_of_serve_run
-from deployments.ray.settings import LOGGING, REPLICA_ENVIRONMENT, UNLIMITED
+from deployments.ray.settings import INGRESS_OPTIONS, replica_runtime_env
+from deployments.supervision import node_folder
 from deployments.worker.replica import Worker
 from servicer.config import FleetConfig
 from servicer.keys import configured_keys, shareable_args
 
-INGRESS_DRAIN_S = 120
-
 
 def build_application(config: FleetConfig, worker_class: type = Worker) -> serve.Application:
-    configured_keys(config)  # refuses a keys file that cannot be read
+    if not node_folder():  # under `up` and `join`, the keys file may be on another Mac
+        configured_keys(config)  # refuses one that cannot be read
     resize_node_of_serve_run()
     args = shareable_args(config)
     ingress: Any = serve.deployment(
-        serve.ingress()(Ingress),
-        name="ingress",
+        serve.ingress()(HeadIngress),
+        **INGRESS_OPTIONS,
         user_config=args,
-        max_ongoing_requests=UNLIMITED,
-        health_check_period_s=1,
-        graceful_shutdown_wait_loop_s=0.5,
-        graceful_shutdown_timeout_s=INGRESS_DRAIN_S,
-        logging_config=LOGGING,
         ray_actor_options={
             "num_cpus": 0,
             "resources": {internals.HEAD_RESOURCE: 0.001},
-            "runtime_env": {"env_vars": REPLICA_ENVIRONMENT},
+            "runtime_env": replica_runtime_env(),
         },
     )
     code = f"{metadata.version('mlx-fleet')} {worker_class.__module__}.{worker_class.__name__}"

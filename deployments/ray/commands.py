@@ -4,31 +4,55 @@ Usage: python -m deployments.ray.commands ray start ADDRESS [OPTIONS OF ray star
        python -m deployments.ray.commands serve run [OPTIONS OF serve run]
 """
 
+import atexit
+import contextlib
 import os
 import signal
 import sys
 import threading
-from typing import Any
+import time
+from subprocess import PIPE
+from typing import IO, Any
 
+import psutil
 from ray._private import node, ray_constants, services
+
+from deployments.ray import head_relay
+from servicer import spawning
 
 # All but UsageStatsHead, which asks cloud metadata addresses even when usage statistics are off.
 DASHBOARD_MODULES = (
     *("DataHead", "EventHead", "JobHead", "MetricsHead", "NodeHead"),
     *("ReportHead", "ServeHead", "StateHead", "TaskEventsHead", "TrainHead"),
 )
+LAST_EXITS_S = 10
 
 
 def start_node(address: str, options: list[str]) -> None:
-    """Run `ray start` at that address, until standard input closes."""
+    """Run `ray start` at that address, until standard input closes.
+
+    A line on standard input cuts the node off from the head that `--address` names.
+    """
     from ray.scripts import scripts
 
-    threading.Thread(target=_stop_when_input_closes, args=(_take_input(),), daemon=True).start()
+    relay = None
+    for number, option in enumerate(options):
+        if option.startswith("--address="):
+            host, _, port = option.removeprefix("--address=").rpartition(":")
+            command = [sys.executable, "-I", "-S", head_relay.__file__, host.strip("[]"), port]
+            started = spawning.start_detached(command, stdin=PIPE, stdout=PIPE, bufsize=0)
+            assert started.stdout
+            options[number], relay = (
+                f"--address={started.stdout.readline().decode().strip()}",
+                started.stdin,
+            )
+    threading.Thread(target=_obey_input, args=(_take_input(), relay), daemon=True).start()
     # On macOS, Ray joins no cluster without this. Setting RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER
     # instead would have each of Ray's helpers seek its address toward a public DNS server.
     ray_constants.ENABLE_RAY_CLUSTER = True
     patched: Any = services
     patched.node_ip_address_from_perspective = lambda _=None: address
+    patched.resolve_ip_for_localhost = lambda host: host
     # Even a disabled dashboard runs. Ray Client is one more open port, and has no streams.
     patched = node.Node
     patched.start_api_server = patched.start_ray_client_server = lambda *args, **options: None
@@ -57,10 +81,22 @@ def _take_input() -> int:
     return private
 
 
-def _stop_when_input_closes(descriptor: int) -> None:
+def _obey_input(descriptor: int, relay: IO[bytes] | None) -> None:
     while os.read(descriptor, 1024):
-        pass
+        if relay:
+            relay.write(b"cut\n")
+    # A process that waits for a lost head may never end by itself, and an ingress holds the ports.
+    descendants = psutil.Process().children(recursive=True)
+    atexit.register(_kill, descendants)
     os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(float(os.environ.get("RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", 30)) + LAST_EXITS_S)
+    _kill([*descendants, psutil.Process()])
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
 
 
 if __name__ == "__main__":

@@ -10,20 +10,17 @@ from typing import Any
 PROBE_METHOD = "/ray.rpc.InternalKVGcsService/InternalKVGet"
 
 
-def read_cluster(channel: Any, **call: Any) -> tuple[bytes, list[Any]]:
-    """The head's versions in JSON, and its live nodes as protobuf messages."""
+def read_cluster(channel: Any, **call: Any) -> list[Any]:
+    """The head's live nodes as protobuf messages."""
     from ray.core.generated import gcs_pb2, gcs_service_pb2, gcs_service_pb2_grpc
 
     messages: Any = gcs_service_pb2
     stubs: Any = gcs_service_pb2_grpc
     states: Any = gcs_pb2
-    versions = stubs.InternalKVGcsServiceStub(channel).InternalKVGet(
-        messages.InternalKVGetRequest(key=b"CLUSTER_METADATA", namespace=b"cluster"), **call
-    )
     nodes = stubs.NodeInfoGcsServiceStub(channel).GetAllNodeInfo(
         messages.GetAllNodeInfoRequest(state_filter=states.GcsNodeInfo.ALIVE), **call
     )
-    return versions.value, list(nodes.node_info_list)
+    return list(nodes.node_info_list)
 
 
 def find_head(address: str) -> tuple[str, set[str]]:

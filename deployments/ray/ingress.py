@@ -1,87 +1,85 @@
-"""The ingress: the Serve replica that holds the entrypoints, a router and the controller."""
+"""An ingress: the Serve replica that holds one Mac's entrypoints and its router."""
 
 import asyncio
 import contextlib
 import dataclasses
 import functools
-import json
-import logging
 import time
-from collections.abc import AsyncGenerator, Mapping
-from typing import Any
+from collections.abc import AsyncGenerator, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import ray
 from ray import serve
 
 from deployments.background import repeat
-from deployments.controller.controller import FleetController
+from deployments.ingress.keys import ReplicatedKeys
+from deployments.ingress.ports import DirectPorts
+from deployments.ingress.report import report_of
+from deployments.ingress.sibling import SiblingLink, answer_siblings
 from deployments.ray import internals
 from deployments.ray.cancellation import CancellationRegistry
-from deployments.ray.grpc_binding import add_rpc_methods
-from deployments.ray.runtime import RayRuntime
-from deployments.router.router import Router
+from deployments.ray.nodes import this_node_id
+from deployments.ray.peer_link import RayPeerLink
+from deployments.ray.state_store import StateStore
+from deployments.ray.worker_client import connect
+from deployments.router.router import Retirement, Router
 from deployments.spec import ModelRevision
 from deployments.status import RouterDemand, RoutingTable
+from deployments.supervision import NodeOrders, current_orders, node_folder
 from deployments.worker.model_distribution import open_revision
-from servicer.config import ModelConfig, parse_config
+from servicer.config import FleetConfig
 from servicer.entrypoints import handle as handle_entrypoint
 from servicer.entrypoints.admin.status import status_report
 from servicer.entrypoints.admin.status_schema import StatusJson
-from servicer.entrypoints.grpc.entrypoint import GrpcEntrypoint
 from servicer.entrypoints.handle import Reply
 from servicer.entrypoints.http_app import build_http_app
+from servicer.entrypoints.openai.responses.fleet_store import FleetResponseStore
 from servicer.logs import configure_logging
 from servicer.processing.served_model import ServedModel
 from servicer.protocol.errors import UnavailableError
+from servicer.protocol.listening import ListenOptions
 from servicer.serving.model_registry import ModelRegistry
+from servicer.serving.peers import Answer, Question
 from servicer.serving.service import Service
 
-logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
-ROUND_S = 0.2
+ORDERS_S = 0.25
 DEMAND_S = 0.5
-# Requests that Serve routed here just before it began to stop this replica are still served.
-LAST_ARRIVALS_S = 4
+# An ingress that Serve replaces keeps its ports for up to this long, until its successor listens.
+SUCCESSOR_WAIT_S = 60
 
 
 class Ingress:
-    """One ingress. A Serve handle calls its public methods, and `add_rpc_methods` adds gRPC's.
+    """What the head's ingress and the others share. A Serve handle calls its public methods.
 
-    It runs the controller while Serve routes to it. Before and after, its router follows the
-    table in the state store, as any further router does.
+    No request waits for the head: each call of the state store has a task and a thread to hang in.
     """
 
-    async def __init__(self, args: Mapping[str, Any], worker: type, code: str) -> None:  # type: ignore[misc]
+    async def _start(self, config: FleetConfig, fleet: str, *, reads_keys: bool) -> None:
+        """`fleet` is the name of the config's application."""
         configure_logging()
         internals.make_cancel_reliable()
-        internals.make_http_sends_wait()
-        context = serve.get_replica_context()
-        # The workers inherit the application's environment.
-        code += json.dumps(ray.get_runtime_context().runtime_env, sort_keys=True)
-        self._runtime = RayRuntime(context.app_name, worker, code)
-        self._router = Router(self._runtime.connect, self._flush_disk_caches)
-        self._service = Service(parse_config(args), self._router, ModelRegistry())
-        self._controller: FleetController | None = None
-        self.grpc_entrypoint = GrpcEntrypoint(self._service)
+        internals.ignore_controller_while(lambda: current_orders().is_headless)
+        self._fleet, self._application = fleet, serve.get_replica_context().app_name
+        self._node, self._folder = this_node_id(), node_folder()
+        self._store, self._store_thread = StateStore(fleet), ThreadPoolExecutor(1)
+        self._router = Router(connect, self._flush_disk_caches)
+        self._keys = ReplicatedKeys()
+        keys = None if reads_keys and not self._folder else self._keys
+        self._service = Service(config, self._router, ModelRegistry(), keys)
+        self._responses = FleetResponseStore(self._service.peers)
+        app = build_http_app(self._service, self._responses)
+        self._ports = DirectPorts(self._service, app, ray.util.get_node_ip_address())
         self._cancellations = CancellationRegistry()
-        self._name, self._process = context.app_name, context.replica_id.unique_id
-        self._own_handle = serve.get_deployment_handle(context.deployment, context.app_name)
-        self._routable_at: float | None = None
-        self._other_routers: list[RouterDemand] = []
-        self._round = asyncio.Lock()
-        self._announced = ""
-        self._tasks = [repeat(self._run_round, ROUND_S), repeat(self._exchange_demands, DEMAND_S)]
-
-    async def reconfigure(self, args: Mapping[str, Any]) -> None:
-        """Serve calls this with the `args` of each config that it is given."""
-        if (config := parse_config(args)) != self._service.config:
-            self._service.reconfigure(config)
-            if self._controller:
-                self._controller.configure(config)
-
-    def __serve_build_asgi_app__(self) -> Any:
-        # Serve's proxy adds the request id header itself.
-        return build_http_app(self._service, request_id_header=False)
+        self._table: RoutingTable | None = None
+        self._links: dict[str, RayPeerLink] = {}
+        self._orders = current_orders()
+        self._is_ending = False
+        if self._folder:
+            self._sibling_server = await answer_siblings(self._service.peers, self._folder)
+        self._tasks = [repeat(self._obey_orders, ORDERS_S), repeat(self._move_responses, ORDERS_S)]
 
     async def generate(self, request: Mapping[str, Any], ticket: str | None = None) -> Reply:
         attach = functools.partial(self._cancellations.attach, ticket)
@@ -108,83 +106,101 @@ class Ingress:
         self._cancellations.abandon(ticket)
 
     async def abort(self, request_id: str) -> bool:
-        return self._service.abort(request_id)
+        return await self._service.abort(request_id)
 
     async def request_stats(self, request_id: str) -> dict[str, Any]:
-        return self._service.monitor.request_stats(request_id)
+        return await self._service.request_stats(request_id)
 
     async def status(self) -> StatusJson:
-        return status_report(self._service)
+        return await status_report(self._service)
 
     async def flush_cache(self, model: str | None = None) -> int:
         return await self._service.flush_cache(model)
 
-    async def routing_table(self) -> RoutingTable:
-        """The table after a new round, which has seen all that was asked before this call."""
-        return (await self._current_controller()).table
-
-    async def resolve(self, config: ModelConfig) -> ModelRevision | str:
-        """The revision that the controller would find for this config, or why it finds none."""
-        try:
-            return await self._runtime.resolve(config)
-        except UnavailableError as error:
-            return str(error)
-
-    async def reread_files(self) -> None:
-        """Resolve every model again, so that new files under an old name are rolled out."""
-        (await self._current_controller()).configure(self._service.config, rereads_files=True)
-
-    async def drain(self, node: str, drained: bool) -> str:
-        return (await self._current_controller()).set_drained(node, drained=drained)
+    async def answer(self, question: Question[Answer]) -> Answer | None:
+        """Another ingress calls this."""
+        return self._service.peers.answer(question)
 
     async def __del__(self) -> None:
-        for task in getattr(self, "_tasks", ()):
+        """Serve calls this once its own calls have ended. It knows nothing of the direct ones."""
+        if not hasattr(self, "_tasks"):
+            return
+        deadline = time.monotonic() + SUCCESSOR_WAIT_S
+        while self._ports.are_open and time.monotonic() < deadline:
+            if not await self._ask_head(self._awaits_successor):
+                break
+            await asyncio.sleep(DEMAND_S)
+        self._is_ending = True
+        while self._service.active_requests or not self._ports.are_finished:
+            await asyncio.sleep(ORDERS_S)
+        for task in self._tasks:
             task.cancel()
 
-    async def _current_controller(self) -> FleetController:
-        await self._run_round()
-        if self._controller is None:
-            raise UnavailableError("The fleet's ingress is starting or stopping. Try again.")
-        return self._controller
-
     async def _flush_disk_caches(self, model: str) -> int:
-        return await self._controller.flush_disk_caches(model) if self._controller else 0
+        raise NotImplementedError
+
+    def _unsupervised_ports(self) -> ListenOptions | None:
+        """Where to listen on a node that `up` or `join` did not start."""
+        raise NotImplementedError
+
+    def _note_unopened(self, model: str) -> None:
+        """A revision's tokenizer could not be opened, so its files may have changed."""
+
+    async def _ask_head(self, function: Callable[..., T], *args: object) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._store_thread, function, *args)
+
+    def _awaits_successor(self) -> bool:
+        others = (d for d in self._store.read_demands() if d.router != self._router.id)
+        has_come = any(demand.node == self._node and demand.is_listening for demand in others)
+        return not has_come and internals.is_deployed(self._fleet)
 
     def _demand(self) -> RouterDemand:
-        return self._router.demand(self._service.revisions_in_use(), self._service.registry.opening)
+        service = self._service
+        own = self._router.demand(service.revisions_in_use(), service.registry.opening)
+        return dataclasses.replace(
+            own,
+            sequences={**own.sequences}
+            | {name: own.sequences.get(name) or 1 for name in self._orders.preloads},
+            node=self._node,
+            is_listening=self._ports.are_open,
+            held_bytes=self._orders.held_bytes,
+            is_evicting=self._orders.evicts,
+        )
 
-    async def _exchange_demands(self) -> None:
-        """Store this router's demand and read the others', for whichever ingress controls."""
-        await asyncio.to_thread(self._runtime.store.write_demand, self._demand())
-        demands = await asyncio.to_thread(self._runtime.store.read_demands)
-        self._other_routers = [demand for demand in demands if demand.router != self._router.id]
+    async def _obey_orders(self) -> None:
+        listening = self._unsupervised_ports()
+        if self._folder:
+            orders = self._orders = NodeOrders.read(self._folder) or self._orders
+            listening = orders.listening
+            self._keys.replace(orders.keys, orders.keys_checked_at)
+            self._router.retirement = None
+            if (share := orders.retires_to_bytes) is not None:
+                self._router.retirement = Retirement(
+                    self._node, share, evicts=orders.evicts, is_superseded=listening is None
+                )
+        await self._ports.follow(listening if self._table and not self._is_ending else None)
+        self._link_to_peers()
+        if self._folder and self._table and not self._is_ending:
+            report_of(self._service, self._router, self._ports, self._node).write(self._folder)
 
-    async def _run_round(self) -> None:
-        async with self._round:
-            # Serve tells a replica nothing while it drains it, so the replica asks Serve's router.
-            is_routable = self._process in internals.routable_replicas(self._own_handle)
-            service, store, now = self._service, self._runtime.store, time.monotonic()
-            if is_routable:
-                self._routable_at = now
-            service.draining = now > (self._routable_at or now) + LAST_ARRIVALS_S
-            if is_routable and self._controller is None:
-                await self._exchange_demands()
-                last = await asyncio.to_thread(store.read_table)
-                self._controller = FleetController(self._name, service.config, self._runtime, last)
-            elif self._controller and not is_routable:
-                await self._controller.close()
-                self._controller = None
-            table: RoutingTable | None
-            if self._controller:
-                table = await self._controller.run_round([self._demand(), *self._other_routers])
-            else:
-                table = await asyncio.to_thread(store.read_table)
-            if table:
-                await self._follow(table)
-            await self._announce()
+    async def _move_responses(self) -> None:
+        orders = self._orders
+        if orders.sibling and orders.retires_to_bytes is not None and not orders.listening:
+            await self._responses.move_to(SiblingLink(orders.sibling))
+
+    def _link_to_peers(self) -> None:
+        members = self._table.ingresses if self._table else ()
+        wanted = {self._fleet, *members} - {self._application}
+        for name in self._links.keys() - wanted:
+            self._links.pop(name).close()
+        for name in wanted - self._links.keys():
+            self._links[name] = RayPeerLink(name)
+        siblings = [SiblingLink(self._orders.sibling)] if self._orders.sibling else []
+        self._service.peers.links = [*self._links.values(), *siblings]
 
     async def _follow(self, table: RoutingTable) -> None:
         """Route by the table, and bind new requests to the revisions that it says serve."""
+        self._table = table
         await self._router.apply(table)
         registry = self._service.registry
         for name in table.models.keys() & registry.names:
@@ -201,23 +217,6 @@ class Ingress:
         try:
             model = await open_revision(revision.config, revision.manifests[0])
         except UnavailableError:
-            if self._controller:
-                self._controller.reread(revision.config.name)
+            self._note_unopened(revision.config.name)
             raise
         return dataclasses.replace(model, revision_digest=revision.key[1])
-
-    async def _announce(self) -> None:
-        """Log the line that says that the fleet is ready, or until then why it has failed."""
-        if self._announced == "ready":
-            return
-        if self._service.is_ready:
-            host, http_port, grpc_port = await asyncio.to_thread(internals.listening_ports)
-            host = "127.0.0.1" if host == "0.0.0.0" else host
-            logger.info("ready. HTTP: http://%s:%d  gRPC: %s:%d", host, http_port, host, grpc_port)
-            self._announced = "ready"
-        elif (health := self._service.health()).failed and health.reason != self._announced:
-            logger.error("not serving. %s", health.reason)
-            self._announced = health.reason
-
-
-add_rpc_methods(Ingress)

@@ -18,6 +18,8 @@ from ray.serve import context as serve_context
 from ray.serve import handle as serve_handle
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
+from servicer.protocol.listening import ListenOptions
+
 HEAD_RESOURCE = "node:__internal_head__"
 PIN = "pinned_to"
 KV_NAMESPACE = "mlx-fleet"
@@ -87,11 +89,23 @@ def routable_replicas(handle: Any) -> set[str]:
     return {replica_id.unique_id for replica_id in router.curr_replicas} if router else set()
 
 
-def listening_ports() -> tuple[str, int, int]:
-    """The HTTP host, the HTTP port and the gRPC port. This blocks."""
+def proxy_options() -> tuple[ListenOptions, bool]:
+    """Where Serve's proxy listens, and whether other Macs' ingresses can do likewise. This blocks.
+
+    They cannot where Serve has proxies of its own there, or has options that only a proxy honours.
+    """
     controller: Any = serve_context._get_global_client()._controller  # type: ignore[union-attr]
-    http, grpc = ray.get([controller.get_http_config.remote(), controller.get_grpc_config.remote()])
-    return http.host, http.port, grpc.port
+    getters = controller.get_http_config, controller.get_grpc_config, controller.get_proxy_location
+    http, grpc, location = ray.get([getter.remote() for getter in getters])
+    fields = {**http.model_dump(), "host": http.host or "", "grpc_port": grpc.port}
+    has_timeout = http.request_timeout_s or grpc.request_timeout_s
+    return ListenOptions.model_validate(fields), location == "HeadOnly" and not has_timeout
+
+
+def is_deployed(application: str) -> bool:
+    """Whether Serve has the application, and is not deleting it. This blocks."""
+    status = serve.status().applications.get(application)
+    return status is not None and status.status != "DELETING"
 
 
 def submit_config(config: dict[str, Any]) -> None:
@@ -179,6 +193,25 @@ def make_cancel_reliable() -> None:
         response._unreliable_cancel()
 
     base._unreliable_cancel, base.cancel = base.cancel, cancel
+
+
+def ignore_controller_while(condition: Callable[[], bool]) -> None:
+    """Patch Serve's handles, so that they keep their replicas once the head has been given up.
+
+    After a partition its controller would say that this node's replicas are dead, and the handle
+    would block the event loop to ask the control store about the others.
+    """
+    from ray.serve._private.long_poll import LongPollClient
+
+    client: Any = LongPollClient
+    if hasattr(client, "_process_any_update"):
+        return
+
+    def process_update(self: Any, updates: object) -> None:
+        if not condition():
+            self._process_any_update(updates)
+
+    client._process_any_update, client._process_update = client._process_update, process_update
 
 
 def make_http_sends_wait() -> None:

@@ -13,6 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from deployments.controller.runtime import Node
 from deployments.ray import internals
+from deployments.supervision import MOVING_LABEL
 from servicer.protocol.errors import UnavailableError
 
 T = TypeVar("T")
@@ -34,6 +35,8 @@ def live_nodes() -> list[Node]:
             node["NodeManagerHostname"],
             node["NodeManagerAddress"],
             int(node["Resources"].get("memory", 0)),
+            is_head=internals.HEAD_RESOURCE in node["Resources"],
+            is_moving_in=MOVING_LABEL in node["Labels"],
         )
         for node in ray.nodes()
         if node["Alive"]

@@ -1,10 +1,7 @@
-"""The ClusterRuntime on Ray. Each replica is a Serve application with no route and one process."""
+"""The ClusterRuntime on Ray. Each replica, and each further ingress, is a Serve application."""
 
 import asyncio
-import contextlib
-import pickle
 import re
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,56 +10,25 @@ from ray import serve
 from deployments import timeouts
 from deployments.controller.runtime import Node
 from deployments.ray import internals, nodes
-from deployments.ray.settings import LOGGING, REPLICA_ENVIRONMENT, UNLIMITED
-from deployments.ray.worker_client import RayWorkerClient
+from deployments.ray.member_ingress import MemberIngress
+from deployments.ray.settings import INGRESS_OPTIONS, LOGGING, UNLIMITED, replica_runtime_env
+from deployments.ray.state_store import StateStore
+from deployments.ray.worker_client import connect
 from deployments.spec import ModelRevision, ReplicaSpec
-from deployments.status import RouterDemand, RoutingTable
-from deployments.worker.api import WorkerAddress, WorkerClient
-from deployments.worker.model_distribution import resolve_revision
-from servicer.config import ModelConfig
+from deployments.status import RoutingTable
+from deployments.worker.api import WorkerClient
+from deployments.worker.model_distribution import prefetch, resolve_revision
+from servicer.config import FleetConfig, ModelConfig
 from servicer.engine.kv_transfer import retention
 from servicer.machine import this_machine
 from servicer.protocol.status import Machine
 
-# It is part of each key, so that a release never reads another's state. That state lasts only as
-# long as the Ray cluster, and its workers end by themselves.
-STATE_FORMAT = 3
 DESCRIBE_TIMEOUT_S = 90
 SWEEP_TIMEOUT_S = 20
 
 
 def _sweep(owner: str, kept: Mapping[str, str]) -> int:
     return retention.sweep(owner, kept, takes_unowned=True)
-
-
-class StateStore:
-    """The routing table and the routers' demand, in the head's memory. Every method blocks."""
-
-    def __init__(self, fleet: str) -> None:
-        self._prefix = f"{STATE_FORMAT}/{fleet}/"
-
-    def read_table(self) -> RoutingTable | None:
-        stored = internals.read_value(self._prefix + "table")
-        return pickle.loads(stored) if stored else None
-
-    def write_table(self, table: RoutingTable) -> None:
-        internals.store_value(self._prefix + "table", pickle.dumps(table))
-
-    def read_demands(self) -> list[RouterDemand]:
-        """The demand of each router that has reported within its lease."""
-        demands = []
-        for key in internals.list_keys(self._prefix + "router/"):
-            with contextlib.suppress(EOFError):
-                written_at, demand = pickle.loads(internals.read_value(key))
-                if time.time() < written_at + timeouts.ROUTER_LEASE_S:
-                    demands.append(demand)
-                else:
-                    internals.delete_value(key)
-        return demands
-
-    def write_demand(self, demand: RouterDemand) -> None:
-        key = f"{self._prefix}router/{demand.router}"
-        internals.store_value(key, pickle.dumps((time.time(), demand)))
 
 
 class RayRuntime:
@@ -89,7 +55,7 @@ class RayRuntime:
     async def start_replica(self, replica: ReplicaSpec) -> None:
         deployment: Any = serve.deployment(
             self._worker_class,
-            name=address_of(replica).deployment,
+            name=replica.address.deployment,
             max_ongoing_requests=UNLIMITED,
             request_router_config={"request_router_class": internals.PinningRouter},
             health_check_period_s=2,
@@ -102,24 +68,32 @@ class RayRuntime:
                 # For the cluster's other applications to see.
                 "memory": replica.ranks[0].memory_request,
                 "label_selector": {"ray.io/node-id": replica.ranks[0].node},
-                "runtime_env": {"env_vars": REPLICA_ENVIRONMENT},
+                "runtime_env": replica_runtime_env(),
             },
         )
-        target = serve.RunTarget(
-            deployment.bind(replica, self._fleet), replica.id, route_prefix=None
+        await _run(deployment.bind(replica, self._fleet), replica.id)
+
+    async def start_ingress(self, name: str, node: str, config: FleetConfig) -> None:
+        deployment: Any = serve.deployment(
+            MemberIngress,
+            **INGRESS_OPTIONS,
+            ray_actor_options={
+                "num_cpus": 0,
+                "label_selector": {"ray.io/node-id": node},
+                "runtime_env": replica_runtime_env(),
+            },
         )
-        await asyncio.to_thread(
-            serve.run_many,
-            [target],
-            wait_for_ingress_deployment_creation=False,
-            wait_for_applications_running=False,
-        )
+        await _run(deployment.bind(config, self._fleet), name)
+
+    async def prefetch(self, node: str, revision: ModelRevision) -> None:
+        with nodes.in_plain_words():
+            await nodes.run_on(node, prefetch, revision, exits=True)
 
     async def delete_application(self, name: str) -> None:
         await asyncio.to_thread(internals.delete_application, name)
 
     def connect(self, replica: ReplicaSpec) -> WorkerClient:
-        return RayWorkerClient(address_of(replica))
+        return connect(replica)
 
     async def sweep_disk_cache(self, node: str, kept: Mapping[str, str]) -> int:
         sweeping = nodes.run_on(node, _sweep, f"application {self._fleet}", kept, exits=True)
@@ -129,9 +103,14 @@ class RayRuntime:
         await asyncio.to_thread(self.store.write_table, table)
 
 
-def address_of(replica: ReplicaSpec) -> WorkerAddress:
-    deployment = f"worker-{replica.id.rpartition('_')[2]}"
-    return WorkerAddress(replica.id, deployment, replica.ranks[0].machine.name)
+async def _run(application: serve.Application, name: str) -> None:
+    """Have Serve start an application that has no route, and do not wait until it runs."""
+    await asyncio.to_thread(
+        serve.run_many,
+        [serve.RunTarget(application, name, route_prefix=None)],
+        wait_for_ingress_deployment_creation=False,
+        wait_for_applications_running=False,
+    )
 
 
 def fault_of(application: Any) -> str:

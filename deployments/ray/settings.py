@@ -1,5 +1,9 @@
 """What the ingress and the workers are started with."""
 
+from typing import Any
+
+import ray
+
 from deployments.ray.internals import NO_GRPC_PROXY
 
 # These make a streamed message several times cheaper. User code then shares the replica's event
@@ -21,3 +25,23 @@ REPLICA_ENVIRONMENT = {
 # Queues are bounded in the ingress, where a refusal can have the form of the client's API.
 UNLIMITED = 100_000
 LOGGING = {"log_level": "WARNING", "enable_access_log": False}
+
+INGRESS = "ingress"
+INGRESS_DRAIN_S = 120
+INGRESS_OPTIONS: dict[str, Any] = {
+    "name": INGRESS,
+    "max_ongoing_requests": UNLIMITED,
+    "health_check_period_s": 1,
+    "graceful_shutdown_wait_loop_s": 0.5,
+    "graceful_shutdown_timeout_s": INGRESS_DRAIN_S,
+    "logging_config": LOGGING,
+}
+
+
+def replica_runtime_env() -> dict[str, Any]:
+    """This process's runtime environment, which has the config's, with the replicas' variables.
+
+    Serve gives the config's only to a deployment that has none of its own.
+    """
+    own = dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
+    return {**own, "env_vars": {**own.get("env_vars", {}), **REPLICA_ENVIRONMENT}}

@@ -14,6 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 from deployments import timeouts
 from deployments.background import raise_if_cancelled
 from deployments.ray import internals
+from deployments.spec import ReplicaSpec
 from deployments.worker.api import (
     Heartbeat,
     WorkerAddress,
@@ -66,6 +67,10 @@ def _as_fleet_error(error: Exception) -> FleetError:
     return InternalError(f"The worker failed with {type(error).__name__}.")
 
 
+def connect(replica: ReplicaSpec) -> WorkerClient:
+    return RayWorkerClient(replica.address)
+
+
 class RayWorkerClient:
     """Calls the process that Serve now runs for one replica."""
 
@@ -73,6 +78,7 @@ class RayWorkerClient:
         self.address = address
         self._handle = internals.unchecked_handle(address.deployment, address.application)
         self._methods: dict[tuple[str, bool], Any] = {}
+        internals.routable_replicas(self._handle)  # it learns where the process is from the head
 
     async def heartbeat(self, heartbeat: Heartbeat) -> WorkerReport:
         return await self._unary(WorkerClient.heartbeat, timeouts.HEARTBEAT_TIMEOUT_S, heartbeat)

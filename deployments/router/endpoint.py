@@ -1,6 +1,7 @@
 """A replica as one router sees it, and the requests that wait for one or run on it."""
 
 import contextlib
+import math
 import time
 import weakref
 from collections import deque
@@ -90,6 +91,10 @@ class Endpoint:
         self._ended: deque[tuple[float, list[int]]] = deque(maxlen=256)
         self._tokens_since_report = 0
         self._is_kv_peer_until = 0.0
+        self._answered_at = -math.inf
+        # What its heartbeats say while this router's node retires.
+        self.memory_caps: tuple[tuple[int, int], ...] = ()
+        self.must_exit = False
         self.detector = FailureDetector(client, self._make_heartbeat, self._on_signal)
 
     @property
@@ -119,6 +124,15 @@ class Endpoint:
     def free_rows(self) -> int:
         return self.spec.revision.config.max_batch_size - len(self.requests)
 
+    def held_on(self, node: str) -> int:
+        """The memory that it holds on that node, unless it has failed or ended."""
+        status = self.detector.status
+        is_gone = time.monotonic() > self._answered_at + timeouts.STREAM_TIMEOUT_S
+        if is_gone or status.phase is ReplicaPhase.FAILED:
+            return 0
+        pairs = zip(self.spec.ranks, status.memory_held, strict=False)
+        return sum(held for rank, held in pairs if rank.node == node)
+
     def use(self) -> ReplicaUse:
         return ReplicaUse(
             streams=len(self.requests),
@@ -139,13 +153,16 @@ class Endpoint:
         """The routing policy's view. `ahead` counts the sequences that wait for this replica."""
         # Both are upper bounds: this router's count sees no progress, and the report is old.
         routed = sum(other.tokens_to_prefill for other in self.requests)
-        queued = min(routed, self.load.pending_prefill_tokens + self._tokens_since_report)
+        queued = self.load.pending_prefill_tokens + self._tokens_since_report
+        report = self.detector.status.report
+        others = report.other_streams if report else 0
+        queued = queued if others else min(routed, queued)
         if isinstance(pending.request, PoolingRequest):
             queued += ahead * pending.length
         return Candidate(
             uncached_tokens=self.uncached_tokens(pending),
             queued_prefill_tokens=queued,
-            streams=len(self.requests) + ahead,
+            streams=len(self.requests) + ahead + others,
             max_batch_size=self.spec.revision.config.max_batch_size,
             prefill_tokens_per_s=self.load.prefill_tokens_per_s,
             decode_tokens_per_s=self.load.decode_tokens_per_s,
@@ -210,11 +227,16 @@ class Endpoint:
     def _make_heartbeat(self) -> Heartbeat:
         prompts = {p.id for p in self.prompts} | {pending.prompt.id for pending in self.requests}
         return Heartbeat(
-            self._router, prompts=frozenset(prompts), cache_version=self._cached.version
+            self._router,
+            memory_caps=self.memory_caps,
+            must_exit=self.must_exit,
+            prompts=frozenset(prompts),
+            cache_version=self._cached.version,
         )
 
     def _on_signal(self, report: WorkerReport | None) -> None:
         if report:
+            self._answered_at = time.monotonic()
             self._cached, self._tokens_since_report = report.cached or self._cached, 0
             while self._ended and self._ended[0][0] < time.monotonic() - LISTED_AFTER_S:
                 self._ended.popleft()

@@ -151,6 +151,8 @@ class Failover:
                 and (why := why_no_worker_takes_images(workers))
             ):
                 raise PreconditionError(why)
+            if queue.health.awaits_handover:  # the old node first finishes its requests
+                started = time.monotonic()
             has_expired = time.monotonic() > started + wait_s
             if has_expired and may_go(spare=0):
                 return  # the fleet has shrunk for good, so no spare will come

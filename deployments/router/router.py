@@ -6,6 +6,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
+from dataclasses import dataclass
 
 from deployments.router.endpoint import Endpoint
 from deployments.router.failover import Failover
@@ -21,6 +22,19 @@ from servicer.protocol.status import FleetStatus, Health, Rollout, WorkerStatus
 DEMAND_WINDOW_S = 2.0
 STARTING = Health(False, "waiting for a worker to start")
 REPLACED = Health(False, "it has been changed or removed", is_hopeless=True)
+MOVED = Health(False, "this Mac has just moved to a new cluster. Try again", is_hopeless=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Retirement:
+    """The orders for a router whose Mac has started a node in another cluster."""
+
+    node: str
+    # What the workers on that node may hold together, if their requests fit in that.
+    memory_bytes: int
+    evicts: bool = False
+    # Whether new requests go to the other node, so that none should wait for a replica here.
+    is_superseded: bool = False
 
 
 class Router:
@@ -32,6 +46,8 @@ class Router:
         flush_disk_caches: Callable[[str], Awaitable[int]],
     ) -> None:
         self.id = uuid.uuid4().hex
+        # It takes effect with the next `apply`.
+        self.retirement: Retirement | None = None
         self._connect, self._flush_disk_caches = connect, flush_disk_caches
         self._table: RoutingTable | None = None
         self._endpoints: dict[str, Endpoint] = {}
@@ -60,10 +76,13 @@ class Router:
                 on_change = self._failovers[replica.revision.key].queue.note_change
                 self._endpoints[id] = Endpoint(replica, self._connect(replica), self.id, on_change)
             self._endpoints[id].spec = replica
+        self._cap_memory()
         for key, failover in list(self._failovers.items()):
             queue = failover.queue
             queue.endpoints = [e for e in self._endpoints.values() if e.spec.revision.key == key]
             queue.health = live[key][1] if key in live else REPLACED
+            if self.retirement and self.retirement.is_superseded:
+                queue.health = MOVED
             macs = {r.machine.name for e in queue.endpoints for r in e.spec.ranks} | {*table.absent}
             queue.capacities = {mac: n for mac, n in queue.capacities.items() if mac in macs}
             queue.note_change()
@@ -102,13 +121,25 @@ class Router:
             self._open[request.model] -= 1
             self._used_at[request.model] = time.time()
 
+    def has_ready_replica(self, model: str) -> bool:
+        own = self._table.spec.models.get(model) if self._table else None
+        return bool(own and own.serving and self._failovers[own.serving.key].queue.ready)
+
     def health(self, model: str) -> Health:
         if self._table is None or model not in self._table.models:
             return STARTING
-        serving = self._table.spec.models[model].serving
-        if serving and self._failovers[serving.key].queue.ready:
-            return Health(True)
-        return self._table.models[model].health
+        return Health(True) if self.has_ready_replica(model) else self._table.models[model].health
+
+    def holdings(self, node: str) -> tuple[int, bool]:
+        """The memory of the node's workers, and whether each has a ready one elsewhere."""
+        own = [endpoint for endpoint in self._endpoints.values() if endpoint.held_on(node)]
+        elsewhere = {
+            e.spec.revision.key
+            for e in self._endpoints.values()
+            if e.is_ready and node not in e.spec.nodes
+        }
+        is_redundant = all(endpoint.spec.revision.key in elsewhere for endpoint in own)
+        return sum(endpoint.held_on(node) for endpoint in own), is_redundant
 
     def status(self) -> FleetStatus:
         if (table := self._table) is None:
@@ -135,6 +166,24 @@ class Router:
 
     async def close(self) -> None:
         await asyncio.gather(*(endpoint.detector.close() for endpoint in self._endpoints.values()))
+
+    def _cap_memory(self) -> None:
+        """Divide a retiring node's share among its workers, in proportion to their requests."""
+        own = self.retirement
+        ranks = [
+            (endpoint, number, rank.memory_request)
+            for endpoint in self._endpoints.values()
+            for number, rank in enumerate(endpoint.spec.ranks)
+            if own and rank.node == own.node
+        ]
+        for endpoint in self._endpoints.values():
+            endpoint.memory_caps, endpoint.must_exit = (), False
+        total = sum(request for _, _, request in ranks)
+        for endpoint, number, request in ranks:
+            assert own
+            endpoint.must_exit = own.evicts
+            if total <= own.memory_bytes:  # or else a second copy would not fit in any case
+                endpoint.memory_caps = ((number, own.memory_bytes * request // total),)
 
 
 def _rollout(table: RoutingTable, name: str) -> Rollout:

@@ -37,6 +37,12 @@ class Heartbeat:
     memory_limits: tuple[int, ...] | None = None
     # From the controller: end each stream with a MigrationError, after a grace period.
     must_migrate: bool = False
+    # From the controller: the replicas that it may be told to fetch a KV cache from.
+    kv_peers: tuple[WorkerAddress, ...] | None = None
+    # From the router of a node that retires: the most memory of the ranks there, by rank, and
+    # whether the worker is to let go of its streams and exit.
+    memory_caps: tuple[tuple[int, int], ...] = ()
+    must_exit: bool = False
     # From a router: the prompts of which more samples may come, and the version of the worker's
     # cached prefixes that it has.
     prompts: frozenset[str] = frozenset()
@@ -64,6 +70,8 @@ class WorkerReport:
     progress_steps: int = 0
     load_failure: str = ""
     rank_failure: RankFailure | None = None
+    # Its streams for routers other than the sender.
+    other_streams: int = 0
     # None unless a router asked, and has another version.
     cached: CachedPrefixes | None = None
 

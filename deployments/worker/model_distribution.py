@@ -6,6 +6,7 @@ A node takes them from its own disk, from another node, or from the Hub, where o
 import asyncio
 import functools
 import math
+import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from deployments.controller.runtime import Node
 from deployments.ray.nodes import cluster_lock, live_nodes, run_on, this_node_id
 from deployments.spec import ExtraUse, ModelRevision
 from servicer.config import ModelConfig
+from servicer.machine import machine_name
 from servicer.models import architecture, copies, drafters, footprint, manifest, source
 from servicer.models.facts import read_config
 from servicer.models.hub import Progress
@@ -33,6 +35,8 @@ READ_TIMEOUT_S = 120
 # A node that has answered gets this long to hash files that it has not seen before.
 DIGEST_TIMEOUT_S = 900
 WAIT_FOR_DOWNLOADER_S = 5
+# A copy that no worker needs yet leaves this much of a disk free, or a tenth of a small one.
+SPARE_DISK_BYTES = 20 << 30
 
 
 async def resolve_revision(config: ModelConfig, code: str) -> ModelRevision:
@@ -73,14 +77,46 @@ async def resolve_files(config: ModelConfig) -> Manifest:
     except UnavailableError:
         if silent:
             raise _slow_nodes(config, silent) from None
+        # The ranks of a split model may have its files between them.
+        if noted := await asyncio.to_thread(manifest.of_partial_copy, config):
+            return noted
+        if answers_of_ranks := (await _ask_other_nodes(manifest.of_partial_copy, config))[0]:
+            return answers_of_ranks[0][1]
         raise
+
+
+def prefetch(revision: ModelRevision) -> None:
+    """Get a revision's files onto this node, unless that would nearly fill its disk."""
+    for part, files in zip(revision.config.parts, revision.manifests, strict=True):
+        if manifest.find_files(part, files, list(files.sizes)):
+            continue
+        copies.cache_folder().mkdir(parents=True, exist_ok=True)
+        disk = shutil.disk_usage(copies.cache_folder())
+        if disk.free - sum(files.sizes.values()) < min(SPARE_DISK_BYTES, disk.total // 10):
+            raise UnavailableError(f"The disk of {machine_name()} has too little room.")
+        asyncio.run(obtain_files(part, files, lambda progress: None))
 
 
 async def open_revision(config: ModelConfig, files: Manifest) -> ServedModel:
     """Open the tokenizer and the other small files of a revision. No weights are fetched."""
-    folder = await obtain_files(config, files, lambda progress: None, files.small_files)
+    folder = await _obtain_small_files(config, files)
     model = await asyncio.to_thread(open_model, config.model_copy(update={"model": str(folder)}))
     return replace(model, config=config)
+
+
+async def _obtain_small_files(config: ModelConfig, files: Manifest) -> Path:
+    """A folder that stays where it is, though a worker here may complete the copy at any time."""
+    while True:
+        folder = await obtain_files(config, files, lambda progress: None, files.small_files)
+        if folder != copies.partial_folder(config, files.version):
+            return folder
+        try:
+            return await asyncio.to_thread(
+                copies.keep_small_files, config, folder, files.small_files
+            )
+        except FileNotFoundError:
+            if folder.exists():
+                raise
 
 
 async def obtain_files(
@@ -167,7 +203,10 @@ async def _copy_from_any(
         try:
             theirs = copies.LocalModelFiles(str(folder), files.sizes, files.digests, is_copy=False)
             reader = functools.partial(read, node, folder)
-            return await copies.copy_model(config, theirs, reader, report, names)
+            copy = await copies.copy_model(config, theirs, reader, report, names)
+            if copy.suffix == copies.PARTIAL and {*names} - {*files.small_files}:
+                await asyncio.to_thread(manifest.note_partial_copy, config, files)
+            return copy
         except (UnavailableError, ray.exceptions.RayError, OSError) as error:
             last_line = str(error).strip().rpartition("\n")[2]
             causes.append(f"{node.hostname}: {last_line or type(error).__name__}")

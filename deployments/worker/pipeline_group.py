@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import queue
+import threading
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -84,7 +85,8 @@ class PipelineGroup:
         self._ending = self._ending or cause
         self._returned.put(None)
         for actor in self._actors:
-            ray.kill(actor)
+            # It blocks while there is no head, and the rank then exits when its lease ends.
+            threading.Thread(target=ray.kill, args=(actor,), daemon=True).start()
 
     def send(self, message: "PipelineMessage") -> None:
         self._actors[0].deliver.remote(next(self._sent), message)

@@ -7,6 +7,7 @@ import math
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from deployments.background import repeat
 from deployments.ray import internals
 from deployments.ray.worker_client import RayWorkerClient, returns_errors, yields_errors
 from deployments.spec import ReplicaSpec
+from deployments.supervision import current_orders
 from deployments.worker.api import Heartbeat, WorkerAddress, WorkerClient, WorkerReport
 from deployments.worker.model_distribution import obtain_files
 from deployments.worker.pipeline_group import PipelineGroup
@@ -40,7 +42,6 @@ if TYPE_CHECKING:
 CHECK_FLEET_AFTER_S = 3.0
 # A larger message would hold up the event loop, and a state snapshot can pass gRPC's limit.
 MESSAGE_BYTES = 8 << 20
-KEPT_PEER_CLIENTS = 16
 
 
 class Worker:
@@ -50,6 +51,7 @@ class Worker:
         """`fleet` is the name of the ingress's application."""
         configure_logging()
         keep_open_file_limit()
+        internals.ignore_controller_while(lambda: current_orders().is_headless)
         threading.Thread(target=_exit_with_node, args=(os.getppid(),), daemon=True).start()
         self._spec, self._fleet = spec, fleet
         process_id = serve.get_replica_context().replica_id.unique_id
@@ -58,6 +60,11 @@ class Worker:
         # By sender. The start counts too, so that a new worker is not taken for an orphan.
         self._heard_from = {"the start": time.monotonic()}
         self._migrate_at = math.inf
+        self._streams = Counter[str]()
+        self._limits: tuple[int, ...] = ()
+        # By sender: the caps that it last named.
+        self._caps: dict[str, tuple[tuple[int, int], ...]] = {}
+        self._exit: asyncio.Task[None] | None = None
         # By id: the first sample of each prompt that has several, and when it was last wanted.
         self._prompts: dict[str, tuple[GenerateRequest, float]] = {}
         self._peers: dict[WorkerAddress, WorkerClient] = {}
@@ -70,10 +77,12 @@ class Worker:
     async def heartbeat(self, heartbeat: Heartbeat) -> WorkerReport:
         engine, group = self._engine, self._group
         now = self._heard_from[heartbeat.sender] = time.monotonic()
-        if heartbeat.memory_limits is not None:
-            engine.set_memory_limits(*heartbeat.memory_limits)
-            self._has_memory_limits.set()
-        if heartbeat.must_migrate:
+        self._apply_memory_limits(heartbeat)
+        if heartbeat.kv_peers is not None:
+            await self._connect_to(heartbeat.kv_peers)
+        if heartbeat.must_exit and not self._exit:
+            self._exit = asyncio.create_task(self._exit_when_unused())
+        if heartbeat.must_migrate or heartbeat.must_exit:
             self._migrate_at = min(self._migrate_at, now + timeouts.MIGRATE_AFTER_S)
         self._prompts = {
             id: (first, now if id in heartbeat.prompts else wanted_at)
@@ -83,6 +92,8 @@ class Worker:
         status = group.describe(engine.status(), engine.memory_held) if group else engine.status()
         if self._load_failure:
             status = replace(status, state="failed", detail=self._load_failure)
+        elif self._exit:
+            status = replace(status, state="draining")
         elif status.state == "serving" and not (group or self._is_verified):
             status = replace(status, state="loading")
         is_news = heartbeat.cache_version not in (None, engine.cached.version)
@@ -94,6 +105,7 @@ class Worker:
             progress_steps=progress_steps() + (group.progress_steps if group else 0),
             load_failure=self._load_failure,
             rank_failure=group.failure if group else None,
+            other_streams=self._streams.total() - self._streams[heartbeat.sender],
             cached=engine.cached if is_news else None,
         )
 
@@ -113,10 +125,14 @@ class Worker:
 
         if isinstance(request, GenerateRequest):
             request = self._with_prompt(request)
-        stream = self._engine.generate(request, await self._kv_peer_at(kv_peer), must_migrate)
-        async with contextlib.aclosing(stream):
-            async for output in stream:
-                yield output
+        stream = self._engine.generate(request, self._kv_peer_at(kv_peer), must_migrate)
+        self._streams[router] += 1
+        try:
+            async with contextlib.aclosing(stream):
+                async for output in stream:
+                    yield output
+        finally:
+            self._streams -= Counter([router])
 
     @returns_errors
     async def cached_length(self, fingerprint: str, prefix: Prefix) -> int:
@@ -165,14 +181,41 @@ class Worker:
     def _make_group(self, spec: ReplicaSpec) -> PipelineGroup:
         return PipelineGroup(spec, PipelineRank)
 
-    async def _kv_peer_at(self, address: WorkerAddress | None) -> KVPeer | None:
-        if not (address and (store := self._engine.kv_store)):
+    def _apply_memory_limits(self, heartbeat: Heartbeat) -> None:
+        self._limits = heartbeat.memory_limits or self._limits
+        self._caps[heartbeat.sender] = heartbeat.memory_caps
+        since = time.monotonic() - timeouts.REPLACE_AFTER_S
+        self._caps = {
+            s: own for s, own in self._caps.items() if own and self._heard_from[s] > since
+        }
+        if self._limits:
+            caps = dict(cap for own in self._caps.values() for cap in own)
+            limits = (min(limit, caps.get(rank, limit)) for rank, limit in enumerate(self._limits))
+            self._engine.set_memory_limits(*limits)
+            self._has_memory_limits.set()
+
+    async def _exit_when_unused(self) -> None:
+        """End the process, which frees its memory and needs no head."""
+        await asyncio.sleep(timeouts.HEARTBEAT_TIMEOUT_S + timeouts.HEARTBEAT_INTERVAL_S)
+        while self._streams.total():
+            await asyncio.sleep(0.1)
+        await self._engine.stop()
+        os._exit(0)
+
+    async def _connect_to(self, peers: tuple[WorkerAddress, ...]) -> None:
+        """Connect to each KV peer ahead of time, since connecting needs the head."""
+        for address in {*peers} - self._peers.keys():
+            self._peers[address] = self._make_client(address)
+        for address in self._peers.keys() - {*peers}:
+            await self._peers.pop(address).close()
+
+    def _make_client(self, address: WorkerAddress) -> WorkerClient:
+        return RayWorkerClient(address)
+
+    def _kv_peer_at(self, address: WorkerAddress | None) -> KVPeer | None:
+        if not (address and address in self._peers and (store := self._engine.kv_store)):
             return None
-        client = self._peers.pop(address) if address in self._peers else RayWorkerClient(address)
-        self._peers[address] = client
-        if len(self._peers) > KEPT_PEER_CLIENTS:
-            await self._peers.pop(next(iter(self._peers))).close()
-        return KVPeer(address.machine, RemoteKVConnector(client, store.fingerprint))
+        return KVPeer(address.machine, RemoteKVConnector(self._peers[address], store.fingerprint))
 
     def _with_prompt(self, request: GenerateRequest) -> GenerateRequest:
         """The request with its prompt, which only the first sample of a prompt brings along."""
@@ -196,6 +239,7 @@ class Worker:
             return folder
 
         try:
+            _refuse_on_a_retiring_node()
             if self._group:
                 await self._group.run(self._engine, obtain)
                 return
@@ -226,6 +270,12 @@ class RemoteKVConnector:
 
     async def read(self, prefix: Prefix, start: int) -> KVChunk | None:
         return await self._client.read_kv_chunk(self._fingerprint, prefix, start)
+
+
+def _refuse_on_a_retiring_node() -> None:
+    """Its memory is promised to the Mac's new node, and its files may be of another release."""
+    if current_orders().retires_to_bytes is not None:
+        raise UnavailableError("This Mac is moving to another cluster.")
 
 
 def _exit_with_node(raylet: int) -> None:

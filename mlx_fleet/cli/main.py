@@ -1,8 +1,6 @@
 """The entry point. Commands import Ray and MLX only when they run, so that help is quick."""
 
-import io
 import os
-import sys
 from importlib import metadata
 from typing import Annotated
 
@@ -15,20 +13,20 @@ from mlx_fleet.cli.commands.check import check
 from mlx_fleet.cli.commands.doctor import doctor
 from mlx_fleet.cli.commands.down import down
 from mlx_fleet.cli.commands.drain import drain, resume
+from mlx_fleet.cli.commands.invite import invite
 from mlx_fleet.cli.commands.join import join
 from mlx_fleet.cli.commands.logs import logs
 from mlx_fleet.cli.commands.reload import reload
 from mlx_fleet.cli.commands.standalone import standalone
 from mlx_fleet.cli.commands.status import status
 from mlx_fleet.cli.commands.up import up
-from mlx_fleet.cli.errors import CommandError
-from servicer.config import ConfigError
+from mlx_fleet.cli.errors import exiting_on_errors
 from servicer.libraries import keep_open_file_limit
-from servicer.protocol.errors import FleetError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
     up,
+    invite,
     join,
     down,
     reload,
@@ -67,14 +65,8 @@ def main() -> None:
     keep_open_file_limit()
     # gRPC would print each failed TLS handshake beside our own message about it.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A name that the terminal cannot show must not stop a cluster.
-        sys.stdout.reconfigure(errors="replace")
-    try:
+    with exiting_on_errors():
         app(prog_name="mlx-fleet")
-    except (CommandError, ConfigError, FleetError, OSError) as error:
-        typer.echo(f"Error: {error}", err=True)
-        sys.exit(1)
 
 
 if __name__ == "__main__":

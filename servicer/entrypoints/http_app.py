@@ -18,12 +18,14 @@ from servicer.entrypoints.http.middleware import AccessGuard, Cors, RequestIds
 from servicer.entrypoints.openai import chat, completions, embeddings
 from servicer.entrypoints.openai.responses import create as responses
 from servicer.entrypoints.openai.responses import routes as responses_routes
-from servicer.entrypoints.openai.responses.store import ResponseStore
+from servicer.entrypoints.openai.responses.fleet_store import FleetResponseStore
 from servicer.protocol.errors import FleetError, InvalidRequestError, NotFoundError
 from servicer.serving.service import Service
 
 
-def build_http_app(service: Service, *, request_id_header: bool = True) -> FastAPI:
+def build_http_app(
+    service: Service, store: FleetResponseStore | None = None, *, request_id_header: bool = True
+) -> FastAPI:
     """Build the app. Turn `request_id_header` off behind a proxy that sets X-Request-ID itself."""
     app = FastAPI(
         openapi_url=None,
@@ -33,7 +35,7 @@ def build_http_app(service: Service, *, request_id_header: bool = True) -> FastA
             (FleetError, HTTPException, ClientDisconnect), _handle_error
         ),
     )
-    store = ResponseStore()
+    store = store or FleetResponseStore(service.peers)
     handlers = {
         "/v1/completions": ApiHandler(service, "completions", completions.prepare),
         "/v1/chat/completions": ApiHandler(service, "chat", chat.prepare),

@@ -35,18 +35,22 @@ class History:
             self._ring[slot] = HistoryBucket(number)
         return self._ring[slot]
 
-    def report(self) -> dict[str, Any]:
-        """The series to plot: one value for each completed bucket, oldest first."""
+    def completed(self) -> list[HistoryBucket]:
+        """The buckets that have ended, oldest first."""
         now = self.current().number
         kept = {bucket.number: bucket for bucket in self._ring}
-        buckets = [kept.get(number) or HistoryBucket(number) for number in range(now - STEPS, now)]
-        return {
-            "step_s": STEP_S,
-            "tokens_per_s": [bucket.tokens / STEP_S for bucket in buckets],
-            "time_to_first_token_s": [
-                round(bucket.first_token_total_s / bucket.first_tokens, 4)
-                if bucket.first_tokens
-                else None
-                for bucket in buckets
-            ],
-        }
+        return [kept.get(number) or HistoryBucket(number) for number in range(now - STEPS, now)]
+
+
+def series(buckets: list[HistoryBucket]) -> dict[str, Any]:
+    """What the page plots: one value for each bucket."""
+    return {
+        "step_s": STEP_S,
+        "tokens_per_s": [bucket.tokens / STEP_S for bucket in buckets],
+        "time_to_first_token_s": [
+            round(bucket.first_token_total_s / bucket.first_tokens, 4)
+            if bucket.first_tokens
+            else None
+            for bucket in buckets
+        ],
+    }

@@ -11,12 +11,13 @@ from cachetools import LRUCache
 from servicer.auth import OPERATOR, Identity
 from servicer.config import FleetConfig
 from servicer.logs import STATISTICS_LOGGER
+from servicer.metrics.activity import RECENT_REQUESTS, Activity
 from servicer.metrics.counters import NO_NODE, WORKER_COUNTS, CallerCounters, CounterTable
 from servicer.metrics.history import History
 from servicer.metrics.records import Record, is_failed, is_slow, merged_record, request_record
 from servicer.metrics.store import TraceStore
 from servicer.metrics.trace import ChoiceTrace, Outcome, Trace
-from servicer.protocol.errors import InvalidRequestError, NotFoundError, PreconditionError
+from servicer.protocol.errors import InvalidRequestError
 from servicer.protocol.status import WorkerStatus
 
 statistics_log = logging.getLogger(STATISTICS_LOGGER)
@@ -24,7 +25,6 @@ statistics_log = logging.getLogger(STATISTICS_LOGGER)
 KEPT_CHOICES = 10_000
 # The status report lists recent requests even when statistics are off.
 KEPT_CHOICES_WITHOUT_STATISTICS = 256
-RECENT_REQUESTS = 20
 # These are kept apart, so that a run of good requests does not push them out.
 FILTERS = {"failed": is_failed, "slow": is_slow}
 KEPT_FOR_A_FILTER = 200
@@ -92,22 +92,23 @@ class Monitor:
             raise InvalidRequestError(f"only must be {' or '.join(FILTERS)}.", "only")
         return [merged_record(trace) for trace in traces[:KEPT_FOR_A_FILTER]]
 
-    def request_stats(self, request_id: str, reader: Identity = OPERATOR) -> Record:
+    def activity(self, reader: Identity) -> Activity:
+        return Activity(
+            len(self.traces.running),
+            self.generated_tokens,
+            dict(self.outcomes),
+            dict(self.callers),
+            self.history.completed(),
+            self.recent(reader),
+        )
+
+    def record_of(self, request_id: str, reader: Identity = OPERATOR) -> Record | None:
         """The record of a running or recent request, by its id or by the id in its reply."""
-        if not self._statistics:
-            raise PreconditionError(
-                "Request statistics are off. Set enable_request_statistics in the configuration, "
-                "or pass --enable-request-statistics."
-            )
         for prefix in ("", *REPLY_ID_PREFIXES):
             trace = self.traces.get(request_id.removeprefix(prefix))
             if trace and reader.may_see(trace.caller):
                 return request_record(trace)
-        raise NotFoundError(
-            f"No running or recent request has the id {request_id[:256]!r}. "
-            f"Up to {KEPT_CHOICES:,} are kept, until the server restarts.",
-            "request_id",
-        )
+        return None
 
     def note_workers(self, workers: Iterable[WorkerStatus]) -> None:
         """Add what each worker has counted since it was last seen, so that a total outlives it."""

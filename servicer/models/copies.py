@@ -10,6 +10,8 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +26,7 @@ from servicer.protocol.progress import note_progress
 CHUNK_BYTES = 16 << 20
 PARTIAL = ".partial"
 LABEL_FORMAT = 1
+KEEP_SMALL_FILES_S = 24 * 3600
 
 # From a file's name and an offset to the next bytes.
 Read = Callable[[str, int], Awaitable[bytes]]
@@ -100,6 +103,24 @@ async def copy_model(
                 await asyncio.sleep(0.2)
             else:
                 return await _copy(config, theirs, read, report, only or list(theirs.sizes))
+
+
+def keep_small_files(config: ModelConfig, partial: Path, names: list[str]) -> Path:
+    """Those files of a partial copy, in a folder that is not renamed when the copy is whole."""
+    kept = cache_folder() / "small-files" / shelf_of(config).name / partial.stem
+    if not kept.is_dir():
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        # An old revision's ingress has read its files by then.
+        for older in kept.parent.iterdir():
+            if older.stat().st_mtime < time.time() - KEEP_SMALL_FILES_S:
+                shutil.rmtree(older, ignore_errors=True)
+        with tempfile.TemporaryDirectory(dir=kept.parent) as scratch:
+            for name in names:
+                (path := Path(scratch, "files", name)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(partial / name, path)
+            with contextlib.suppress(OSError):  # another process has been faster
+                Path(scratch, "files").rename(kept)
+    return kept
 
 
 def shelves() -> Path:

@@ -58,6 +58,22 @@ def local_manifest(config: ModelConfig) -> LocalManifest | None:
     return LocalManifest(manifest, folder.stat().st_mtime if files.is_copy else None)
 
 
+def note_partial_copy(config: ModelConfig, manifest: Manifest) -> None:
+    """Keep the manifest of a model of which this machine has copied some weights."""
+    _partial_note(config).write_text(manifest.model_dump_json())
+
+
+def of_partial_copy(config: ModelConfig) -> Manifest | None:
+    with contextlib.suppress(OSError, ValueError):
+        noted = Manifest.model_validate_json(_partial_note(config).read_bytes())
+        return noted if copies.partial_folder(config, noted.version).is_dir() else None
+    return None
+
+
+def _partial_note(config: ModelConfig) -> Path:
+    return copies.shelf_of(config).with_suffix(".manifest")
+
+
 def from_source(config: ModelConfig) -> Manifest:
     """The manifest of a model that no machine has whole. This raises the cause if there is none."""
     if not source.is_folder(config.model):

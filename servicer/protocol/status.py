@@ -17,6 +17,8 @@ class Health:
     failed: bool = False
     # True when no replica will come, so that a request should not wait for one.
     is_hopeless: bool = False
+    # True when its replica waits for memory that the Mac's node in another cluster still holds.
+    awaits_handover: bool = False
 
 
 @dataclass(frozen=True, slots=True)

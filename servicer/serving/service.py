@@ -7,7 +7,10 @@ from typing import Any
 
 from servicer.auth import OPERATOR, AccessRule, Identity
 from servicer.config import FleetConfig
-from servicer.metrics.monitor import Monitor
+from servicer.keys import KeySource
+from servicer.metrics.activity import RECENT_REQUESTS, merged_records
+from servicer.metrics.monitor import KEPT_CHOICES, KEPT_FOR_A_FILTER, Monitor
+from servicer.metrics.records import Record
 from servicer.metrics.trace import Entrypoint, Trace
 from servicer.models.tasks import Task
 from servicer.processing.served_model import ServedModel
@@ -16,6 +19,7 @@ from servicer.protocol.backend import Backend
 from servicer.protocol.errors import (
     DuplicateRequestError,
     InvalidRequestError,
+    NotFoundError,
     OverloadedError,
     PreconditionError,
     UnavailableError,
@@ -24,6 +28,14 @@ from servicer.protocol.status import Health, WorkerStatus
 from servicer.serving.admission import QueueEntry, requests_to_refuse
 from servicer.serving.call import Call, new_request_id
 from servicer.serving.model_registry import ModelRegistry
+from servicer.serving.peers import (
+    AbortRequest,
+    FindRecord,
+    ListRecords,
+    Peers,
+    ReadActivity,
+    ReadQueues,
+)
 from servicer.serving.request import Request
 from servicer.serving.vision_support import why_no_worker_takes_images
 
@@ -42,9 +54,14 @@ class Service:
     """The state that all entrypoints share. Make it, and use it, on one running event loop."""
 
     def __init__(
-        self, config: FleetConfig, backend: Backend, registry: ModelRegistry | None = None
+        self,
+        config: FleetConfig,
+        backend: Backend,
+        registry: ModelRegistry | None = None,
+        keys: KeySource | None = None,
     ) -> None:
-        """Without a `registry`, the models are opened from this machine's disk."""
+        """Without `registry` and `keys`, the models and the API keys are this machine's own."""
+        self._keys = keys
         self.backend = backend
         self.registry = registry or ModelRegistry.from_disk(config.models)
         self.monitor = Monitor(config)
@@ -54,10 +71,16 @@ class Service:
         # By request id: the revisions that new requests were bound to when it arrived.
         self._revisions_at_arrival: dict[str, frozenset[tuple[str, str]]] = {}
         self.reconfigure(config)
+        peers = self.peers = Peers()
+        peers.answer_with(AbortRequest, self._abort_own)
+        peers.answer_with(FindRecord, lambda q: self.monitor.record_of(q.request_id, q.reader))
+        peers.answer_with(ListRecords, lambda q: self.monitor.recent(q.reader, q.only))
+        peers.answer_with(ReadActivity, lambda q: self.monitor.activity(q.reader))
+        peers.answer_with(ReadQueues, lambda q: self._queues())
 
     def reconfigure(self, config: FleetConfig) -> None:
         """Apply a config's names, aliases and access rules. A model's revision changes apart."""
-        self.config, self.access = config, AccessRule(config)
+        self.config, self.access = config, AccessRule(config, self._keys)
         self.registry.set_names(config.models)
         self.monitor.reconfigure(config)
 
@@ -156,13 +179,28 @@ class Service:
         sees = any(m and m.vision_processor for m in map(self.registry.opened, self.registry.names))
         return limits.BODY_WITH_IMAGES_BYTES if sees else limits.BODY_BYTES
 
-    def abort(self, request_id: str, caller: Identity = OPERATOR) -> bool:
-        """End a request, and say whether it was running and the caller's to end."""
-        request = self._requests.get(request_id)
-        if request is None or not caller.may_see(request.trace.caller):
-            return False
-        request.abort()
-        return True
+    async def abort(self, request_id: str, caller: Identity = OPERATOR) -> bool:
+        """End a request at any ingress, and say whether it was running and the caller's to end."""
+        return bool(await self.peers.find(AbortRequest(request_id, caller)))
+
+    async def request_stats(self, request_id: str, reader: Identity = OPERATOR) -> Record:
+        """The record of a running or recent request at any ingress."""
+        if not self.config.enable_request_statistics:
+            raise PreconditionError(
+                "Request statistics are off. Set enable_request_statistics in the configuration, "
+                "or pass --enable-request-statistics."
+            )
+        if record := await self.peers.find(FindRecord(request_id, reader)):
+            return record
+        raise NotFoundError(
+            f"No running or recent request has the id {request_id[:256]!r}. "
+            f"Up to {KEPT_CHOICES:,} are kept, until the server restarts.",
+            "request_id",
+        )
+
+    async def recent_requests(self, reader: Identity, only: str | None) -> list[Record]:
+        lists = await self.peers.gather(ListRecords(reader, only))
+        return merged_records(lists, KEPT_FOR_A_FILTER if only else RECENT_REQUESTS)
 
     def model_health(self, name: str) -> Health:
         if self.draining:
@@ -184,6 +222,24 @@ class Service:
         """Empty the prefix caches of one model or of all, and return the bytes freed."""
         names = [self.registry.resolve(model)] if model else self.registry.names
         return sum([await self.backend.flush_cache(name) for name in names])
+
+    def _abort_own(self, question: AbortRequest) -> bool | None:
+        request = self._requests.get(question.request_id)
+        if request is None or not question.caller.may_see(request.trace.caller):
+            return None
+        request.abort()
+        return True
+
+    def _queues(self) -> dict[str, list[QueueEntry]]:
+        """The entries count as started, since another ingress cannot refuse these requests."""
+        queues: dict[str, dict[str, QueueEntry]] = {}
+        for request in filter(lambda request: request.open_choices, self._requests.values()):
+            own, tenants = request.queue_entry, queues.setdefault(request.trace.model, {})
+            so_far = tenants.get(own.tenant, QueueEntry("", own.tenant, 0, has_started=True))
+            tenants[own.tenant] = replace(
+                so_far, waiting=so_far.waiting + own.waiting, running=so_far.running + own.running
+            )
+        return {model: list(tenants.values()) for model, tenants in queues.items()}
 
     def _current_revisions(self) -> frozenset[tuple[str, str]]:
         models = filter(None, map(self.registry.opened, self.registry.names))
@@ -208,14 +264,16 @@ class Service:
             raise UnavailableError("The server is stopping.")
         config = call.model.config
         requests = [r for r in self._requests.values() if r.trace.model == config.name]
+        elsewhere = self.peers.queued(config.name)
         held = sum(request.open_choices for request in requests)
+        held += sum(entry.waiting + entry.running for entry in elsewhere)
         if held + arrival.waiting <= config.max_batch_size + config.max_queued_requests:
             return
         workers = self.backend.status().workers
         serving = sum(w.model == config.name and w.state == "serving" for w in workers)
         capacity = max(serving, 1) * config.max_batch_size + config.max_queued_requests
         entries = [request.queue_entry for request in requests if request.open_choices]
-        for entry in requests_to_refuse(entries, arrival, capacity):
+        for entry in requests_to_refuse(elsewhere + entries, arrival, capacity):
             error = OverloadedError(
                 f"The queue for {config.name} is full: it holds {held} sequences and the limit "
                 f"is {capacity}. The caller with the most waiting work is refused. "

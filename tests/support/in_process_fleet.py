@@ -157,10 +157,14 @@ class InProcessFleet:
     async def start_replica(self, spec):
         engine = self.engines[spec.ranks[0].node]
         methods = {"_make_engine": lambda *_: engine, "__del__": lambda self: None}
+        methods["_make_client"] = lambda _, address: InProcessClient(self, spec)
         worker = object.__new__(type("Worker", (replica.Worker,), methods))
         await worker.__init__(spec, "fleet")
         self.workers[spec.id] = worker
         self.tasks += worker._tasks
+
+    async def prefetch(self, node, revision):
+        pass
 
     async def delete_application(self, name):
         self.workers.pop(name, None)

@@ -1,4 +1,4 @@
-"""Two network namespaces with one link between them and no route out, and a capture of that link.
+"""Network namespaces on a switch of their own, with no route out, and a capture of one's link.
 
 Run as a program, this writes each frame that crosses the link to a file, after its length.
 """
@@ -14,6 +14,7 @@ LINK = "fleet0"
 ALL_PROTOCOLS = 3
 # Ray finds a driver's node among the processes that it can see.
 OWN_PROCESSES = ["--pid", "--mount-proc", "--kill-child"]
+HOLD = ["--net", "--mount", "sh", "-c", "echo ready && exec cat"]
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Host:
 
     def run(self, *arguments, **options):
         command = self.command(*arguments)
-        done = subprocess.run(command, capture_output=True, text=True, timeout=90, **options)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
@@ -39,7 +40,7 @@ class Host:
 def can_make_namespaces():
     with contextlib.suppress(OSError):
         trial = ["unshare", "--map-root-user", "--net", *OWN_PROCESSES]
-        trial += ["ip", "link", "add", "type", "veth"]
+        trial += ["sh", "-c", "ip link add type veth && ip link add type bridge"]
         return subprocess.run(trial, capture_output=True).returncode == 0
     return False
 
@@ -55,19 +56,46 @@ def _running(command):
             process.kill()
 
 
+class Switch:
+    """A bridge in a namespace of its own. Clients run there, and reach every host."""
+
+    def __init__(self, own, stack):
+        self.own, self._stack, self._count = own, stack, 0
+
+    def add_host(self):
+        self._count += 1
+        held = self._stack.enter_context(
+            _running(self.own.command("unshare", *OWN_PROCESSES, *HOLD))
+        )
+        host, port = Host(f"10.213.0.{self._count}", held.pid, True), f"port{held.pid}"
+        self.own.run("ip", "link", "add", port, "type", "veth", "peer", LINK, "netns", held.pid)
+        self.own.run("ip", "link", "set", port, "master", "switch", "up")
+        host.run("ip", "address", "add", f"{host.address}/24", "dev", LINK)
+        for link in ("lo", LINK):
+            host.run("ip", "link", "set", link, "up")
+        return host
+
+    @contextlib.contextmanager
+    def dropping(self, host):
+        """Drop every packet from and to the host. Its link stays up."""
+        self.own.run("ip", "link", "set", f"port{host.pid}", "nomaster")
+        try:
+            yield
+        finally:
+            self.own.run("ip", "link", "set", f"port{host.pid}", "master", "switch")
+
+
 @contextlib.contextmanager
-def linked_hosts():
-    hold = ["--net", "--mount", "sh", "-c", "echo ready && exec cat"]
-    with _running(["unshare", "--map-root-user", *hold]) as outer:
-        first = Host("10.213.0.1", outer.pid)
-        with _running(first.command("unshare", *OWN_PROCESSES, *hold)) as inner:
-            second = Host("10.213.0.2", inner.pid, has_own_processes=True)
-            first.run("ip", "link", "add", LINK, "type", "veth", "peer", LINK, "netns", inner.pid)
-            for host in (first, second):
-                host.run("ip", "address", "add", f"{host.address}/30", "dev", LINK)
-                for link in ("lo", LINK):
-                    host.run("ip", "link", "set", link, "up")
-            yield first, second
+def running_switch():
+    with contextlib.ExitStack() as stack:
+        held = stack.enter_context(_running(["unshare", "--map-root-user", *HOLD]))
+        own = Host("10.213.0.254", held.pid)
+        # Without an address of its own, a bridge takes that of a port, and changes it with them.
+        own.run("ip", "link", "add", "switch", "address", "02:00:00:00:00:fe", "type", "bridge")
+        own.run("ip", "address", "add", f"{own.address}/24", "dev", "switch")
+        for link in ("lo", "switch"):
+            own.run("ip", "link", "set", link, "up")
+        yield Switch(own, stack)
 
 
 def capturing(host, path):

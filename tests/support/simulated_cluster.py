@@ -24,7 +24,7 @@ def revision(name="m", weights="1", gib=4, **settings):
     """A revision of `gib` GiB. `weights` stands for the content of its files."""
     files = Manifest(sizes={}, digests={"model.safetensors": weights, "size": str(gib)}, headers={})
     layers = LayerFootprint(LayerSizes((gib * GIB // 16,) * 16, 0), 0, 0)
-    config = ModelConfig(model=f"test/{name}", name=name, **settings)
+    config = ModelConfig(model=f"test/{name}", name=name, **{"min_replicas": 1} | settings)
     return ModelRevision(config, (files,), "code", Footprint(gib * GIB, gib * GIB), layers)
 
 

@@ -1,17 +1,19 @@
-"""Stand-ins for what the commands talk to: a Mac's system tools, and a Ray head."""
+"""Stand-ins for what the commands talk to: a Mac's system tools, and another Mac of a fleet."""
 
 import contextlib
-import json
-import platform
 from concurrent.futures import ThreadPoolExecutor
-from importlib import metadata
 
 import grpc
 from ray.core.generated import gcs_service_pb2 as messages
 from ray.core.generated import gcs_service_pb2_grpc as stubs
 
 from mlx_fleet.cli.node import tls
-from mlx_fleet.cli.node.ray_node import VERSION_LABEL, fleet_version
+from mlx_fleet.cli.node.network import HostPort
+from mlx_fleet.cli.node.ray_node import installed_release
+from mlx_fleet.cli.supervisor.peer_client import PeerMessage
+from mlx_fleet.cli.supervisor.peer_server import PeerServer
+from mlx_fleet.cli.supervisor.record import FleetRecord
+from mlx_fleet.cli.supervisor.state import ClusterInfo, PeerState
 
 LAUNCHCTL = """
 case $1 in
@@ -36,6 +38,7 @@ class StandInMac:
         self.tool("launchctl", LAUNCHCTL)
         self.tool("caffeinate", "exec sleep 60")
         self.tool("sysctl", "echo 0")
+        self.tool("fdesetup", "echo FileVault is Off.")
         self.tool("pmset", "echo \"Now drawing from 'AC Power'\"")
         self.tool("networksetup", r"printf 'Hardware Port: Wi-Fi\nDevice: en1\n'")
 
@@ -50,17 +53,17 @@ class StandInMac:
 
 
 class StandInHead(stubs.InternalKVGcsServiceServicer, stubs.NodeInfoGcsServiceServicer):
-    """Answers the two calls of `ask_head`, to script versions that one machine cannot have."""
+    """A supervisor and its Ray head, to script releases and nodes that one machine cannot have."""
 
     token = "the-right-token"
 
     def __init__(self):
-        self.ray_version = metadata.version("ray")
-        self.python_version = platform.python_version()
-        self.fleet_version = fleet_version()
+        self.release = installed_release()
+        self.record = FleetRecord()
         self.other_node_ports = []
-        self.offered = []
-        self.memory = self.port = 0
+        # The tokens that Ray's head was sent, and the bodies that the supervisor was.
+        self.offered, self.asked = [], []
+        self.memory = self.port = self.ray_port = 0
 
     @property
     def address(self):
@@ -68,23 +71,27 @@ class StandInHead(stubs.InternalKVGcsServiceServicer, stubs.NodeInfoGcsServiceSe
 
     def InternalKVGet(self, request, context):
         self.offered.append(dict(context.invocation_metadata()).get("authorization"))
-        if self.offered[-1] != f"Bearer {self.token}":
-            context.abort(grpc.StatusCode.UNAUTHENTICATED, "")
-        facts = {"ray_version": self.ray_version, "python_version": self.python_version}
-        return messages.InternalKVGetReply(value=json.dumps(facts).encode())
+        context.abort(grpc.StatusCode.UNAUTHENTICATED, "")
 
     def GetAllNodeInfo(self, request, context):
+        self.offered.append(dict(context.invocation_metadata()).get("authorization"))
         nodes = [
             {
                 "node_manager_address": "127.0.0.1",
                 "node_manager_port": port,
                 "resources_total": {"memory": self.memory},
-                "is_head_node": port == self.port,
-                "labels": {VERSION_LABEL: self.fleet_version},
+                "is_head_node": port == self.ray_port,
             }
-            for port in [self.port, *self.other_node_ports]
+            for port in [self.ray_port, *self.other_node_ports]
         ]
         return messages.GetAllNodeInfoReply(node_info_list=nodes)
+
+    def _exchange(self, body):
+        self.asked.append(body)
+        address = f"127.0.0.1:{self.ray_port}"
+        cluster = ClusterInfo(id="c", term=1, head="h", address=address, release=self.release)
+        state = PeerState(id="h", name="studio", release=self.release)
+        return PeerMessage(state=state, record=self.record, cluster=cluster).model_dump_json()
 
     @contextlib.contextmanager
     def listening(self, *, encrypted=True):
@@ -95,11 +102,16 @@ class StandInHead(stubs.InternalKVGcsServiceServicer, stubs.NodeInfoGcsServiceSe
         pair = (own.key.encode(), own.certificate.encode())
         credentials = grpc.ssl_server_credentials([pair], own.authority.encode(), True)
         if encrypted:
-            self.port = server.add_secure_port("127.0.0.1:0", credentials)
+            self.ray_port = server.add_secure_port("127.0.0.1:0", credentials)
         else:
-            self.port = server.add_insecure_port("127.0.0.1:0")
+            self.ray_port = server.add_insecure_port("127.0.0.1:0")
         server.start()
-        try:
-            yield self
-        finally:
-            server.stop(0).wait()
+        routes = {"/exchange": self._exchange}
+        with PeerServer(HostPort("127.0.0.1", 0), self.token, routes, {}) as supervisor:
+            self.port = supervisor.port
+            supervisor.start()
+            try:
+                yield self
+            finally:
+                supervisor.shutdown()
+                server.stop(0).wait()

@@ -36,13 +36,16 @@ class ReplicaBounds:
         self.is_split = self.ranks > 1 if self.ranks else must_split
         # How many replicas the nodes could hold, were they empty.
         self.capacity = self._count_groups(alike) if self.is_split else len(fitting)
+        self.has_standby = model.min_replicas is None
+        self.min_replicas = 1 if model.min_replicas is None else model.min_replicas
         min_replicas, max_replicas = (
             self.capacity if bound == "all" else min(bound, self.capacity)
-            for bound in (model.min_replicas, model.max_replicas)
+            for bound in (self.min_replicas, model.max_replicas)
         )
         self.minimum = min(min_replicas, max_replicas)
         self.target = max(self.minimum, min(model.wanted, max_replicas))
-        self.maximum = max(self.target, min(model.kept, max_replicas))
+        kept = max(model.kept, 2) if self.has_standby else model.kept
+        self.maximum = max(self.target, min(kept, max_replicas))
         self.is_needed = model.min_replicas != 0 or model.busy_since is not None
 
     def is_current(self, replica: PlacedReplica) -> bool:

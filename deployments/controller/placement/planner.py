@@ -63,6 +63,9 @@ class _Planner:
             self._replace_one(bounds)
             if not bounds.capacity:
                 self._plan.unschedulable[bounds.model.name] = self._explain(bounds)
+        for bounds in sized:
+            if bounds.has_standby and not self._outdated(bounds):
+                self._add_standby(bounds)
         self._set_memory_limits()
         return self._plan
 
@@ -122,6 +125,22 @@ class _Planner:
         if self._candidates(bounds):
             self._plan.unschedulable[model.name] = self._explain(bounds)
         return False
+
+    def _add_standby(self, bounds: ReplicaBounds) -> None:
+        """Add a second replica where memory is spare. In any case two nodes get the files."""
+        if not self._current(bounds, "serving"):
+            return
+        if len(self._current(bounds, "starting", "serving")) < min(2, bounds.maximum):
+            option = self._find(bounds, evicting=False)
+            if option and not option.victims:
+                self._schedule(bounds, option)
+        holders = nodes_of(r for r in self._remaining if bounds.is_current(r) and not r.is_split)
+        others = [
+            node.id
+            for node in sorted(bounds.allowed.values(), key=lambda node: (-node.memory, node.id))
+            if node.id not in holders and (bounds.is_split or node.memory >= bounds.memory_request)
+        ]
+        self._plan.copies[bounds.model.name] = others[: max(0, 2 - len(holders))]
 
     def _replace_one(self, bounds: ReplicaBounds) -> None:
         """Take one step of a rolling update. The new replica starts first if both fit."""
@@ -196,14 +215,14 @@ class _Planner:
                 bounds.model.extra == "wanted" and not node.has_extra,
                 bool(victims),
                 max((self._bounds[r.model].model.used_at for r in victims), default=0),
-                self._free(node) - sum(leaving) < bounds.memory_request,
+                self._free(node) - node.held - sum(leaving) < bounds.memory_request,
                 node.id not in replaced,
                 -self._free(node),
             )
 
         options = []
         for node in self._candidates(bounds):
-            idle = self._idle(node, bounds) if evicting else []
+            idle = self._evictable(node, bounds, evicting)
             victims = _victims(node, idle, bounds.memory_request - self._free(node, after))
             if victims is not None and (after is None or node.id in after.nodes):
                 options.append((node, victims))
@@ -218,9 +237,10 @@ class _Planner:
         nodes, doubted = self._candidates(bounds), bounds.model.failed_on | bounds.model.avoided
         idle: dict[NodeCapacity, list[PlacedReplica]] = {}
         for node in sorted(nodes, key=lambda node: -node.memory):
-            idle[node] = self._idle(node, bounds, [r for found in idle.values() for r in found])
+            going = [replica for found in idle.values() for replica in found]
+            idle[node] = self._evictable(node, bounds, evicting, going)
         trusted = [node for node in nodes if node.id not in doubted]
-        for choice, evicts in itertools.product((trusted, nodes), sorted({False, evicting})):
+        for choice, evicts in itertools.product((trusted, nodes), (False, True)):
             gains = {n: sum(r.on(n).memory_request for r in idle[n] if evicts) for n in choice}
             if ranks := bounds.split_over({n.id: self._free(n, after) + gains[n] for n in choice}):
                 victims = []
@@ -235,33 +255,46 @@ class _Planner:
         model = bounds.model
         assert model.footprint
         for victim in option.victims:
-            self._stop(victim, f"it is idle, and {model.name} needs the room")
+            why = "a standby" if self._is_standby(victim) else "idle"
+            self._stop(victim, f"it is {why}, and {model.name} needs the room")
         takes_spare = model.footprint.takes_spare
         self._remaining.append(
             PlacedReplica("", model.name, model.revision, option.ranks, takes_spare, "starting")
         )
 
-    def _idle(
-        self, node: NodeCapacity, bounds: ReplicaBounds, going: Sequence[PlacedReplica] = ()
+    def _evictable(
+        self,
+        node: NodeCapacity,
+        bounds: ReplicaBounds,
+        with_idle: bool,
+        going: Sequence[PlacedReplica] = (),
     ) -> list[PlacedReplica]:
-        """The replicas that could be evicted with those `going`, least recently used first."""
-        idle = [
-            replica
-            for replica in self._remaining
-            if replica.id and node.id in replica.nodes and replica.model != bounds.model.name
-            if self._bounds[replica.model].model.busy_since is None
-            if not self._is_kept(replica, going)
-        ]
-        return sorted(
-            idle, key=lambda replica: (self._bounds[replica.model].model.used_at, replica.id)
-        )
+        """The replicas that could go with those `going`: standbys, then the least recently used."""
+        ranked = []
+        for replica in self._remaining:
+            if replica.id and node.id in replica.nodes and replica.model != bounds.model.name:
+                model, is_standby = (
+                    self._bounds[replica.model].model,
+                    self._is_standby(replica, going),
+                )
+                is_idle = model.busy_since is None and not self._is_kept(replica, going)
+                if is_standby or (with_idle and is_idle):
+                    ranked.append(((not is_standby, model.used_at, replica.id), replica))
+        return [replica for _, replica in sorted(ranked, key=lambda entry: entry[0])]
+
+    def _count_others(self, replica: PlacedReplica, going: Sequence[PlacedReplica]) -> int:
+        """How many replicas would serve its model without those on its nodes."""
+        serving = self._current(self._bounds[replica.model], "serving")
+        return sum(not r.nodes & replica.nodes and r not in going for r in serving)
+
+    def _is_standby(self, replica: PlacedReplica, going: Sequence[PlacedReplica] = ()) -> bool:
+        bounds = self._bounds[replica.model]
+        return bounds.has_standby and self._count_others(replica, going) >= max(1, bounds.target)
 
     def _is_kept(self, replica: PlacedReplica, going: Sequence[PlacedReplica] = ()) -> bool:
         """Whether its model would fall below its minimum without its replicas on these nodes."""
-        bounds = self._bounds[replica.model]
-        serving = self._current(bounds, "serving")
-        others = [r for r in serving if not r.nodes & replica.nodes and r not in going]
-        return bounds.model.min_replicas == "all" or len(others) < bounds.model.min_replicas
+        least = self._bounds[replica.model].min_replicas
+        return least == "all" or self._count_others(replica, going) < least
 
     def _explain(self, bounds: ReplicaBounds) -> UnschedulableReason:
         model, nodes = bounds.model, self._nodes.values()
@@ -315,12 +348,13 @@ class _Planner:
     def _limits_on(self, node: NodeCapacity) -> dict[PlacedReplica, int]:
         """The limits on a node. New replicas come first, and none grows into held bytes."""
         residents = [replica for replica in self._remaining if node.id in replica.nodes]
-        spare = max(0, self._free(node))
+        spare = max(0, self._free(node) - node.held)
         takers = [replica for replica in residents if replica.takes_spare]
         # Each new try of a model that has failed here would otherwise shrink the others' caches.
         takers = [replica for replica in takers if not self._is_retry(replica)] or takers
         weight = sum(replica.on(node).memory_request for replica in takers)
-        left = max(0, node.memory - sum(replica.on(node).memory_held for replica in self._replicas))
+        held = node.held + sum(replica.on(node).memory_held for replica in self._replicas)
+        left = max(0, node.memory - held)
         memory_limits = {}
         for replica in sorted(residents, key=lambda replica: bool(replica.id)):
             own = replica.on(node)

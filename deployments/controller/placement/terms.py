@@ -21,6 +21,8 @@ class NodeCapacity:
     memory: int
     drained: bool = False
     has_extra: bool = False
+    # What the Mac's node in another cluster holds of it for now.
+    held: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +34,8 @@ class ModelNeeds:
     revision: str
     # While this is unknown, it gets no new replica.
     footprint: Footprint | None
-    min_replicas: Bound = 1
+    # None is one, and a standby: a second replica that gives way to any other.
+    min_replicas: Bound | None = 1
     max_replicas: Bound = "all"
     node_selector: tuple[str, ...] = ()
     # The replicas that its load calls for now, and those that it has called for lately.
@@ -119,6 +122,8 @@ class PlacementPlan:
     stops: dict[str, str] = field(default_factory=dict)
     # For each replica that stays, in the order of its ranks.
     memory_limits: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    # By model: the nodes that are to have its files, though they run no replica of it.
+    copies: dict[str, list[str]] = field(default_factory=dict)
     # By model: what keeps it from a replica that it needs.
     unschedulable: dict[str, UnschedulableReason] = field(default_factory=dict)
 

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from mlx_fleet.cli.commands import options
+from mlx_fleet.cli.commands.join import check_release
 from mlx_fleet.cli.commands.up import head_address
 from mlx_fleet.cli.config.config_file import Overrides, load_settings
 from mlx_fleet.cli.doctor.config_checks import check_config
@@ -15,9 +16,10 @@ from mlx_fleet.cli.doctor.finding import Finding
 from mlx_fleet.cli.doctor.machine_checks import check_machine
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node import token_file
-from mlx_fleet.cli.node.head import Member, TokenError, ask_head, check_versions
+from mlx_fleet.cli.node.head import Member, TokenError, ask_head
 from mlx_fleet.cli.node.network import HostPort, UnreachableError, find_route, parse_endpoint
 from mlx_fleet.cli.node.ray_node import offered_memory
+from mlx_fleet.cli.supervisor.peer_client import exchange
 from mlx_fleet.cli.terminal.command_log import plain
 from servicer.config import ConfigError
 from servicer.machine import machine_name
@@ -31,7 +33,7 @@ def doctor(
     memory: options.Memory = None,
     head: Annotated[
         str | None,
-        typer.Option(help="Also check that this head and its nodes answer, and the models fit."),
+        typer.Option(help="Also check that this Mac's fleet answers, and the models fit."),
     ] = None,
 ) -> None:
     """Check the config, the memory and this Mac. Exit with 1 if something would fail."""
@@ -74,8 +76,11 @@ def _run_checks(
 def _check_cluster(head: HostPort) -> Generator[Finding, None, tuple[Member, ...]]:
     """Yield the findings about a head and its nodes, and return the cluster's members."""
     try:
-        cluster = ask_head(head, token_file.known_token())
-        check_versions(cluster)
+        message = exchange(head, token := token_file.known_token())
+        check_release(message)
+        if message.cluster is None:
+            raise CommandError(f"{head} is in no cluster just now. Try again in a minute.")
+        cluster = ask_head(parse_endpoint(message.cluster.address, 0), token)
     except TokenError as error:
         yield Finding("fail", "Head", str(error), "`mlx-fleet join` asks for it, and keeps it.")
         return ()

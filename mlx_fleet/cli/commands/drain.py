@@ -6,6 +6,9 @@ import typer
 
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node.connection import connected, say
+from mlx_fleet.cli.node.launch import Launch
+from mlx_fleet.cli.supervisor.record import with_changes
+from mlx_fleet.cli.supervisor.record_store import RecordStore
 from mlx_fleet.cli.terminal.command_log import plain
 
 NodeName = Annotated[str, typer.Argument(help="A Mac's name, as `mlx-fleet status` shows it.")]
@@ -19,6 +22,7 @@ def drain(node: NodeName) -> None:
 
         workers = fleet.workers()
         name = fleet.call("drain", node, True)
+        is_replicated = _record(name, is_drained=True)
         say(f"Draining {name}.")
         for table in fleet.follow(workers):
             ids = {id for id, machine in table.machines.items() if machine.name == name}
@@ -35,7 +39,7 @@ def drain(node: NodeName) -> None:
                             f"To call this off, run `mlx-fleet resume {name}`."
                         )
                     )
-        if head_node_id() in ids:
+        if head_node_id() in ids and not is_replicated:
             say(f"{name} runs no model now. It is the head, so the fleet still needs it on.")
         else:
             say(f"{name} can be switched off. Afterwards, run `mlx-fleet resume {name}`.")
@@ -44,4 +48,16 @@ def drain(node: NodeName) -> None:
 def resume(node: NodeName) -> None:
     """Let a drained Mac run models again."""
     with connected() as fleet:
-        say(f"{fleet.call('drain', node, False)} may run models again.")
+        _record(name := fleet.call("drain", node, False), is_drained=False)
+        say(f"{name} may run models again.")
+
+
+def _record(name: str, *, is_drained: bool) -> bool:
+    """Put it in the fleet's record for the next head, and return whether there is a record."""
+    if not ((launch := Launch.find()) and launch.fleet):
+        return False
+    with RecordStore(launch.fleet).editing() as state:
+        changes = ({name: ""}, []) if is_drained else ({}, [name])
+        drained = with_changes(state.record.drained, *changes)
+        state.record = state.record.model_copy(update={"drained": drained})
+    return True

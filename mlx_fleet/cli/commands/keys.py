@@ -1,10 +1,6 @@
 """`mlx-fleet keys`: edits the keys file, which a running fleet rereads by itself."""
 
-import contextlib
-import fcntl
-import os
 import secrets
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -12,19 +8,23 @@ import typer
 
 from mlx_fleet.cli.commands.reload import running_settings
 from mlx_fleet.cli.errors import CommandError
+from mlx_fleet.cli.node import tls, token_file
 from mlx_fleet.cli.node.connection import say
 from mlx_fleet.cli.node.launch import Launch
-from mlx_fleet.cli.node.private_file import write_private
+from mlx_fleet.cli.node.private_file import locked, write_private
+from mlx_fleet.cli.supervisor.keys_sync import keys_file_here, valid_keys
+from mlx_fleet.cli.supervisor.record_store import RecordStore
 from servicer.keys import (
+    HASHED,
     KEYS_VARIABLE,
     NAME_CHARACTERS,
-    configured_keys,
+    fixed_keys,
     hashed,
     read_line,
     read_lines,
 )
 
-app = typer.Typer(help="Add, list and revoke API keys, on the head.", no_args_is_help=True)
+app = typer.Typer(help="Add, list and revoke API keys.", no_args_is_help=True)
 
 Name = Annotated[str, typer.Argument(help="Whose key it is. Records and metrics show this.")]
 Config = Annotated[
@@ -43,7 +43,7 @@ def add(name: Name, config: Config = None) -> None:
         )
     path = _keys_file(config)
     key = f"mlxf-{secrets.token_urlsafe(24)}"
-    with _locked(path):
+    with locked(path):
         lines = _read(path)
         if name in _names(lines):
             raise CommandError(
@@ -71,7 +71,7 @@ def list_keys(config: Config = None) -> None:
 def revoke(name: Name, config: Config = None) -> None:
     """Remove every key with this name. The keys stop working within seconds."""
     path = _keys_file(config)
-    with _locked(path):
+    with locked(path):
         lines = _read(path)
         if not name or name not in _names(lines):
             raise CommandError(f"{path} has no key of that name. See `mlx-fleet keys list`.")
@@ -80,12 +80,29 @@ def revoke(name: Name, config: Config = None) -> None:
         }
         _write(path, [line for line in lines if hashed(read_line(line)[0]) not in revoked])
     fleet = running_settings(config, Launch.find())[0].fleet
-    if revoked & set(map(hashed, configured_keys(fleet))):
+    if revoked & set(map(hashed, fixed_keys(fleet))):
         raise CommandError(
             f"The key of {name} is out of {path}, but it still works: "
             f"api_keys or {KEYS_VARIABLE} has it too. Remove it there."
         )
+    if _is_still_replicated(path, revoked):
+        raise CommandError(
+            f"The key of {name} is out of {path}, but the fleet is not reading that file now. Any "
+            "Mac of it that runs still admits the key. Revoke it there too."
+        )
     say(f"Revoked the key of {name}.")
+
+
+def _is_still_replicated(path: Path, revoked: set[str]) -> bool:
+    """Whether the fleet has one of these keys, and no supervisor will see this file's change."""
+    if not (token := token_file.known_token()):
+        return False
+    state, is_running = (store := RecordStore(tls.fleet_id(token))).read(), bool(Launch.find())
+    configured = state.record.config and state.record.config.keys_file
+    if is_running and configured and keys_file_here(store, state, configured) == path:
+        return False
+    is_valid = revoked & {HASHED + digest for digest in valid_keys(state.record)}
+    return bool(is_valid) and (is_running or state.knows_others)
 
 
 def _names(lines: list[str]) -> list[str]:
@@ -93,25 +110,16 @@ def _names(lines: list[str]) -> list[str]:
 
 
 def _keys_file(config: Path | None) -> Path:
-    settings, _ = running_settings(config, Launch.find())
+    settings, _ = running_settings(config, launch := Launch.find())
     if not (name := settings.fleet.api_keys_file):
         raise CommandError(
             f"{settings.path} names no keys file. Put `api_keys_file: keys.txt` under `args` in "
             "your config, run this again, and then `mlx-fleet reload`."
         )
+    if launch and launch.fleet:
+        store = RecordStore(launch.fleet)
+        return keys_file_here(store, store.read(), name)
     return Path(name).resolve()
-
-
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """An exclusive lock for one edit. It is on the folder, because an edit replaces the file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        fcntl.flock(folder, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(folder)
 
 
 def _read(path: Path) -> list[str]:

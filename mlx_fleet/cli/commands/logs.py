@@ -25,7 +25,7 @@ def logs(
     lines: Annotated[int, typer.Option("--lines", "-n", min=0, help="How many to show.")] = 100,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on showing new ones.")] = False,
 ) -> None:
-    """Show the end of this Mac's log. The head's has the lines of every worker."""
+    """Show the end of this Mac's log. The current head's has the lines of every worker."""
     if node is None:
         _show(functools.partial(read_log, lines), follow=follow)
         return

@@ -13,16 +13,22 @@ from mlx_fleet.cli.config.config_file import FILE_NAME, Overrides, Settings, loa
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node.connection import POLL_S, Connection, connected, prepare_for_ray, say
 from mlx_fleet.cli.node.launch import Launch
+from mlx_fleet.cli.supervisor import publishing
+from mlx_fleet.cli.supervisor.keys_sync import keys_file_here
+from mlx_fleet.cli.supervisor.record_store import RecordStore
 from servicer.config import FleetConfig, parse_config
 from servicer.keys import configured_keys, shareable_args
+from servicer.machine import machine_name
 
 if TYPE_CHECKING:
     from deployments.spec import FleetSpec
     from deployments.status import ModelStatus
 
+SPREAD_S = 90
+
 RunningConfig = Annotated[
     Path | None,
-    typer.Argument(help="A config file. Default: the one that `up` read, or ./serve_config.yaml."),
+    typer.Argument(help="A config file. Default: the running one, or ./serve_config.yaml."),
 ]
 
 
@@ -33,10 +39,15 @@ def reload(
     """Apply the edited config to the running fleet. What has not changed is not touched."""
     prepare_for_ray()
     launch = Launch.find()
-    if launch and launch.command == "join":
-        raise CommandError("Run this on the head, where the config's folders and keys file are.")
+    store = RecordStore(launch.fleet) if launch and launch.fleet else None
     settings, overrides = running_settings(config, launch)
-    configured_keys(settings.fleet)
+    if store:
+        publishing.check_needs_no_proxy(settings)
+    keys_file = settings.fleet.api_keys_file
+    if keys_file and not (
+        store and keys_file_here(store, store.read(), keys_file) == store.keys_copy
+    ):
+        configured_keys(settings.fleet)
     wanted = parse_config(shareable_args(settings.fleet))
     with connected() as fleet:
         from deployments.ray import internals
@@ -55,15 +66,18 @@ def reload(
         replaces_all = (application.get("runtime_env") or {}) != internals.runtime_env_of(name)
         if replaces_all:
             say("~ runtime_env: changed (the ingress and all workers will be replaced)")
-        listening = (settings.host, settings.http_port, settings.grpc_port)
-        if listening != internals.listening_ports():
+        if (settings.host, settings.http_port, settings.grpc_port) != _ports_in_force(store):
             say("The host and the ports change only with a restart.")
         if dry_run:
             return
         workers = fleet.workers()
-        internals.submit_config(settings.for_serve())
-        if launch:
-            launch.model_copy(update={"config": settings.path, "overrides": overrides}).save()
+        if launch and store:
+            publishing.publish_reloaded(store, settings, overrides, machine_name())
+            if settings.path != store.config_copy:
+                launch.update(config=settings.path, overrides=overrides)
+            _await_config(fleet, wanted, application.get("runtime_env") or {})
+        else:
+            internals.submit_config(settings.for_serve())
         _await_serve(name)
         fleet.call("reread_files")
         changed = [
@@ -77,16 +91,59 @@ def reload(
             say(f"{name}: {model.trouble}")
     if failed := [name for name in changed if models[name].trouble and not models[name].is_met]:
         raise CommandError(f"The config is applied, but {' and '.join(failed)} did not follow it.")
+    if not _has_moved():
+        say("This Mac's own ports still lead to its old cluster. `mlx-fleet logs` says why.")
     say("Done.")
 
 
 def running_settings(path: Path | None, launch: Launch | None) -> tuple[Settings, Overrides]:
-    """The settings to apply. `up`'s options still hold, but another file brings its own models."""
+    """The settings to apply. `up`'s options still hold, but another file brings its own models.
+
+    An unedited file gives way to a config that another Mac has applied since.
+    """
     overrides = launch.overrides if launch else Overrides()
     known = launch.config if launch else None
     if path and path.expanduser().absolute() != known:
         overrides = dataclasses.replace(overrides, model=None)
-    return load_settings(path or known or Path(FILE_NAME), overrides), overrides
+    settings = load_settings(path or known or Path(FILE_NAME), overrides)
+    if launch and launch.fleet and not path:
+        store = RecordStore(launch.fleet)
+        if publishing.is_outdated(store.read(), settings, overrides):
+            return load_settings(store.config_copy, Overrides()), Overrides()
+    return settings, overrides
+
+
+def _ports_in_force(store: RecordStore | None) -> tuple[str, int, int]:
+    from deployments.ray import internals
+
+    if store and (config := store.read().record.config):
+        options = publishing.listen_options(store, config)
+    else:
+        options, _ = internals.proxy_options()
+    return options.host, options.port, options.grpc_port
+
+
+def _await_config(fleet: Connection, wanted: FleetConfig, runtime_env: object) -> None:
+    """Wait until the head's supervisor has taken the config from the record."""
+    from deployments.ray import internals
+
+    deadline = time.monotonic() + SPREAD_S
+    while internals.runtime_env_of(fleet.application) != runtime_env or (
+        fleet.routing_table().spec.config != wanted
+    ):
+        if time.monotonic() > deadline:
+            raise CommandError("The config is stored, but the head has not applied it yet.")
+        time.sleep(POLL_S)
+
+
+def _has_moved() -> bool:
+    """Wait for the end of a move, before which this Mac's callers do not see the change."""
+    deadline = time.monotonic() + SPREAD_S
+    while (launch := Launch.find()) and launch.is_moving:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(POLL_S)
+    return True
 
 
 def _await_serve(name: str) -> None:

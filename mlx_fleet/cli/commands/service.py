@@ -9,20 +9,21 @@ from typing import Annotated, Any
 
 import typer
 
-from mlx_fleet.cli.commands import options
-from mlx_fleet.cli.commands.join import authenticate_with_head
+from mlx_fleet.cli.commands.join import get_admitted
 from mlx_fleet.cli.commands.up import (
-    check_model_folders,
+    check_ports,
+    check_settings,
     head_address,
     join_instructions,
-    listening_endpoints,
 )
 from mlx_fleet.cli.config.config_file import Overrides, load_settings
 from mlx_fleet.cli.errors import CommandError
-from mlx_fleet.cli.node import launchd, macos, token_file
-from mlx_fleet.cli.node.network import HostPort, check_free_ports, check_own_address, parse_endpoint
+from mlx_fleet.cli.node import launchd, macos, tls, token_file
+from mlx_fleet.cli.node.network import HostPort, check_own_address
 from mlx_fleet.cli.node.ray_node import offered_memory
-from servicer.keys import KEYS_VARIABLE, configured_keys
+from mlx_fleet.cli.supervisor.invites import JoinCode
+from mlx_fleet.cli.supervisor.record_store import RecordStore
+from servicer.keys import KEYS_VARIABLE
 
 app = typer.Typer(help="Run `up` or `join` from boot, under launchd.", no_args_is_help=True)
 
@@ -45,18 +46,13 @@ def install(
         bool, typer.Option("--print", help="Print the launchd file, and install nothing.")
     ] = False,
 ) -> None:
-    """Start the command now and at each boot, as in `service install join 192.168.1.20`."""
+    """Start the command now and at each boot, as in `service install join CODE`."""
     # Parse the remaining arguments as the command itself would.
     commands: Any = context.find_root().command
     params = commands.commands[command.value].make_context(command.value, list(context.args)).params
-    pinned = []
-    if command is Role.UP and not params["node_ip"]:
-        # Pin the head's address, because at boot there may be no network yet. A head with a pinned
-        # address then fails and launchd retries it. A head left to choose would settle for
-        # loopback.
-        params["node_ip"] = head_address()
-        pinned = [f"--node-ip={params['node_ip']}"]
-    content = launchd.job_file([command.value, *pinned, *context.args])
+    # A code works only once, and a Mac that has joined needs none.
+    words = [word for word in context.args if command is Role.UP or not JoinCode.parse(word)]
+    content = launchd.job_file([command.value, *words])
     if print_only:
         typer.echo(content.decode(), nl=False)
         return
@@ -70,13 +66,17 @@ def install(
     if command is Role.UP:
         paths += _prepare_head(params)
     else:
-        authenticate_with_head(parse_endpoint(params["head"], options.DEFAULT_RAY_PORT))
+        get_admitted(list(params["head"] or []))
     _warn(paths)
+    with RecordStore(tls.fleet_id(token_file.known_token())).editing() as state:
+        state.stopped_in_boot = 0
 
     launchd.install_job(content)
     typer.echo(f"Installed {launchd.PLIST}. Logs are in {macos.log_folder()}.")
     if command is Role.UP:
-        typer.echo(join_instructions(HostPort(params["node_ip"], params["ray_port"])))
+        typer.echo(
+            join_instructions(HostPort(params["node_ip"] or head_address(), params["ray_port"]))
+        )
 
 
 @app.command()
@@ -100,10 +100,9 @@ def _prepare_head(params: Mapping[str, Any]) -> list[Path]:
     """Check the head's config and ports, and create its token. Return the paths it will read."""
     overrides = Overrides(params["model"], params["host"], params["http_port"], params["grpc_port"])
     settings = load_settings(Path(params["config"]) if params["config"] else None, overrides)
-    configured_keys(settings.fleet)
-    check_model_folders(settings)
+    check_settings(settings)
     if not launchd.is_loaded():
-        check_free_ports(listening_endpoints(settings, params["ray_port"]))
+        check_ports(settings, params["ray_port"])
     token_file.head_token()
     return [settings.path, *(Path(model.model) for model in settings.fleet.models)]
 

@@ -1,48 +1,33 @@
-"""`mlx-fleet up`: starts the head and the application, and watches over them."""
+"""`mlx-fleet up`: starts a fleet from a config, or brings this Mac back into it."""
 
 import contextlib
 import ipaddress
-import json
 import os
-import re
-import secrets
-import time
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from mlx_fleet.cli.commands import options
 from mlx_fleet.cli.config.config_file import Overrides, Settings, load_settings
 from mlx_fleet.cli.errors import CommandError
-from mlx_fleet.cli.node import macos, progress, token_file
-from mlx_fleet.cli.node.child import ChildProcess
-from mlx_fleet.cli.node.deployer import FAILURE_MARK
-from mlx_fleet.cli.node.head import ask_head
+from mlx_fleet.cli.node import tls, token_file
 from mlx_fleet.cli.node.launch import Launch
 from mlx_fleet.cli.node.network import (
     LOOPBACK,
     HostPort,
-    UnreachableError,
     check_free_ports,
     check_own_address,
+    is_own_address,
     local_addresses,
+    parse_endpoint,
 )
-from mlx_fleet.cli.node.ray_node import (
-    CLUSTER_VARIABLE,
-    DRAIN_S,
-    START_TIMEOUT_S,
-    RunningNode,
-    node_environment,
-    offered_memory,
-    running_node,
-)
-from mlx_fleet.cli.node.run import Run, running
-from mlx_fleet.cli.terminal.command_log import CommandLog, plain
-from servicer.keys import KEYS_VARIABLE, configured_keys
-
-# Requests that arrive during the drain have this long, while Serve removes the replicas.
-REMOVAL_S = 20
-_REQUEST_STATS = re.compile(r'\{.*"request_stats".*\}')
+from mlx_fleet.cli.node.ray_node import CLUSTER_VARIABLE, offered_memory, temp_root
+from mlx_fleet.cli.supervisor import publishing
+from mlx_fleet.cli.supervisor.options import SupervisorOptions
+from mlx_fleet.cli.supervisor.peer_client import exchange
+from mlx_fleet.cli.supervisor.record_store import RecordStore
+from servicer.keys import configured_keys
+from servicer.machine import machine_name
 
 
 def up(
@@ -58,120 +43,74 @@ def up(
     memory: options.Memory = None,
     enable_request_statistics: options.RequestStatistics = False,
 ) -> None:
-    """Start a cluster with this Mac as its head, and serve until stopped."""
+    """Start a fleet from a config, and serve until stopped."""
     if model and os.path.isdir(model):  # noqa: PTH112
         model = os.path.abspath(model)  # noqa: PTH100  (`reload` may run in another folder)
     overrides = Overrides(model, host, http_port, grpc_port, enable_request_statistics)
     settings = load_settings(config, overrides)
-    configured_keys(settings.fleet)
-    check_model_folders(settings)
+    check_settings(settings)
     memory = offered_memory(memory)
-    head = HostPort(node_ip or head_address(), ray_port)
-    check_own_address(head.host)
-    check_free_ports(listening_endpoints(settings, ray_port))
-    environment, keys = node_environment(token_file.token_path()), []
-    if settings.host not in (LOOPBACK, "0.0.0.0"):
-        # This command then reaches the fleet from an address that may not be trusted.
-        keys = [secrets.token_hex()]
-        environment[KEYS_VARIABLE] = f"{os.environ.get(KEYS_VARIABLE, '')},{keys[0]}"
-    launch = Launch(command="up", head=str(head), config=settings.path, overrides=overrides)
+    temp_root()
+    own = HostPort(node_ip or head_address(), ray_port)
+    check_own_address(own.host)
+    check_ports(settings, ray_port)
     token = token_file.head_token()
+    fleet = tls.fleet_id(token)
+    with RecordStore(fleet).editing() as state:
+        publishing.publish_at_start(state, settings, overrides, machine_name())
+        state.port = ray_port
+        source = f"{settings.path}"
+        if publishing.is_outdated(state, settings, overrides) and (newer := state.record.config):
+            source = f"the one that {newer.author} has applied since {settings.path} last changed"
+    launch = Launch(command="up", head="", config=settings.path, overrides=overrides, fleet=fleet)
+    is_pinned = bool(node_ip) or _is_to_stay_on_loopback()
+    from mlx_fleet.cli.supervisor.loop import supervise
 
-    with running("up") as run, launch.noted():
-        run.log.say(
-            f"Starting the head at {head}, with {memory / macos.GIB:.1f} GiB for models.\n"
-            f"  Config  {settings.path}\n"
-            f"  Log     {run.log.path}"
-        )
-        with running_node(
-            run,
-            head=head,
-            is_head=True,
-            address=head.host,
-            memory=memory,
-            token=token,
-            environment=environment,
-        ) as node:
-            application = Application(node, run.log)
-            try:
-                if _wait_for_head(run, node, head, token):
-                    application.deploy(head, settings.for_serve())
-                    run.log.say(join_instructions(head))
-                    watch(run, application, settings, keys, head)
-                    run.log.say("Stopping once running requests end. Ctrl-C again stops now.")
-                    _wait_for_requests(run, settings, keys)
-            finally:
-                grace_s = REMOVAL_S if run.stopping else 0
-                application.driver.stop(grace_s=grace_s, force_stop=lambda: run.force_stop)
-        run.log.say("Stopped.")
+    supervise(
+        SupervisorOptions(
+            launch=launch, memory=memory, address=own.host, is_pinned=is_pinned, port=ray_port
+        ),
+        token,
+        [f"Config: {source}", join_instructions(own)],
+    )
 
 
-class Application:
-    """The Serve application, as its driver process reports it."""
-
-    def __init__(self, node: RunningNode, log: CommandLog) -> None:
-        self._node = node
-        self._log = log
-        self._failure = ""
-        self.driver = ChildProcess(
-            "mlx_fleet.cli.node.deployer",
-            [],
-            environment=node.environment,
-            folder=node.folder,
-            on_line=self._read,
-        )
-
-    def deploy(self, head: HostPort, serve_config: dict[str, Any]) -> None:
-        self.driver.send(json.dumps({"address": str(head), "config": serve_config}))
-
-    def check(self, *, starting: bool) -> None:
-        """Raise if Ray has stopped, or if Serve refuses the config of a `starting` fleet."""
-        if self._failure and starting:
-            raise CommandError(f"The deployment failed. {self._failure}")
-        if not self._node.process.is_running() or not self.driver.is_running():
-            raise CommandError(f"Ray stopped unexpectedly:\n{self._log.last_lines()}")
-
-    def _read(self, line: str) -> None:
-        if statistics := _REQUEST_STATS.search(line):
-            self._log.say(statistics.group())
-            return
-        self._log.record(line)
-        if line.startswith(FAILURE_MARK):
-            with contextlib.suppress(ValueError):
-                line = json.loads(line.removeprefix(FAILURE_MARK))
-            self._failure = f"{plain(line)}\nThe full log is {self._log.path}."
+def check_settings(settings: Settings) -> None:
+    configured_keys(settings.fleet)
+    publishing.check_needs_no_proxy(settings)
+    check_model_folders(settings)
 
 
-def watch(
-    run: Run, application: Application, settings: Settings, keys: list[str], head: HostPort
-) -> None:
-    """Print the fleet's changes. Until it is ready, the failure of all models ends the command."""
-    announced, reason = False, ""
-    workers: dict[str, str] = {}
-    with progress.connect(settings, keys) as client:
-        while not run.stopping:
-            application.check(starting=not announced)
-            if now := progress.look(client):
-                health = now.health
-                if health.failed and not announced:
-                    raise CommandError(f"The deployment failed. {plain(health.reason)}")
-                for line in progress.changes(workers, now.workers):
-                    run.log.say(line)
-                if health.reason != reason and not now.is_loading:
-                    reason = health.reason
-                    if reason:
-                        run.log.say(reason)
-                if now.is_ready and not announced:
-                    run.log.say(_endpoints(settings, head))
-                    announced = True
-                workers = now.workers
-            run.pause(2 if announced else 0.5)
+def check_ports(settings: Settings, ray_port: int) -> None:
+    """The APIs' ports may be held by another node of this fleet on this machine."""
+    endpoints = listening_endpoints(settings, ray_port)
+    try:
+        check_free_ports(endpoints)
+    except CommandError:
+        if not _has_neighbour(ray_port):
+            raise
+        check_free_ports({"--ray-port": endpoints["--ray-port"]})
+
+
+def _has_neighbour(ray_port: int) -> bool:
+    if not (token := token_file.known_token()):
+        return False
+    for address in RecordStore(tls.fleet_id(token)).read().record.addresses:
+        peer = parse_endpoint(address, 0)
+        if peer.port != ray_port and is_own_address(peer.host):
+            with contextlib.suppress(CommandError):
+                return bool(exchange(peer, token))
+    return False
 
 
 def head_address() -> str:
-    """The head's default address. Setting Ray's own cluster variable to 0 asks for loopback."""
-    alone = os.environ.get(CLUSTER_VARIABLE, "").lower() in ("0", "false")
-    return LOOPBACK if alone else next(iter(local_addresses()), LOOPBACK)
+    """The node's default address."""
+    return LOOPBACK if _is_to_stay_on_loopback() else next(iter(local_addresses()), LOOPBACK)
+
+
+def _is_to_stay_on_loopback() -> bool:
+    """Setting Ray's own cluster variable to 0 asks for that."""
+    return os.environ.get(CLUSTER_VARIABLE, "").lower() in ("0", "false")
 
 
 def listening_endpoints(settings: Settings, ray_port: int) -> dict[str, HostPort]:
@@ -189,50 +128,19 @@ def check_model_folders(settings: Settings) -> None:
         raise CommandError(f"The model folder {folders[0]} does not exist.")
 
 
+def join_target(mac: HostPort) -> str:
+    """The address as `join` takes it, without the port where that is the default."""
+    return mac.host if mac.port == options.DEFAULT_RAY_PORT and ":" not in mac.host else str(mac)
+
+
 def join_instructions(head: HostPort) -> str:
-    target = head.host if head.port == options.DEFAULT_RAY_PORT and ":" not in head.host else head
     lines = [
-        "To add a Mac, run this there, and paste the token from "
-        f"{token_file.token_path()} when asked:",
-        f"  mlx-fleet join {target}",
+        "To add a Mac, run `mlx-fleet invite` here. Or run this there, with the token in "
+        f"{token_file.token_path()}:",
+        f"  mlx-fleet join {join_target(head)}",
     ]
     if ipaddress.ip_address(head.host).is_loopback:
         lines.append("Only this machine can reach that address. --node-ip chooses another.")
     elif others := [f"{ip} ({name})" for ip, name in local_addresses().items() if ip != head.host]:
         lines.append(f"For Macs on another link, restart with --node-ip {' or '.join(others)}.")
     return "\n".join(lines)
-
-
-def _wait_for_head(run: Run, node: RunningNode, head: HostPort, token: str) -> bool:
-    deadline = time.monotonic() + START_TIMEOUT_S
-    while not run.stopping:
-        if not node.process.is_running() or time.monotonic() > deadline:
-            node.process.stop(grace_s=0)
-            raise CommandError(f"Ray could not start:\n{run.log.last_lines()}")
-        with contextlib.suppress(UnreachableError):
-            if ask_head(head, token).has(node.launch):
-                return True
-        run.pause(0.2)
-    return False
-
-
-def _wait_for_requests(run: Run, settings: Settings, keys: list[str]) -> None:
-    deadline = time.monotonic() + DRAIN_S
-    with progress.connect(settings, keys) as client:
-        while not run.force_stop and time.monotonic() < deadline:
-            # A worker's load is reported with a delay, so the pause comes first.
-            time.sleep(1)
-            if not (now := progress.look(client)) or not now.is_busy:
-                return
-
-
-def _endpoints(settings: Settings, head: HostPort) -> str:
-    url = progress.base_url(settings, outside_address=head.host)
-    grpc_host = LOOPBACK if settings.host in (LOOPBACK, "localhost") else head.host
-    return (
-        "Ready.\n"
-        f"  OpenAI API     {url}/v1\n"
-        f"  Anthropic API  {url}\n"
-        f"  gRPC           {HostPort(grpc_host, settings.grpc_port)}\n"
-        f"  Status page    {url}/"
-    )

@@ -4,6 +4,7 @@ import platform
 import plistlib
 import re
 import resource
+import socket
 from collections.abc import Iterator
 from importlib import metadata
 from xml.parsers.expat import ExpatError
@@ -11,10 +12,11 @@ from xml.parsers.expat import ExpatError
 from mlx_fleet.cli.doctor.finding import Finding
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node import launchd, macos
-from mlx_fleet.cli.node.network import local_addresses
-from mlx_fleet.cli.node.ray_node import fleet_version, temp_root
+from mlx_fleet.cli.node.network import is_own_address, local_addresses
+from mlx_fleet.cli.node.ray_node import temp_root
 
 OLDEST_MACOS = 14
+MDNS_GROUP = "224.0.0.251"
 # mlx-lm sets this hard limit when it is imported, and fails if that would raise it.
 NEEDED_OPEN_FILES = 4096
 SAFE_WIRED_SHARE = 0.9
@@ -26,12 +28,13 @@ def check_machine(address: str) -> Iterator[Finding]:
     yield Finding(
         "ok",
         "Versions",
-        f"mlx-fleet {fleet_version()}, Ray {metadata.version('ray')}, "
+        f"mlx-fleet {metadata.version('mlx-fleet')}, Ray {metadata.version('ray')}, "
         f"Python {platform.python_version()}.",
     )
     yield _open_files()
     yield _socket_paths()
     yield _address(address)
+    yield from _multicast(address)
     if macos.is_mac():
         yield Finding(
             "ok",
@@ -42,6 +45,7 @@ def check_machine(address: str) -> Iterator[Finding]:
         yield from _wired_limit()
         yield _sleep()
         yield from _service()
+        yield from _after_a_power_cut()
 
 
 def _platform() -> Finding:
@@ -96,6 +100,47 @@ def _address(address: str) -> Finding:
     return Finding("ok", "Address", f"{address} ({addresses[address]}).{rest}")
 
 
+def _multicast(address: str) -> Iterator[Finding]:
+    """Whether this Mac may send and receive multicast. A switch or a router may still drop it."""
+    if address not in local_addresses() or not is_own_address(address):
+        return
+    group = socket.inet_aton(MDNS_GROUP) + socket.inet_aton(address)
+    try:
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.settimeout(2)
+            probe.bind(("", 0))
+            probe.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, group)
+            probe.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_IF, socket.inet_aton(address))
+            probe.sendto(b"?", (MDNS_GROUP, probe.getsockname()[1]))
+            probe.recv(1)
+    except OSError as error:
+        yield Finding(
+            "warn",
+            "Multicast",
+            f"It fails on {address} ({error}), so a code and NAME.local will not find this Mac.",
+            "Allow Local Network access in System Settings, or give `join` an address too.",
+        )
+    else:
+        yield Finding("ok", "Multicast", f"This Mac can send and receive it on {address}.")
+
+
+def _after_a_power_cut() -> Iterator[Finding]:
+    if "FileVault is On" in macos.tool_output("fdesetup", "status"):
+        yield Finding(
+            "warn",
+            "FileVault",
+            "After a restart, no service starts on this Mac until someone unlocks its disk.",
+            "Keep one Mac of the fleet without FileVault, or on an uninterruptible power supply.",
+        )
+    if re.search(r"^\s*autorestart\s+0", macos.tool_output("pmset", "-g"), re.MULTILINE):
+        yield Finding(
+            "warn",
+            "Power cut",
+            "This Mac stays off when the power comes back.",
+            "Run: sudo pmset autorestart 1",
+        )
+
+
 def _wifi(address: str) -> Iterator[Finding]:
     ports = macos.tool_output("networksetup", "-listallhardwareports")
     if local_addresses().get(address) in re.findall(r"Port: Wi-Fi\s+Device: (\S+)", ports):
@@ -118,12 +163,12 @@ def _wired_limit() -> Iterator[Finding]:
 
 
 def _sleep() -> Finding:
-    if "InternalBattery" in macos.tool_output("pmset", "-g", "batt"):
+    if macos.is_laptop():
         return Finding(
             "warn",
             "Sleep",
             "This Mac sleeps when its lid closes. Only idle sleep is held off.",
-            "Keep it open and on power, and prefer a desktop Mac as the head.",
+            "Keep it open and on power. The other Macs serve while it sleeps.",
         )
     return Finding("ok", "Sleep", "`up`, `join` and `standalone` hold off idle sleep.")
 

@@ -12,6 +12,8 @@ import typer
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node import progress, token_file
 from mlx_fleet.cli.node.driver import prepare_driver
+from mlx_fleet.cli.node.launch import Launch
+from mlx_fleet.cli.node.network import UnreachableError
 from mlx_fleet.cli.node.ray_node import CLUSTER_VARIABLE, DEFAULTS
 from mlx_fleet.cli.terminal.command_log import plain
 
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from deployments.status import RoutingTable
 
 ANSWER_TIMEOUT_S = 60
+NEW_CLUSTER_S = 180
 POLL_S = 0.5
 
 
@@ -86,25 +89,44 @@ def connected() -> Iterator[Connection]:
     import ray
     from ray import serve
 
-    from deployments.ray.runtime import StateStore
+    from deployments.ray.state_store import StateStore
 
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
             _join()
             stack.callback(ray.shutdown)
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
-        fleets = [name for name in serve.status().applications if StateStore(name).read_table()]
-        if not fleets:
-            raise CommandError("Ray is running, but no fleet has started on it yet.")
+        deadline = time.monotonic() + (NEW_CLUSTER_S if Launch.find() else 0)
+        while not (
+            fleets := [n for n in serve.status().applications if StateStore(n).read_table()]
+        ):
+            if time.monotonic() > deadline:
+                raise CommandError("Ray is running, but no fleet has started on it yet.")
+            time.sleep(POLL_S)
         name = "mlx-fleet" if "mlx-fleet" in fleets else fleets[0]
         yield Connection(name, serve.get_deployment_handle("ingress", name))
+
+
+def _await_cluster() -> str:
+    """The address for Ray. After the loss of a head, this waits for the next cluster."""
+    deadline, has_said = time.monotonic() + NEW_CLUSTER_S, False
+    while True:
+        try:
+            return prepare_driver("auto")
+        except UnreachableError:
+            if not Launch.find() or time.monotonic() > deadline:
+                raise
+        if not has_said:
+            say("Waiting for the Macs to form a cluster.")
+            has_said = True
+        time.sleep(POLL_S)
 
 
 def _join() -> None:
     import ray
 
     try:
-        address = prepare_driver("auto")
+        address = _await_cluster()
         ray.init(address, namespace="serve", logging_level=logging.CRITICAL, log_to_driver=False)
     except (ConnectionError, ray.exceptions.AuthenticationError):
         # Ray reports a wrong token as a failure to connect.

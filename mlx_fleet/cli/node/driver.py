@@ -1,11 +1,14 @@
 """Prepares this process to join a cluster as a Ray driver, over TLS where the cluster has it."""
 
+import contextlib
 import os
 
+from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node import tls, token_file
 from mlx_fleet.cli.node.head import answers_in_clear, ask_head, control_store
 from mlx_fleet.cli.node.launch import Launch
-from mlx_fleet.cli.node.network import parse_endpoint
+from mlx_fleet.cli.node.network import UnreachableError, parse_endpoint
+from mlx_fleet.cli.supervisor.peer_client import exchange
 
 _set_by_us: list[str] = []
 
@@ -20,12 +23,15 @@ def prepare_driver(address: str) -> str:
         os.environ.pop(_set_by_us.pop(), None)
     launch = Launch.find()
     if launch and address == "auto":
-        address = launch.head
+        if not (address := launch.head):
+            raise UnreachableError("This Mac is in no cluster just now. Try again in a minute.")
+    elif ":" in address and "://" not in address:
+        address = _head_behind(address)
     address, local_heads = control_store.find_head(address)
     if address == "local" or "://" in address:
         return address
     head = parse_endpoint(address, 0)
-    is_launched_here = launch is not None and parse_endpoint(launch.head, 0).port == head.port
+    is_launched_here = launch is not None and launch.head.endswith(f":{head.port}")
     has_node_here = head.port in {parse_endpoint(a, 0).port for a in local_heads}
     has_certificates = os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true")
     if is_launched_here or not (has_certificates or (has_node_here and answers_in_clear(head))):
@@ -38,4 +44,12 @@ def prepare_driver(address: str) -> str:
         _set_by_us.extend(variables)
         address = str(cluster.head_address(head))
     control_store.reread_environment()
+    return address
+
+
+def _head_behind(address: str) -> str:
+    """Ray's head, if the address is that of a Mac's `up` or `join`. Or else the address."""
+    with contextlib.suppress(CommandError):
+        if cluster := exchange(parse_endpoint(address, 0), token_file.known_token()).cluster:
+            return cluster.address
     return address

@@ -1,11 +1,8 @@
 """Asks a head about its cluster without joining it."""
 
-import json
-import platform
 import runpy
 import secrets
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -13,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node import tls
 from mlx_fleet.cli.node.network import HostPort, UnreachableError
-from mlx_fleet.cli.node.ray_node import LAUNCH_LABEL, VERSION_LABEL, fleet_version
 
 if TYPE_CHECKING:
     from deployments.ray import control_store as control_store
@@ -22,6 +18,7 @@ else:
     _path = Path(__file__).parents[3] / "deployments/ray/control_store.py"
     control_store = SimpleNamespace(**runpy.run_path(str(_path)))
 
+LAUNCH_LABEL = "mlx-fleet/launch"
 ANSWER_TIMEOUT_S = 5
 # A shared connection would remember its back-off from before the head came up.
 _CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
@@ -40,17 +37,14 @@ class Member:
     is_head: bool
     name: str
     memory: int
-    # These are empty for a node that plain `ray start` started.
+    # Empty for a node that plain `ray start` started.
     launch: str
-    fleet_version: str
 
 
 @dataclass(frozen=True, slots=True)
 class Cluster:
-    """A cluster's versions and nodes, as its head reports them."""
+    """A cluster's nodes, as its head reports them."""
 
-    ray_version: str
-    python_version: str
     members: tuple[Member, ...]
 
     @property
@@ -78,7 +72,7 @@ def ask_head(head: HostPort, token: str) -> Cluster:
     call = {"timeout": ANSWER_TIMEOUT_S, "metadata": [("authorization", f"Bearer {token}")]}
     try:
         with grpc.secure_channel(str(head), credentials, options) as channel:
-            versions, nodes = control_store.read_cluster(channel, **call)
+            nodes = control_store.read_cluster(channel, **call)
     except grpc.RpcError as error:
         is_other_authority = "CERTIFICATE_VERIFY_FAILED" in (error.details() or "")
         if is_other_authority or error.code() == grpc.StatusCode.UNAUTHENTICATED:
@@ -100,14 +94,12 @@ def ask_head(head: HostPort, token: str) -> Cluster:
             node.node_name if LAUNCH_LABEL in node.labels else node.node_manager_hostname,
             int(node.resources_total.get("memory", 0)),
             node.labels.get(LAUNCH_LABEL, ""),
-            node.labels.get(VERSION_LABEL, ""),
         )
         for node in nodes
     )
-    if not versions or not any(member.is_head for member in members):
+    if not any(member.is_head for member in members):
         raise UnreachableError(f"The head at {head} is still starting.")
-    facts = json.loads(versions)
-    return Cluster(facts["ray_version"], facts["python_version"], members)
+    return Cluster(members)
 
 
 def answers_in_clear(head: HostPort) -> bool:
@@ -118,26 +110,3 @@ def answers_in_clear(head: HostPort) -> bool:
         ask: Any = channel.unary_unary(control_store.PROBE_METHOD)
         code = ask.future(b"", timeout=ANSWER_TIMEOUT_S).code()
     return code in (grpc.StatusCode.OK, grpc.StatusCode.UNAUTHENTICATED)
-
-
-def check_versions(cluster: Cluster) -> None:
-    head_python = _minor(cluster.python_version)
-    pairs = {
-        "mlx-fleet": (cluster.head.fleet_version or fleet_version(), fleet_version()),
-        "Ray": (cluster.ray_version, metadata.version("ray")),
-        "Python": (head_python, _minor(platform.python_version())),
-    }
-    faults = [
-        f"{name} is {there} on the head and {here} here"
-        for name, (there, here) in pairs.items()
-        if there != here
-    ]
-    if faults:
-        raise CommandError(
-            f"Versions differ: {'; '.join(faults)}. Install the head's release of mlx-fleet here, "
-            f"with `uv tool install --python {head_python}`."
-        )
-
-
-def _minor(version: str) -> str:
-    return ".".join(version.split(".")[:2])

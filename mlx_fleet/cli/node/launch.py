@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from mlx_fleet.cli.config.config_file import Overrides
 from mlx_fleet.cli.node import macos
+from mlx_fleet.cli.node.private_file import locked, write_private
 
 
 class Launch(BaseModel):
@@ -18,9 +19,16 @@ class Launch(BaseModel):
 
     format: Literal[1] = 1
     command: Literal["up", "join"]
+    # Ray's head in the cluster of this Mac's newest node. Empty until that node has joined.
     head: str
     config: Path | None = None
     overrides: Overrides = Overrides()
+    # The `tls.fleet_id`, which names the folder of the fleet's record.
+    fleet: str = ""
+    # Whether this Mac's ports still lead to an earlier cluster.
+    is_moving: bool = False
+    # Where its supervisor listens.
+    address: str = ""
     pid: int = Field(default_factory=os.getpid)
     # Distinguishes the process from a later one that reuses its pid.
     started_at: float = Field(default_factory=lambda: psutil.Process().create_time())
@@ -46,7 +54,17 @@ class Launch(BaseModel):
         return None
 
     def save(self) -> None:
-        _path(self.command).write_text(self.model_dump_json(), "utf-8")
+        write_private(_path(self.command), self.model_dump_json())
+
+    def stored(self) -> Self:
+        """The file as it is now. Other commands change it too."""
+        with contextlib.suppress(FileNotFoundError):
+            return self.model_validate_json(_path(self.command).read_bytes())
+        return self
+
+    def update(self, **changes: object) -> None:
+        with locked(_path(self.command)):
+            self.stored().model_copy(update=changes).save()
 
     @contextlib.contextmanager
     def noted(self) -> Iterator[None]:

@@ -85,6 +85,11 @@ def uninstall_job() -> bool:
     return True
 
 
+def is_this_process() -> bool:
+    """Whether launchd has started this process as the job. It names the job in this variable."""
+    return os.environ.get("XPC_SERVICE_NAME") == LABEL
+
+
 def is_loaded() -> bool:
     return bool(macos.tool_output("launchctl", "print", f"system/{LABEL}"))
 

@@ -60,6 +60,10 @@ def wired_limit() -> int | None:
     return int(megabytes) * 1024**2
 
 
+def is_laptop() -> bool:
+    return is_mac() and "InternalBattery" in tool_output("pmset", "-g", "batt")
+
+
 def total_memory() -> int:
     return int(psutil.virtual_memory().total)
 

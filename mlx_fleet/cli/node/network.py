@@ -1,7 +1,9 @@
 """This machine's addresses and ports, and whether another machine can be reached."""
 
+import contextlib
 import errno
 import ipaddress
+import random
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -106,12 +108,31 @@ def local_addresses() -> dict[str, str]:
     return dict(sorted(found.items(), key=rank))
 
 
-def check_own_address(address: str) -> None:
+def is_own_address(address: str) -> bool:
     try:
         _bind(address, 0)
     except OSError:
+        return False
+    return True
+
+
+def is_loopback(address: str) -> bool:
+    return address == "localhost" or address.startswith("127.") or address == "::1"
+
+
+def unused_port() -> int:
+    """A free port below those that the system hands out, so that it stays free for a moment."""
+    for port in random.SystemRandom().sample(range(12_000, 20_000), 100):
+        with contextlib.suppress(OSError):
+            _bind("0.0.0.0", port)
+            return port
+    raise CommandError("No port from 12000 to 19999 is free for Ray's head.")
+
+
+def check_own_address(address: str) -> None:
+    if not is_own_address(address):
         choices = ", ".join([*local_addresses(), LOOPBACK])
-        raise CommandError(f"{address} is not an address of this machine: try {choices}.") from None
+        raise CommandError(f"{address} is not an address of this machine: try {choices}.")
 
 
 def check_free_ports(endpoints: Mapping[str, HostPort]) -> None:

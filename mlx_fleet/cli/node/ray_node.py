@@ -1,24 +1,19 @@
-"""Starts and stops this machine's Ray node, with the settings that Macs on a home network need."""
+"""Starts a Ray node on this machine, with the settings that Macs on a home network need."""
 
 import contextlib
 import os
-import re
-import secrets
-import tempfile
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import platform
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 
+from deployments.supervision import FOLDER_VARIABLE
 from mlx_fleet.cli.errors import CommandError
-from mlx_fleet.cli.node import macos, tls
-from mlx_fleet.cli.node.child import ChildProcess
-from mlx_fleet.cli.node.network import HostPort
-from mlx_fleet.cli.node.run import Run
+from mlx_fleet.cli.node import macos
+from mlx_fleet.cli.node.child import ChildHandles, start_child
+from mlx_fleet.cli.node.network import HostPort, UnreachableError, find_route, parse_endpoint
 from servicer.machine import machine_name
 
-VERSION_LABEL = "mlx-fleet/version"
-LAUNCH_LABEL = "mlx-fleet/launch"
 CLUSTER_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 
 START_TIMEOUT_S = 180
@@ -54,21 +49,16 @@ DEFAULTS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class RunningNode:
-    """This machine's Ray node, while it runs."""
-
-    process: ChildProcess
-    # Tells this node from others in the head's list, and from its own earlier lives.
-    launch: str
-    environment: dict[str, str]
-    # An empty folder. Ray puts the working folder first on every worker's import path.
-    folder: Path
+# Without a head, a node would exit after a minute. A command's own connection still does.
+WITHOUT_HEAD = {"RAY_gcs_rpc_server_reconnect_timeout_s": str(7 * 24 * 3600)}
 
 
-def fleet_version() -> str:
-    """This installation's version, in the characters that a Ray label may hold."""
-    return re.sub(r"[^\w.-]", "-", metadata.version("mlx-fleet"))
+def installed_release() -> str:
+    """The versions that the nodes of one cluster must share, as the files on disk now have them."""
+    python = ".".join(platform.python_version_tuple()[:2])
+    return (
+        f"mlx-fleet {metadata.version('mlx-fleet')}, Ray {metadata.version('ray')}, Python {python}"
+    )
 
 
 def temp_root() -> Path:
@@ -87,6 +77,7 @@ def node_environment(token_file: Path) -> dict[str, str]:
     dropped = ("RAY_ADDRESS", "RAY_AUTH_TOKEN")
     return {
         **DEFAULTS,
+        **WITHOUT_HEAD,
         **{name: value for name, value in os.environ.items() if name not in dropped},
         "RAY_TMPDIR": str(temp_root()),
         "RAY_AUTH_MODE": "token",
@@ -106,24 +97,17 @@ def offered_memory(asked: int | None) -> int:
     return model_memory()
 
 
-@contextlib.contextmanager
-def running_node(
-    run: Run,
+def start_node(
     *,
     head: HostPort,
     is_head: bool,
     address: str,
     memory: int,
-    token: str,
+    labels: Mapping[str, str],
+    temp: Path,
     environment: Mapping[str, str],
-) -> Iterator[RunningNode]:
-    certificates = tls.tls_environment(token, [address])
-    tls.write_shell_script(certificates)
-    environment = {**environment, **certificates}
-    launch = secrets.token_hex(8)
-    # Two nodes in one folder would each relay the other's logs.
-    beside_head = not is_head and address == head.host
-    temp = Path(environment["RAY_TMPDIR"]) / ("ray2" if beside_head else "ray")
+) -> ChildHandles:
+    """Start `ray start`. `temp` is Ray's folder, and the environment names the node's own."""
     # By the time that the head stops, Serve has already drained.
     drain = {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0" if is_head else str(DRAIN_S)}
     role = ["--head", f"--port={head.port}", "--no-monitor"] if is_head else [f"--address={head}"]
@@ -135,29 +119,26 @@ def running_node(
         # Ray would reserve up to 2 GiB for objects, and tokens need little.
         f"--object-store-memory={macos.GIB // 2}",
         f"--temp-dir={temp}",
-        f"--labels={VERSION_LABEL}={fleet_version()},{LAUNCH_LABEL}={launch}",
+        f"--labels={','.join(f'{name}={value}' for name, value in labels.items())}",
         # Ports of the system's choice never clash with the entrypoints or with another node.
         "--min-worker-port=0",
         "--max-worker-port=0",
         "--dashboard-agent-listen-port=0",
     ]
-    with tempfile.TemporaryDirectory(prefix="mlx-fleet-", ignore_cleanup_errors=True) as folder:
-        process = ChildProcess(
-            "deployments.ray.commands",
-            arguments,
-            environment={**environment, **drain},
-            folder=Path(folder),
-            on_line=run.log.record,
-        )
+    return start_child(
+        "deployments.ray.commands",
+        arguments,
+        environment={**environment, **drain},
+        # Ray puts the working folder first on every worker's import path, and this has no code.
+        folder=Path(environment[FOLDER_VARIABLE]),
+    )
+
+
+def forget_cluster(temp: Path) -> None:
+    """Delete Ray's note of a cluster that is gone, for which a later `serve run` would wait."""
+    note = temp / "ray_current_cluster"
+    with contextlib.suppress(OSError, CommandError):
         try:
-            yield RunningNode(process, launch, dict(environment), Path(folder))
-        finally:
-            process.stop(grace_s=5 if is_head else DRAIN_S + 5, force_stop=lambda: run.force_stop)
-            _forget_cluster(temp / "ray_current_cluster", head)
-
-
-def _forget_cluster(note: Path, head: HostPort) -> None:
-    """Delete Ray's note of the cluster, for which a later `serve run` would otherwise wait."""
-    with contextlib.suppress(OSError):
-        if note.read_text().strip() == str(head):
+            find_route(parse_endpoint(note.read_text(), 0))
+        except UnreachableError:
             note.unlink()

@@ -4,10 +4,13 @@ Whoever holds the token can sign a certificate, so there is no second secret to 
 are written again at each start, and nothing is lost with them.
 """
 
+import base64
 import functools
 import hashlib
 import ipaddress
 import shlex
+import ssl
+import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -16,6 +19,7 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
 from mlx_fleet.cli.node.network import LOOPBACK, local_addresses
@@ -68,6 +72,36 @@ def credentials(token: str, addresses: Iterable[str] = ()) -> Credentials:
         ).decode(),
         certificate=sign(_NODE, node_key, x509.SubjectAlternativeName(names)),
     )
+
+
+def fleet_id(token: str) -> str:
+    """A public name for the fleet of this token: a digest of the key in its nodes' certificates."""
+    return _id_of(_derive_keys(token)[1].public_key())
+
+
+def fleet_id_in(certificate: bytes) -> str:
+    """The `fleet_id` of whoever has shown this certificate, in DER."""
+    return _id_of(x509.load_der_x509_certificate(certificate).public_key())
+
+
+def ssl_context(token: str, *, is_server: bool) -> ssl.SSLContext:
+    """A context that trusts only holders of the token. A server also takes anonymous callers."""
+    own = credentials(token)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if is_server else ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version, context.check_hostname = ssl.TLSVersion.TLSv1_3, False
+    context.verify_mode = ssl.CERT_OPTIONAL if is_server else ssl.CERT_REQUIRED
+    context.load_verify_locations(cadata=own.authority)
+    with tempfile.NamedTemporaryFile("w") as file:
+        print(own.key + own.certificate, file=file, flush=True)
+        context.load_cert_chain(file.name)
+    return context
+
+
+def _id_of(key: CertificatePublicKeyTypes) -> str:
+    encoded = key.public_bytes(
+        serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
+    )
+    return base64.b32encode(hashlib.sha256(encoded).digest()[:10]).decode().lower()
 
 
 def tls_folder() -> Path:

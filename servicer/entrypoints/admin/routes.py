@@ -32,7 +32,7 @@ def router(service: Service) -> APIRouter:
 
     @routes.get("/status")
     async def status(request: Request) -> Response:
-        return _json(status_report(service, request.state.caller))
+        return _json(await status_report(service, request.state.caller))
 
     @routes.get("/metrics")
     async def metrics() -> Response:
@@ -40,12 +40,13 @@ def router(service: Service) -> APIRouter:
 
     @routes.get("/v1/requests")
     async def recent_requests(request: Request, only: str | None = None) -> Response:
-        return _json({"object": "list", "data": service.monitor.recent(request.state.caller, only)})
+        records = await service.recent_requests(request.state.caller, only)
+        return _json({"object": "list", "data": records})
 
     # A gRPC client chooses its own ids, and they may hold slashes.
     @routes.get("/v1/requests/{request_id:path}/stats")
     async def request_stats(request_id: str, request: Request) -> Response:
-        return _json(service.monitor.request_stats(request_id, request.state.caller))
+        return _json(await service.request_stats(request_id, request.state.caller))
 
     return routes
 

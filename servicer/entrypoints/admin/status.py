@@ -11,6 +11,8 @@ from servicer.entrypoints.admin.status_schema import (
     StatusJson,
     WorkerJson,
 )
+from servicer.metrics.activity import summed
+from servicer.metrics.history import series
 from servicer.protocol.status import (
     EngineLoad,
     FleetStatus,
@@ -19,12 +21,14 @@ from servicer.protocol.status import (
     Rollout,
     WorkerStatus,
 )
+from servicer.serving.peers import ReadActivity
 from servicer.serving.service import Service
 
 
-def status_report(service: Service, reader: Identity = OPERATOR) -> StatusJson:
+async def status_report(service: Service, reader: Identity = OPERATOR) -> StatusJson:
     """The fleet's status as plain JSON data. It holds no key, prompt or output."""
-    health, fleet, monitor = service.health(), service.backend.status(), service.monitor
+    activity = summed(await service.peers.gather(ReadActivity(reader)))
+    health, fleet = service.health(), service.backend.status()
     workers = sorted(fleet.workers, key=lambda w: (w.machine.name, w.model, w.worker_id))
     return {
         "ready": service.is_ready,
@@ -34,17 +38,17 @@ def status_report(service: Service, reader: Identity = OPERATOR) -> StatusJson:
         "timestamp_s": time.time(),
         "uptime_s": service.uptime_s,
         "models": [_model(service, name, fleet) for name in service.registry.names],
-        "workers": [_worker(worker) for worker in workers],
+        "workers": [worker_json(worker) for worker in workers],
         "idle_machines": [_machine(machine) for machine in fleet.idle_machines],
         "drained": list(fleet.drained),
         "absent": list(fleet.absent),
         "events": [
             {"timestamp_s": event.timestamp_s, "message": event.message} for event in fleet.events
         ],
-        "active_requests": service.active_requests,
-        "generated_tokens": monitor.generated_tokens,
-        "requests_by_outcome": dict(monitor.outcomes),
-        "recent_requests": monitor.recent(reader),
+        "active_requests": activity.active_requests,
+        "generated_tokens": activity.generated_tokens,
+        "requests_by_outcome": activity.outcomes,
+        "recent_requests": activity.recent,
         "caller": reader.name,
         "callers": [
             {
@@ -53,9 +57,9 @@ def status_report(service: Service, reader: Identity = OPERATOR) -> StatusJson:
                 "prompt_tokens": counters.prompt_tokens,
                 "completion_tokens": counters.completion_tokens,
             }
-            for name, counters in sorted(monitor.callers.items())
+            for name, counters in sorted(activity.callers.items())
         ],
-        "history": monitor.history.report(),
+        "history": series(activity.history),
     }
 
 
@@ -97,7 +101,7 @@ def _shard(shard: RankStatus) -> ShardJson:
     }
 
 
-def _worker(worker: WorkerStatus) -> WorkerJson:
+def worker_json(worker: WorkerStatus) -> WorkerJson:
     return {
         "worker_id": worker.worker_id,
         "model": worker.model,

@@ -39,7 +39,7 @@ class RpcFailedError(Exception):
 
 
 class GrpcEntrypoint:
-    """Dispatches RPCs to their methods, for both the standalone server and Ray Serve's proxy."""
+    """Dispatches RPCs to their methods, for both our own server and Ray Serve's proxy."""
 
     def __init__(self, service: Service) -> None:
         self._service = service

@@ -31,7 +31,6 @@ class RpcMethods:
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        # By model name: the folder that was bundled, the tokenizer bundle and its SHA-256.
         # By model: the revision, its bundle, and that bundle's SHA-256.
         self._bundles: dict[str, tuple[str, bytes, str]] = {}
         self._bundle_lock = asyncio.Lock()
@@ -42,8 +41,7 @@ class RpcMethods:
 
     async def Abort(self, message: Any, caller: Caller) -> Any:
         identity = caller.identity(self._service.access)
-        for request_id in message.request_ids:
-            self._service.abort(request_id, identity)
+        await asyncio.gather(*(self._service.abort(id, identity) for id in message.request_ids))
         return mlx_engine_pb2.AbortResponse()
 
     async def HealthCheck(self, message: Any, caller: Caller) -> Any:
@@ -97,12 +95,12 @@ class RpcMethods:
 
     async def GetRequestStats(self, message: Any, caller: Caller) -> Any:
         reader = caller.identity(self._service.access)
-        record = self._service.monitor.request_stats(message.request_id, reader)
+        record = await self._service.request_stats(message.request_id, reader)
         return json_format.ParseDict(record, fleet_pb2.RequestStats())
 
     async def GetFleetStatus(self, message: Any, caller: Caller) -> Any:
         response = fleet_pb2.GetFleetStatusResponse()
-        report: Any = status_report(self._service, caller.identity(self._service.access))
+        report: Any = await status_report(self._service, caller.identity(self._service.access))
         response.status.update(report)
         return response
 

@@ -1,4 +1,4 @@
-"""The gRPC server of standalone mode, which runs without Ray."""
+"""The gRPC server of a process that opens its own ports."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from servicer.protocol import limits
 from servicer.serving.service import Service
 
 
-def build_grpc_server(service: Service) -> grpc.aio.Server:
+def build_grpc_server(service: Service, *, shares_port: bool) -> grpc.aio.Server:
     entrypoint = GrpcEntrypoint(service)
 
     def implement(rpc: Rpc) -> Any:
@@ -37,7 +37,7 @@ def build_grpc_server(service: Service) -> grpc.aio.Server:
     server = grpc.aio.server(
         options=[
             # With port reuse, a second server on a taken port would start without an error.
-            ("grpc.so_reuseport", 0),
+            ("grpc.so_reuseport", int(shares_port)),
             # A message a little over the limit gets the entrypoint's, clearer refusal.
             ("grpc.max_receive_message_length", 2 * limits.BODY_BYTES),
         ]

@@ -14,7 +14,7 @@ from servicer.auth import FORWARDING_HEADERS, presented_keys
 from servicer.entrypoints.http.encoding import IGNORED_HEADER
 from servicer.entrypoints.http.errors import error_response
 from servicer.protocol import limits
-from servicer.protocol.errors import UnauthenticatedError
+from servicer.protocol.errors import FleetError, UnauthenticatedError, UnavailableError
 from servicer.serving.call import new_request_id
 from servicer.serving.service import Service
 
@@ -95,7 +95,7 @@ class AccessGuard:
                 return
         await self._app(scope, receive, send)
 
-    def _refusal(self, scope: Scope) -> UnauthenticatedError | None:
+    def _refusal(self, scope: Scope) -> FleetError | None:
         """Identify the caller, and return the error to refuse it with, or None if it has access."""
         headers = Headers(scope=scope)
         distrust_reason = self._distrust_reason(headers)
@@ -106,6 +106,8 @@ class AccessGuard:
             self._service.access.check(address=address, keys=keys)
         except UnauthenticatedError as error:
             return UnauthenticatedError(f"{error.message} {distrust_reason}".strip())
+        except UnavailableError as error:
+            return error
         return None
 
     def _distrust_reason(self, headers: Headers) -> str:
@@ -129,7 +131,8 @@ class AccessGuard:
             ipaddress.ip_address(name)
             return True
         listed = map(_host_name, self._service.config.allowed_hosts)
-        return bool(name) and name in (*self._own_hosts, *listed)
+        announced = f"{self._service.config.name}.local"
+        return bool(name) and name in (*self._own_hosts, announced, *listed)
 
 
 def _allowed_origins(service: Service) -> list[str]:

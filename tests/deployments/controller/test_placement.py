@@ -124,11 +124,10 @@ class SimulatedFleet:
             if "needs the room" in plan.stops.get(replica.id, ""):
                 victim = models[replica.model]
                 rest = [w for w in self.replicas if w.model == victim.name and w.state == "serving"]
-                assert victim.busy_since is None
+                assert victim.busy_since is None or "standby" in plan.stops[replica.id]
                 assert victim.min_replicas != "all"
-                assert (
-                    len({w.ranks[0].node for w in rest if w.id not in plan.stops})
-                    >= victim.min_replicas
+                assert len({w.ranks[0].node for w in rest if w.id not in plan.stops}) >= (
+                    1 if victim.min_replicas is None else victim.min_replicas
                 )
 
 
@@ -413,3 +412,37 @@ def test_a_model_that_needs_the_extra_goes_only_where_that_is_and_one_that_wants
     unschedulable = place([model("m", 2, extra="needed")], [plain], []).unschedulable["m"]
     assert unschedulable.lasting
     assert "On plain, " in unschedulable.reason and "[all]" in unschedulable.reason
+
+
+def test_without_min_replicas_a_model_gets_a_standby_that_gives_way_to_any_other():
+    fleet = SimulatedFleet([model("a", 10, None)], [node(name, 16) for name in "xyz"])
+    assert len(fleet.settle().where("a")) == 2
+    fleet.models = [asked(model("a", 10, None)), replace(asked(model("b", 10, 0)), wanted=2)]
+    assert [len(fleet.settle().where(name)) for name in "ab"] == [1, 2]
+    assert fleet.fewest["a"] == 1
+
+
+@pytest.mark.parametrize(
+    ("needs", "others", "copies"),
+    [
+        (model("a", 10, None), [], []),
+        (model("a", 10, None, max_replicas=1), [], ["y"]),
+        (model("a", 10, None), [model("b", 10, node_selector=("y",))], ["y"]),
+        (model("a", 10, None, node_selector=("x", "z")), [], []),
+        (model("a", 10, 1), [], []),
+    ],
+)
+def test_a_model_without_a_standby_has_its_files_copied_to_a_mac_that_could_run_it(
+    needs, others, copies
+):
+    nodes = [node("x", 17), node("y", 16), node("z", 4)]
+    fleet = SimulatedFleet([*others, needs], nodes).settle()
+    assert place(fleet.models, nodes, fleet.replicas).copies.get("a", []) == copies
+
+
+def test_memory_that_a_macs_old_node_holds_is_waited_for_and_never_handed_out():
+    models = [model("a", 3), model("b", 3)]
+    (first, second) = place(models, [node("x", 16, held=8 * GIB)], []).starts
+    assert sum(memory_held(first) + memory_held(second)) == 8 * GIB
+    plan = place(models, [node("x", 16, held=16 * GIB)], [])
+    assert (plan.starts, len(plan.pending), plan.unschedulable) == ([], 2, {})

@@ -29,21 +29,21 @@ IMPORTED = {
     "ray._private.node": ["Node.start_api_server", "Node.start_ray_client_server"],
     "ray._private.ray_constants": ["ENABLE_RAY_CLUSTER", "PROCESS_TYPE_DASHBOARD"],
     "ray._private.services": [
-        *("node_ip_address_from_perspective", "start_ray_process"),
+        *("node_ip_address_from_perspective", "start_ray_process", "resolve_ip_for_localhost"),
         *("get_ray_address_from_environment", "find_gcs_addresses"),
     ],
     "ray._private.worker": ["global_worker"],
     "ray._raylet": ["Config.initialize", "InnerGcsClient.resize_raylet_resource_instances"],
     "ray.core.generated.gcs_pb2": ["GcsNodeInfo.ALIVE"],
-    "ray.core.generated.gcs_service_pb2": ["InternalKVGetRequest", "GetAllNodeInfoRequest"],
+    "ray.core.generated.gcs_service_pb2": ["GetAllNodeInfoRequest"],
     "ray.core.generated.gcs_service_pb2_grpc": [
-        "InternalKVGcsServiceStub",
         "NodeInfoGcsServiceStub",
     ],
     "ray.experimental.internal_kv": [
         *("_internal_kv_get", "_internal_kv_put", "_internal_kv_del", "_internal_kv_list"),
     ],
     "ray.scripts.scripts": ["start.main"],
+    "ray.serve._private.long_poll": ["LongPollClient._process_update"],
     "ray.serve._private.replica": ["UserCallableWrapper._call_http_entrypoint"],
     "ray.serve.context": ["_get_global_client"],
     "ray.serve.handle": ["_DeploymentResponseBase.cancel", "DeploymentHandle._init"],
@@ -71,6 +71,7 @@ REACHED = {
     "gcs_client": ("ray._private.worker", "worker.gcs_client ="),
     "get_grpc_config": ("ray.serve._private.controller", "def get_grpc_config("),
     "get_http_config": ("ray.serve._private.controller", "def get_http_config("),
+    "get_proxy_location": ("ray.serve._private.controller", "def get_proxy_location("),
     "get_serve_details": ("ray.serve._private.client", "def get_serve_details("),
     "pinning": ("ray.serve._private.router", "._choose_replica_for_request("),
     "request_router": ("ray.serve._private.router", "def request_router("),
@@ -81,7 +82,7 @@ REACHED = {
     "the probe": ("ray.core.generated.gcs_service_pb2_grpc", control_store.PROBE_METHOD),
 }
 # The names under which the patches keep what they replace.
-OUR_OWN = {"_unreliable_cancel", "_call_without_waiting"}
+OUR_OWN = {"_unreliable_cancel", "_call_without_waiting", "_process_any_update"}
 
 
 def private_names(tree):

@@ -101,3 +101,32 @@ async def test_the_newest_copy_stands_in_for_an_original_unless_a_node_is_silent
     other.is_slow = True
     with pytest.raises(SlowNodeError):
         await resolve_files(ModelConfig(model="test/copied"))
+
+
+async def test_a_tokenizers_folder_outlasts_the_completion_of_its_copy(tmp_path):
+    folder = write_tiny_model(tmp_path / "model")
+    config = ModelConfig(model=str(folder))
+    files, original = await resolve_files(config), folder.rename(tmp_path / "on another Mac")
+    await copy_from(original, config, files, files.small_files)
+    model = await model_distribution.open_revision(config, files)
+    await copy_from(original, config, files, None)
+    assert sorted(path.name for path in model.facts.folder.iterdir()) == sorted(files.small_files)
+
+
+async def test_a_split_model_is_resolved_from_a_ranks_files_when_no_mac_has_it_whole(tmp_path):
+    folder = write_split_model(tmp_path / "model", "sliding")
+    config = ModelConfig(model=str(folder))
+    files, original = await resolve_files(config), folder.rename(tmp_path / "on the lost Mac")
+    await copy_from(original, config, files, files.small_files)
+    with pytest.raises(UnavailableError, match="does not exist"):
+        await resolve_files(config)
+    part = [*files.small_files, "model-00001-of-00005.safetensors"]
+    await copy_from(original, config, files, part)
+    assert await resolve_files(config) == files
+
+
+async def copy_from(folder, config, files, names):
+    holders = [(Node("b", "studio", "", 0), folder)]
+    await model_distribution._copy_from_any(
+        config, files, names or list(files.sizes), print, holders
+    )

@@ -47,7 +47,7 @@ def mlx_fleet(home, monkeypatch, capsys):
     def refuse(*arguments, **options):
         pytest.fail("the command went on to start Ray")
 
-    monkeypatch.setattr("mlx_fleet.cli.node.ray_node.ChildProcess", refuse)
+    monkeypatch.setattr("mlx_fleet.cli.node.ray_node.start_child", refuse)
 
     def run(*arguments, stdin=""):
         monkeypatch.setattr(sys, "argv", ["mlx-fleet", *map(str, arguments)])

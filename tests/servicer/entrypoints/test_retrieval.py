@@ -1,5 +1,6 @@
 """Embeddings and reranking on the real engine, through every entrypoint."""
 
+import asyncio
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -348,7 +349,7 @@ def test_a_large_request_comes_back_in_order_and_a_failing_input_fails_alone(api
             wait_until(lambda: passes)
             replies += map(ask, (12, 13, 14))
             wait_until(lambda: api.service.backend._engines["bert"]._thread._inbox.qsize() == 3)
-            api.server.loop.call_soon_threadsafe(api.service.abort, "r14")
+            asyncio.run_coroutine_threadsafe(api.service.abort("r14"), api.server.loop)
             replies[3].result()
         finally:
             held.set()

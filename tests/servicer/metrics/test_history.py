@@ -1,4 +1,4 @@
-from servicer.metrics.history import STEP_S, STEPS, History
+from servicer.metrics.history import STEP_S, STEPS, History, series
 
 
 def test_steps_appear_once_whole_and_leave_when_old():
@@ -6,15 +6,15 @@ def test_steps_appear_once_whole_and_leave_when_old():
     history = History(lambda: now)
     step = history.current()
     step.tokens, step.first_tokens, step.first_token_total_s = 30 * STEP_S, 2, 0.5
-    assert not any(history.report()["tokens_per_s"])
+    assert not any(series(history.completed())["tokens_per_s"])
 
     now += 2 * STEP_S
-    report = history.report()
+    report = series(history.completed())
     assert report["tokens_per_s"] == [0] * (STEPS - 2) + [30, 0]
     assert report["time_to_first_token_s"] == [None] * (STEPS - 2) + [0.25, None]
 
     now += (STEPS - 2) * STEP_S
-    assert history.report()["tokens_per_s"][0] == 30
+    assert series(history.completed())["tokens_per_s"][0] == 30
     for _ in range(2):
         now += STEP_S
-        assert not any(history.report()["tokens_per_s"])
+        assert not any(series(history.completed())["tokens_per_s"])

@@ -22,7 +22,7 @@ async def test_several_choices_make_one_event(make_service, complete, events):
     service = await make_service(ScriptedBackend([[5, 6], [7, EOS]]))
     request_id = await complete(service, prompt=12, n=3)
     (event,) = events()
-    assert event == {"event": "request_stats", **service.monitor.request_stats(request_id)}
+    assert event == {"event": "request_stats", **await service.request_stats(request_id)}
     assert (event["prompt_tokens"], event["completion_tokens"]) == (12, 12)
     assert [choice["completion_tokens"] for choice in event["choices"]] == [4, 4, 4]
 
@@ -34,7 +34,7 @@ async def test_the_engines_finish_does_not_wait_for_a_slow_reader(make_service, 
         await start(service, request)
         await until(lambda: backend.requests and not backend.generating)
         reading_began = request.trace.now()
-        assert service.monitor.request_stats(request.id)["response_sent_timestamp_s"] is None
+        assert (await service.request_stats(request.id))["response_sent_timestamp_s"] is None
         assert events() == []
         async for _ in request:
             pass
@@ -82,7 +82,7 @@ async def test_a_failure_is_logged_by_its_class_and_never_its_message(
     (event,) = events()
     assert (event["outcome"], event["finish_reason"]) == ("failed", "error")
     assert event["error"] == "InternalError"
-    assert "quotes" not in json.dumps([event, status_report(service)])
+    assert "quotes" not in json.dumps([event, await status_report(service)])
 
 
 async def test_a_refused_request_has_an_event_with_an_end(make_service, complete, events):
@@ -99,10 +99,10 @@ async def test_a_running_request_shows_its_progress(make_service, start):
     with service.open("grpc", "mine") as request:
         await start(service, request)
         await anext(request)
-        record = service.monitor.request_stats("mine")
+        record = await service.request_stats("mine")
         assert (record["outcome"], record["completion_tokens"]) == ("running", 2)
-        assert status_report(service)["recent_requests"][0]["outcome"] == "running"
-    assert service.monitor.request_stats("mine")["outcome"] == "aborted"
+        assert (await status_report(service))["recent_requests"][0]["outcome"] == "running"
+    assert (await service.request_stats("mine"))["outcome"] == "aborted"
 
 
 async def test_the_id_in_a_reply_finds_the_record_and_an_exact_id_comes_first(
@@ -111,11 +111,11 @@ async def test_the_id_in_a_reply_finds_the_record_and_an_exact_id_comes_first(
     service = await make_service(ScriptedBackend([[EOS]]))
     await complete(service, "abc")
     for prefix in ("", "chatcmpl-", "cmpl-", "msg_", "resp_"):
-        assert service.monitor.request_stats(f"{prefix}abc")["request_id"] == "abc"
+        assert (await service.request_stats(f"{prefix}abc"))["request_id"] == "abc"
     await complete(service, "cmpl-abc")
-    assert service.monitor.request_stats("cmpl-abc")["request_id"] == "cmpl-abc"
+    assert (await service.request_stats("cmpl-abc"))["request_id"] == "cmpl-abc"
     with pytest.raises(NotFoundError, match="'msg_other'"):
-        service.monitor.request_stats("msg_other")
+        await service.request_stats("msg_other")
 
 
 async def test_nothing_is_logged_when_statistics_are_off(make_service, complete, events):
@@ -123,8 +123,8 @@ async def test_nothing_is_logged_when_statistics_are_off(make_service, complete,
     request_id = await complete(service)
     assert events() == []
     with pytest.raises(PreconditionError, match="enable_request_statistics"):
-        service.monitor.request_stats(request_id)
-    report = status_report(service)
+        await service.request_stats(request_id)
+    report = await status_report(service)
     assert report["requests_by_outcome"]["finished"] == 1
     assert report["recent_requests"][0]["request_id"] == request_id
 
@@ -132,7 +132,7 @@ async def test_nothing_is_logged_when_statistics_are_off(make_service, complete,
 async def test_the_status_report_is_plain_json(make_service, complete):
     service = await make_service(ScriptedBackend([[5, EOS]]))
     await complete(service)
-    report = status_report(service)
+    report = await status_report(service)
     assert json.loads(json.dumps(report, allow_nan=False)) == report
     (model,) = report["models"]
     assert "fallback format" in model.pop("warning") and model.pop("format") == "fallback"

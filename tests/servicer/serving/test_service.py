@@ -37,7 +37,7 @@ async def test_a_model_that_starts_on_demand_does_not_make_the_fleet_ready(
     service = Service(parse_config({"models": entries}), backend)
     for name in service.registry.names:
         await service.registry.get(name)
-    assert status_report(service)["ready"] == is_ready
+    assert (await status_report(service))["ready"] == is_ready
 
 
 @pytest.mark.parametrize("keeps_old", [True, False])

@@ -24,13 +24,13 @@ from servicer.entrypoints.openai.responses.compaction import (
     kept_by_compaction,
     summary_request,
 )
+from servicer.entrypoints.openai.responses.fleet_store import FleetResponseStore
 from servicer.entrypoints.openai.responses.items import (
     Item,
     chat_messages,
     read_item,
 )
 from servicer.entrypoints.openai.responses.reply import ResponsesReply
-from servicer.entrypoints.openai.responses.store import ResponseStore
 from servicer.entrypoints.openai.responses.tools import DeclaredTool, chat_choice, chat_tools
 from servicer.metrics.trace import TokenUsage
 from servicer.processing.chat.messages import keep_latest_reasoning
@@ -128,7 +128,7 @@ class _TranslatedRequest:
 
 
 async def _translate(
-    store: ResponseStore,
+    store: FleetResponseStore,
     service: Service,
     incoming: IncomingRequest,
     *,
@@ -144,8 +144,9 @@ async def _translate(
         ignored.append(Ignored("text.verbosity"))
     if params.reasoning.summary:
         ignored.append(Ignored("reasoning.summary"))
-    earlier = _earlier_items(store, caller, params.previous_response_id)
-    items = await asyncio.to_thread(_conversation, params, earlier, store.item_finder(caller))
+    earlier = await _earlier_items(store, caller, params.previous_response_id)
+    referred = await store.items(caller, _referred_ids(params.input))
+    items = await asyncio.to_thread(_conversation, params, earlier, referred.get)
     if _asks_for_compaction(items):
         items = items[:-1]
         is_compaction = True
@@ -180,7 +181,7 @@ async def _translate(
 
 
 async def count_tokens(
-    store: ResponseStore, service: Service, incoming: IncomingRequest
+    store: FleetResponseStore, service: Service, incoming: IncomingRequest
 ) -> tuple[int, list[Ignored]]:
     """The prompt's length in tokens, and what the request had that was ignored."""
     request = await _translate(store, service, incoming)
@@ -189,7 +190,7 @@ async def count_tokens(
 
 
 async def prepare_compaction(
-    store: ResponseStore, service: Service, incoming: IncomingRequest
+    store: FleetResponseStore, service: Service, incoming: IncomingRequest
 ) -> PreparedRequest:
     """Prepare /v1/responses/compact, whose output replaces the client's whole conversation."""
     request = await _translate(store, service, incoming, is_compaction=True)
@@ -203,7 +204,7 @@ async def prepare_compaction(
 
 
 async def prepare(
-    store: ResponseStore, service: Service, incoming: IncomingRequest
+    store: FleetResponseStore, service: Service, incoming: IncomingRequest
 ) -> PreparedRequest:
     request = await _translate(store, service, incoming)
     caller = incoming.caller.id
@@ -220,7 +221,7 @@ async def prepare(
     )
     response_id = f"resp_{incoming.request_id}"
     # A client may reuse a request id, which must not overwrite a stored response.
-    if store.get(caller, response_id):
+    if await store.get(caller, response_id):
         response_id += f"_{new_request_id()}"
     settings = {
         "id": response_id,
@@ -253,15 +254,28 @@ async def prepare(
     )
 
 
-def _earlier_items(store: ResponseStore, caller: str, response_id: str | None) -> Sequence[Item]:
+async def _earlier_items(
+    store: FleetResponseStore, caller: str, response_id: str | None
+) -> Sequence[Item]:
     if not response_id:
         return ()
-    if stored := store.get(caller, response_id):
+    if stored := await store.get(caller, response_id):
         return stored.items
     raise PreviousResponseError(
         f"Previous response with id {response_id!r:.300} not found. {_NOT_FOUND_ADVICE}",
         "previous_response_id",
     )
+
+
+def _referred_ids(input_items: object) -> set[str]:
+    """The ids of the input items that may stand for a stored item."""
+    listed = input_items[: limits.MESSAGES] if isinstance(input_items, list) else ()
+    return {
+        item["id"]
+        for item in listed
+        if isinstance(item, dict) and isinstance(item.get("id"), str)
+        if (item.get("type") or "item_reference") in ("item_reference", "reasoning")
+    }
 
 
 def _conversation(

@@ -9,8 +9,9 @@ from pydantic import Field
 
 from servicer.entrypoints.http.encoding import ignored_header, json_response
 from servicer.entrypoints.http.parameters import Body
+from servicer.entrypoints.openai.responses.fleet_store import FleetResponseStore
 from servicer.entrypoints.openai.responses.items import listed_id, listed_item
-from servicer.entrypoints.openai.responses.store import ResponseStore, StoredResponse
+from servicer.entrypoints.openai.responses.store import StoredResponse
 from servicer.processing.fields import Json
 from servicer.protocol.errors import InvalidRequestError, NotFoundError
 
@@ -44,32 +45,33 @@ class ItemPageQuery(Body):
         }
 
 
-def router(store: ResponseStore) -> APIRouter:
+def router(store: FleetResponseStore) -> APIRouter:
     routes = APIRouter()
     # A response id contains the request id, which may contain slashes.
     path = "/v1/responses/{response_id:path}"
 
-    def find(response_id: str, request: Request) -> StoredResponse:
-        if stored := store.get(request.state.caller.id, response_id):
+    async def find(response_id: str, request: Request) -> StoredResponse:
+        if stored := await store.get(request.state.caller.id, response_id):
             return stored
         raise NotFoundError(f"Response with id {response_id!r:.300} not found.")
 
     @routes.get(f"{path}/input_items")
     async def input_items(response_id: str, request: Request) -> Response:
         query, ignored = ItemPageQuery.read(dict(request.query_params))
-        body = await asyncio.to_thread(query.select, find(response_id, request))
+        body = await asyncio.to_thread(query.select, await find(response_id, request))
         return json_response(body, headers={"cache-control": "no-store", **ignored_header(ignored)})
 
     @routes.get(path)
     async def retrieve(response_id: str, request: Request) -> Response:
         if request.query_params.get("stream", "false") != "false":
             raise InvalidRequestError("A stored response cannot be streamed again.", "stream")
-        return json_response(find(response_id, request).body, headers={"cache-control": "no-store"})
+        stored = await find(response_id, request)
+        return json_response(stored.body, headers={"cache-control": "no-store"})
 
     @routes.delete(path)
     async def delete(response_id: str, request: Request) -> Response:
-        find(response_id, request)
-        store.delete(request.state.caller.id, response_id)
+        await find(response_id, request)
+        await store.delete(request.state.caller.id, response_id)
         return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
 
     return routes

@@ -107,12 +107,21 @@ class ResponseStore:
             owned.responses.move_to_end(response_id)
         return stored
 
-    def item_finder(self, caller: str) -> Callable[[str], Item | None]:
-        """A function that finds one of the caller's items by id. Any thread may call it."""
-        return self._unexpired(caller).items_by_id.get
+    def items(self, caller: str, ids: Iterable[str]) -> dict[str, Item]:
+        """Those of the caller's items that have one of these ids."""
+        known = self._unexpired(caller).items_by_id
+        return {id: known[id] for id in ids if id in known}
 
     def delete(self, caller: str, response_id: str) -> None:
         self._unexpired(caller).remove(response_id)
+
+    def contents(self) -> list[tuple[str, str, StoredResponse]]:
+        """Each caller, id and response, with a caller's least recently used first."""
+        return [
+            (caller, id, stored)
+            for caller, owned in self._by_caller.items()
+            for id, stored in owned.responses.items()
+        ]
 
     def _expire(self) -> None:
         """Drop expired responses, and schedule the next sweep.

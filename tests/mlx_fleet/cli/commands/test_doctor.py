@@ -1,11 +1,13 @@
 """`mlx-fleet doctor`, on a stand-in for a Mac."""
 
+import errno
 import json
 import platform
 import plistlib
 import re
 import resource
 import shutil
+import socket
 
 import mlx.core as mx
 import pytest
@@ -139,6 +141,24 @@ def test_a_laptop_is_warned_about_its_lid(doctor, mac):
     assert_one_finding(doctor(), 0, "warn Sleep", "Keep it open")
 
 
+def test_what_keeps_a_mac_away_after_a_power_cut_gets_a_warning(doctor, mac):
+    mac.tool("pmset", r"printf 'Currently in use:\n autorestart          0\n'")
+    assert_one_finding(doctor(), 0, "warn Power cut", "sudo pmset autorestart 1")
+    mac.tool("pmset", r"printf 'Currently in use:\n autorestart          1\n'")
+    mac.tool("fdesetup", "echo FileVault is On.")
+    assert_one_finding(doctor(), 0, "warn FileVault", "unlocks its disk")
+
+
+def test_multicast_that_is_blocked_gets_a_warning(doctor, mac, monkeypatch):
+    def blocked(self, *arguments):
+        raise OSError(errno.EHOSTUNREACH, "No route to host")
+
+    mac.addresses = {"127.0.0.1": "en7"}
+    assert doctor() == (0, [])
+    monkeypatch.setattr(socket.socket, "sendto", blocked)
+    assert_one_finding(doctor(), 0, "warn Multicast", "give `join` an address")
+
+
 def test_wifi_is_noticed_only_when_the_node_would_use_it(doctor, mac):
     del mac.addresses["192.168.1.20"]
     assert_one_finding(doctor(), 0, "192.168.1.21 is on Wi-Fi", "Prefer a cable")
@@ -191,5 +211,5 @@ def test_the_head_and_each_node_are_probed(doctor, mac, head, monkeypatch):
     assert_one_finding(
         doctor("--head", head.address), 1, f"fail Node 127.0.0.1:{port} cannot be reached"
     )
-    head.ray_version = "2.1.0"
-    assert_one_finding(doctor("--head", head.address), 1, "Ray is 2.1.0 on the head")
+    head.release = "Ray 2.1.0"
+    assert_one_finding(doctor("--head", head.address), 1, "studio has Ray 2.1.0")

@@ -12,6 +12,7 @@ from mlx_fleet.cli.node import macos, network
 from mlx_fleet.cli.node.driver import prepare_driver
 from mlx_fleet.cli.node.launch import Launch
 from mlx_fleet.cli.node.network import HostPort, parse_endpoint
+from mlx_fleet.cli.supervisor.record import FleetRecord, PublishedConfig
 from tests.support.stand_ins import StandInHead
 from tests.support.waiting import free_port
 
@@ -49,19 +50,20 @@ def test_a_missing_or_wrong_token_is_refused_and_not_stored(mlx_fleet, home, hea
     assert outcome.code == 1
     assert cause in outcome.output
     assert not (home / ".ray").exists()
-    assert head.offered == []
+    assert head.offered == head.asked == []
 
 
 def test_a_head_without_tls_is_refused_and_never_sent_the_token(mlx_fleet, home, monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", StandInHead.token)
     with StandInHead().listening(encrypted=False) as head:
-        assert "does not encrypt its traffic" in mlx_fleet("join", head.address).output
+        address = f"127.0.0.1:{head.ray_port}"
+        assert "0.2.0 or earlier must be upgraded" in mlx_fleet("join", address).output
         # Nor does the Python client fall back on clear text, for that or this Mac's own cluster.
         with pytest.raises(CommandError, match="does not encrypt"):
-            prepare_driver(head.address)
+            prepare_driver(address)
         macos.log_folder().mkdir(parents=True)
-        with Launch(command="join", head=head.address).noted():
-            for address in ("auto", f"localhost:{head.port}"):
+        with Launch(command="join", head=address).noted():
+            for address in ("auto", f"localhost:{head.ray_port}"):
                 with pytest.raises(CommandError, match="does not encrypt"):
                     prepare_driver(address)
     assert set(head.offered) == {None}
@@ -78,34 +80,26 @@ def test_an_accepted_token_replaces_an_old_one_privately(home, head, source, mon
         monkeypatch.setattr("getpass.getpass", lambda prompt: f" {head.token} ")
     if source == "environment":
         monkeypatch.setenv("RAY_AUTH_TOKEN", head.token)
-    assert (
-        join.authenticate_with_head(HostPort("127.0.0.1", head.port))
-        == head.token
-        == path.read_text()
-    )
+    assert join.get_admitted([head.address]).token == head.token == path.read_text()
     assert path.stat().st_mode & 0o777 == 0o600
 
 
-@pytest.mark.parametrize(
-    ("field", "version", "cause"),
-    [
-        ("ray_version", "2.1.0", "Ray is 2.1.0 on the head"),
-        ("python_version", "3.99.1", "Python is 3.99 on the head"),
-        ("fleet_version", "9.9", "mlx-fleet is 9.9 on the head"),
-    ],
-)
-def test_other_versions_are_refused_before_ray_starts(mlx_fleet, head, field, version, cause):
-    setattr(head, field, version)
+def test_another_release_is_refused_before_ray_starts(mlx_fleet, head):
+    head.release = "mlx-fleet 9.9, Ray 2.1.0, Python 3.99"
     outcome = mlx_fleet("join", head.address, stdin=head.token)
     assert outcome.code == 1
-    assert cause in outcome.output
+    assert f"studio has {head.release}" in outcome.output
+    assert "--python 3.99" in outcome.output
 
 
-def test_another_python_patch_and_a_head_without_a_version_label_are_fine(home, head, monkeypatch):
-    head.python_version = head.python_version.rpartition(".")[0] + ".99"
-    head.fleet_version = ""
+def test_a_member_needs_no_other_mac_and_no_equal_release(mlx_fleet, head, monkeypatch):
+    assert "in no fleet yet" in mlx_fleet("join").output
     monkeypatch.setenv("RAY_AUTH_TOKEN", head.token)
-    assert join.authenticate_with_head(HostPort("127.0.0.1", head.port)) == head.token
+    head.record = FleetRecord(config=PublishedConfig(version=1, author="studio", serve={}))
+    assert join.get_admitted([head.address]).route
+    head.release = "mlx-fleet 9.9"
+    for words in ([], [head.address], [f"127.0.0.1:{free_port()}"]):
+        assert join.get_admitted(words).token == head.token
 
 
 def test_a_node_learns_its_address_from_the_head_alone(head, monkeypatch):

@@ -125,7 +125,7 @@ def test_down_ends_the_noted_process_and_no_later_one_with_its_id(mlx_fleet, log
         Launch(command="join", head="", pid=process.pid, started_at=started - 60).save()
         assert Launch.find() is None
         Launch(command="join", head="", pid=process.pid, started_at=started).save()
-        assert "This Mac has left the fleet" in mlx_fleet("down").output
+        assert "Stopped." in mlx_fleet("down").output
         assert process.wait() == -15
 
 

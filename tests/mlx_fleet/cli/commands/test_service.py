@@ -45,7 +45,7 @@ def test_the_launchd_file_runs_the_command_at_full_speed_and_holds_no_secret(
 
     # With only the job's own environment, the command finds the stored token and gets as far as
     # comparing versions.
-    head.ray_version = "2.1.0"
+    head.release = "Ray 2.1.0"
     started = subprocess.run(
         job["ProgramArguments"][:-2],
         env=job["EnvironmentVariables"],
@@ -54,13 +54,12 @@ def test_the_launchd_file_runs_the_command_at_full_speed_and_holds_no_secret(
         capture_output=True,
         text=True,
     )
-    assert "Ray is 2.1.0 on the head" in started.stderr
+    assert "studio has Ray 2.1.0" in started.stderr
 
 
 def test_a_second_install_replaces_the_first_and_uninstall_removes_it(mlx_fleet, mac):
     first = mlx_fleet("service", "install", "up", "--model", "a/b", *free_ports())
     assert "mlx-fleet join 127.0.0.1:" in first.output
-    assert "--node-ip=127.0.0.1" in plistlib.loads(launchd.PLIST.read_bytes())["ProgramArguments"]
     assert mlx_fleet("service", "install", "up", "--model", "c/d", *free_ports()).code == 0
     assert "c/d" in plistlib.loads(launchd.PLIST.read_bytes())["ProgramArguments"]
     assert launchd.is_loaded()
@@ -76,7 +75,7 @@ def test_a_second_install_replaces_the_first_and_uninstall_removes_it(mlx_fleet,
     [
         (["up", "--modle", "a/b"], "No such option"),
         (["up", "absent.yaml"], "cannot be read"),
-        (["join"], "Missing argument"),
+        (["join"], "in no fleet yet"),
         (["chat"], "is not one of"),
     ],
 )
@@ -103,7 +102,7 @@ def test_a_folder_that_macos_protects_gets_a_warning(mlx_fleet, mac, home):
 def test_without_a_mac_the_file_can_be_printed_but_not_installed(mlx_fleet, monkeypatch):
     monkeypatch.setattr(macos, "is_mac", lambda: False)
     printed = mlx_fleet("service", "install", "--print", "up")
-    assert plistlib.loads(printed.output.encode())["ProgramArguments"][-2] == "up"
+    assert plistlib.loads(printed.output.encode())["ProgramArguments"][-1] == "up"
     refused = mlx_fleet("service", "install", "up")
     assert refused.code == 1
     assert "needs macOS" in refused.output

@@ -52,6 +52,11 @@ def test_up_names_the_option_for_a_taken_port(mlx_fleet, option):
     )
 
 
+def test_up_refuses_an_option_that_only_serves_proxy_honours(mlx_fleet, home):
+    (home / "serve_config.yaml").write_text("http_options: {request_timeout_s: 30}")
+    assert "request_timeout_s needs Ray Serve's proxy" in mlx_fleet("up").output
+
+
 def test_the_config_reaches_the_application_whole_and_without_its_keys(home):
     path = home / "fleet.yaml"
     model = "{model: a/b, memory: 1GB, preferred_sampling_params: {top_k: 3}}"

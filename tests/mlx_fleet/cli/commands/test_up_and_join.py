@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import shutil
-import signal
 import sys
 
 import grpc
@@ -23,7 +22,7 @@ API_KEY = "sesame-0f3a9c"
 
 
 @pytest.mark.timeout(600)
-def test_a_node_joins_serves_and_rejoins_after_the_head_restarts(tiny_model, tmp_path):
+def test_two_nodes_on_one_machine_serve_stop_together_and_start_again(tiny_model, tmp_path):
     shutil.copytree(tiny_model(), tmp_path / "conf/good model")
     shutil.copytree(tiny_model(), tmp_path / "conf/broken")
     (tmp_path / "conf/broken/config.json").write_text(
@@ -102,8 +101,8 @@ def test_a_node_joins_serves_and_rejoins_after_the_head_restarts(tiny_model, tmp
 
         plain = with_ray_shim({**environment("third"), "RAY_AUTH_TOKEN": token}, scratch / "bin")
         script = scratch / "second/home/.ray/mlx-fleet-tls/env"
-        start = ["sh", "-c", '. "$0" && exec "$@"', script]
-        start += ["ray", "start", "--block", f"--address=127.0.0.1:{ray_port}", "--memory=1000"]
+        start = ["sh", "-c", '. "$0" && exec "$@" --address="$RAY_ADDRESS"', script]
+        start += ["ray", "start", "--block", "--memory=1000"]
         start += [f"--temp-dir={scratch}/third", "--dashboard-agent-listen-port=0"]
         with Command(start, environment=plain, folder=scratch) as third:
             third.wait_for("Ray runtime started")
@@ -121,27 +120,19 @@ def test_a_node_joins_serves_and_rejoins_after_the_head_restarts(tiny_model, tmp
             timeout=60,
             trust_env=False,
         ) as stream:
-            head.process.terminate()
+            assert "Stopping second, first" in operate("down", "--all")
             assert b'"finish_reason":"length"' in stream.read()
-        assert head.process.wait() == 0
-        wait_until(lambda: not head.survivors())
-        assert len(head.output.splitlines()) < 30
+        assert head.process.wait() == node.process.wait() == 0
+        wait_until(lambda: not head.survivors() + node.survivors())
+        assert len(head.output.splitlines()) < 40
         assert not (scratch / "first/ray/ray_current_cluster").exists()
 
-        # The head comes back with a model that cannot load. It is held until the node has rejoined.
+        # A start with a model that cannot load ends the command, and leaves nothing behind.
         again = commands.enter_context(up("broken"))
-        again.wait_for("mlx-fleet join")
-        again.process.send_signal(signal.SIGSTOP)
-        node.wait_for(lambda: node.output.count("Joined. The cluster has 2 nodes.") == 2)
-        again.process.send_signal(signal.SIGCONT)
-
-        # Even a killed command leaves nothing behind.
-        node.stop(signal.SIGKILL)
         again.wait_for(lambda: not again.survivors())
         assert again.process.wait() == 1
         assert "no_such_family" in again.output.partition("Error: The deployment failed.")[2]
         assert "Traceback" not in again.output
-        wait_until(lambda: not node.survivors())
 
         logs = [path for path in scratch.rglob("*") if path.is_file() and path.name != "auth_token"]
         assert {"up.log", "join.log", "gcs_server.out"} <= {path.name for path in logs}

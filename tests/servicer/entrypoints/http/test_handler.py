@@ -137,7 +137,7 @@ def test_an_aborted_request_is_an_error_that_is_not_retried_and_its_id_is_taken_
     first.start()
     wait_until(lambda: api.backend.generating)
     post()
-    api.server.loop.call_soon_threadsafe(api.service.abort, "twice")
+    asyncio.run_coroutine_threadsafe(api.service.abort("twice"), api.server.loop)
     first.join()
     assert [reply.status_code for reply in replies] == [409, 503]
     assert {reply.headers["x-should-retry"] for reply in replies} == {"false"}

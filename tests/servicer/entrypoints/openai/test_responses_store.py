@@ -121,7 +121,7 @@ async def test_a_growing_conversation_is_held_once_and_wholly_freed():
     assert 50 * 10_000 < store.nbytes < 50 * 13_000
     for turn in range(1, 51):
         store.delete("a", f"resp_{turn}")
-    assert store.nbytes == 0 and store.item_finder("a")("msg_0") is None
+    assert store.nbytes == 0 and store.items("a", ["msg_0"]) == {}
 
 
 async def test_a_flood_stays_in_bounds_and_evicts_only_its_own_unused_responses(monkeypatch):
