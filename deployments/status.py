@@ -6,8 +6,13 @@ from dataclasses import dataclass, field, replace
 
 from deployments.spec import FleetSpec, ReplicaSpec, ReplicaTarget, RevisionKey
 from deployments.worker.api import WorkerReport
+from servicer.protocol.errors import UnavailableError
 from servicer.protocol.listening import ListenOptions
 from servicer.protocol.status import FleetEvent, Health, Machine, WorkerState, WorkerStatus
+
+
+class NoControllerError(UnavailableError):
+    """The head's ingress runs no controller just now, as while Serve gives it a new config."""
 
 
 class ReplicaPhase(enum.Enum):

@@ -17,7 +17,7 @@ from deployments.ray.grpc_binding import add_rpc_methods
 from deployments.ray.ingress import DEMAND_S, Ingress
 from deployments.ray.runtime import RayRuntime
 from deployments.spec import ModelRevision
-from deployments.status import EndpointSettings, RouterDemand, RoutingTable
+from deployments.status import EndpointSettings, NoControllerError, RouterDemand, RoutingTable
 from servicer.config import ModelConfig, parse_config
 from servicer.entrypoints.grpc.entrypoint import GrpcEntrypoint
 from servicer.entrypoints.http_app import build_http_app
@@ -93,7 +93,7 @@ class HeadIngress(Ingress):
     async def _current_controller(self) -> FleetController:
         await self._run_round()
         if self._controller is None:
-            raise UnavailableError("The fleet's ingress is starting or stopping. Try again.")
+            raise NoControllerError("The fleet's ingress is starting or stopping. Try again.")
         return self._controller
 
     async def _flush_disk_caches(self, model: str) -> int:

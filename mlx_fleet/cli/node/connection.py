@@ -35,12 +35,18 @@ class Connection:
     def call(self, method: str, *args: Any, timeout_s: float | None = ANSWER_TIMEOUT_S) -> Any:
         from ray.exceptions import RayActorError, RayTaskError
 
-        try:
-            return getattr(self._handle, method).remote(*args).result(timeout_s=timeout_s)
-        except RayTaskError as error:
-            raise CommandError(plain(str(error.cause))) from None
-        except (RayActorError, TimeoutError):
-            raise CommandError("The fleet's ingress does not answer. Try again.") from None
+        from deployments.status import NoControllerError
+
+        deadline = time.monotonic() + ANSWER_TIMEOUT_S
+        while True:
+            try:
+                return getattr(self._handle, method).remote(*args).result(timeout_s=timeout_s)
+            except RayTaskError as error:
+                if not isinstance(error.cause, NoControllerError) or time.monotonic() > deadline:
+                    raise CommandError(plain(str(error.cause))) from None
+            except (RayActorError, TimeoutError):
+                raise CommandError("The fleet's ingress does not answer. Try again.") from None
+            time.sleep(POLL_S)
 
     def routing_table(self) -> "RoutingTable":
         table: RoutingTable = self.call("routing_table")
