@@ -6,6 +6,7 @@ MLX_FLEET_OUTAGE_S sets how long a head stays away.
 import contextlib
 import json
 import os
+import subprocess
 import sys
 import time
 from importlib import metadata
@@ -23,6 +24,9 @@ from tests.support.tiny_models import write_tiny_model
 from tests.support.waiting import wait_until
 
 RAY_GIVES_UP_AFTER_S = 75
+ROWS = 8
+TOKEN_FILE = ".ray/auth_token"
+RELEASE_0_2_0 = "a3b4cad"
 OUTAGE_S = float(os.environ.get("MLX_FLEET_OUTAGE_S", 0))
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(2400), needs_namespaces]
@@ -47,7 +51,8 @@ def test_survivors_serve_without_the_head_take_a_reload_and_take_it_back(
 ):
     others = ["second", "third"][: count - 1]
     encoder = {"model": str(write_encoder(tmp_path / "encoder")), "name": "encoder"}
-    models = [{**tiny, "min_replicas": "all"}, {**encoder, "nodes": others[-1:]}]
+    everywhere = {**tiny, "min_replicas": "all", "max_batch_size": ROWS}
+    models = [everywhere, {**encoder, "nodes": others[-1:]}]
     requests = {
         "plain": completion("tiny"),
         "grammar": completion("tiny", guided_choice=["yes", "no"]),
@@ -88,8 +93,9 @@ def test_survivors_serve_without_the_head_take_a_reload_and_take_it_back(
 def transfer_a_cache(first, second):
     """Fill one worker with the samples of a long prompt, so that the other fetches its KV cache."""
     prompt = [number % 200 + 10 for number in range(900)]
-    status, _ = first.fetch(*completion("tiny", prompt=prompt, n=48, max_tokens=4))
-    assert status == 200
+    # Shorter answers would free a row sooner than the other worker could prefill.
+    fields = {"prompt": prompt, "n": ROWS + 4, "max_tokens": 100, "ignore_eos": True}
+    assert first.fetch(*completion("tiny", **fields))[0] == 200
 
     def fetched():
         return [w["load"]["tokens_from_workers"] for w in second.fetch("/status")[1]["workers"]]
@@ -167,6 +173,55 @@ def install_version(folder, version):
 def versions_at(mac):
     serving = (w for w in mac.fetch("/status")[1].get("workers", ()) if w["state"] == "serving")
     return [w["machine"]["versions"].partition("mlx-fleet ")[2].partition(",")[0] for w in serving]
+
+
+@with_two_and_three
+def test_a_fleet_that_release_0_2_0_set_up_starts_with_its_files(
+    count, tiny, tmp_path, tmp_path_factory
+):
+    release = tmp_path_factory.mktemp("release")
+    archive = subprocess.check_output(["git", "archive", RELEASE_0_2_0], cwd=REPOSITORY)
+    subprocess.run(["tar", "x"], input=archive, cwd=release, check=True)
+    config = yaml.safe_load((release / "serve_config.yaml").read_text())
+    config["http_options"]["host"] = "0.0.0.0"
+    config["applications"][0]["args"] = {
+        "models": [{**tiny, "min_replicas": "all"}],
+        "api_keys": [KEY],
+        "api_keys_file": "keys.txt",
+    }
+    (keys := tmp_path / "keys.txt").touch()
+    with running_macs(count, tmp_path) as macs:
+        first, *others = macs.all
+        macs.config.write_text(yaml.safe_dump(config))
+        up, token = ("up", f"--node-ip={first.address}", macs.config), first.home / TOKEN_FILE
+
+        def stored():
+            copies = macs.scratch.glob("*/cache/mlx-fleet/models/*/*/*")
+            return {p: p.stat().st_mtime_ns for p in copies}, keys.read_text(), token.read_text()
+
+        for mac in macs.all:
+            mac.environment["PYTHONPATH"] = str(release)
+        first.start(*up).command.wait_for("Starting the head at")
+        first.command.wait_for("mlx-fleet join")
+        for mac in others:
+            mac.start("join", first.address, stdin=token.read_text())
+        first.wait_for(tiny=macs.all)
+        key = first.run("keys", "add", "ann").strip()
+        answer, before = first.fetch(*completion("tiny"))[1]["choices"], stored()
+        assert all(before)
+        first.run("down")
+        for mac in others:
+            mac.kill()
+
+        for mac in macs.all:
+            del mac.environment["PYTHONPATH"]
+        first.start(*up).command.wait_for("Starting a cluster")
+        for mac in others:
+            mac.start("join", first.address)
+        for mac in macs.all:
+            mac.wait_for(tiny=macs.all)
+            assert mac.fetch(*completion("tiny"), key=key)[1]["choices"] == answer
+        assert stored() == before
 
 
 def test_macs_stop_alone_start_in_any_order_and_are_found_at_a_new_address(tiny, tmp_path):
