@@ -1,10 +1,10 @@
 """Opens and releases the ports of an ingress that has no Serve proxy in front of it."""
 
 import logging
-import socket
 
 from starlette.types import ASGIApp
 
+from servicer.addresses import is_own_address
 from servicer.entrypoints.listener import Listener
 from servicer.protocol.listening import ListenOptions
 from servicer.serving.service import Service
@@ -43,7 +43,7 @@ class DirectPorts:
             await self._released.pop(0).stop()
 
     async def _open(self, options: ListenOptions) -> None:
-        if not _is_own(options.host):  # the config names another Mac's address
+        if not is_own_address(options.host):  # the config names another Mac's address
             options = options.model_copy(update={"host": self._node_address})
         try:
             listener = Listener(self._service, self._app, options, shares_ports=True)
@@ -53,12 +53,3 @@ class DirectPorts:
             self.error = str(error)
         else:
             self._listener, self.error = await listener.open(), ""
-
-
-def _is_own(host: str) -> bool:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        socket.create_server((host, 0), family=family).close()
-    except OSError:
-        return False
-    return True

@@ -10,6 +10,7 @@ from typing import Any, Self
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from servicer.addresses import family_of, host_and_port
 from servicer.entrypoints.grpc.server import build_grpc_server
 from servicer.protocol.listening import ListenOptions
 from servicer.serving.service import Service
@@ -60,13 +61,14 @@ class Listener:
             if not shares_ports:  # gRPC's own error does not say why a port cannot be used
                 _bind(options.grpc_host, options.grpc_port, "gRPC", shares_ports).close()
             self._grpc = build_grpc_server(service, shares_port=shares_ports)
-            grpc_host = _in_brackets(options.grpc_host)
-            grpc_port = self._grpc.add_insecure_port(f"{grpc_host}:{options.grpc_port}")
+            grpc_port = self._grpc.add_insecure_port(
+                host_and_port(options.grpc_host, options.grpc_port)
+            )
             on_failure.pop_all()
         self._http = _HttpServer(settings)
         scheme = "https" if options.ssl_certfile else "http"
-        self.url = f"{scheme}://{_in_brackets(options.host)}:{self._socket.getsockname()[1]}"
-        self.grpc_address = f"{grpc_host}:{grpc_port}"
+        self.url = f"{scheme}://{host_and_port(options.host, self._socket.getsockname()[1])}"
+        self.grpc_address = host_and_port(options.grpc_host, grpc_port)
         self._tasks: list[asyncio.Task[Any]] = []
 
     async def open(self) -> Self:
@@ -128,13 +130,9 @@ class Listener:
 
 
 def _bind(host: str, port: int, purpose: str, is_shared: bool) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    family = family_of(host)
     try:
         return socket.create_server((host, port), family=family, backlog=1024, reuse_port=is_shared)
     except OSError as error:
-        where = f"{_in_brackets(host)}:{port}"
+        where = host_and_port(host, port)
         raise OSError(f"Cannot listen for {purpose} on {where}: {error}") from None
-
-
-def _in_brackets(host: str) -> str:
-    return f"[{host}]" if ":" in host else host

@@ -6,7 +6,7 @@ A request's state stays with the ingress that took it. An ingress that lacks it 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 from servicer.auth import Identity
 from servicer.metrics.activity import Activity
@@ -80,9 +80,7 @@ class Peers:
 
     def answer(self, question: Question[Answer]) -> Answer | None:
         """This ingress's own answer."""
-        answer: Any = self._answerers[type(question)](question)
-        own: Answer | None = answer
-        return own
+        return cast("Answer | None", self._answerers[type(question)](question))
 
     async def ask(self, question: Question[Answer]) -> list[Answer]:
         """The answers of the others that have one."""

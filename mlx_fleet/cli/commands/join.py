@@ -19,6 +19,7 @@ from mlx_fleet.cli.supervisor.invites import JoinCode
 from mlx_fleet.cli.supervisor.options import SupervisorOptions
 from mlx_fleet.cli.supervisor.peer_client import PeerMessage, exchange
 from mlx_fleet.cli.supervisor.record_store import RecordStore
+from servicer.addresses import is_own_address
 
 
 class Admission(NamedTuple):
@@ -55,7 +56,7 @@ def join(
     except CommandError:  # another node of this machine has it
         port = 0
     # Nor does it take the port of an `up` on this machine that has stopped for now.
-    port = 0 if route and network.is_own_address(route.peer.host) else port
+    port = 0 if route and is_own_address(route.peer.host) else port
     is_pinned = bool(node_ip or (route and network.is_loopback(address)))
     launch = Launch(command="join", head="", config=store.config_copy, fleet=fleet_id)
     from mlx_fleet.cli.supervisor.loop import supervise

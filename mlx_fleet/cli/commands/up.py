@@ -17,7 +17,6 @@ from mlx_fleet.cli.node.network import (
     HostPort,
     check_free_ports,
     check_own_address,
-    is_own_address,
     local_addresses,
     parse_endpoint,
 )
@@ -26,6 +25,7 @@ from mlx_fleet.cli.supervisor import publishing
 from mlx_fleet.cli.supervisor.options import SupervisorOptions
 from mlx_fleet.cli.supervisor.peer_client import exchange
 from mlx_fleet.cli.supervisor.record_store import RecordStore
+from servicer.addresses import is_own_address
 from servicer.keys import configured_keys
 from servicer.machine import machine_name
 

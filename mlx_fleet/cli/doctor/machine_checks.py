@@ -12,8 +12,9 @@ from xml.parsers.expat import ExpatError
 from mlx_fleet.cli.doctor.finding import Finding
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node import launchd, macos
-from mlx_fleet.cli.node.network import is_own_address, local_addresses
+from mlx_fleet.cli.node.network import local_addresses
 from mlx_fleet.cli.node.ray_node import temp_root
+from servicer.addresses import is_own_address
 
 OLDEST_MACOS = 14
 MDNS_GROUP = "224.0.0.251"

@@ -13,6 +13,7 @@ import psutil
 
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node import macos
+from servicer.addresses import host_and_port, is_own_address, try_bind
 
 LOOPBACK = "127.0.0.1"
 CONNECT_TIMEOUT_S = 4
@@ -32,7 +33,7 @@ class HostPort:
     port: int
 
     def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        return host_and_port(self.host, self.port)
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,14 +109,6 @@ def local_addresses() -> dict[str, str]:
     return dict(sorted(found.items(), key=rank))
 
 
-def is_own_address(address: str) -> bool:
-    try:
-        _bind(address, 0)
-    except OSError:
-        return False
-    return True
-
-
 def is_loopback(address: str) -> bool:
     return address == "localhost" or address.startswith("127.") or address == "::1"
 
@@ -124,7 +117,7 @@ def unused_port() -> int:
     """A free port below those that the system hands out, so that it stays free for a moment."""
     for port in random.SystemRandom().sample(range(12_000, 20_000), 100):
         with contextlib.suppress(OSError):
-            _bind("0.0.0.0", port)
+            try_bind("0.0.0.0", port)
             return port
     raise CommandError("No port from 12000 to 19999 is free for Ray's head.")
 
@@ -145,19 +138,13 @@ def check_free_ports(endpoints: Mapping[str, HostPort]) -> None:
         if (other := options.setdefault(endpoint.port, option)) != option:
             raise CommandError(f"{other} and {option} are both {endpoint.port}.")
         try:
-            _bind(endpoint.host, endpoint.port)
+            try_bind(endpoint.host, endpoint.port)
             if endpoint.host == "0.0.0.0":
                 # macOS lets a socket on every address share its port with one on loopback.
-                _bind(LOOPBACK, endpoint.port)
+                try_bind(LOOPBACK, endpoint.port)
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 raise CommandError(
                     f"Port {endpoint.port} is in use. Stop what uses it, or change {option}."
                 ) from None
             raise CommandError(f"Cannot listen on {endpoint}: {error.strerror}.") from None
-
-
-def _bind(host: str, port: int) -> None:
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        probe.bind((host, port))

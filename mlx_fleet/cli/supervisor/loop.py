@@ -25,6 +25,7 @@ from mlx_fleet.cli.supervisor.replication import Replication
 from mlx_fleet.cli.supervisor.state import ClusterInfo, PeerState
 from mlx_fleet.cli.supervisor.upgrade import UpgradeWatch, become_installed_release
 from mlx_fleet.cli.terminal.command_log import plain
+from servicer.addresses import is_own_address
 from servicer.machine import machine_name
 
 TICK_S = 0.25
@@ -167,7 +168,7 @@ class Supervisor:
             if (
                 node.has_failed
                 or is_stillborn
-                or (is_moved and not network.is_own_address(node.facts.address))
+                or (is_moved and not is_own_address(node.facts.address))
             ):
                 self._run.log.say("Ray has stopped on this Mac, and is started again.")
                 self._nodes.remove(node)

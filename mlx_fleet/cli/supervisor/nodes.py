@@ -7,11 +7,12 @@ from dataclasses import replace
 
 from deployments.supervision import IngressReport, NodeOrders
 from mlx_fleet.cli.errors import CommandError
-from mlx_fleet.cli.node.network import HostPort, check_free_ports, is_own_address, parse_endpoint
+from mlx_fleet.cli.node.network import HostPort, check_free_ports, parse_endpoint
 from mlx_fleet.cli.supervisor.handover import Handover, next_step
 from mlx_fleet.cli.supervisor.local_node import LocalNode
 from mlx_fleet.cli.supervisor.replication import Replication
 from mlx_fleet.cli.supervisor.state import HeadedCluster, PeerState
+from servicer.addresses import is_own_address
 from servicer.protocol.listening import ListenOptions
 
 # A node that shares its machine with another may get no ingress. That is assumed at this age.

@@ -16,6 +16,7 @@ from mlx_fleet.cli.supervisor.peer_server import PeerServer
 from mlx_fleet.cli.supervisor.record_store import RecordStore
 from mlx_fleet.cli.supervisor.state import PeerState
 from mlx_fleet.cli.terminal.command_log import CommandLog
+from servicer.addresses import is_own_address
 
 # An address that is gone for less than this may come back, as when Wi-Fi reconnects.
 ADDRESS_GONE_S = 10.0
@@ -67,7 +68,7 @@ class Presence:
             return False
         now, choices = time.monotonic(), list(network.local_addresses())
         is_fallback = self.address == LOOPBACK and choices
-        if network.is_own_address(self.address) and not is_fallback:
+        if is_own_address(self.address) and not is_fallback:
             self._fitted_at = now
         if now < self._fitted_at + ADDRESS_GONE_S:
             return False
