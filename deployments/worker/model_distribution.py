@@ -171,7 +171,8 @@ async def _ask_other_nodes(
     """The answers that are not None, and the host names of the nodes that gave no answer."""
 
     async def ask(node: Node) -> T | None:
-        await asyncio.wait_for(run_on(node.id, this_node_id), ANSWER_TIMEOUT_S)
+        # A new process imports a task's module first, and this one's is small.
+        await asyncio.wait_for(run_on(node.id, machine_name), ANSWER_TIMEOUT_S)
         return await asyncio.wait_for(run_on(node.id, function, *args), DIGEST_TIMEOUT_S)
 
     nodes = [node for node in await asyncio.to_thread(live_nodes) if node.id != this_node_id()]
