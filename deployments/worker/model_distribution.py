@@ -101,7 +101,7 @@ async def open_revision(config: ModelConfig, files: Manifest) -> ServedModel:
     """Open the tokenizer and the other small files of a revision. No weights are fetched."""
     folder = await _obtain_small_files(config, files)
     model = await asyncio.to_thread(open_model, config.model_copy(update={"model": str(folder)}))
-    return replace(model, config=config)
+    return replace(model, config=config, manifest=files)
 
 
 async def _obtain_small_files(config: ModelConfig, files: Manifest) -> Path:

@@ -15,6 +15,7 @@ from mlx_fleet.cli.commands.down import down
 from mlx_fleet.cli.commands.drain import drain, resume
 from mlx_fleet.cli.commands.invite import invite
 from mlx_fleet.cli.commands.join import join
+from mlx_fleet.cli.commands.launch import launch
 from mlx_fleet.cli.commands.logs import logs
 from mlx_fleet.cli.commands.reload import reload
 from mlx_fleet.cli.commands.standalone import standalone
@@ -35,6 +36,7 @@ for command in (
     status,
     logs,
     chat,
+    launch,
     check,
     bench,
     doctor,

@@ -11,10 +11,13 @@ from servicer.entrypoints.admin import models
 from servicer.entrypoints.admin import routes as admin_routes
 from servicer.entrypoints.anthropic import messages
 from servicer.entrypoints.http.body import read_json
-from servicer.entrypoints.http.encoding import ignored_header, json_response
+from servicer.entrypoints.http.encoding import JSON_LINES, ignored_header, json_response
 from servicer.entrypoints.http.errors import MethodNotAllowedError, error_response
 from servicer.entrypoints.http.handler import ApiHandler, IncomingRequest
 from servicer.entrypoints.http.middleware import AccessGuard, Cors, RequestIds
+from servicer.entrypoints.ollama import embed as ollama_embed
+from servicer.entrypoints.ollama import generation as ollama_generation
+from servicer.entrypoints.ollama import models as ollama_models
 from servicer.entrypoints.openai import chat, completions, embeddings
 from servicer.entrypoints.openai.responses import create as responses
 from servicer.entrypoints.openai.responses import routes as responses_routes
@@ -36,6 +39,7 @@ def build_http_app(
         ),
     )
     store = store or FleetResponseStore(service.peers)
+    ollama = functools.partial(ApiHandler, service, "ollama", stream_format=JSON_LINES)
     handlers = {
         "/v1/completions": ApiHandler(service, "completions", completions.prepare),
         "/v1/chat/completions": ApiHandler(service, "chat", chat.prepare),
@@ -50,6 +54,10 @@ def build_http_app(
         **dict.fromkeys(
             ("/v1/rerank", "/v2/rerank"), ApiHandler(service, "rerank", answer=embeddings.rerank)
         ),
+        "/api/chat": ollama(answer=ollama_generation.chat),
+        "/api/generate": ollama(answer=ollama_generation.generate),
+        "/api/embed": ApiHandler(service, "embeddings", answer=ollama_embed.embed),
+        "/api/embeddings": ApiHandler(service, "embeddings", answer=ollama_embed.embeddings),
     }
     for path, handler in handlers.items():
         app.router.add_route(path, handler, methods=["POST"])  # type: ignore[arg-type]
@@ -78,6 +86,7 @@ def build_http_app(
 
     app.include_router(responses_routes.router(store))
     app.include_router(models.router(service))
+    app.include_router(ollama_models.router(service))
     app.include_router(admin_routes.router(service))
     return app
 
@@ -105,7 +114,8 @@ async def _handle_error(request: Request, error: Exception) -> Response:
     return error_response(
         NotFoundError(
             f"There is no {route}. The APIs are /v1/chat/completions, /v1/completions, "
-            "/v1/responses, /v1/messages, /v1/embeddings, /v1/rerank and /v1/models."
+            "/v1/responses, /v1/messages, /v1/embeddings, /v1/rerank and /v1/models, and "
+            "Ollama's under /api."
         ),
         request.scope,
     )

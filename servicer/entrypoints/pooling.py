@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -38,9 +38,15 @@ async def embed(
     *,
     dimensions: int | None = None,
     truncate: Truncate = None,
+    truncates_by_default: bool = False,
 ) -> tuple[Vectors, list[Ignored]]:
-    """Return a vector for each input, and the truncations that the request did not ask for."""
+    """Return a vector for each input, and the truncations that the request did not ask for.
+
+    `truncates_by_default` is the API's rule where neither the request nor the config has one.
+    """
     model = await service.model(name, "embed")
+    if truncates_by_default and model.config.truncate is None:
+        model = replace(model, config=model.config.model_copy(update={"truncate": True}))
     facts = model.encoder
     assert facts
     if dimensions is not None and not 1 <= dimensions <= facts.width:
@@ -51,8 +57,13 @@ async def embed(
     batches = await asyncio.to_thread(embedding_batches, model, inputs, truncate)
     vectors = (await _encode(request, model, batches))[:, :dimensions]
     if facts.normalises or dimensions:
-        vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        vectors = normalised(vectors)
     return vectors[:, : dimensions or facts.truncate_dim], batches.ignored
+
+
+def normalised(vectors: Vectors) -> Vectors:
+    unit: Vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+    return unit
 
 
 async def rerank(

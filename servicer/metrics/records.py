@@ -31,7 +31,8 @@ def merged_record(trace: Trace) -> Record:
     }
     if trace.outcome and not trace.choices:  # the request never reached the engine
         record["request_finished_timestamp_s"] = trace.sent_at
-        record["finish_reason"] = "error" if trace.error else "abort"
+        reasons = {"finished": "stop", "aborted": "abort"}
+        record["finish_reason"] = reasons.get(trace.outcome, "error")
     return record
 
 

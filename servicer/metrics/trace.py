@@ -5,7 +5,15 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 Entrypoint = Literal[
-    "grpc", "completions", "chat", "responses", "messages", "embeddings", "rerank", "python"
+    "grpc",
+    "completions",
+    "chat",
+    "responses",
+    "messages",
+    "ollama",
+    "embeddings",
+    "rerank",
+    "python",
 ]
 
 Outcome = Literal["finished", "aborted", "refused", "failed"]

@@ -49,7 +49,12 @@ _FORMATS = (
 def infill_tokens(model: ServedModel, prefix: str, suffix: str) -> tuple[list[int], frozenset[int]]:
     """Return the FIM prompt and its stop token ids. A marker in either text is encoded as text."""
     tokenizer = model.tokenizer
-    format = _format_of(model)
+    if (format := find_infill_format(tokenizer)) is None:
+        raise InvalidRequestError(
+            f"suffix needs a model that can fill in the middle, and the tokenizer of {model.name} "
+            "has no markers for that. Choose a code model, such as Qwen2.5-Coder.",
+            "suffix",
+        )
     tokens = _leading_tokens(tokenizer)
     for item in format.order:
         if (marker := tokenizer.token_id(item)) is not None:
@@ -61,16 +66,13 @@ def infill_tokens(model: ServedModel, prefix: str, suffix: str) -> tuple[list[in
     return tokens, frozenset(token for token in stop_tokens if token is not None)
 
 
-def _format_of(model: ServedModel) -> InfillFormat:
+def find_infill_format(tokenizer: Tokenizer) -> InfillFormat | None:
+    """The first format whose markers the tokenizer has."""
     for format in _FORMATS:
         markers = set(format.order) - {PREFIX, SUFFIX}
-        if None not in map(model.tokenizer.token_id, markers):
+        if None not in map(tokenizer.token_id, markers):
             return format
-    raise InvalidRequestError(
-        f"suffix needs a model that can fill in the middle, and the tokenizer of {model.name} has "
-        "no markers for that. Choose a code model, such as Qwen2.5-Coder.",
-        "suffix",
-    )
+    return None
 
 
 def _leading_tokens(tokenizer: Tokenizer) -> list[int]:

@@ -15,6 +15,7 @@ from servicer.models.image_processor import (
     VisionUnsupportedError,
     open_image_processor,
 )
+from servicer.models.manifest import Manifest
 from servicer.models.source import fetch
 from servicer.models.tasks import EncoderFacts, Task, read_encoder
 from servicer.models.tokenizer import Tokenizer, load_tokenizer
@@ -43,6 +44,8 @@ class ServedModel:
     image_hosts: Sequence[str] = ()
     # In a fleet: the revision that these files are, to which a request is then bound.
     revision_digest: str = ""
+    # In a fleet, where this machine may have only the small files: the list of all of them.
+    manifest: Manifest | None = None
 
     @property
     def name(self) -> str:

@@ -1,15 +1,14 @@
 """The served models, by name and by alias."""
 
 import asyncio
-import fnmatch
 import functools
-import re
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from servicer.config import ModelConfig
+from servicer.model_names import ModelNames
 from servicer.processing.served_model import ServedModel, open_model
-from servicer.protocol.errors import NotFoundError, UnavailableError
+from servicer.protocol.errors import UnavailableError
 from servicer.protocol.status import Health
 
 RETRY_AFTER_S = 10
@@ -58,7 +57,7 @@ class ModelRegistry:
 
     def __init__(self) -> None:
         self._entries: dict[str, _RegistryEntry] = {}
-        self._aliases: list[tuple[re.Pattern[str], str]] = []
+        self._names = ModelNames(())
 
     @classmethod
     def from_disk(cls, configs: Sequence[ModelConfig]) -> "ModelRegistry":
@@ -86,10 +85,7 @@ class ModelRegistry:
         for removed in before.values():
             removed.fault = Health(False, "The model has just been removed.")
             removed.settled.set()
-        aliases = [(alias, config.name) for config in configs for alias in config.aliases]
-        # An exact alias comes first, and then the pattern that spells out the most.
-        aliases.sort(key=lambda pair: ("*" in pair[0], -len(pair[0].replace("*", ""))))
-        self._aliases = [(_pattern(alias), name) for alias, name in aliases]
+        self._names = ModelNames(configs)
 
     def serve(self, name: str, version: object, opener: Opener, *, keeps_old: bool = True) -> None:
         """Have the name stand for what `opener` gives, unless it has that `version` already.
@@ -114,18 +110,7 @@ class ModelRegistry:
 
     def resolve(self, name: str | None) -> str:
         """The served name that `name` means. No name means the first model."""
-        if not name:
-            return self.names[0]
-        if name in self._entries:
-            return name
-        for pattern, served in self._aliases:
-            if pattern.match(name):
-                return served
-        raise NotFoundError(
-            f"The model {name[:200]!r} is not served. Served models: {', '.join(self.names)}. "
-            "To accept other names, list them in a model's aliases, where * matches anything.",
-            "model",
-        )
+        return self._names.resolve(name) if name else self.names[0]
 
     async def get(self, name: str | None) -> ServedModel:
         entry = self._entries[self.resolve(name)]
@@ -146,8 +131,3 @@ class ModelRegistry:
         if entry.model:
             return Health(True)
         return entry.fault or Health(False, "reading the model's files")
-
-
-def _pattern(alias: str) -> re.Pattern[str]:
-    """An alias as a regex. Only * is special, since Claude Code's names have brackets."""
-    return re.compile(fnmatch.translate(re.sub(r"[\[?]", r"[\g<0>]", alias)))

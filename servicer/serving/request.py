@@ -59,6 +59,7 @@ class Request:
         self._paused: set[int] = set()  # the choices that wait for the reader, and hold no row
         self._error: FleetError | None = None
         self._aborted = False
+        self._is_started = False
         self._readable = asyncio.Event()
         self._drained = asyncio.Event()
         # Since when something has been waiting for the reader.
@@ -97,8 +98,13 @@ class Request:
                 parser = make_parser(request.min_tokens) if make_parser else None
                 choice = Choice(trace, parser, request.max_tokens)
             self._pumps.append(asyncio.create_task(self._pump(request, choice)))
+        self._is_started = True
         if self._aborted:
             self.abort()
+
+    def start_empty(self, model: str) -> None:
+        """Count the request as answered although it has no work for the backend."""
+        self.trace.model, self._is_started = model, True
 
     async def accepted(self) -> None:
         """Wait for the first sign of life, so that a refusal can come before a stream starts."""
@@ -162,7 +168,9 @@ class Request:
             began = any(choice.queued_s is not None for choice in trace.choices)
             refused = isinstance(failure, FleetError) and not isinstance(failure, InternalError)
             trace.outcome = "refused" if refused and not began else "failed"
-        elif error or self._aborted or len(self._ended) < len(trace.choices) or not trace.choices:
+        elif (
+            error or self._aborted or len(self._ended) < len(trace.choices) or not self._is_started
+        ):
             trace.outcome = "aborted"
         else:
             trace.outcome = "finished"

@@ -173,6 +173,13 @@ class Service:
         )
         return {"task": model.task, "input_modalities": ["text", "image"] if sees else ["text"]}
 
+    def context_length(self, name: str, workers: Iterable[WorkerStatus]) -> int | None:
+        """The model's context length, or less if no worker's memory holds so long a sequence."""
+        if (model := self.registry.opened(name)) is None:
+            return None
+        held = max((w.load.max_sequence_tokens for w in workers if w.model == name), default=0)
+        return min(model.facts.context_length, held or model.facts.context_length)
+
     @property
     def body_bytes(self) -> int:
         """The limit on a request's size."""

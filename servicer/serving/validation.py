@@ -102,10 +102,7 @@ def resolve_sampling(options: Options, model: ServedModel) -> SamplingParams:
         asked = SamplingDefaults.model_validate(options.sampling)
     except ValidationError as error:
         raise InvalidRequestError(describe(error), str(error.errors()[0]["loc"][0])) from None
-    layers = [model.config.preferred_sampling_params, asked]
-    if model.config.sampling_defaults == "model":
-        layers.insert(0, model.facts.sampling)
-    values: dict[str, Any] = {k: v for layer in layers for k, v in layer.given().items()}
+    values: dict[str, Any] = default_sampling(model) | asked.given()
 
     bias = options.logit_bias
     limits.require_at_most(len(bias), limits.LOGIT_BIAS_ENTRIES, "logit_bias entries", "logit_bias")
@@ -117,6 +114,12 @@ def resolve_sampling(options: Options, model: ServedModel) -> SamplingParams:
     # Every request has a seed, so that it can be resumed on any worker.
     seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
     return SamplingParams(**values, logit_bias=dict(bias), seed=seed)
+
+
+def default_sampling(model: ServedModel) -> dict[str, float]:
+    """The sampling fields that the configuration sets, or else the model."""
+    own = model.facts.sampling.given() if model.config.sampling_defaults == "model" else {}
+    return own | model.config.preferred_sampling_params.given()
 
 
 def _choice_seed(seed: int, choice: int) -> int:

@@ -1,19 +1,11 @@
 """Runs the examples of the README and the manual, with this cluster's ports and model."""
 
-import re
 import subprocess
 
 import pytest
 
-from tests.support.fleet import REPOSITORY
+from tests.support.manual import examples
 from tests.support.waiting import wait_until
-
-
-def examples(page, language, start=""):
-    text = (REPOSITORY / page).read_text()
-    blocks = re.findall(rf"^```{language}\n({start}.*?)^```", text, re.DOTALL | re.MULTILINE)
-    assert blocks, f"{page} has no such example"
-    return blocks
 
 
 def here(example, fleet):
@@ -30,7 +22,7 @@ def test_the_readmes_curl_and_python_get_the_answer(fleet, capsys):
     assert "Paris" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", ["docs/python.md", "docs/grpc.md"])
+@pytest.mark.parametrize("page", ["docs/clients.md", "docs/python.md", "docs/grpc.md"])
 def test_the_manuals_python_runs(fleet, capsys, page):
     for program in examples(page, "python"):
         exec(here(program, fleet), {})

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
+import ollama
 import pytest
 
 import mlx_fleet
@@ -93,6 +94,18 @@ def test_models_are_added_changed_and_removed_while_another_goes_on_undisturbed(
     assert (ids(fleet, "tiny"), len(answers)) == (before, 1)
     assert fleet.status()["uptime_s"] > uptime
     assert fleet.client.generate(history, model="tiny", max_tokens=1).usage.cached_tokens == 99
+
+
+def test_models_add_serves_a_model_and_remove_undoes_that(fleet, reload, tmp_path):
+    reload()
+    config, good = ("--config", fleet.config_path), write_tiny_model(tmp_path / "good")
+    before = fleet.config_path.read_bytes()
+    assert ": serving" in invoke("models", "add", good, "--name", "added", *config)
+    client = ollama.Client(fleet.url, trust_env=False)
+    assert client.generate("added:latest", "a", options={"num_predict": 1}).eval_count == 1
+    assert {entry.model: entry.size > 0 for entry in client.list().models}["added:latest"]
+    assert "- added: removed" in invoke("models", "remove", "added", *config)
+    assert fleet.config_path.read_bytes() == before
 
 
 def test_two_keys_with_one_long_system_prompt_keep_their_own_caches(fleet, reload, tmp_path):

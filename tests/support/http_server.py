@@ -5,6 +5,7 @@ import json
 
 import anthropic
 import httpx
+import ollama
 import openai
 
 from servicer.config import parse_config
@@ -23,6 +24,7 @@ class Api:
         strict = {"api_key": "unused", "max_retries": 0, "_strict_response_validation": True}
         self.openai = openai.OpenAI(base_url=f"{server.url}/v1", **strict)
         self.anthropic = anthropic.Anthropic(base_url=server.url, **strict)
+        self.ollama = ollama.Client(server.url, trust_env=False)
         self.http = httpx.Client(base_url=server.url, timeout=60, trust_env=False)
         self.tokenizer = server.run(self.service.registry.get(None)).optional_tokenizer
 
@@ -67,7 +69,7 @@ def websocket_status(url):
 def serving(config, backend=None):
     with running_standalone(parse_config(config), backend=backend) as server:
         api = Api(server)
-        with api.openai, api.anthropic, api.http:
+        with api.openai, api.anthropic, api.ollama, api.http:
             yield api
 
 

@@ -8,6 +8,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from huggingface_hub import constants
+
 REPOSITORY = "someone/model"
 ROUTE = re.compile(
     rf"/api/models/{REPOSITORY}(?:/(revision|tree)/([^/]+))?|/{REPOSITORY}/resolve/([^/]+)/(.+)"
@@ -43,6 +45,20 @@ class StandInHub:
                 yield f"http://127.0.0.1:{server.server_port}"
             finally:
                 server.shutdown()
+
+
+@contextlib.contextmanager
+def in_place_of_the_hub(cache, monkeypatch):
+    """Have this process download from a stand-in, into that folder."""
+    stand_in = StandInHub()
+    with stand_in.listening() as address:
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        yield stand_in
 
 
 def _large_file(content):

@@ -62,7 +62,7 @@ def assert_a_reply_or_a_4xx_with_any_value_replaced(api, path, valid, *, fields=
         body = replaced({**valid, "stream": stream} if "stream" in valid else valid, target, value)
         response = api.http.post(path, content=json.dumps(body), headers=NEW_CONNECTION)
         assert response.status_code in (200, 400, 404), response.text
-        assert ('"error":{' in response.text) == response.is_error
+        assert ('"error":{' in response.text or '{"error":"' in response.text) == response.is_error
 
     check()
     wait_until(lambda: not api.service.active_requests)

@@ -9,6 +9,7 @@ from mlx_fleet.cli.config.config_file import Overrides, load_settings
 from mlx_fleet.cli.node import macos
 from mlx_fleet.cli.terminal.display import printable, size
 from servicer.machine import this_machine
+from servicer.model_names import ModelNames
 from servicer.models.source import is_folder
 
 
@@ -22,7 +23,8 @@ def bench(
 ) -> None:
     """Measure the engine beside mlx-lm's generator, and print a table for a report."""
     configs = load_settings(None, Overrides()).fleet.models
-    named = [config for config in configs if model in (None, config.name, config.model)]
+    meant = ModelNames(configs).find(model) if model else configs[0].name
+    named = [config for config in configs if meant == config.name or model == config.model]
     config = (named or load_settings(None, Overrides(model=model)).fleet.models)[0]
     from mlx_fleet.cli.bench.run import run_bench
 

@@ -18,10 +18,10 @@ from mlx_fleet.cli.terminal.http_client import (
     FleetHttpError,
     Url,
     call,
-    check_served,
     connected,
     fetch_report,
     print_error,
+    served_name,
 )
 
 Json = dict[str, Any]
@@ -47,11 +47,8 @@ def chat(
         listed = sorted(
             fetch_report(client)["models"], key=lambda m: m.get("task") in ("embed", "rerank")
         )
-        served = [entry["name"] for entry in listed]
-        if model:
-            check_served(model, served)
         options = {
-            "model": model or served[0],
+            "model": served_name(client, model) if model else listed[0]["name"],
             "temperature": temperature,
             "max_tokens": max_tokens,
         }

@@ -13,9 +13,9 @@ from mlx_fleet.cli.terminal.http_client import (
     DEFAULT_URL,
     FleetHttpError,
     Url,
-    check_served,
     connected,
     fetch_report,
+    served_name,
 )
 
 # These are redacted: a folder's path may hold its owner's name, and a URL reveals the network.
@@ -31,8 +31,7 @@ def check(
     with connected(url) as client:
         report = fetch_report(client)
         served = {entry["name"]: entry for entry in report["models"]}
-        for name in model or ():
-            check_served(name, served)
+        names = [served_name(client, name) for name in model] if model else list(served)
         machines = _machines(report)
         print_row = _row_printer(list(machines))
         _print_header(print_row, "Machine", "Chip", "Memory", "Versions")
@@ -43,7 +42,7 @@ def check(
         typer.echo()
         _print_header(print_row, "Model", "Test", "Result", "Detail")
         levels = set()
-        for name in model or served:
+        for name in names:
             probe = Probe(client, name)
             for title, test in smoke_tests_for(served[name]).items():
                 verdict = _run_test(test, probe)

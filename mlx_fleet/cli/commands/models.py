@@ -7,14 +7,18 @@ from typing import Annotated
 
 import typer
 
+from mlx_fleet.cli.commands.add_model import add, remove
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node.connection import connected, say
 from mlx_fleet.cli.terminal.command_log import plain
 from mlx_fleet.cli.terminal.display import machine_names, size
 from servicer.config import FleetConfig, ModelConfig, parse_config
+from servicer.model_names import ModelNames
 from servicer.protocol.errors import UnavailableError
 
-app = typer.Typer(help="List, fetch and delete the models on the Macs.", no_args_is_help=True)
+app = typer.Typer(help="Add and remove models, and manage their files.", no_args_is_help=True)
+app.command()(add)
+app.command()(remove)
 
 Model = Annotated[str, typer.Argument(help="A served name, a Hugging Face id or a folder.")]
 Nodes = Annotated[
@@ -107,8 +111,10 @@ def delete(model: Model, nodes: Nodes = None) -> None:
 
 
 def _config_of(name: str, config: FleetConfig) -> ModelConfig:
-    served = (model for model in config.models if name in (model.name, model.model))
-    return next(served, None) or parse_config({"models": [name]}).models[0]
+    meant = ModelNames(config.models).find(name)
+    served = [model for model in config.models if meant == model.name]
+    served += [model for model in config.models if name == model.model]
+    return next(iter(served), None) or parse_config({"models": [name]}).models[0]
 
 
 def _parts(configs: list[ModelConfig]) -> list[ModelConfig]:

@@ -37,6 +37,13 @@ def reload(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would change.")] = False,
 ) -> None:
     """Apply the edited config to the running fleet. What has not changed is not touched."""
+    apply_config(config, dry_run=dry_run)
+    if not dry_run:
+        say("Done.")
+
+
+def apply_config(config: Path | None, *, dry_run: bool = False) -> None:
+    """Apply a config file, and print the changes and their progress until they are complete."""
     prepare_for_ray()
     launch = Launch.find()
     store = RecordStore(launch.fleet) if launch and launch.fleet else None
@@ -93,7 +100,6 @@ def reload(
         raise CommandError(f"The config is applied, but {' and '.join(failed)} did not follow it.")
     if not _has_moved():
         say("This Mac's own ports still lead to its old cluster. `mlx-fleet logs` says why.")
-    say("Done.")
 
 
 def running_settings(path: Path | None, launch: Launch | None) -> tuple[Settings, Overrides]:

@@ -34,7 +34,7 @@ def check_config(
     if as_head:
         yield _access(settings)
         yield _ports(settings)
-    yield from _models(settings.fleet.models, as_head=as_head)
+    yield from check_models(settings.fleet.models, as_head=as_head)
     yield from check_fit(settings.fleet.models, node_memory)
     yield from _gpu_hazards(settings.fleet.models, max(memory for _, memory in node_memory))
 
@@ -68,7 +68,8 @@ def _ports(settings: Settings) -> Finding:
     return Finding("ok", "Ports", f"{', '.join(str(e.port) for e in endpoints.values())} are free.")
 
 
-def _models(models: list[ModelConfig], *, as_head: bool) -> Iterator[Finding]:
+def check_models(models: list[ModelConfig], *, as_head: bool) -> Iterator[Finding]:
+    """Check that each model's files open, and that a library builds it. No weights are fetched."""
     from servicer.engine.model_runner.building import build_model, is_adapter
     from servicer.models import source
     from servicer.processing.served_model import open_model

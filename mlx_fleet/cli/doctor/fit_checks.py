@@ -1,6 +1,6 @@
 """The doctor's checks of whether the models fit, by the rule that places them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from deployments.controller import placement
@@ -13,15 +13,31 @@ from servicer.protocol.errors import FleetError
 REMEDY = "Use a smaller or more quantised model, or join a Mac with more memory."
 
 
-def check_fit(configs: list[ModelConfig], offers: list[tuple[str, int]]) -> Iterator[Finding]:
-    from servicer.models.footprint import footprint, layer_footprint
-    from servicer.models.source import is_folder
+class MemoryFit:
+    """Whether models fit the Macs: each by itself, and some of them together."""
 
-    nodes = [
-        placement.NodeCapacity(str(n), name, memory) for n, (name, memory) in enumerate(offers)
-    ]
-    fitting: list[placement.ModelNeeds] = []
-    for config in configs:
+    def __init__(self, configs: list[ModelConfig], offers: list[tuple[str, int]]) -> None:
+        """`offers` has the name of each Mac, and the memory that it offers to models."""
+        self._nodes = [
+            placement.NodeCapacity(str(n), name, memory) for n, (name, memory) in enumerate(offers)
+        ]
+        self._fitting: list[placement.ModelNeeds] = []
+        self.findings = {config.name: list(self._check_alone(config)) for config in configs}
+
+    def shortfalls(self, min_replicas: Mapping[str, int]) -> dict[str, str]:
+        """Why each model that fits alone would lack replicas. The argument overrides the config."""
+        models = [
+            replace(model, min_replicas=min_replicas.get(model.name, model.min_replicas))
+            for model in self._fitting
+        ]
+        unschedulable = placement.place(models, self._nodes, []).unschedulable
+        return {name: own.reason for name, own in unschedulable.items()}
+
+    def _check_alone(self, config: ModelConfig) -> Iterator[Finding]:
+        from servicer.models.footprint import footprint, layer_footprint
+        from servicer.models.source import is_folder
+
+        nodes, fitting = self._nodes, self._fitting
         size, low, high = footprint(config), config.min_replicas, config.max_replicas
         model = placement.ModelNeeds(config.name, "", size, low, high, tuple(config.nodes))
         largest = max(filter(model.may_run_on, nodes), key=lambda node: node.memory, default=None)
@@ -49,14 +65,20 @@ def check_fit(configs: list[ModelConfig], offers: list[tuple[str, int]]) -> Iter
             sizes = f"{config.name} needs {gib(needed)} of the {room}."
             if needed > largest.memory:
                 yield Finding("fail", "Memory", sizes, REMEDY)
-                continue
+                return
             fitting.append(replace(model, shards=1))
             if size.recommended > largest.memory:
                 yield Finding("warn", "Memory", f"{sizes} Little is left for long prompts.", REMEDY)
             else:
                 yield Finding("ok", "Memory", sizes)
-    for name, unschedulable in placement.place(fitting, nodes, []).unschedulable.items():
-        message = f"{name} would not reach its min_replicas: {unschedulable.reason}."
+
+
+def check_fit(configs: list[ModelConfig], offers: list[tuple[str, int]]) -> Iterator[Finding]:
+    fit = MemoryFit(configs, offers)
+    for findings in fit.findings.values():
+        yield from findings
+    for name, reason in fit.shortfalls({}).items():
+        message = f"{name} would not reach its min_replicas: {reason}."
         yield Finding(
             "warn", "Memory", message, "Join another Mac, or give some `min_replicas: 0`."
         )

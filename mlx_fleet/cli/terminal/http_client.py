@@ -1,17 +1,18 @@
-"""How `status`, `chat` and `check` reach a running fleet over HTTP."""
+"""How `status`, `chat`, `launch` and `check` reach a running fleet over HTTP."""
 
 import contextlib
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Annotated, Any
+from urllib.parse import quote
 
 import httpx
 import typer
 
 from mlx_fleet.cli.terminal.display import printable
+from servicer.agents import KEY_VARIABLE
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-KEY_VARIABLE = "MLX_FLEET_API_KEY"
 TIMEOUT_S = 10
 
 Url = Annotated[
@@ -54,11 +55,11 @@ def call(client: httpx.Client, method: str, path: str, **options: Any) -> Iterat
             yield response
     except (httpx.ConnectError, httpx.ConnectTimeout) as error:
         raise FleetHttpError(
-            f"Nothing answers at {_address(client)} ({error}). "
+            f"Nothing answers at {address_of(client)} ({error}). "
             "Start the fleet, or give its address with --url."
         ) from None
     except httpx.HTTPError as error:
-        raise FleetHttpError(f"The connection to {_address(client)} failed: {error}") from None
+        raise FleetHttpError(f"The connection to {address_of(client)} failed: {error}") from None
 
 
 def fetch_report(client: httpx.Client) -> dict[str, Any]:
@@ -68,12 +69,14 @@ def fetch_report(client: httpx.Client) -> dict[str, Any]:
         report = response.json()
         if isinstance(report, dict) and {"serving", "workers", "history"} <= report.keys():
             return report
-    raise FleetHttpError(f"The server at {_address(client)} is not mlx-fleet.")
+    raise FleetHttpError(f"The server at {address_of(client)} is not mlx-fleet.")
 
 
-def check_served(model: str, served: Collection[str]) -> None:
-    if model not in served:
-        raise FleetHttpError(f"{model!r} is not served. Served models: {', '.join(served)}.")
+def served_name(client: httpx.Client, name: str) -> str:
+    """The served name that `name` means to the fleet."""
+    with call(client, "GET", f"v1/models/{quote(name, safe='', errors='replace')}") as response:
+        response.read()
+        return str(response.json()["id"])
 
 
 def _client(url: str) -> httpx.Client:
@@ -96,7 +99,7 @@ def _client(url: str) -> httpx.Client:
     )
 
 
-def _address(client: httpx.Client) -> str:
+def address_of(client: httpx.Client) -> str:
     return str(client.base_url.copy_with(userinfo=b"")).rstrip("/")
 
 

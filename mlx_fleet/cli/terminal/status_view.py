@@ -20,6 +20,7 @@ from mlx_fleet.cli.terminal.display import (
     size,
     speed,
 )
+from servicer.model_names import short_name
 
 Json = dict[str, Any]
 
@@ -154,7 +155,7 @@ def _worker_row(worker: Json) -> dict[str, Text]:
     state, progress, load = worker["state"], worker["progress"], worker["load"]
     label = state if progress is None else f"{state} {int(100 * progress)}%"
     row = _machine_cells(worker["machine"]) | {
-        "Model": _text(worker["model"].rstrip("/").rpartition("/")[2]),
+        "Model": _text(short_name(worker["model"])),
         "State": _text(label, COLOURS.get(state, "dim")),
     }
     if state not in ("serving", "suspect", "draining"):

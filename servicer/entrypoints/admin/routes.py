@@ -7,12 +7,22 @@ from importlib.resources import files
 
 from fastapi import APIRouter, Request, Response
 
+from servicer.agents import AGENTS, AgentTarget
 from servicer.entrypoints.admin.prometheus import CONTENT_TYPE, render_metrics
 from servicer.entrypoints.admin.status import status_report
 from servicer.entrypoints.http.encoding import json_response
 from servicer.serving.service import Service
 
-SCRIPTS = ("dom.js", "plots.js", "fleet.js", "requests.js", "markdown.js", "chat.js", "main.js")
+SCRIPTS = (
+    "dom.js",
+    "plots.js",
+    "fleet.js",
+    "requests.js",
+    "markdown.js",
+    "chat.js",
+    "agents.js",
+    "main.js",
+)
 
 
 def router(service: Service) -> APIRouter:
@@ -20,7 +30,8 @@ def router(service: Service) -> APIRouter:
     routes = APIRouter()
     html, policy = _assemble_page()
 
-    @routes.get("/", include_in_schema=False)
+    # Ollama's clients send HEAD to see whether a server is there.
+    @routes.api_route("/", methods=["GET", "HEAD"])
     async def page() -> Response:
         headers = {
             "content-security-policy": policy,
@@ -37,6 +48,22 @@ def router(service: Service) -> APIRouter:
     @routes.get("/metrics")
     async def metrics() -> Response:
         return Response(render_metrics(service), media_type=CONTENT_TYPE)
+
+    @routes.get("/agents")
+    async def agents(url: str = "", model: str = "") -> Response:
+        """The page's commands for coding agents. Only the page knows the address in use."""
+        served = await service.model(model)
+        context_length = service.context_length(served.name, service.backend.status().workers)
+        target = AgentTarget(url, served.name, context_length or 0, bool(served.vision_processor))
+        commands = [
+            {
+                "title": a.title,
+                "script": a.invocation(target).script(),
+                "warning": a.warning(target),
+            }
+            for a in AGENTS.values()
+        ]
+        return _json({"agents": commands})
 
     @routes.get("/v1/requests")
     async def recent_requests(request: Request, only: str | None = None) -> Response:

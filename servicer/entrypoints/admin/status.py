@@ -130,6 +130,7 @@ def _model(service: Service, name: str, fleet: FleetStatus) -> ModelJson:
         "failed": health.failed,
         "task": abilities["task"],
         "input_modalities": abilities["input_modalities"],
+        "context_length": service.context_length(name, fleet.workers),
         "format": chat.format.name if chat else None,
         "warning": " ".join(filter(None, warnings)),
         "revision": {

@@ -76,6 +76,7 @@ class ModelJson(TypedDict):
     failed: bool
     task: str | None
     input_modalities: list[str] | None
+    context_length: int | None
     format: str | None
     warning: str
     revision: RevisionJson

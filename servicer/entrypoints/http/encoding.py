@@ -1,8 +1,9 @@
-"""Encodes JSON bodies, server-sent events, and the header that lists a request's ignored parts."""
+"""Encodes JSON bodies, streams of events, and the header that lists a request's ignored parts."""
 
 import itertools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from urllib.parse import quote
 
 from starlette.responses import Response
@@ -20,7 +21,7 @@ Event = Json | str
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def encode_json(body: Json) -> bytes:
+def encode_json(body: Json | list[float]) -> bytes:
     return _encode(body).encode()
 
 
@@ -46,7 +47,7 @@ def json_response(
     )
 
 
-def encode_events(events: Iterable[Event]) -> bytes:
+def _server_sent_events(events: Iterable[Event]) -> bytes:
     """Encode server-sent events.
 
     An event's "type" is also its SSE event name, as in the Messages and Responses APIs.
@@ -60,3 +61,19 @@ def encode_events(events: Iterable[Event]) -> bytes:
         else:
             lines.append(f"data: {_encode(event)}\n\n")
     return "".join(lines).encode()
+
+
+def _json_lines(events: Iterable[Event]) -> bytes:
+    return "".join(f"{_encode(event)}\n" for event in events).encode()
+
+
+@dataclass(frozen=True, slots=True)
+class StreamFormat:
+    """How a stream's events go into a response body."""
+
+    media_type: str
+    encode: Callable[[Iterable[Event]], bytes]
+
+
+SERVER_SENT_EVENTS = StreamFormat("text/event-stream; charset=utf-8", _server_sent_events)
+JSON_LINES = StreamFormat("application/x-ndjson", _json_lines)

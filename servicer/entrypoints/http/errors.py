@@ -1,4 +1,4 @@
-"""Maps each error to its HTTP status, and to OpenAI's and Anthropic's error formats."""
+"""Maps each error to its HTTP status, and to the error format of each API."""
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -61,6 +61,15 @@ def anthropic_error(error: errors.FleetError) -> Json:
     return {"type": "error", "error": {"type": _codes(error)[2], "message": error.message}}
 
 
+def ollama_error(error: errors.FleetError) -> Json:
+    return {"error": error.message}
+
+
+def route_path(scope: Scope) -> str:
+    """The request's path below the server's `root_path`."""
+    return str(scope["path"].removeprefix(scope.get("root_path", "")))
+
+
 def is_anthropic_request(scope: Scope) -> bool:
     return "/v1/messages" in scope["path"] or "anthropic-version" in Headers(scope=scope)
 
@@ -76,7 +85,9 @@ def error_response(error: errors.FleetError, scope: Scope) -> Response:
         headers["retry-after"] = str(RETRY_AFTER_S)
     elif status == 401:
         headers["www-authenticate"] = "Bearer"
-    if is_anthropic_request(scope):
+    if route_path(scope).startswith("/api/"):
+        body = ollama_error(error)
+    elif is_anthropic_request(scope):
         body = {**anthropic_error(error), "request_id": scope["state"]["request_id"]}
     else:
         body = openai_error(error)

@@ -14,7 +14,13 @@ from starlette.types import Receive, Scope, Send
 
 from servicer.auth import Identity
 from servicer.entrypoints.http.body import read_json
-from servicer.entrypoints.http.encoding import Event, encode_events, ignored_header, json_response
+from servicer.entrypoints.http.encoding import (
+    SERVER_SENT_EVENTS,
+    Event,
+    StreamFormat,
+    ignored_header,
+    json_response,
+)
 from servicer.entrypoints.http.errors import error_response
 from servicer.metrics.trace import Entrypoint, TokenUsage
 from servicer.processing.fields import Json
@@ -32,11 +38,7 @@ KEEP_ALIVE_S = 1.0
 # A response body with more values than this (see Delta.weight) is built off the event loop.
 INLINE_WEIGHT = 4096
 
-_STREAM_HEADERS = {
-    "content-type": "text/event-stream; charset=utf-8",
-    "cache-control": "no-cache",
-    "x-accel-buffering": "no",
-}
+_STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
 class Reply(Protocol):
@@ -87,20 +89,22 @@ class PreparedRequest:
 
 
 Prepare = Callable[[Service, IncomingRequest], Awaitable[PreparedRequest]]
+Answer = Callable[[Service, Request, Json], Awaitable[Response | PreparedRequest]]
 
 
 @dataclass(frozen=True, slots=True)
 class ApiHandler:
     """The ASGI app of one API route.
 
-    A route that generates text has `prepare`. A pooling route has `answer`, which returns the whole
-    response.
+    A route has `prepare` if it only generates text. Any other has `answer`, which gets the open
+    request and may return the whole response.
     """
 
     service: Service
     entrypoint: Entrypoint
     prepare: Prepare | None = None
-    answer: Callable[[Service, Request, Json], Awaitable[Response]] | None = None
+    answer: Answer | None = None
+    stream_format: StreamFormat = SERVER_SENT_EVENTS
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await _Exchange(self, scope, receive, send).run()
@@ -155,13 +159,16 @@ class _Exchange:
         service = self._handler.service
         service.registry.require_model(body)
         if answer := self._handler.answer:
-            await self._respond(await answer(service, request, body))
-            return
-        assert self._handler.prepare
-        prepared = await self._handler.prepare(
-            service, IncomingRequest(body, request.id, request.caller)
-        )
+            prepared = await answer(service, request, body)
+        else:
+            assert self._handler.prepare
+            prepared = await self._handler.prepare(
+                service, IncomingRequest(body, request.id, request.caller)
+            )
         del body
+        if isinstance(prepared, Response):
+            await self._respond(prepared)
+            return
         request.start(prepared.call)
         await request.accepted()
         deliver = self._stream if prepared.stream else self._collect
@@ -170,8 +177,9 @@ class _Exchange:
             await self._send_error(AbortedError("The request was aborted on the server."))
 
     async def _stream(self, request: Request, prepared: PreparedRequest) -> bool:
-        """Send the reply as server-sent events. Return False if the request was aborted."""
-        text_headers = {**_STREAM_HEADERS, **prepared.headers()}
+        """Send the reply as events. Return False if the request was aborted."""
+        media_type = self._handler.stream_format.media_type
+        text_headers = {"content-type": media_type, **_STREAM_HEADERS, **prepared.headers()}
         headers = [(name.encode(), value.encode()) for name, value in text_headers.items()]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         self._streaming_reply = prepared.reply
@@ -238,7 +246,7 @@ class _Exchange:
             # An ASGI server reports a finished response as a disconnect.
             self._stop_watching()
         if events:
-            data = encode_events(events)
+            data = self._handler.stream_format.encode(events)
             await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
     async def _watch_for_disconnect(self) -> None:

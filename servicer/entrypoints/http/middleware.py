@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from servicer.auth import FORWARDING_HEADERS, presented_keys
 from servicer.entrypoints.http.encoding import IGNORED_HEADER
-from servicer.entrypoints.http.errors import error_response
+from servicer.entrypoints.http.errors import error_response, route_path
 from servicer.protocol import limits
 from servicer.protocol.errors import FleetError, UnauthenticatedError, UnavailableError
 from servicer.serving.call import new_request_id
@@ -89,7 +89,7 @@ class AccessGuard:
             refusal = self._refusal(scope)
             scope["state"]["trusted"] = refusal is None
             if refusal and not (
-                scope["path"] in UNAUTHENTICATED_PATHS and scope["method"] in ("GET", "HEAD")
+                route_path(scope) in UNAUTHENTICATED_PATHS and scope["method"] in ("GET", "HEAD")
             ):
                 await error_response(refusal, scope)(scope, receive, send)
                 return

@@ -34,7 +34,8 @@ function askForKey() {
   say($("#summary"), "");
   say($("#sign-in-reason"), wasRefused ? "That key is not valid. It may have been revoked." : "");
   $("#record").close();
-  $("main").hidden = $("#sign-out").hidden = true;
+  $("#agents").close();
+  $("main").hidden = $("#show-agents").hidden = $("#sign-out").hidden = true;
   $("#sign-in").hidden = false;
   $("#key").focus();
 }
@@ -56,6 +57,7 @@ async function refresh() {
     $("main").hidden = false;
     $("main").classList.remove("stale");
     showReport(report);
+    $("#show-agents").hidden = !$("#model").value;
     showRequests(records);
   } catch (error) {
     if (look !== looks) return;

@@ -19,8 +19,11 @@ from servicer.protocol.errors import InvalidRequestError
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
-# Claude Code changes this line on every request, which would defeat the prefix cache.
-_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
+# Claude Code changes these parts of a system prompt on every request, which would defeat the prefix
+# cache.
+_CHANGING_TEXT = re.compile(
+    r"\Ax-anthropic-billing-header:[^\n]*\n*|\n{0,2}<total_tokens>[^<]{0,40}</total_tokens>"
+)
 
 
 def read_messages(
@@ -131,7 +134,7 @@ def _message(message: Json, content: str, location: str) -> Json:
     if name := optional(message, "name", str, location):
         result["name"] = name
     if role in ("system", "developer"):
-        result.update(role="system", content=_BILLING_LINE.sub("", content))
+        result.update(role="system", content=_CHANGING_TEXT.sub("", content))
     elif role == "tool":
         result["tool_call_id"] = optional(message, "tool_call_id", str, location)
     elif role == "assistant":

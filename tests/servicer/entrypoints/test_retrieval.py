@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,6 +12,7 @@ import mlx.core as mx
 import numpy as np
 import openai
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -35,12 +37,14 @@ from tests.support.encoders import (
 )
 from tests.support.grpc_client import fails_with, open_channel, rpc_named
 from tests.support.http_server import serving
+from tests.support.manual import examples
 from tests.support.mutations import assert_a_reply_or_a_4xx_with_any_value_replaced
 from tests.support.scripted import ScriptedBackend
 from tests.support.waiting import wait_until
 
 TEXTS = ["hello world", "Quick brown foxes jump over lazy dogs. " * 4, "é", "The capital of France"]
 LONG = "The capital of France is Paris. " * 40
+MANUAL = "docs/retrieval.md"
 CROSS_ENCODERS = ["bert", "xlm-roberta", "modernbert"]
 
 
@@ -421,3 +425,12 @@ def test_without_the_extra_the_message_names_the_command(folders, monkeypatch):
         serving({"models": [str(folders["bert"])]}),
     ):
         pass
+
+
+def test_the_manuals_config_answers_its_curl_commands():
+    (config,), (commands,) = examples(MANUAL, "yaml"), examples(MANUAL, "sh", start="curl")
+    with serving(yaml.safe_load(config)) as api:
+        lines = commands.replace("http://127.0.0.1:8000", api.server.url).splitlines()
+        vectors, ranking = (json.loads(subprocess.check_output(["sh", "-c", n])) for n in lines)
+    assert [len(entry["embedding"]) for entry in vectors["data"]] == [384, 384]
+    assert [result["index"] for result in ranking["results"]] == [0, 1]

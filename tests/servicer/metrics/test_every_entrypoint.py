@@ -89,6 +89,17 @@ async def over_grpc(server, stream):
     return [metadata["x-request-id"]], (end.prompt_tokens, end.cached_tokens, end.completion_tokens)
 
 
+async def over_ollama(server, stream):
+    options = {"temperature": 0, "num_predict": TOKENS}
+    async with httpx.AsyncClient(base_url=server.url, trust_env=False, timeout=60) as client:
+        body = {"messages": MESSAGES, "options": options, "stream": stream}
+        response = await client.post("/api/chat", json=body)
+        last, id = json.loads(response.text.splitlines()[-1]), response.headers["x-request-id"]
+        # Ollama's reply does not count cached tokens.
+        cached = (await client.get(f"/v1/requests/{id}/stats")).json()["cached_tokens"]
+    return [id], (last["prompt_eval_count"], cached, last["eval_count"])
+
+
 async def over_the_handle(server, stream):
     fields = {"messages": MESSAGES, "temperature": 0, "max_tokens": TOKENS}
     if stream:
@@ -112,6 +123,7 @@ HTTP = {
 }
 CLIENTS = {
     **{entrypoint: functools.partial(over_http, *row) for entrypoint, row in HTTP.items()},
+    "ollama": over_ollama,
     "grpc": over_grpc,
     "python": over_the_handle,
 }

@@ -4,14 +4,13 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
 
 from servicer.config import ModelConfig
 from servicer.models import manifest, source
 from servicer.models.footprint import Footprint, footprint, layer_footprint
 from servicer.models.layers import ModelPartition
 from servicer.protocol.errors import UnavailableError
-from tests.support.hub import REPOSITORY, StandInHub, commit_of
+from tests.support.hub import REPOSITORY, commit_of, in_place_of_the_hub
 from tests.support.native_mistral import SHARDS, write_native_mistral
 from tests.support.pipelines import LAYERS, parts_of, write_split_model
 from tests.support.waiting import until
@@ -27,15 +26,8 @@ def cache(tmp_path):
 
 @pytest.fixture
 def hub(tiny_model, cache, monkeypatch):
-    stand_in = StandInHub()
-    stand_in.publish(tiny_model())
-    with stand_in.listening() as address:
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache.parent))
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
-        template = address + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    with in_place_of_the_hub(cache.parent, monkeypatch) as stand_in:
+        stand_in.publish(tiny_model())
         yield stand_in
 
 

@@ -77,6 +77,14 @@ async def test_the_billing_line_of_claude_code_is_left_out():
     assert await rendered([say("system", system)]) == await rendered([say("system", "You help.")])
 
 
+@pytest.mark.parametrize("layout", ["You help.\n\n{}", "You help. {} Be brief."])
+async def test_a_token_countdown_in_a_system_prompt_changes_no_token(layout):
+    first, second = (f"<total_tokens>{n} tokens left</total_tokens>" for n in (14_990_012, 998))
+    prompts = [await rendered([say("system", layout.format(c))]) for c in (first, second)]
+    assert prompts[0] == prompts[1] and "You help." in prompts[0]
+    assert first in await rendered([say("user", first)])
+
+
 @pytest.mark.parametrize("template", [CHAT_TEMPLATE, STRICT_TEMPLATE, HOISTING_TEMPLATE])
 async def test_a_late_system_message_keeps_its_position(template):
     roles = ["system", "developer", "user", "assistant", "system", "user"]

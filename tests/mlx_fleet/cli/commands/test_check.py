@@ -71,7 +71,7 @@ def test_an_engine_that_is_wrong_fails_and_its_errors_reveal_no_secret(tiny_mode
         assert not any(secret in result.output for secret in (KEY, "Doe", "studio", "127.0.0.1"))
         result, rows = check(fleet.url, "--model", "tiny", "--model", "other")
         assert (result.exit_code, rows) == (1, {})
-        assert result.stderr == "Error: 'other' is not served. Served models: tiny.\n"
+        assert "'other' is not served. Served models: tiny." in result.stderr
 
 
 def test_random_weights_get_through_the_engine_and_fail_only_by_their_answers(

@@ -44,6 +44,15 @@ def test_an_unknown_model_is_the_first_error_and_points_to_aliases(api, path):
     assert response.status_code == 404 and "aliases" in response.json()["error"]["message"]
 
 
+@pytest.mark.parametrize("path", PATHS)
+def test_every_api_takes_a_name_with_ollamas_tag(api, path):
+    api.script("a")
+    chat = {"input": "a", "messages": [{"role": "user", "content": "a"}]}
+    body = {"prompt": "a"} if path == "completions" else chat
+    response = api.http.post(f"/v1/{path}", json={"model": "tiny:latest", "max_tokens": 1, **body})
+    assert response.status_code == 200
+
+
 @pytest.mark.parametrize("config", [{"a": "*", "b": ["*"]}, {"a": ["b"], "b": []}])
 def test_an_alias_cannot_mean_two_models(config):
     with pytest.raises(ConfigError, match="would mean both"):

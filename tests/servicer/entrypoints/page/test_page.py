@@ -107,6 +107,16 @@ def test_only_the_empty_page_is_open_to_a_caller_without_a_key(fleet, monkeypatc
             assert KEY not in response.text
 
 
+def test_the_page_shows_each_agents_command_for_its_own_address(fleet, page):
+    page.goto(fleet.url)
+    page.get_by_role("button", name="Connect an agent").click()
+    commands = page.locator("#agents pre")
+    expect(commands).to_have_count(3)
+    for command in commands.all():
+        expect(command).to_contain_text(fleet.url)
+    expect(page.locator("#agents")).to_contain_text("Claude Code needs about 65,536")
+
+
 def test_metrics_are_served_as_prometheus_text(fleet):
     response = httpx.get(f"{fleet.url}/metrics", trust_env=False)
     assert response.headers["content-type"].startswith("text/plain; version=0.0.4")

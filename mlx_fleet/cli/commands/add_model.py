@@ -1,0 +1,198 @@
+"""`mlx-fleet models add` and `remove`: edit the config's list of models, and apply it."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mlx_fleet.cli.commands.reload import apply_config, running_settings
+from mlx_fleet.cli.config import model_list
+from mlx_fleet.cli.config.config_file import (
+    FILE_NAME,
+    Overrides,
+    Settings,
+    default_path,
+    load_settings,
+)
+from mlx_fleet.cli.errors import CommandError
+from mlx_fleet.cli.node.connection import Connection, connected, prepare_for_ray, say
+from mlx_fleet.cli.node.launch import Launch
+from mlx_fleet.cli.node.ray_node import offered_memory
+from mlx_fleet.cli.supervisor.record_store import RecordStore
+from mlx_fleet.cli.terminal.command_log import plain
+from servicer.config import ModelConfig
+from servicer.machine import machine_name
+from servicer.model_names import ModelNames
+
+ConfigOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--config", help="A config file. Default: the running one, or ./serve_config.yaml."
+    ),
+]
+
+
+def add(
+    model: Annotated[
+        str, typer.Argument(help="A Hugging Face id, a folder, or a model that LM Studio has.")
+    ],
+    name: Annotated[str | None, typer.Option(help="What clients send. Default: the id.")] = None,
+    config: ConfigOption = None,
+) -> None:
+    """Check that a model fits, download it, write it into the config, and serve it."""
+    prepare_for_ray()
+    from mlx_fleet.cli.config.new_model import config_of, entry_for
+
+    new = config_of(entry := entry_for(model, name))
+    with _running_fleet() as fleet:
+        settings = _settings_to_edit(config)
+        if listed := _listed_as(new, settings.fleet.models, is_named=bool(name)):
+            say(f"{settings.path} has this model already, as {listed}.")
+            return
+        _check_files(new)
+        if not _has_lasting_room(new, settings.fleet.models, _offers(fleet)):
+            say(f"{new.name} will be loaded when asked for, in turn with other such models.")
+            entry["min_replicas"] = 0
+        # Otherwise a worker starts at once, and downloads to its own Mac.
+        if fleet is None or "min_replicas" in entry:
+            _download(new)
+        path = settings.path
+        if path == default_path():
+            path = Path(shutil.copyfile(path, FILE_NAME)).absolute()
+        model_list.add_entry(path, entry)
+        if fleet is None:
+            say(f"Added {new.name} to {path}. No fleet runs here: `mlx-fleet up` starts one.")
+        else:
+            _apply_or_undo(path, new.name)
+            say(f"Added {new.name} to {path}. Clients can ask for it now.")
+
+
+def remove(
+    name: Annotated[str, typer.Argument(help="A served name.")], config: ConfigOption = None
+) -> None:
+    """Stop serving a model, and take it out of the config. Its files stay on the disks."""
+    prepare_for_ray()
+    with _running_fleet() as fleet:
+        settings = _settings_to_edit(config)
+        models = settings.fleet.models
+        if (meant := ModelNames(models).find(name)) is None:
+            names = ", ".join(model.name for model in models)
+            raise CommandError(plain(f"{settings.path} has no model {name!r}. It has {names}."))
+        if len(models) == 1:
+            raise CommandError("A fleet needs a model. Add another first, or run `mlx-fleet down`.")
+        index = [model.name for model in models].index(meant)
+        model_list.remove_entry(settings.path, index)
+        if fleet:
+            apply_config(settings.path)
+    say(f"Removed {meant} from {settings.path}.")
+    say("Its files stay. `mlx-fleet models delete` frees the disk that they take.")
+
+
+@contextlib.contextmanager
+def _running_fleet() -> Iterator[Connection | None]:
+    with contextlib.ExitStack() as stack:
+        try:
+            fleet = stack.enter_context(connected())
+        except CommandError:
+            if Launch.find():
+                raise
+            fleet = None
+        yield fleet
+
+
+def _settings_to_edit(path: Path | None) -> Settings:
+    """The config that says what is served. That is the fleet's own copy if no user's file does."""
+    if (launch := Launch.find()) is None:
+        return load_settings(path, Overrides())
+    settings, overrides = running_settings(path, launch)
+    if overrides.model or settings.path == default_path():
+        return load_settings(RecordStore(launch.fleet).config_copy, Overrides())
+    return settings
+
+
+def _listed_as(new: ModelConfig, models: list[ModelConfig], *, is_named: bool) -> str | None:
+    """The name under which the config has this model. Raise if another model has the new name."""
+    for model in models:
+        is_same = (model.model, model.revision) == (new.model, new.revision)
+        has_name = new.name in (model.name, *model.aliases)
+        if is_same and (has_name or not is_named):
+            return model.name
+        if has_name:
+            raise CommandError(
+                plain(f"{new.name} already means {model.model}. Give another --name.")
+            )
+    return None
+
+
+def _check_files(new: ModelConfig) -> None:
+    from mlx_fleet.cli.doctor.config_checks import check_models
+
+    for finding in check_models([new], as_head=True):
+        if finding.level == "fail":
+            raise CommandError(plain(finding.message))
+        if finding.level == "warn":
+            say(f"Warning: {finding.message} {finding.remedy}")
+
+
+def _offers(fleet: Connection | None) -> list[tuple[str, int]]:
+    """The name of each Mac that may run a model, and the memory that it offers."""
+    if fleet is None:
+        return [(machine_name(), offered_memory(None))]
+    from deployments.ray.nodes import live_nodes
+
+    names, drained = fleet.nodes(), fleet.routing_table().spec.drained
+    offers = [(names.get(node.id, node.hostname), node.memory_bytes) for node in live_nodes()]
+    return [(name, memory) for name, memory in offers if name not in drained]
+
+
+def _has_lasting_room(
+    new: ModelConfig, others: list[ModelConfig], offers: list[tuple[str, int]]
+) -> bool:
+    """Whether the model can stay loaded and keep no other out. Raise if it could never load."""
+    from mlx_fleet.cli.doctor.fit_checks import MemoryFit
+
+    fit = MemoryFit([*others, new], offers)
+    for finding in fit.findings[new.name]:
+        if finding.level == "fail":
+            raise CommandError(plain(f"{finding.message} {finding.remedy}"))
+        say(finding.message)
+
+    def fits_with(loaded: dict[str, int]) -> bool:
+        return fit.shortfalls(loaded).keys() <= fit.shortfalls(loaded | {new.name: 0}).keys()
+
+    if not fits_with({}):
+        resident = ", ".join(model.name for model in others if model.min_replicas != 0)
+        raise CommandError(
+            plain(
+                f"{new.name} does not fit beside the models that stay loaded: {resident}. Remove "
+                "one, join another Mac, or give some `min_replicas: 0`, so that they take turns."
+            )
+        )
+    return all(fits_with({model.name: 1}) for model in others if model.min_replicas == 0)
+
+
+def _download(new: ModelConfig) -> None:
+    from servicer.models import source
+
+    shown = set[int]()
+
+    def report(progress: float) -> None:
+        if (percent := int(progress * 10) * 10) not in shown:
+            shown.add(percent)
+            say(f"{new.name}: downloading {percent}%")
+
+    source.fetch(new, weights=True, on_progress=report)
+
+
+def _apply_or_undo(path: Path, name: str) -> None:
+    try:
+        apply_config(path)
+    except CommandError as error:
+        names = [model.name for model in load_settings(path, Overrides()).fleet.models]
+        if name in names:
+            model_list.remove_entry(path, names.index(name))
+            apply_config(path)
+        raise CommandError(f"{error}\n{plain(name)} has been taken out of {path} again.") from None
