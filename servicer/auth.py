@@ -74,10 +74,11 @@ class AccessRule:
         if not self.keys.names():
             raise UnauthenticatedError(
                 "This caller is not trusted, and the server has no API keys. "
-                "Set api_keys or trusted_networks in its configuration."
+                "Set api_keys or trusted_networks in its configuration.",
+                "api_keys",
             )
         raise UnauthenticatedError(
-            "The API key is not valid."
+            "The API key is not valid. It may have been revoked."
             if keys
             else "An API key is needed. Send it as 'authorization: Bearer KEY' or 'x-api-key: KEY'."
         )

@@ -9,6 +9,8 @@ from servicer.protocol.errors import NotFoundError
 
 # Ollama's clients add this to a name without a tag.
 DEFAULT_TAG = ":latest"
+# So much of an unknown name goes into the request's record.
+RECORDED_CHARACTERS = 80
 
 
 class ModelNames:
@@ -58,7 +60,10 @@ class ModelNames:
                 "`mlx-fleet models add MODEL`. To accept other names, list them in a model's "
                 "aliases, where * matches anything."
             )
-        return NotFoundError(f"The model {name[:200]!r} {advice}", "model")
+        cause = (
+            f"It asked for {name[:RECORDED_CHARACTERS]!r}, which is not the name of a served model."
+        )
+        return NotFoundError(f"The model {name[:200]!r} {advice}", "model", cause)
 
     def _candidates(self, name: str) -> list[str]:
         return self._by_form.get(name.lower().removesuffix(DEFAULT_TAG), [])

@@ -104,7 +104,7 @@ class AsyncEngine:
         self._model = model
         self._thread = thread
         self._state = "serving"
-        self._detail = " ".join(filter(None, (thread.note, self._detail)))
+        self._detail = thread.note
         if self._memory_limits != memory_limits:
             thread.call(lambda core: core.set_memory_limits(self._memory_limits))
 
@@ -129,7 +129,6 @@ class AsyncEngine:
         kv_store = await asyncio.to_thread(TieredKVStore, self._config, fingerprint, thread)
         self.kv_store = kv_store
         self._kv_loader = KVLoader(kv_store, thread)
-        self._detail = kv_store.note
         kv_store.start_writing()
 
     def set_memory_limits(self, *sizes: int) -> None:
@@ -168,7 +167,7 @@ class AsyncEngine:
         return self._thread.fault if self._thread else None
 
     def status(self) -> WorkerStatus:
-        fault = self.fault
+        fault, disk_fault = self.fault, self.kv_store.fault if self.kv_store else ""
         load = self._thread.load if self._thread else EngineLoad()
         if self.kv_store and (kv_loader := self._kv_loader):
             load = dataclasses.replace(
@@ -182,7 +181,7 @@ class AsyncEngine:
             model=self._config.name,
             machine=self._machine,
             state="failed" if fault else self._state,
-            detail=fault or self._detail,
+            detail=fault or f"{self._detail} {disk_fault}".strip(),
             progress=self._progress,
             load=load,
             memory_limit_bytes=sum(self.memory_held),

@@ -2,8 +2,11 @@
 
 import json
 import logging
-from collections import defaultdict, deque
+import uuid
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import chain, islice
 from typing import get_args
 
 from cachetools import LRUCache
@@ -11,23 +14,19 @@ from cachetools import LRUCache
 from servicer.auth import OPERATOR, Identity
 from servicer.config import FleetConfig
 from servicer.logs import STATISTICS_LOGGER
-from servicer.metrics.activity import RECENT_REQUESTS, Activity
+from servicer.metrics.activity import Activity, merged_records
 from servicer.metrics.counters import NO_NODE, WORKER_COUNTS, CallerCounters, CounterTable
 from servicer.metrics.history import History
-from servicer.metrics.records import Record, is_failed, is_slow, merged_record, request_record
+from servicer.metrics.records import Record, merged_record, request_record
+from servicer.metrics.request_lists import FILTERS, RequestLists, RequestQuery
 from servicer.metrics.store import TraceStore
-from servicer.metrics.trace import ChoiceTrace, Outcome, Trace
-from servicer.protocol.errors import InvalidRequestError
+from servicer.metrics.trace import ChoiceTrace, Entrypoint, Outcome, Trace
+from servicer.protocol.errors import UnauthenticatedError
 from servicer.protocol.status import WorkerStatus
 
 statistics_log = logging.getLogger(STATISTICS_LOGGER)
 
 KEPT_CHOICES = 10_000
-# The status report lists recent requests even when statistics are off.
-KEPT_CHOICES_WITHOUT_STATISTICS = 256
-# These are kept apart, so that a run of good requests does not push them out.
-FILTERS = {"failed": is_failed, "slow": is_slow}
-KEPT_FOR_A_FILTER = 200
 KEPT_WORKERS = 4096
 REPLY_ID_PREFIXES = ("chatcmpl-", "cmpl-", "msg_", "resp_")
 
@@ -37,7 +36,7 @@ class Monitor:
 
     def __init__(self, config: FleetConfig) -> None:
         self._counter_table = CounterTable()
-        self._filtered = {name: deque[Trace](maxlen=KEPT_FOR_A_FILTER) for name in FILTERS}
+        self._lists = RequestLists()
         self.traces = TraceStore(0)
         # By the key's name. The empty name has all other callers.
         self.callers = defaultdict[str, CallerCounters](CallerCounters)
@@ -50,7 +49,7 @@ class Monitor:
     def reconfigure(self, config: FleetConfig) -> None:
         self._statistics = config.enable_request_statistics
         self._models = [model.name for model in config.models]
-        self.traces.capacity = KEPT_CHOICES if self._statistics else KEPT_CHOICES_WITHOUT_STATISTICS
+        self.traces.capacity = KEPT_CHOICES if self._statistics else 0
 
     def opened(self, trace: Trace) -> None:
         self.traces.open(trace)
@@ -74,23 +73,29 @@ class Monitor:
         self.traces.close(trace)
         self._count_request(trace)
         self._count_choices(trace)
-        for name, applies in FILTERS.items():
-            if applies(trace):
-                self._filtered[name].appendleft(trace)
+        self._lists.add(trace)
         if self._statistics:
             event = {"event": "request_stats", **request_record(trace)}
             statistics_log.info("%s", json.dumps(event))
 
-    def recent(self, reader: Identity, only: str | None = None) -> list[Record]:
+    def note_wrong_key(self, entrypoint: Entrypoint, address: str | None) -> None:
+        """Count and list a request whose key was refused. Nothing that it sent is kept."""
+        trace = Trace(uuid.uuid4().hex, entrypoint, outcome="refused")
+        trace.error, trace.sent_at = UnauthenticatedError.__name__, trace.now()
+        source = f" It came from {address}." if address else ""
+        trace.cause = f"Its API key is wrong or has been revoked.{source}"
+        self._count_request(trace)
+        self._lists.add_wrong_key(trace)
+
+    def recent(self, reader: Identity, query: RequestQuery) -> list[Record]:
         """The records that the reader may see: running requests first, and then the newest."""
-        if only is None:
-            traces = self.traces.recent(RECENT_REQUESTS, lambda trace: reader.may_see(trace.caller))
-        elif only in FILTERS:
-            running = filter(FILTERS[only], reversed(self.traces.running.values()))
-            traces = [t for t in (*running, *self._filtered[only]) if reader.may_see(t.caller)]
-        else:
-            raise InvalidRequestError(f"only must be {' or '.join(FILTERS)}.", "only")
-        return [merged_record(trace) for trace in traces[:KEPT_FOR_A_FILTER]]
+        limit = query.limit
+        if query.caller and not reader.may_see(query.caller):
+            return []
+        query = replace(query, caller=reader.name or query.caller)
+        running = filter(query.matches, reversed(self.traces.running.values()))
+        traces = (*islice(running, limit), *islice(self._lists.newest(query), limit))
+        return merged_records([[merged_record(trace) for trace in traces]], limit)
 
     def activity(self, reader: Identity) -> Activity:
         return Activity(
@@ -99,14 +104,21 @@ class Monitor:
             dict(self.outcomes),
             dict(self.callers),
             self.history.completed(),
-            self.recent(reader),
+            self.recent(reader, RequestQuery()),
         )
 
     def record_of(self, request_id: str, reader: Identity = OPERATOR) -> Record | None:
-        """The record of a running or recent request, by its id or by the id in its reply."""
-        for prefix in ("", *REPLY_ID_PREFIXES):
-            trace = self.traces.get(request_id.removeprefix(prefix))
-            if trace and reader.may_see(trace.caller):
+        """The record of a request, by its id or by the id in its reply.
+
+        Without statistics, only a request on the list of failed or slow ones has a record.
+        """
+        ids = [request_id.removeprefix(prefix) for prefix in ("", *REPLY_ID_PREFIXES)]
+        known = list(filter(None, map(self.traces.get, ids)))
+        if not self._statistics:
+            known = [trace for trace in known if any(test(trace) for test in FILTERS.values())]
+        listed = (t for only in FILTERS for t in self._lists.newest(RequestQuery(only)))
+        for trace in chain(known, listed):
+            if trace.request_id in ids and reader.may_see(trace.caller):
                 return request_record(trace)
         return None
 

@@ -12,6 +12,8 @@ ENGINE = "mlx"
 FINISH_REASONS = ("error", "abort", "length", "stop")
 SLOW_FIRST_TOKEN_S = 10
 SLOW_TOKENS_PER_S = 5
+# Longer than a prefill chunk, and shorter than a failover from a frozen Mac.
+SLOW_GAP_S = 4
 
 
 def request_record(trace: Trace) -> Record:
@@ -41,14 +43,16 @@ def is_failed(trace: Trace) -> bool:
 
 
 def is_slow(trace: Trace) -> bool:
-    """Whether the first token was late or decoding was slow.
+    """Whether the first token was late, or decoding was slow or stalled.
 
     A request without a token is judged by how long it waited.
     """
     first_token_times = [choice.first_token_at for choice in trace.choices if choice.first_token_at]
     waited = min(first_token_times, default=trace.sent_at or trace.now()) - trace.received_at
     rate = _decode_rate(trace.choices)
-    return waited > SLOW_FIRST_TOKEN_S or (rate is not None and rate < SLOW_TOKENS_PER_S)
+    has_stalled = (_longest_gap_s(trace, trace.choices) or 0) > SLOW_GAP_S
+    is_slow_to_decode = rate is not None and rate < SLOW_TOKENS_PER_S
+    return waited > SLOW_FIRST_TOKEN_S or is_slow_to_decode or has_stalled
 
 
 def _choice_record(trace: Trace, choice: ChoiceTrace) -> Record:
@@ -83,10 +87,22 @@ def _measure(trace: Trace, choices: Sequence[ChoiceTrace], usage: TokenUsage) ->
         "finish_reason": next((reason for reason in FINISH_REASONS if reason in reasons), None),
         "queued_s": max((c.queued_s for c in choices if c.queued_s is not None), default=None),
         "time_to_first_token_s": first_token_at - trace.received_at if first_token_at else None,
+        "duration_s": (trace.sent_at or trace.now()) - trace.received_at,
+        "longest_gap_s": _longest_gap_s(trace, choices),
         "decode_tokens_per_s": _decode_rate(choices),
         "nodes": list(dict.fromkeys(node for choice in choices for node in choice.nodes)),
         "failovers": sum(choice.failovers for choice in choices),
     }
+
+
+def _longest_gap_s(trace: Trace, choices: Sequence[ChoiceTrace]) -> float | None:
+    """The longest wait after the first token, counting one that is under way or never ended."""
+    gaps = (
+        max(choice.longest_gap_s, (choice.finished_at or trace.now()) - choice.last_token_at)
+        for choice in choices
+        if choice.last_token_at
+    )
+    return max(gaps, default=None)
 
 
 def _decode_rate(choices: Sequence[ChoiceTrace]) -> float | None:

@@ -1,8 +1,6 @@
 """The traces of running and recent requests."""
 
 from collections import OrderedDict
-from collections.abc import Callable
-from itertools import islice
 
 from servicer.metrics.trace import Trace
 
@@ -33,16 +31,6 @@ class TraceStore:
 
     def get(self, request_id: str) -> Trace | None:
         return self.running.get(request_id) or self._ended.get(request_id)
-
-    def recent(self, count: int, wanted: Callable[[Trace], bool] | None = None) -> list[Trace]:
-        """Up to `count` traces that pass `wanted`: running ones, then ended ones, newest first.
-
-        Ended traces get at least half of `count`, if there are that many.
-        """
-        ended = list(islice(filter(wanted, reversed(self._ended.values())), count))
-        running_limit = count - min(len(ended), count // 2)
-        running = list(islice(filter(wanted, reversed(self.running.values())), running_limit))
-        return running + ended[: count - len(running)]
 
 
 def _size(trace: Trace) -> int:

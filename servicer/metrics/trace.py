@@ -4,8 +4,10 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+# "http" is a request that was refused before it reached its API.
 Entrypoint = Literal[
     "grpc",
+    "http",
     "completions",
     "chat",
     "responses",
@@ -35,6 +37,8 @@ class ChoiceTrace:
     first_token_at: float | None = None
     last_token_at: float | None = None
     finished_at: float | None = None
+    # The longest wait between two of its outputs.
+    longest_gap_s: float = 0.0
     # "stop", "length", "abort" or "error".
     finish_reason: str | None = None
     nodes: list[str] = field(default_factory=list)

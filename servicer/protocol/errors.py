@@ -4,10 +4,12 @@
 class FleetError(Exception):
     """A failure whose message is written for the client. `param` names the field at fault."""
 
-    def __init__(self, message: str, param: str | None = None) -> None:
+    def __init__(self, message: str, param: str | None = None, public: str = "") -> None:
+        """`public` is the cause for the request's record, since `message` may quote the request."""
         super().__init__(message, param)
         self.message = message
         self.param = param
+        self.public = public
 
     def __str__(self) -> str:
         return self.message
@@ -55,8 +57,3 @@ class AbortedError(FleetError):
 
 class InternalError(FleetError):
     """The request failed inside the server."""
-
-    def __init__(self, message: str, param: str | None = None, public: str = "") -> None:
-        """`public` is the cause for the request's record, since `message` may quote the request."""
-        super().__init__(message, param)
-        self.public = public or "The request failed inside the server."

@@ -18,13 +18,13 @@ def cause_of(error: Exception) -> str:
     """The cause for a request's record. A message that may quote the request is replaced."""
     if not isinstance(error, errors.FleetError):
         return f"The server failed with {type(error).__name__}. Its log has the details."
-    if isinstance(error, errors.InternalError):
+    if error.public:
         return error.public[:MAX_CHARACTERS]
+    if isinstance(error, errors.InternalError):
+        return "The request failed inside the server."
     if isinstance(error, _SAFE_TO_RECORD):
         return error.message[:MAX_CHARACTERS]
     if isinstance(error, errors.NotFoundError):
-        if error.param == "model":
-            return "It asked for a model that is not served, under that name or as an alias."
         return "It went on from an earlier response or item that is not stored."
     # Only the first segment of `param` is one of the API's own fields. The caller may have chosen
     # the later ones.

@@ -11,6 +11,7 @@ from typing import Any, Generic, Protocol, TypeVar, cast
 from servicer.auth import Identity
 from servicer.metrics.activity import Activity
 from servicer.metrics.records import Record
+from servicer.metrics.request_lists import RequestQuery
 from servicer.serving.admission import QueueEntry
 
 Answer = TypeVar("Answer")
@@ -39,10 +40,10 @@ class FindRecord(Question[Record]):
 
 @dataclass(frozen=True)
 class ListRecords(Question[list[Record]]):
-    """Asks for the recent records that the reader may see, or those that pass a filter."""
+    """Asks for the records that match a query, and that the reader may see."""
 
     reader: Identity
-    only: str | None
+    query: RequestQuery
 
 
 @dataclass(frozen=True)

@@ -209,6 +209,8 @@ class Request:
                     self._observer.generating(self.trace, trace, len(delta.tokens), now)
                     trace.completion_tokens += len(delta.tokens)
                     trace.first_token_at = trace.first_token_at or now
+                    gap_s = now - (trace.last_token_at or now)
+                    trace.longest_gap_s = max(trace.longest_gap_s, gap_s)
                     trace.last_token_at = now
                 if not (delta.is_heartbeat and self._unread):
                     self._publish(delta)

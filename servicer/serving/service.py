@@ -8,9 +8,10 @@ from typing import Any
 from servicer.auth import OPERATOR, AccessRule, Identity
 from servicer.config import FleetConfig
 from servicer.keys import KeySource
-from servicer.metrics.activity import RECENT_REQUESTS, merged_records
-from servicer.metrics.monitor import KEPT_CHOICES, KEPT_FOR_A_FILTER, Monitor
+from servicer.metrics.activity import merged_records
+from servicer.metrics.monitor import KEPT_CHOICES, Monitor
 from servicer.metrics.records import Record
+from servicer.metrics.request_lists import RequestQuery
 from servicer.metrics.trace import Entrypoint, Trace
 from servicer.models.tasks import Task
 from servicer.processing.served_model import ServedModel
@@ -74,7 +75,7 @@ class Service:
         peers = self.peers = Peers()
         peers.answer_with(AbortRequest, self._abort_own)
         peers.answer_with(FindRecord, lambda q: self.monitor.record_of(q.request_id, q.reader))
-        peers.answer_with(ListRecords, lambda q: self.monitor.recent(q.reader, q.only))
+        peers.answer_with(ListRecords, lambda q: self.monitor.recent(q.reader, q.query))
         peers.answer_with(ReadActivity, lambda q: self.monitor.activity(q.reader))
         peers.answer_with(ReadQueues, lambda q: self._queues())
 
@@ -192,22 +193,22 @@ class Service:
 
     async def request_stats(self, request_id: str, reader: Identity = OPERATOR) -> Record:
         """The record of a running or recent request at any ingress."""
-        if not self.config.enable_request_statistics:
-            raise PreconditionError(
-                "Request statistics are off. Set enable_request_statistics in the configuration, "
-                "or pass --enable-request-statistics."
-            )
         if record := await self.peers.find(FindRecord(request_id, reader)):
             return record
+        if not self.config.enable_request_statistics:
+            raise PreconditionError(
+                "Request statistics are off, so only failed and slow requests have a record. Set "
+                "enable_request_statistics in the configuration, or pass "
+                "--enable-request-statistics."
+            )
         raise NotFoundError(
             f"No running or recent request has the id {request_id[:256]!r}. "
             f"Up to {KEPT_CHOICES:,} are kept, until the server restarts.",
             "request_id",
         )
 
-    async def recent_requests(self, reader: Identity, only: str | None) -> list[Record]:
-        lists = await self.peers.gather(ListRecords(reader, only))
-        return merged_records(lists, KEPT_FOR_A_FILTER if only else RECENT_REQUESTS)
+    async def recent_requests(self, reader: Identity, query: RequestQuery) -> list[Record]:
+        return merged_records(await self.peers.gather(ListRecords(reader, query)), query.limit)
 
     def model_health(self, name: str) -> Health:
         if self.draining:

@@ -40,7 +40,7 @@ EVENTS = 4
 REQUESTS = 8
 # Narrower terminals leave out the columns that matter least.
 WIDE = 110
-ELASTIC = ("Machine", "Chip", "Model", "Served by", "Event")
+ELASTIC = ("Machine", "Chip", "Model", "Key", "Served by", "Event")
 
 
 def report_view(report: Json, *, width: int, height: int | None = None) -> RenderableType:
@@ -53,11 +53,16 @@ def report_view(report: Json, *, width: int, height: int | None = None) -> Rende
         parts += ["", machines]
     if notes:
         parts += ["", *notes]
+    callers = report.get("callers", [])
+    caller_lines = len(callers) + 2 if any(caller["name"] for caller in callers) else 0
+    if caller_lines:
+        parts += ["", _callers(callers)]
     count = REQUESTS
     if height is not None:
-        count = max(height - 12 - machines.row_count - len(notes) - len(events), 1)
-    if report["recent_requests"]:
-        parts += ["", _requests(report["recent_requests"][:count], wide=width >= WIDE)]
+        count = max(height - 12 - machines.row_count - len(notes) - len(events) - caller_lines, 1)
+    if records := report["recent_requests"][:count]:
+        several = len(report["models"]) > 1
+        parts += ["", _requests(records, wide=width >= WIDE, has_several_models=several)]
     if events:
         parts += ["", _events(events)]
     return Group(*parts)
@@ -189,17 +194,22 @@ def _notes(report: Json) -> list[Text]:
     notes += [_text(f"{name} is drained", "dim") for name in report.get("drained", ())]
     notes += [_text(f"{name} has left", "yellow") for name in report.get("absent", ())]
     return notes + [
-        _text(f"{machine_names(worker)}: {worker['detail']}", COLOURS.get(worker["state"], ""))
+        _text(
+            f"{machine_names(worker)}: {worker['detail']}",
+            "red" if worker["state"] == "failed" else "yellow",
+        )
         for worker in report["workers"]
-        if worker["detail"] and worker["state"] != "serving"
+        if worker["detail"]
     ]
 
 
-def _requests(records: Sequence[Json], *, wide: bool) -> Table:
+def _requests(records: Sequence[Json], *, wide: bool, has_several_models: bool) -> Table:
     rows = [
         {
             "Time": _clock(record["request_received_timestamp_s"]),
             "Request": _text(record["request_id"][:8]),
+            "Key": _text(record.get("caller") or NOTHING),
+            "Model": _text(short_name(record["model"]) or NOTHING),
             "Entrypoint": _text(record["front"]),
             "Outcome": _text(record["outcome"], COLOURS.get(record["outcome"], "dim")),
             "Served by": _text(
@@ -216,10 +226,30 @@ def _requests(records: Sequence[Json], *, wide: bool) -> Table:
         }
         for record in records
     ]
+    # A column that would say the same in every row is left out.
+    who = ["Key"] if any(record.get("caller") for record in records) else []
+    who += ["Model"] if has_several_models else []
     if wide:
         figures = ["Prompt", "Cached", "Output", "Queued", "First", "Tok/s"]
-        return _table(rows, ["Time", "Request", "Entrypoint", "Outcome", "Served by"], figures)
-    return _table(rows, ["Time", "Outcome", "Served by"], ["Prompt", "Cached", "Output", "First"])
+        return _table(
+            rows, ["Time", "Request", *who, "Entrypoint", "Outcome", "Served by"], figures
+        )
+    words = ["Time", *who, "Outcome", "Served by"]
+    return _table(rows, words, ["Prompt", "Cached", "Output", "First"])
+
+
+def _callers(callers: Sequence[Json]) -> Table:
+    rows = [
+        {
+            "Key": _text(caller["name"] or "No name", "" if caller["name"] else "dim"),
+            "Requests": _text(f"{sum(caller['requests'].values()):,}"),
+            "Failed": _text(f"{caller['requests']['failed'] + caller['requests']['refused']:,}"),
+            "Prompt": _text(f"{caller['prompt_tokens']:,}"),
+            "Output": _text(f"{caller['completion_tokens']:,}"),
+        }
+        for caller in callers
+    ]
+    return _table(rows, ["Key"], ["Requests", "Failed", "Prompt", "Output"])
 
 
 def _events(events: Sequence[Json]) -> Table:

@@ -49,7 +49,8 @@ class TieredKVStore:
         self._warned_at = -WARN_EVERY_S
         self._listed = CachedPrefixes()
         self.disk: DiskConnector | None = None
-        self.note = ""
+        # Why the disk cache cannot be opened, or why its last write failed.
+        self.fault = ""
         try:
             if size := config.disk_cache_size:
                 cache = DiskCache(
@@ -57,7 +58,7 @@ class TieredKVStore:
                 )
                 self.disk = DiskConnector(cache)
         except OSError as error:
-            self.note = f"The disk cache cannot be opened: {error}."
+            self.fault = f"The disk cache cannot be opened: {error}."
 
     @property
     def listed(self) -> CachedPrefixes:
@@ -131,6 +132,7 @@ class TieredKVStore:
             try:
                 await self._write(self.disk.cache, self._unwritten.popleft())
             except OSError as error:
+                self.fault = f"The disk cache cannot be written: {error.strerror or error}."
                 if time.monotonic() > self._warned_at + WARN_EVERY_S:
                     self._warned_at = time.monotonic()
                     logger.warning("The disk cache of %s cannot be written: %s", self._model, error)
@@ -150,6 +152,7 @@ class TieredKVStore:
                     break
                 if not await asyncio.to_thread(cache.write, prefix, kv_chunk, now):
                     break
+                self.fault = ""
         await asyncio.to_thread(cache.refresh)
 
 

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 from collections.abc import Mapping
+from dataclasses import fields
 from importlib.resources import files
 
 from fastapi import APIRouter, Request, Response
@@ -11,6 +12,9 @@ from servicer.agents import AGENTS, AgentTarget
 from servicer.entrypoints.admin.prometheus import CONTENT_TYPE, render_metrics
 from servicer.entrypoints.admin.status import status_report
 from servicer.entrypoints.http.encoding import json_response
+from servicer.metrics.request_lists import RequestQuery
+from servicer.model_names import ModelNames
+from servicer.protocol.errors import InvalidRequestError
 from servicer.serving.service import Service
 
 SCRIPTS = (
@@ -66,8 +70,8 @@ def router(service: Service) -> APIRouter:
         return _json({"agents": commands})
 
     @routes.get("/v1/requests")
-    async def recent_requests(request: Request, only: str | None = None) -> Response:
-        records = await service.recent_requests(request.state.caller, only)
+    async def recent_requests(request: Request) -> Response:
+        records = await service.recent_requests(request.state.caller, _query(service, request))
         return _json({"object": "list", "data": records})
 
     # A gRPC client chooses its own ids, and they may hold slashes.
@@ -76,6 +80,19 @@ def router(service: Service) -> APIRouter:
         return _json(await service.request_stats(request_id, request.state.caller))
 
     return routes
+
+
+def _query(service: Service, request: Request) -> RequestQuery:
+    known, given = [field.name for field in fields(RequestQuery)], request.query_params
+    for name in given:
+        if name not in known:
+            raise InvalidRequestError(f"{name!r:.80} is not a parameter. Use {', '.join(known)}.")
+        if len(given.getlist(name)) > 1 or not given[name]:
+            raise InvalidRequestError(f"{name} must have one value.", name)
+    # A model that has been removed may still have records.
+    model = given.get("model")
+    meant = model and ModelNames(service.config.models).find(model)
+    return RequestQuery(given.get("only"), given.get("caller"), meant or model)
 
 
 def _json(value: Mapping[str, object]) -> Response:

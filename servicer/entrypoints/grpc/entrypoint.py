@@ -58,7 +58,12 @@ class GrpcEntrypoint:
     def _dispatch(self, rpc: Rpc, message: Any, context: Any) -> Any:
         caller = Caller(context)
         if rpc.name not in UNAUTHENTICATED_RPCS:
-            self._service.access.check(address=caller.address, keys=caller.keys)
+            try:
+                self._service.access.check(address=caller.address, keys=caller.keys)
+            except errors.UnauthenticatedError:
+                if caller.keys:
+                    self._service.monitor.note_wrong_key("grpc", caller.address)
+                raise
         if not rpc.streams_in:
             limits.require_at_most(message.ByteSize(), limits.BODY_BYTES, "bytes in the message")
         if not hasattr(self._methods, rpc.name):

@@ -91,6 +91,10 @@ class AccessGuard:
             if refusal and not (
                 route_path(scope) in UNAUTHENTICATED_PATHS and scope["method"] in ("GET", "HEAD")
             ):
+                if isinstance(refusal, UnauthenticatedError) and presented_keys(
+                    Headers(scope=scope)
+                ):
+                    self._service.monitor.note_wrong_key("http", _address_of(scope))
                 await error_response(refusal, scope)(scope, receive, send)
                 return
         await self._app(scope, receive, send)
@@ -105,7 +109,7 @@ class AccessGuard:
         try:
             self._service.access.check(address=address, keys=keys)
         except UnauthenticatedError as error:
-            return UnauthenticatedError(f"{error.message} {distrust_reason}".strip())
+            return UnauthenticatedError(f"{error.message} {distrust_reason}".strip(), error.param)
         except UnavailableError as error:
             return error
         return None
@@ -133,6 +137,13 @@ class AccessGuard:
         listed = map(_host_name, self._service.config.allowed_hosts)
         announced = f"{self._service.config.name}.local"
         return bool(name) and name in (*self._own_hosts, announced, *listed)
+
+
+def _address_of(scope: Scope) -> str | None:
+    """The peer's address. Behind Serve's proxy, a forwarding header may have put any text there."""
+    with contextlib.suppress(ValueError, TypeError):
+        return str(ipaddress.ip_address(scope["client"][0])).partition("%")[0]
+    return None
 
 
 def _allowed_origins(service: Service) -> list[str]:

@@ -99,7 +99,9 @@ def _unreadable_media_error(model: ServedModel, media: MediaPart) -> InvalidRequ
     else:
         cause = "This model reads only text: no images, audio, video or files."
     return InvalidRequestError(
-        f"The {media.what} at {media.location} is refused. {cause}", media.location
+        f"The {media.what} at {media.location} is refused. {cause}",
+        media.location,
+        f"Its {media.what} was refused. {cause}",
     )
 
 

@@ -329,7 +329,8 @@ def test_a_large_request_comes_back_in_order_and_a_failing_input_fails_alone(api
     texts = [f"{number} " + "hello " * (number * 7 % 50) for number in range(400)]
     vectors = embed(api, texts)
     run = PoolingRunner.run
-    assert len(api.service.monitor.traces.recent(1)[0].choices) > 3
+    latest = api.http.get("/v1/requests").json()["data"][0]["request_id"]
+    assert len(api.service.monitor.traces.get(latest).choices) > 3
     for number in (0, 123, 399):
         assert embed(api, texts[number])[0] == pytest.approx(vectors[number], abs=1e-5)
     held, passes = threading.Event(), []

@@ -148,7 +148,8 @@ def stats(server, request_id):
 @pytest.mark.parametrize("outcome", ["finished", "aborted"])
 @pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
 @pytest.mark.parametrize(
-    "entrypoint", [f for f in typing.get_args(Entrypoint) if f not in ("embeddings", "rerank")]
+    "entrypoint",
+    [f for f in typing.get_args(Entrypoint) if f not in ("embeddings", "rerank", "http")],
 )
 def test_a_request_logs_one_event_that_agrees_with_its_reply(
     server, events, entrypoint, stream, outcome

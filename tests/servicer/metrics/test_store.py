@@ -1,3 +1,7 @@
+from servicer.auth import OPERATOR
+from servicer.config import parse_config
+from servicer.metrics.monitor import Monitor
+from servicer.metrics.request_lists import RequestQuery
 from servicer.metrics.store import TraceStore
 from servicer.metrics.trace import ChoiceTrace, Trace
 
@@ -10,28 +14,21 @@ def run(store, request_id, choices=1, *, end=True):
     return trace
 
 
-def kept(store):
-    return [trace.request_id for trace in store.recent(1000)]
-
-
 def test_old_records_go_but_running_requests_never_do():
     store = TraceStore(3)
     for number in range(5):
         run(store, f"running {number}", end=False)
     for number in range(100):
         run(store, f"ended {number}")
-    assert kept(store) == [
-        *(f"running {number}" for number in (4, 3, 2, 1, 0)),
-        *(f"ended {number}" for number in (99, 98, 97)),
-    ]
-    assert store.get("running 0") and store.get("ended 96") is None
+    assert all(store.get(f"running {number}") for number in range(5))
+    assert [number for number in range(100) if store.get(f"ended {number}")] == [97, 98, 99]
 
 
 def test_the_bound_counts_choices():
     store = TraceStore(10)
     for request_id, choices in [("a", 4), ("b", 4), ("refused", 0), ("c", 4)]:
         run(store, request_id, choices)
-    assert kept(store) == ["c", "refused", "b"]
+    assert list(filter(store.get, ["a", "b", "refused", "c"])) == ["b", "refused", "c"]
 
 
 def test_a_reused_id_means_the_latest_request_and_takes_no_more_room():
@@ -45,9 +42,11 @@ def test_a_reused_id_means_the_latest_request_and_takes_no_more_room():
 
 
 def test_a_busy_fleet_still_lists_some_ended_requests():
-    store = TraceStore(100)
-    for number in range(10):
-        run(store, f"ended {number}")
-        run(store, f"running {number}", end=False)
-    recent = [trace.request_id for trace in store.recent(4)]
-    assert recent == ["running 9", "running 8", "ended 9", "ended 8"]
+    monitor = Monitor(parse_config({"models": ["a/b"]}))
+    for number in range(30):
+        monitor.opened(ended := Trace(f"ended {number}", "grpc", outcome="finished"))
+        ended.sent_at = ended.received_at = number + 1
+        monitor.closed(ended)
+        monitor.opened(Trace(f"running {number}", "grpc", received_at=number + 1))
+    recent = [record["request_id"] for record in monitor.recent(OPERATOR, RequestQuery())]
+    assert recent == [f"{kind} {n}" for kind in ("running", "ended") for n in range(29, 19, -1)]

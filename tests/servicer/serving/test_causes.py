@@ -16,7 +16,8 @@ def api():
 @pytest.mark.parametrize(
     ("fields", "fault", "cause"),
     [
-        ({"model": SECRET}, None, "a model that is not served"),
+        ({"model": "a\x1b\u202e" + "b" * 80 + SECRET}, None, r"It asked for 'a\x1b\u202ebbb"),
+        ({"messages": [{"role": "user", "images": [SECRET]}]}, None, "Its image was refused. This"),
         ({"messages": [{"role": SECRET}]}, None, "Its field messages was not valid"),
         ({"logit_bias": {SECRET: 1}}, None, "Its field logit_bias was not valid"),
         ({"regex": f"{SECRET}("}, None, "Its field regex was not valid"),
@@ -31,7 +32,3 @@ def test_a_record_says_why_and_never_quotes_the_request(api, fields, fault, caus
     failed = api.http.get("/v1/requests?only=failed")
     assert cause in failed.json()["data"][0]["cause"]
     assert SECRET not in failed.text + api.http.get("/status").text
-
-
-def test_an_unknown_filter_is_refused(api):
-    assert "only must be failed or slow" in api.http.get("/v1/requests?only=x").text

@@ -14,7 +14,7 @@ class GetRequestStatsRequest(_message.Message):
     def __init__(self, request_id: _Optional[str] = ...) -> None: ...
 
 class RequestStats(_message.Message):
-    __slots__ = ("request_id", "model", "engine", "front", "request_received_timestamp_s", "first_token_generated_timestamp_s", "request_finished_timestamp_s", "response_sent_timestamp_s", "prompt_tokens", "completion_tokens", "cached_tokens", "cache_hit_rate", "spec_decoding_acceptance_rate", "finish_reason", "queued_s", "time_to_first_token_s", "decode_tokens_per_s", "nodes", "failovers", "spec_drafted_tokens", "spec_accepted_tokens", "outcome", "error", "choices", "cause", "caller", "index")
+    __slots__ = ("request_id", "model", "engine", "front", "request_received_timestamp_s", "first_token_generated_timestamp_s", "request_finished_timestamp_s", "response_sent_timestamp_s", "prompt_tokens", "completion_tokens", "cached_tokens", "cache_hit_rate", "spec_decoding_acceptance_rate", "finish_reason", "queued_s", "time_to_first_token_s", "decode_tokens_per_s", "nodes", "failovers", "spec_drafted_tokens", "spec_accepted_tokens", "duration_s", "longest_gap_s", "outcome", "error", "choices", "cause", "caller", "index")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +36,8 @@ class RequestStats(_message.Message):
     FAILOVERS_FIELD_NUMBER: _ClassVar[int]
     SPEC_DRAFTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SPEC_ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DURATION_S_FIELD_NUMBER: _ClassVar[int]
+    LONGEST_GAP_S_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
@@ -63,13 +65,15 @@ class RequestStats(_message.Message):
     failovers: int
     spec_drafted_tokens: int
     spec_accepted_tokens: int
+    duration_s: float
+    longest_gap_s: float
     outcome: str
     error: str
     choices: _containers.RepeatedCompositeFieldContainer[RequestStats]
     cause: str
     caller: str
     index: int
-    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., engine: _Optional[str] = ..., front: _Optional[str] = ..., request_received_timestamp_s: _Optional[float] = ..., first_token_generated_timestamp_s: _Optional[float] = ..., request_finished_timestamp_s: _Optional[float] = ..., response_sent_timestamp_s: _Optional[float] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., cache_hit_rate: _Optional[float] = ..., spec_decoding_acceptance_rate: _Optional[float] = ..., finish_reason: _Optional[str] = ..., queued_s: _Optional[float] = ..., time_to_first_token_s: _Optional[float] = ..., decode_tokens_per_s: _Optional[float] = ..., nodes: _Optional[_Iterable[str]] = ..., failovers: _Optional[int] = ..., spec_drafted_tokens: _Optional[int] = ..., spec_accepted_tokens: _Optional[int] = ..., outcome: _Optional[str] = ..., error: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[RequestStats, _Mapping]]] = ..., cause: _Optional[str] = ..., caller: _Optional[str] = ..., index: _Optional[int] = ...) -> None: ...
+    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., engine: _Optional[str] = ..., front: _Optional[str] = ..., request_received_timestamp_s: _Optional[float] = ..., first_token_generated_timestamp_s: _Optional[float] = ..., request_finished_timestamp_s: _Optional[float] = ..., response_sent_timestamp_s: _Optional[float] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., cache_hit_rate: _Optional[float] = ..., spec_decoding_acceptance_rate: _Optional[float] = ..., finish_reason: _Optional[str] = ..., queued_s: _Optional[float] = ..., time_to_first_token_s: _Optional[float] = ..., decode_tokens_per_s: _Optional[float] = ..., nodes: _Optional[_Iterable[str]] = ..., failovers: _Optional[int] = ..., spec_drafted_tokens: _Optional[int] = ..., spec_accepted_tokens: _Optional[int] = ..., duration_s: _Optional[float] = ..., longest_gap_s: _Optional[float] = ..., outcome: _Optional[str] = ..., error: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[RequestStats, _Mapping]]] = ..., cause: _Optional[str] = ..., caller: _Optional[str] = ..., index: _Optional[int] = ...) -> None: ...
 
 class GetFleetStatusRequest(_message.Message):
     __slots__ = ()

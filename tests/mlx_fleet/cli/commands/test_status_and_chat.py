@@ -1,6 +1,7 @@
 """`mlx-fleet status` and `mlx-fleet chat`, against the real HTTP entrypoint."""
 
 import asyncio
+import dataclasses
 import json
 import os
 import pty
@@ -18,9 +19,12 @@ from mlx_fleet.cli.commands import status as status_module
 from mlx_fleet.cli.main import app
 from mlx_fleet.cli.terminal.display import printable
 from servicer.protocol.errors import UnavailableError
-from servicer.protocol.status import Health, Machine
+from servicer.protocol.status import FleetStatus, Health, Machine
+from tests.support.http_server import serving
+from tests.support.scripted import ScriptedBackend
+from tests.support.text_models import text_model
 from tests.support.waiting import free_port, wait_until
-from tests.support.watched_fleet import KEY, SHARDS, watched_fleet
+from tests.support.watched_fleet import KEY, SHARDS, WORKER, watched_fleet
 
 ESCAPES = "[red]a[/nope] :smile: \x1b]0;title\x07\x9b2J"
 ESCAPES_AS_TEXT = "[red]a[/nope] :smile: �]0;title��2J"
@@ -67,6 +71,20 @@ def test_status_shows_each_machine_and_recent_requests(fleet):
     assert line_of(result, "studio") == "studio Test Chip, 64 GiB tiny serving 3 2 47 – 25%"
     assert line_of(result, "spare") == "spare Other Chip, 8 GiB idle"
     assert "chat finished node-1" in " ".join(result.stdout.split())
+
+
+def test_status_shows_callers_their_models_and_what_a_serving_worker_lacks(tmp_path):
+    (keys := tmp_path / "keys.txt").write_text("anns-key # ann\n")
+    models = [{"model": str(text_model().facts.folder), "name": n} for n in ("tiny", "org/other")]
+    with serving({"models": models, "api_keys_file": str(keys)}, ScriptedBackend()) as api:
+        worker = dataclasses.replace(WORKER, detail="The disk cache cannot be written.")
+        api.backend.fleet_status = FleetStatus((worker,))
+        api.script("a")
+        run(api.server.url, "chat", "hi", "--model", "other", key="anns-key")
+        result = run(api.server.url, "status", columns=80)
+    assert line_of(result, "ann").startswith("ann 1 0 ")
+    assert "ann other finished" in " ".join(result.stdout.split())
+    assert "studio: The disk cache cannot be written." in result.stdout
 
 
 def test_long_names_leave_the_state_and_the_figures_on_a_narrow_terminal(fleet):

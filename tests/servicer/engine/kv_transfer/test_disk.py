@@ -206,8 +206,10 @@ async def test_a_full_disk_or_a_lost_folder_fails_no_request(tiny_model, monkeyp
             patch.setattr(disk, "MIN_FREE_BYTES", 1 << 60)
             await ask(engine, folder, PROMPT[:20])
         assert (files(), caplog.text.count("cannot be written")) == ([], 1)
+        assert "cannot be written: The disk is nearly full" in engine.status().detail
         shutil.rmtree(disk.folder_of("tiny"))
         await ask(engine, folder)
+        assert "disk" not in engine.status().detail
     assert await after_a_restart(folder) == [288]
 
 
