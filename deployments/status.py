@@ -69,7 +69,8 @@ class ReplicaStatus:
         own = replace(own, machine=machines[0], shards=ranks)
         if failure := self.report.rank_failure:
             detail = f"{machines[failure.rank].name}: {failure.cause}"
-            return replace(own, state="failed", detail=detail)
+            ranks = tuple(replace(r, has_failed=n == failure.rank) for n, r in enumerate(ranks))
+            return replace(own, state="failed", detail=detail, shards=ranks)
         if own.state == "failed":
             return own
         return replace(own, state=_PUBLIC_STATES.get(self.phase_under(spec), own.state))

@@ -75,7 +75,9 @@ class PipelineGroup:
 
         peaks = [peak_bytes(), *(report.peak_bytes for report in self._reports[1:])]
         sizes = zip(self._layers, itertools.chain(held, itertools.repeat(0)), peaks, strict=False)
-        shards = tuple(RankStatus(status.machine, tuple(own), *rest) for own, *rest in sizes)
+        shards = tuple(
+            RankStatus(status.machine, tuple(own), limit, peak) for own, limit, peak in sizes
+        )
         every = (status.progress, *(report.progress for report in self._reports))
         if status.state != "failed" and (fetching := [p for p in every if p is not None]):
             status = replace(status, state="downloading", progress=min(fetching))

@@ -76,6 +76,8 @@ class RankStatus:
     memory_limit_bytes: int = 0
     # The most that MLX has held in its process.
     peak_bytes: int = 0
+    # Whether it is this rank whose failure has ended the replica.
+    has_failed: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -32,7 +32,7 @@ SHARDS = (
 class WatchedFleet:
     def __init__(self, server, backend, folder):
         self.url = server.url
-        self.service = server.service
+        self.service, self.loop = server.service, server.loop
         self.backend = backend
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
 

@@ -98,6 +98,7 @@ def _shard(shard: RankStatus) -> ShardJson:
         "layers": list(shard.layers),
         "granted_bytes": shard.memory_limit_bytes,
         "peak_bytes": shard.peak_bytes,
+        "failed": shard.has_failed,
     }
 
 

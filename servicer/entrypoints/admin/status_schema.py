@@ -42,6 +42,7 @@ class ShardJson(TypedDict):
     layers: list[int]
     granted_bytes: int
     peak_bytes: int
+    failed: bool
 
 
 class WorkerJson(TypedDict):

@@ -1,8 +1,14 @@
 // The chat box, which streams from /v1/chat/completions.
 
-let messages = [];
+const CHAT_ITEM = "mlx-fleet-chat";
+
+// Each turn is a question with its images, and what is shown of its reply.
+let turns = [];
 let pasted = []; // the data URLs of the images that go with the next message
 let replying = null; // the AbortController of the reply in progress
+let chatModels = [];
+let isRestored = false;
+let restoredModel = ""; // chosen once the models are listed
 
 async function* chunksOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -28,92 +34,149 @@ function following(change) {
   if (atEnd) view.scrollTop = view.scrollHeight;
 }
 
-// What has arrived is in `reply`, also when this throws.
-async function streamReply(conversation, reply, { thinking, answer, footnote }) {
+function messagesOf(turn) {
+  if (turn.isUnsent) return [];
+  const images = turn.images.map((url) => ({ type: "image_url", image_url: { url } }));
+  const question = { role: "user", content: images.length ? [...images, { type: "text", text: turn.text }] : turn.text };
+  return turn.answer ? [question, { role: "assistant", content: turn.answer }] : [question];
+}
+
+// Adds a turn to the view, and returns the function that shows a change of it.
+function addTurn(turn) {
+  const question = html("div", { class: "message user" }, ...turn.images.map((src) => html("img", { src, alt: "Your image" })), turn.text);
+  const [thinking, answer, footnote] = [html("p", { class: "thinking" }), html("div", { class: "answer" }), html("p", {})];
+  const update = (change) => following(() => {
+    Object.assign(turn, change);
+    if (turn.isUnsent) question.remove();
+    show(thinking, turn.thinking ? [new Text(turn.thinking)] : []);
+    show(answer, markdown(turn.answer));
+    say(footnote, turn.footnote);
+    footnote.className = `footnote ${turn.tone}`;
+  });
+  turns.push(turn);
+  $("#conversation").append(question, html("div", { class: "message assistant" }, thinking, answer, footnote));
+  update({});
+  $("#conversation").scrollTop = $("#conversation").scrollHeight;
+  return update;
+}
+
+async function streamReply(turn, update) {
   const began = performance.now();
   const response = await request("v1/chat/completions", {
     method: "POST",
     signal: replying.signal,
     body: JSON.stringify({
-      model: $("#model").value, messages: conversation,
+      model: $("#model").value, messages: turns.flatMap(messagesOf),
       stream: true, stream_options: { include_usage: true },
     }),
   });
+  let firstToken = null;
+  let isCutOff = false;
   for await (const { choices, usage } of chunksOf(response)) {
-    const delta = choices[0]?.delta ?? {};
-    const reasoning = delta.reasoning_content ?? delta.reasoning;
-    if (reasoning || delta.content) reply.firstToken ??= (performance.now() - began) / 1000;
-    reply.isCutOff ||= choices[0]?.finish_reason === "length";
-    following(() => {
-      if (reasoning) thinking.append(reasoning);
-      if (delta.content) show(answer, markdown(reply.text += delta.content));
-      if (reply.firstToken !== null) say(footnote, "");
-      if (usage) {
-        const mark = reply.isCutOff ? "Cut off at the length limit · " : "";
-        say(footnote, `${mark}${plural(usage.completion_tokens, "token")} · first in ${duration(reply.firstToken)}`);
-        footnote.classList.toggle("warn", reply.isCutOff);
-      }
-    });
+    const { content, reasoning_content: reasoning } = choices[0]?.delta ?? {};
+    isCutOff ||= choices[0]?.finish_reason === "length";
+    if (reasoning || content) {
+      firstToken ??= (performance.now() - began) / 1000;
+      update({ thinking: turn.thinking + (reasoning ?? ""), answer: turn.answer + (content ?? ""), footnote: "" });
+    }
+    if (usage) {
+      const mark = isCutOff ? "Cut off at the length limit · " : "";
+      const footnote = `${mark}${plural(usage.completion_tokens, "token")} · first in ${duration(firstToken)}`;
+      update({ footnote, tone: isCutOff ? "warn" : "" });
+    }
   }
 }
 
 function setDraft(text) {
   const box = $("#message");
   if (box.value !== text) box.value = text;
-  box.style.height = "auto";
-  if (text) box.style.height = `${box.scrollHeight + box.offsetHeight - box.clientHeight}px`;
+  following(() => {
+    box.style.height = "auto";
+    if (text) box.style.height = `${box.scrollHeight + box.offsetHeight - box.clientHeight}px`;
+  });
 }
 
 function setPasted(urls) {
   pasted = urls;
-  $("#pasted").replaceChildren(...urls.map((url, index) => {
+  const buttons = urls.map((url, index) => {
     const button = html("button", { class: "plain", type: "button", title: "Remove" }, html("img", { src: url, alt: "Remove this image" }));
     button.addEventListener("click", () => setPasted(pasted.toSpliced(index, 1)));
     return button;
-  }));
+  });
+  following(() => $("#pasted").replaceChildren(...buttons));
+}
+
+function addImages(files) {
+  for (const file of [...files].filter(({ type }) => type.startsWith("image/"))) {
+    const reader = new FileReader();
+    const conversation = turns;
+    reader.addEventListener("load", () => conversation === turns && setPasted([...pasted, reader.result]));
+    reader.readAsDataURL(file);
+  }
+}
+
+function showChatModels(models) {
+  chatModels = models;
+  show($("#model"), models.map(modelOption));
+  if (restoredModel) $("#model").selectedIndex = Math.max(0, models.findIndex(({ name }) => name === restoredModel));
+  restoredModel = "";
+  const seeing = models.filter(({ input_modalities: inputs }) => inputs?.includes("image")).map(({ name }) => name);
+  $("#images").hidden = !seeing.length;
+  $("#attach").hidden = !seeing.includes($("#model").value);
+  say($("#images span"), $("#attach").hidden ? `For images, choose ${seeing.map(shortName).join(" or ")}.` : "or paste one");
 }
 
 async function send(text, images) {
-  const content = images.length
-    ? [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }] : text;
-  const conversation = messages; // Clear replaces the list, and a late reply must not join the new one
-  const reply = { text: "", firstToken: null, isCutOff: false };
-  const question = html("div", { class: "message user" }, ...images.map((src) => html("img", { src, alt: "Your image" })), text);
-  const parts = {
-    thinking: html("p", { class: "thinking" }),
-    answer: html("div", { class: "answer" }),
-    footnote: html("p", { class: "footnote" }, "Waiting…"),
-  };
-  $("#conversation").append(question, html("div", { class: "message assistant" }, ...Object.values(parts)));
-  $("#conversation").scrollTop = $("#conversation").scrollHeight;
+  const conversation = turns; // Clear replaces the list, and a late fault must not touch the new one
+  const turn = { text, images, thinking: "", answer: "", footnote: "Waiting…", tone: "" };
+  const update = addTurn(turn);
   replying = new AbortController();
   say($("#send"), "Stop");
-  conversation.push({ role: "user", content });
   try {
-    await streamReply(conversation, reply, parts);
+    await streamReply(turn, update);
   } catch (error) {
     const stopped = replying.signal.aborted;
-    const isUnsent = !stopped && reply.firstToken === null;
+    const isUnsent = !(stopped || turn.answer || turn.thinking);
     const cause = error instanceof TypeError ? "The server does not answer." : error.message;
-    following(() => say(parts.footnote, stopped ? "Stopped" : `${isUnsent ? "Not sent" : "Cut off"}: ${cause}`));
-    parts.footnote.classList.toggle("bad", !stopped);
-    if (isUnsent && conversation === messages) {
-      conversation.pop();
-      question.remove();
+    update(stopped ? { footnote: "Stopped" } : { footnote: `${isUnsent ? "Not sent" : "Cut off"}: ${cause}`, tone: "bad", isUnsent });
+    if (isUnsent && conversation === turns) {
       setDraft([text, $("#message").value].filter(Boolean).join("\n"));
       setPasted([...images, ...pasted]);
     }
   }
-  if (reply.text) conversation.push({ role: "assistant", content: reply.text });
   replying = null;
   say($("#send"), "Send");
 }
 
 function clearChat() {
   replying?.abort();
-  messages = [];
+  turns = [];
   setPasted([]);
   $("#conversation").replaceChildren();
+}
+
+// The chat stays in this tab through a reload. Images are left out if the browser has no room for them.
+function saveChat() {
+  const kept = turns.map((turn) => (replying && turn === turns.at(-1) ? { ...turn, footnote: "Stopped" } : turn));
+  const chat = { format: 1, turns: kept, draft: $("#message").value, pasted, model: $("#model").value };
+  const withoutImages = (turn) => ({ ...turn, images: [], text: "[Image not kept]\n".repeat(turn.images.length) + turn.text });
+  sessionStorage.removeItem(CHAT_ITEM);
+  try {
+    sessionStorage.setItem(CHAT_ITEM, JSON.stringify(chat));
+  } catch {
+    sessionStorage.setItem(CHAT_ITEM, JSON.stringify({ ...chat, turns: kept.map(withoutImages), pasted: [] }));
+  }
+}
+
+// This waits until the server has let the tab in.
+function restoreChat() {
+  const chat = !isRestored && JSON.parse(sessionStorage.getItem(CHAT_ITEM));
+  isRestored = true;
+  if (chat?.format !== 1) return;
+  restoredModel = chat.model;
+  chat.turns.forEach(addTurn);
+  setPasted(chat.pasted);
+  setDraft(chat.draft);
 }
 
 $("#chat").addEventListener("submit", (event) => {
@@ -132,13 +195,20 @@ $("#chat").addEventListener("submit", (event) => {
 // Office programs put a picture of copied text beside the text, which is what was meant.
 $("#message").addEventListener("paste", ({ clipboardData }) => {
   if (clipboardData.types.includes("text/html") && clipboardData.getData("text/plain")) return;
-  for (const file of [...clipboardData.files].filter(({ type }) => type.startsWith("image/"))) {
-    const reader = new FileReader();
-    const conversation = messages;
-    reader.addEventListener("load", () => conversation === messages && setPasted([...pasted, reader.result]));
-    reader.readAsDataURL(file);
-  }
+  addImages(clipboardData.files);
 });
+
+$("#attach").addEventListener("click", () => $("#files").click());
+$("#files").addEventListener("change", ({ target }) => {
+  addImages(target.files);
+  target.value = "";
+});
+$("#model").addEventListener("change", () => showChatModels(chatModels));
+// A phone may discard a hidden tab without any other event.
+document.addEventListener("visibilitychange", () => document.hidden && isRestored && saveChat());
+// The browser would otherwise end the reply as if the server had gone.
+addEventListener("beforeunload", () => replying?.abort());
+addEventListener("pagehide", () => isRestored && saveChat());
 
 // The first click of two turns Send into Stop.
 $("#send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());

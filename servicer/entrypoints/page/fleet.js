@@ -44,6 +44,9 @@ function machinesOf({ machine, shards }) {
   return shards.length ? shards.map((shard) => shard.machine) : [machine];
 }
 
+// The Mac that a worker's trouble comes from.
+const troubledName = ({ machine, shards }) => (shards.find(({ failed }) => failed)?.machine ?? machine).name;
+
 function layersView(shards, here) {
   const { layers } = shards.find((shard) => shard.machine.name === here);
   const others = shards.map((shard) => shard.machine.name).filter((name) => name !== here);
@@ -69,7 +72,7 @@ function workerView({ worker_id: id, model, machine, state, detail, progress, lo
 }
 
 function machineView(machine, workers, isDrained) {
-  const trouble = TROUBLES.find((state) => workers.some((w) => w.state === state));
+  const trouble = TROUBLES.find((state) => workers.some((w) => w.state === state && troubledName(w) === machine.name));
   const idle = html("div", { class: "worker idle" },
     html("div", { class: "title" },
       html("span", { class: "quiet" }, "No model loaded"), html("span", { class: "state" }, "idle")));
@@ -88,8 +91,8 @@ function machineViews({ workers, idle_machines: idle, drained }) {
 }
 
 function troubleIn({ workers, absent }) {
-  const names = new Set(workers.filter((w) => TROUBLES.includes(w.state)).map((w) => w.machine.name));
-  if (names.size + absent.length > 1) return `${names.size + absent.length} Macs in trouble`;
+  const names = new Set([...absent, ...workers.filter((w) => TROUBLES.includes(w.state)).map(troubledName)]);
+  if (names.size > 1) return `${names.size} Macs in trouble`;
   return absent.length ? `${absent[0]} has left` : names.size ? `${[...names][0]} in trouble` : "";
 }
 
@@ -137,5 +140,5 @@ function showReport(report) {
   show($("#events"), [...events].reverse().map(([key, event]) =>
     html("li", { "data-key": key }, html("time", {}, clock(event.timestamp_s)), html("span", {}, event.message))));
   $("#no-events").hidden = report.events.length > 0;
-  show($("#model"), report.models.filter(({ task }) => (task ?? "generate") === "generate").map(modelOption));
+  showChatModels(report.models.filter(({ task }) => (task ?? "generate") === "generate"));
 }

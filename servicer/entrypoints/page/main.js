@@ -17,7 +17,7 @@ async function request(path, options) {
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
   const message = body?.error?.message ?? `The server answered with status ${response.status}.`;
-  throw Object.assign(new Error(message), { status: response.status });
+  throw Object.assign(new Error(message), { status: response.status, param: body?.error?.param });
 }
 
 // Whoever uses this tab next must find nothing that was typed under this key.
@@ -25,18 +25,20 @@ function forgetCaller() {
   sessionStorage.removeItem(KEY_ITEM);
   clearChat();
   setDraft("");
+  saveChat();
 }
 
-function askForKey() {
+function askForKey({ message, param }) {
   const wasRefused = sessionStorage.getItem(KEY_ITEM) !== null;
+  const hasNoKeys = param === "api_keys";
   forgetCaller();
-  showHealth("signed out", "idle", "");
+  showHealth(hasNoKeys ? "not let in" : "signed out", hasNoKeys ? "warn" : "idle", hasNoKeys ? message : "");
   say($("#summary"), "");
-  say($("#sign-in-reason"), wasRefused ? "That key is not valid. It may have been revoked." : "");
+  say($("#sign-in-reason"), wasRefused ? message : "");
   $("#record").close();
   $("#agents").close();
   $("main").hidden = $("#show-agents").hidden = $("#sign-out").hidden = true;
-  $("#sign-in").hidden = false;
+  $("#sign-in").hidden = hasNoKeys;
   $("#key").focus();
 }
 
@@ -55,13 +57,14 @@ async function refresh() {
     $("#sign-out").hidden = !sessionStorage.getItem(KEY_ITEM);
     say($("#sign-out"), report.caller ? `Sign out ${report.caller}` : "Sign out");
     $("main").hidden = false;
+    restoreChat();
     $("main").classList.remove("stale");
     showReport(report);
     $("#show-agents").hidden = !$("#model").value;
     showRequests(records);
   } catch (error) {
     if (look !== looks) return;
-    if (error.status === 401) return askForKey();
+    if (error.status === 401) return askForKey(error);
     $("main").classList.add("stale");
     showHealth("unreachable", "bad", error.status ? error.message : "The server does not answer. Trying again.");
   }

@@ -1,12 +1,14 @@
 // The Markdown that models write, as elements. Text never becomes markup, and nothing is loaded.
 
 const INLINE = new RegExp([
-  /\\(?<escaped>[\\`*_[\]|~#])/,
   /(?<ticks>`+)(?<code>.{1,2000}?)\k<ticks>/,
   /\*\*(?<strong>\S(?:.{0,2000}?\S)??)\*\*(?!\*)/,
   /(?<![\w*])(?<mark>[*_])(?<em>[^\s*_](?:[^\n]{0,500}?[^\s*_])??)\k<mark>(?![\w*])/,
   /~~(?<del>.{1,500}?)~~/,
   /!?\[(?<label>[^[\]\n]{1,500})\]\((?<address>https?:\/\/[^\s()]{1,2000})\)/,
+  // A word with a drive letter, or a backslash before a letter, is a path: its backslashes escape nothing.
+  /(?<![^\s("'])(?<path>(?:[A-Za-z]:\\|[^\s`*\\]{0,200}\\{1,2}[A-Za-z0-9])[^\s`]{0,500})/,
+  /\\(?<escaped>[\\`*_[\]|~#])/,
 ].map((part) => part.source).join("|"), "g");
 const FENCE = /^(\s*)(```+|~~~+)[^`]*$/;
 const HEADING = /^#{1,6} +(.*)/;
@@ -22,7 +24,7 @@ function inline(text) {
   for (const { groups, index, 0: match } of text.matchAll(INLINE)) {
     const tag = ["strong", "em", "del"].find((name) => groups[name]);
     const link = { href: groups.address, title: groups.address, target: "_blank", rel: "noreferrer" };
-    nodes.push(text.slice(done, index), groups.escaped ??
+    nodes.push(text.slice(done, index), groups.path ?? groups.escaped ??
       (tag ? html(tag, {}, ...inline(groups[tag]))
         : groups.code ? html("code", {}, groups.code) : html("a", link, groups.label)));
     done = index + match.length;

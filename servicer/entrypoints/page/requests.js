@@ -1,6 +1,7 @@
 // The list of requests, its filter, and a request's whole record.
 
 const NO_REQUESTS = { "": "No requests yet.", failed: "No request has failed.", slow: "No request was slow." };
+const STALL_S = 4;
 let listed = [];
 
 const recordKey = (record) => `${record.request_received_timestamp_s} ${record.request_id}`;
@@ -9,6 +10,7 @@ function requestRows(record) {
   const number = (text, extra = "") => html("td", { class: `number ${extra}` }, text);
   const nodes = record.nodes.join(record.failovers ? " → " : ", ");
   const tone = TONES[record.outcome];
+  const note = record.cause ?? (record.longest_gap_s > STALL_S && `It stalled for ${duration(record.longest_gap_s)}.`);
   return html("tbody", { "data-key": recordKey(record), tabindex: 0, title: "Show the whole record" },
     html("tr", {},
       html("td", { class: "quiet" }, clock(record.request_received_timestamp_s)),
@@ -19,12 +21,12 @@ function requestRows(record) {
       html("td", { class: "wide clip" }, nodes || NOTHING),
       number(whole(record.prompt_tokens), "wide"),
       number(`${Math.floor(100 * record.cache_hit_rate)}%`, "wide"),
-      number(whole(record.completion_tokens)),
+      number(whole(record.completion_tokens), "wide"),
       number(fieldText("_rate", record.spec_decoding_acceptance_rate), "wide"),
       number(duration(record.queued_s), "wide"),
       number(duration(record.time_to_first_token_s)),
-      number(speed(record.decode_tokens_per_s), "wide")),
-    record.cause && html("tr", {}, html("td", { class: `cause ${tone}`, colspan: 12 }, record.cause)));
+      number(speed(record.decode_tokens_per_s))),
+    note && html("tr", {}, html("td", { class: `cause ${record.cause ? tone : "warn"}`, colspan: 12 }, note)));
 }
 
 function fieldText(name, value) {

@@ -21,7 +21,7 @@ from tests.support.encoders import write_encoder
 from tests.support.http_server import serving
 from tests.support.scripted import ScriptedBackend
 from tests.support.tiny_models import EOS
-from tests.support.vision_models import data_url, picture, write_vision_model
+from tests.support.vision_models import data_url, picture, saved, write_vision_model
 from tests.support.waiting import wait_until
 from tests.support.watched_fleet import KEY, SHARDS, WORKER, watched_fleet
 
@@ -166,7 +166,15 @@ def test_the_page_says_what_each_model_can_do_and_sends_pasted_images(page, tmp_
         page.locator("#pasted button").first.click()
         say(page, "What is this?")
         expect(page.locator(".footnote")).to_contain_text("Not sent: The image at")
+        expect(page.locator("#images")).to_contain_text("For images, choose vision.")
         page.locator("#model").select_option("vision")
+        page.locator("#pasted button").click()
+        with page.expect_file_chooser() as chooser:
+            page.get_by_role("button", name="Add an image").click()
+        chooser.value.set_files({"name": "a", "mimeType": "image/png", "buffer": saved(picture(2))})
+        expect(page.locator("#pasted img")).to_have_count(1)
+        page.reload()
+        expect(page.locator("#model")).to_have_value("vision")
         backend.script = [[300], [EOS]]
         page.locator("#send").click()
         expect(page.locator(".user img")).to_have_count(1)
@@ -228,6 +236,7 @@ def test_the_page_follows_a_worker_through_its_states_and_fits_a_phone(fleet, pa
     fleet.show(model="org/" + "A-Very-Long-Name-" * 4 + "Instruct-4bit")
     end = machine.locator(".model > :last-child")
     expect(end).to_have_text("truct-4bit")
+    machine.scroll_into_view_if_needed()
     expect(end).to_be_in_viewport(ratio=1)
 
     page.evaluate("Object.defineProperty(document, 'hidden', { value: true })")
@@ -246,7 +255,7 @@ def test_the_page_asks_for_a_key_and_uses_it(fleet, page, monkeypatch):
     expect(page.locator("#sign-in-reason")).to_be_hidden()
     page.get_by_label("API key").fill("a-wrong-key")
     page.keyboard.press("Enter")
-    expect(page.locator("#sign-in")).to_contain_text("That key is not valid.")
+    expect(page.locator("#sign-in")).to_contain_text("The API key is not valid.")
     expect(page.locator(".machine")).to_have_count(0)
     page.get_by_label("API key").fill(KEY)
     page.keyboard.press("Enter")
@@ -383,3 +392,63 @@ def test_a_chat_loses_no_text_and_marks_an_answer_that_was_cut_off(fleet, page):
     expect(page.locator(".footnote").last).to_contain_text("Cut off at the length limit")
     assert "kept\nquestion" in fleet.last_prompt()
     assert fleet.last_prompt().count("unsent") == 1
+
+
+def test_the_header_blames_the_mac_of_a_split_model_that_has_failed(fleet, page):
+    fleet.show(state="failed", shards=(SHARDS[0], dataclasses.replace(SHARDS[1], has_failed=True)))
+    page.goto(fleet.url)
+    expect(page.locator("#trouble")).to_have_text("mini in trouble")
+    expect(page.locator(".troubled h2")).to_have_text("mini")
+
+
+def test_a_reload_keeps_the_chat_a_running_answer_and_the_draft(fleet, page):
+    fleet.reply("**Half**", then=asyncio.Event())
+    page.goto(fleet.url)
+    say(page, "first")
+    expect(page.locator(".answer strong")).to_have_text("Half")
+    page.get_by_label("Message").fill("a draft")
+    page.reload()
+    expect(page.locator(".message")).to_have_text(["first", "HalfStopped"])
+    expect(page.get_by_label("Message")).to_have_value("a draft")
+    fleet.reply("Done")
+    page.locator("#send").click()
+    expect(page.locator(".answer").last).to_have_text("Done")
+    assert "first\nassistant\n**Half**\nuser\na draft" in fleet.last_prompt()
+
+
+def test_a_server_without_keys_says_so_and_asks_for_none(fleet, page, monkeypatch):
+    fleet.distrust_loopback(monkeypatch)
+    monkeypatch.setattr(fleet.service.access.keys, "names", dict)
+    page.goto(fleet.url)
+    expect(page.locator("#notice")).to_contain_text("the server has no API keys")
+    expect(page.locator("#sign-in")).to_be_hidden()
+
+
+def test_the_chat_follows_an_answer_while_the_draft_grows(fleet, page):
+    lines = fleet.tokenizer.encode("a line\n\n" * 40).ids
+    fleet.backend.script = [lines, go_on := asyncio.Event(), lines, [EOS]]
+    page.goto(fleet.url)
+    say(page, "hello")
+    expect(page.locator(".answer p")).to_have_count(40)
+    page.get_by_label("Message").fill("a\n" * 8)
+    fleet.loop.call_soon_threadsafe(go_on.set)
+    expect(page.locator(".footnote")).to_contain_text("tokens")
+    hidden = "view => view.scrollHeight - view.scrollTop - view.clientHeight"
+    assert page.locator("#conversation").evaluate(hidden) < 2
+
+
+def test_a_paths_backslashes_stay_and_an_escapes_go(fleet, page):
+    paths = r"C:\Users\_tmp\*.txt D:\_a\[1] \\nas\share\~x (src\lib\__init__.py)"
+    fleet.reply(rf"{paths} **E:\a\_b** 2\*3 \_a\_")
+    page.goto(fleet.url)
+    say(page, "hello")
+    expect(page.locator(".answer")).to_have_text(rf"{paths} E:\a\_b 2*3 _a_")
+
+
+def test_a_phone_starts_with_the_chat_and_shows_a_requests_speed(fleet, page):
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.goto(fleet.url)
+    expect(page.get_by_label("Message")).to_be_in_viewport(ratio=1)
+    speed = page.locator("#requests th", has_text="Tok/s")
+    expect(speed).to_be_visible()
+    assert speed.bounding_box()["x"] + speed.bounding_box()["width"] <= 360
