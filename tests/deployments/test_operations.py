@@ -108,6 +108,7 @@ def test_models_add_serves_a_model_and_remove_undoes_that(fleet, reload, tmp_pat
     assert fleet.config_path.read_bytes() == before
 
 
+@pytest.mark.long
 def test_two_keys_with_one_long_system_prompt_keep_their_own_caches(fleet, reload, tmp_path):
     """On a second turn, after a failover and after a restart."""
     folder = write_tiny_model(tmp_path, max_position_embeddings=32_768, num_hidden_layers=1)
@@ -186,6 +187,7 @@ def test_a_drained_node_fails_no_request_and_its_copies_can_be_deleted_and_pulle
     invoke("resume", "right")
 
 
+@pytest.mark.long
 def test_three_models_take_turns_on_a_node_that_holds_two_and_stay_within_their_memory_limits(
     fleet, reload, tiny_model
 ):

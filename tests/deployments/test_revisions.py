@@ -44,6 +44,7 @@ def revision_of(fleet):
     return next(model for model in fleet.status()["models"] if model["name"] == "own")["revision"]
 
 
+@pytest.mark.long
 def test_two_macs_that_have_different_commits_give_one_answer(fleet, reload, weights):
     for node, (folder, _) in zip(("left", "right"), weights, strict=True):
         fleet.give_model(node, "test/commits", folder, commit=folder.name * 40)

@@ -23,6 +23,7 @@ from tests.support.engines import (
     together,
     token_request,
 )
+from tests.support.marks import long_except
 from tests.support.pipelines import running_pipeline
 
 pytestmark = pytest.mark.usefixtures("without_compiling")
@@ -138,7 +139,7 @@ async def test_a_miswired_drafter_is_rejected_and_changes_no_answer(
         assert acceptance(await answer(engine, marked(300), 60)) < 0.2
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", long_except(KINDS, "own head"))
 async def test_drafts_are_accepted_after_a_restore_a_transfer_and_a_failover(
     running, kind, tmp_path, monkeypatch
 ):
@@ -170,7 +171,7 @@ async def test_a_disk_cache_outlasts_gaining_or_losing_a_drafter(
     assert output.cached_tokens == 400
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", long_except(KINDS, "own head"))
 async def test_the_answer_is_the_same_with_any_sampling_grammar_or_stop_token(running, kind):
     prompt = marked(60)
     grammar = llguidance.LLMatcher.grammar_from_regex("[a-zA-Z ]{90}")
@@ -215,7 +216,7 @@ async def test_rows_of_one_pass_take_their_drafts_from_lookup_or_from_the_head(
     assert [o.tokens for o in outputs] == [pairs.continuation(p, 90) for p in (fresh, repeating)]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", long_except(KINDS, "own head"))
 @pytest.mark.parametrize("settings", [{"kv_cache_bits": 8}, {"dtype": "bfloat16"}], ids=str)
 async def test_drafts_are_accepted_at_a_lower_precision(running, kind, settings):
     async with running(kind, **settings) as engine:

@@ -23,6 +23,7 @@ from servicer.protocol.kv_transfer import KVPeer
 from servicer.serving.call import Call, Options
 from servicer.serving.validation import generate_requests
 from tests.support.engines import always_draft, collect, on_core, running_engine, together
+from tests.support.marks import long_except
 from tests.support.pipelines import running_pipeline
 from tests.support.vision_models import (
     CONFIGS,
@@ -86,7 +87,9 @@ def test_every_family_that_gets_images_is_tried_here():
     assert set(image_processor.FAMILIES) <= set(CONFIGS)
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize(
+    "name", long_except(CONFIGS, "smolvlm", "qwen2_5_vl", "qwen3_5", "gemma3", "gemma4")
+)
 async def test_images_match_mlx_vlm_beside_text_rows_from_the_cache_and_after_migration(
     model, name, monkeypatch, encoded_images
 ):
@@ -142,7 +145,9 @@ async def test_kv_cache_from_disk_or_a_kv_peer_skips_the_vision_tower(
         assert_as_mlx_vlm(folder, chat, request, output)
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize(
+    "name", long_except(CONFIGS, "smolvlm", "qwen2_5_vl", "qwen3_vl", "gemma4")
+)
 async def test_a_step_can_end_after_any_block_of_a_tower(model, name, monkeypatch):
     """After each step, the blocks whose output MLX has yet to compute are counted."""
     folder, events, record_block = model(name), [], VisionTower._record_block

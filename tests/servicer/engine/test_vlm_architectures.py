@@ -35,6 +35,7 @@ from tests.support.engines import (
     together,
     token_request,
 )
+from tests.support.marks import long_except
 from tests.support.native_mistral import write_native_mistral
 from tests.support.pipelines import running_pipeline
 from tests.support.vlm_models import CONFIGS as OWN
@@ -94,7 +95,7 @@ async def test_a_split_engine_gives_them_too(name, tmp_path):
     await check_vlm(tmp_path, functools.partial(running_pipeline, cuts=[2, count]))
 
 
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", long_except(OWN, "qwen4_exp"))
 async def test_rows_that_accept_unequal_drafts_stay_right_and_within_their_memory(
     model, name, monkeypatch
 ):
@@ -116,7 +117,7 @@ async def test_rows_that_accept_unequal_drafts_stay_right_and_within_their_memor
         assert_right(mlx_vlms_rows(model(name), [*prompt, *output.tokens]), prompt, output)
 
 
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", long_except(OWN, "deepseek_v4"))
 async def test_a_cache_comes_back_from_disk_and_from_a_peer(model, name, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     request = token_request(prompt := random_prompt(262, seed=1), 6, logprobs=2)
@@ -197,7 +198,7 @@ def size_after(model, cache, tokens):
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", pytest.param("4-bit", marks=pytest.mark.long)])
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", long_except(OWN, "qwen4_exp"))
 def test_the_self_test_finds_the_same_paths_at_a_macs_precision(
     name, precision, tmp_path, macs_precision
 ):

@@ -22,6 +22,7 @@ API_KEY = "sesame-0f3a9c"
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_two_nodes_on_one_machine_serve_stop_together_and_start_again(tiny_model, tmp_path):
     shutil.copytree(tiny_model(), tmp_path / "conf/good model")
     shutil.copytree(tiny_model(), tmp_path / "conf/broken")
