@@ -79,6 +79,8 @@ def _claude_code(target: AgentTarget) -> Invocation:
         "CLAUDE_CODE_SUBAGENT_MODEL": target.model,
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.context_length),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(target.output_tokens),
+        # Without this, it adds [1m] to the model in the user's settings file.
+        "CLAUDE_CODE_DISABLE_1M_CONTEXT": "1",
         # Each of these three would change the start of the prompt between turns.
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
         "CLAUDE_CODE_TOTAL_TOKENS_REMINDER": "off",

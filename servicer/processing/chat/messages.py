@@ -41,7 +41,7 @@ def read_messages(
         raise InvalidRequestError("messages must hold at least one message.", "messages")
     if isinstance(messages, list):
         limits.require_at_most(len(messages), limits.MESSAGES, "messages", "messages")
-    result = []
+    result: list[Json] = []
     images: list[ImagePart] = []
     # Of the last user message: the parts that the model cannot read, and its indexes in `images`.
     question_unread: list[Ignored] = []
@@ -57,7 +57,10 @@ def read_messages(
             unread = [item for item in unread if not isinstance(item, ImagePart)]
         else:
             text = content.text()
-        result.append(_message(message, text, location))
+        normalised = _message(message, text, location)
+        # A later system message may be nothing but a countdown.
+        if normalised["content"] or not (result and text):
+            result.append(normalised)
         ignored += unread
         if message["role"] == "user":
             question_unread = unread

@@ -82,7 +82,9 @@ async def test_a_token_countdown_in_a_system_prompt_changes_no_token(layout):
     first, second = (f"<total_tokens>{n} tokens left</total_tokens>" for n in (14_990_012, 998))
     prompts = [await rendered([say("system", layout.format(c))]) for c in (first, second)]
     assert prompts[0] == prompts[1] and "You help." in prompts[0]
-    assert first in await rendered([say("user", first)])
+    question = say("user", first)
+    assert first in await rendered([question])
+    assert await rendered([question, say("system", second)]) == await rendered([question])
 
 
 @pytest.mark.parametrize("template", [CHAT_TEMPLATE, STRICT_TEMPLATE, HOISTING_TEMPLATE])

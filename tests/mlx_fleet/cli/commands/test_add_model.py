@@ -1,5 +1,6 @@
 """`models add` and `remove` while no fleet runs. `test_operations.py` has them on a cluster."""
 
+import contextlib
 import json
 import shutil
 
@@ -104,3 +105,19 @@ def test_a_model_that_cannot_serve_is_refused_before_its_weights_are_fetched(
 def test_a_model_that_would_keep_another_from_loading_takes_turns_with_it(mlx_fleet, home):
     write_config(home, {"model": "a/b", "memory": "3.9GiB", "min_replicas": 0})
     assert mlx_fleet("models", "add", REPOSITORY).code == 0 and models()[1].min_replicas == 0
+
+
+def test_a_model_that_fails_to_load_is_taken_out_again(mlx_fleet, home, monkeypatch):
+    def apply(path):
+        applied.append([model.name for model in models()])
+        if REPOSITORY in applied[-1]:
+            raise CommandError("It did not load.")
+
+    applied = []
+    write_config(home, {"model": "a/b", "memory": "1GiB"})
+    monkeypatch.setattr(add_model, "connected", lambda: contextlib.nullcontext("a fleet"))
+    monkeypatch.setattr(add_model, "_offers", lambda fleet: [("studio", 4 * GIB)])
+    monkeypatch.setattr(add_model, "apply_config", apply)
+    code, output = mlx_fleet("models", "add", REPOSITORY)
+    assert code == 1 and "It did not load." in output and "taken out" in output
+    assert applied == [["a/b", REPOSITORY], ["a/b"]]
