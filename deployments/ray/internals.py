@@ -164,6 +164,13 @@ def set_node_memory(node_id: str, memory: int) -> None:
     client.resize_raylet_resource_instances(node_id, {"memory": memory}, 10)
 
 
+def current_node_memory() -> dict[str, float]:
+    """What each node offers now. `ray.nodes` has only what it offered at its start. This blocks."""
+    from ray._private.state import total_resources_per_node
+
+    return {id: own.get("memory", 0) for id, own in total_resources_per_node().items()}
+
+
 def blank_out_of_serves_log(secrets: list[str]) -> None:
     """Blank secrets in the file where Serve logs `args` just before it calls the builder."""
     if not secrets:

@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from deployments.controller.runtime import Node
 from deployments.ray import internals
-from deployments.supervision import MOVING_LABEL
+from deployments.supervision import MOVING_LABEL, node_folder
 from servicer.protocol.errors import UnavailableError
 
 T = TypeVar("T")
@@ -29,12 +29,14 @@ def _remote(function: Callable[..., object], exits: bool) -> Any:
 
 def live_nodes() -> list[Node]:
     """The nodes that Ray lists as alive. This blocks."""
+    # Only a node that `serve run` has started is ever resized.
+    memory = {} if node_folder() else internals.current_node_memory()
     return [
         Node(
             node["NodeID"],
             node["NodeManagerHostname"],
             node["NodeManagerAddress"],
-            int(node["Resources"].get("memory", 0)),
+            int(memory.get(node["NodeID"]) or node["Resources"].get("memory", 0)),
             is_head=internals.HEAD_RESOURCE in node["Resources"],
             is_moving_in=MOVING_LABEL in node["Labels"],
         )

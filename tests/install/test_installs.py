@@ -155,9 +155,11 @@ def test_serve_run_serves_a_config_saved_on_windows_behind_a_proxy_with_all_its_
     # "local" keeps it from joining a cluster that someone else runs on this machine.
     arguments = [commands / "serve", "run", "serve_config.yaml", "--address", "local"]
     proxy = {"http_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": "", "NO_PROXY": ""}
+    # As when most of the memory is in use at Ray's start.
+    scarce = {"RAY_OVERRIDE_RESOURCES": '{"memory": 1000000000}'}
     with (
         user_environment(commands) as environment,
-        Command(arguments, environment=environment | proxy, folder=tmp_path) as server,
+        Command(arguments, environment=environment | proxy | scarce, folder=tmp_path) as server,
     ):
         server.wait_for(lambda: get_json(f"{url}/health").get("serving"))
         assert completion_tokens(url, 5) == 5

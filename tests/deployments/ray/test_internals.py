@@ -32,6 +32,7 @@ IMPORTED = {
         *("node_ip_address_from_perspective", "start_ray_process", "resolve_ip_for_localhost"),
         *("get_ray_address_from_environment", "find_gcs_addresses"),
     ],
+    "ray._private.state": ["total_resources_per_node"],
     "ray._private.worker": ["global_worker"],
     "ray._raylet": ["Config.initialize", "InnerGcsClient.resize_raylet_resource_instances"],
     "ray.core.generated.gcs_pb2": ["GcsNodeInfo.ALIVE"],
