@@ -32,6 +32,7 @@ class GenerationOptions(TypedDict, total=False):
     tool_choice: str | Mapping[str, Any]
     chat_template_kwargs: Mapping[str, Any]
     cache_salt: str
+    service_tier: str
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,7 @@ class EmbedOptions(TypedDict, total=False):
     model: str
     request_id: str
     truncate: bool
+    service_tier: str
     dimensions: int
 
 
@@ -116,6 +118,7 @@ class RerankOptions(TypedDict, total=False):
     model: str
     request_id: str
     truncate: bool
+    service_tier: str
     top_n: int
 
 

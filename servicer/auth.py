@@ -4,17 +4,19 @@ import ipaddress
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from servicer.config import FleetConfig
+from servicer.config import CallerConfig, FleetConfig
 from servicer.keys import KeyRing, KeySource, digest
+from servicer.protocol.backend import Priority
 from servicer.protocol.errors import UnauthenticatedError, UnavailableError
 
 # With any of these headers, the peer address is a proxy's, or is whatever the header claims.
 FORWARDING_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
+_NO_LIMITS = CallerConfig()
 
 
 @dataclass(frozen=True, slots=True)
 class Identity:
-    """A caller's identity, which decides its tenant, its cache scope and the requests it sees."""
+    """A caller's identity: its tenant, its cache scope, its limits and what it sees."""
 
     # A digest of the caller's key. Without a valid key, a digest of its address and the keys that
     # it sent.
@@ -24,6 +26,10 @@ class Identity:
     # Callers with the same scope share the prefix cache. The scope is empty for a caller without a
     # key, and for all callers when `shared_prefix_cache` is on.
     cache_scope: str = ""
+    # From the config's `callers`. None is no limit.
+    priority: Priority = "interactive"
+    models: frozenset[str] | None = None
+    max_requests: int | None = None
 
     def cache_salt(self, requested: str = "") -> str:
         """The salt for every cache that a request uses.
@@ -38,6 +44,10 @@ class Identity:
     def tenant(self) -> str:
         """The unit of fair queueing. Keys with the same name are one tenant."""
         return f"#{self.name}" if self.name else self.id
+
+    def may_use(self, model: str) -> bool:
+        """Whether the served model of that name exists, as far as this caller can tell."""
+        return self.models is None or model in self.models
 
     def may_see(self, caller: str | None) -> bool:
         """Whether this identity may read and abort a request made with the key named `caller`.
@@ -58,6 +68,7 @@ class AccessRule:
         self._networks = config.trusted_networks
         self.keys = keys or KeyRing(config)
         self._shares_cache = config.shared_prefix_cache
+        self._callers = config.callers
 
     def admits(self, *, address: str | None, keys: Sequence[str]) -> bool:
         """Whether the caller has access. Pass None for an address that could be forged."""
@@ -101,15 +112,18 @@ class AccessRule:
     def _identities_of_valid_keys(self, keys: Sequence[str]) -> list[Identity]:
         # Only digests are compared, so the time taken reveals nothing of a key.
         names = self.keys.names()
-        return [
-            Identity(
-                key_digest[:16],
-                names[key_digest] or None,
-                cache_scope="" if self._shares_cache else key_digest,
-            )
-            for key_digest in map(digest, keys)
-            if key_digest in names
-        ]
+        return [self._identity(own, names[own]) for own in map(digest, keys) if own in names]
+
+    def _identity(self, key_digest: str, name: str) -> Identity:
+        limits = self._callers.get(name, _NO_LIMITS)
+        return Identity(
+            key_digest[:16],
+            name or None,
+            cache_scope="" if self._shares_cache else key_digest,
+            priority=limits.priority,
+            models=None if limits.models is None else frozenset(limits.models),
+            max_requests=limits.max_requests,
+        )
 
 
 def presented_keys(headers: Mapping[str, str]) -> list[str]:

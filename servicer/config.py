@@ -26,6 +26,7 @@ from pydantic import (
 
 from servicer import config_values
 from servicer.protocol import limits
+from servicer.protocol.backend import Priority
 from servicer.protocol.sampling import SamplingFields
 
 APPLE_SILICON_MODEL = "mlx-community/Qwen3-0.6B-4bit"
@@ -210,6 +211,25 @@ class ModelConfig(Section):
         return self
 
 
+class CallerConfig(Section):
+    """One entry of `callers`: the priority and the limits of the keys with one name."""
+
+    priority: Priority = "interactive"
+    # None allows every model.
+    models: list[Annotated[Text, Field(min_length=1)]] | None = Field(None, min_length=1)
+    max_requests: int | None = Field(None, ge=1)
+
+    @field_validator("priority", mode="before")
+    @classmethod
+    def _ignore_case(cls, choice: Any) -> Any:
+        return choice.strip().lower() if isinstance(choice, str) else choice
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _list_names(cls, names: Any) -> Any:
+        return config_values.as_list(names)
+
+
 class FleetConfig(Section):
     """The whole config: the served models, access control and fleet-wide settings."""
 
@@ -219,6 +239,8 @@ class FleetConfig(Section):
     shared_prefix_cache: bool = False
     api_keys: list[Key] = []
     api_keys_file: Text | None = None
+    # By the name of a key.
+    callers: dict[Annotated[Text, Field(min_length=1)], CallerConfig] = {}
     trusted_networks: list[IPvAnyNetwork] = []
     allowed_hosts: list[Text] = []
     cors_origins: list[Text] = []
@@ -235,6 +257,13 @@ class FleetConfig(Section):
     @classmethod
     def _list_entries(cls, entries: Any) -> Any:
         return config_values.as_list(entries)
+
+    @field_validator("callers", mode="before")
+    @classmethod
+    def _fill_empty_callers(cls, callers: Any) -> Any:
+        if not isinstance(callers, Mapping):
+            return callers
+        return {name: {} if own is None else own for name, own in callers.items()}
 
     @field_validator("trusted_networks", mode="before")
     @classmethod
@@ -259,6 +288,18 @@ class FleetConfig(Section):
             for alias in model.aliases:
                 if (owner := owners.setdefault(alias, model.name)) != model.name:
                     raise ValueError(f"{alias!r} would mean both {owner!r} and {model.name!r}")
+        return self
+
+    @model_validator(mode="after")
+    def _resolve_callers_models(self) -> Self:
+        served = {own: model.name for model in self.models for own in (*model.aliases, model.name)}
+        for name, caller in self.callers.items():
+            if unknown := [model for model in caller.models or () if model not in served]:
+                raise ValueError(
+                    f"callers.{name}.models has {unknown[0]!r}, which is not served; the served "
+                    f"models are {', '.join(model.name for model in self.models)}"
+                )
+            caller.models = caller.models and [served[model] for model in caller.models]
         return self
 
 

@@ -17,6 +17,7 @@ from servicer.entrypoints.http_app import build_http_app
 from servicer.entrypoints.listener import Listener
 from servicer.keys import configured_keys
 from servicer.logs import configure_logging
+from servicer.metrics.usage_store import usage_file
 from servicer.protocol.listening import ListenOptions
 from servicer.serving.service import Service
 
@@ -57,7 +58,8 @@ async def _serve(config: FleetConfig, host: str, http_port: int, grpc_port: int)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
     backend = LocalBackend(config)
-    service = Service(config, backend)
+    service = Service(config, backend, usage_file=usage_file())
+    flushing = asyncio.create_task(service.usage.run())
     async with listening(service, host=host, http_port=http_port, grpc_port=grpc_port) as addresses:
         # Two servers that run side by side have different ports.
         await asyncio.to_thread(_sweep_disk_caches, f"standalone on port {http_port}", config)
@@ -77,6 +79,7 @@ async def _serve(config: FleetConfig, host: str, http_port: int, grpc_port: int)
                     while service.active_requests and signals.empty():
                         await asyncio.sleep(0.05)
             await backend.stop()
+            flushing.cancel()
 
 
 def _sweep_disk_caches(owner: str, config: FleetConfig) -> None:

@@ -37,7 +37,7 @@ class Call:
     """Connects when it is made, so that `send` is one write and a burst really is simultaneous."""
 
     def __init__(
-        self, endpoint: Endpoint, messages: Messages, max_tokens: int, **sampling: float
+        self, endpoint: Endpoint, messages: Messages, max_tokens: int, **sampling: object
     ) -> None:
         self.messages = messages
         self.max_tokens = max_tokens
@@ -122,7 +122,7 @@ class Call:
 
 
 def _encode(
-    endpoint: Endpoint, messages: Messages, max_tokens: int, sampling: dict[str, float]
+    endpoint: Endpoint, messages: Messages, max_tokens: int, sampling: dict[str, object]
 ) -> bytes:
     request = {
         "model": endpoint.model,

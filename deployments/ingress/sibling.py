@@ -34,6 +34,7 @@ class SiblingLink:
     """The PeerLink to the ingress of the node in `folder`."""
 
     def __init__(self, folder: Path) -> None:
+        self.name = str(folder)
         self._path = folder / SOCKET_NAME
 
     @property

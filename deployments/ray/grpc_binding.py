@@ -14,6 +14,7 @@ def add_to_proxy(server: Any) -> None:
     """Add the gRPC services to Serve's proxy, which puts in its own implementations."""
     os.environ.update(internals.NO_GRPC_PROXY)
     internals.make_cancel_reliable()
+    internals.make_proxy_close_idle_connections()
     internals.make_streams_cancellable(server)
     add_services(server, lambda rpc: None)
 

@@ -36,6 +36,7 @@ from servicer.entrypoints.handle import Reply
 from servicer.entrypoints.http_app import build_http_app
 from servicer.entrypoints.openai.responses.fleet_store import FleetResponseStore
 from servicer.logs import configure_logging
+from servicer.metrics.usage_store import usage_file
 from servicer.processing.served_model import ServedModel
 from servicer.protocol.errors import UnavailableError
 from servicer.protocol.listening import ListenOptions
@@ -68,7 +69,7 @@ class Ingress:
         self._router = Router(connect, self._flush_disk_caches)
         self._keys = ReplicatedKeys()
         keys = None if reads_keys and not self._folder else self._keys
-        self._service = Service(config, self._router, ModelRegistry(), keys)
+        self._service = Service(config, self._router, ModelRegistry(), keys, usage_file())
         self._responses = FleetResponseStore(self._service.peers)
         app = build_http_app(self._service, self._responses)
         self._ports = DirectPorts(self._service, app, ray.util.get_node_ip_address())
@@ -80,6 +81,7 @@ class Ingress:
         if self._folder:
             self._sibling_server = await answer_siblings(self._service.peers, self._folder)
         self._tasks = [repeat(self._obey_orders, ORDERS_S), repeat(self._move_responses, ORDERS_S)]
+        self._tasks.append(repeat(self._service.usage.run, ORDERS_S))
 
     async def generate(self, request: Mapping[str, Any], ticket: str | None = None) -> Reply:
         attach = functools.partial(self._cancellations.attach, ticket)

@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import ray
+import uvicorn
 from ray import serve
 from ray.experimental import internal_kv
 from ray.serve import context as serve_context
 from ray.serve import handle as serve_handle
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
+from servicer.entrypoints.http.connections import close_idle_connections
 from servicer.protocol.listening import ListenOptions
 
 HEAD_RESOURCE = "node:__internal_head__"
@@ -241,6 +243,19 @@ def make_http_sends_wait() -> None:
 
     wrapper._call_without_waiting = wrapper._call_http_entrypoint
     wrapper._call_http_entrypoint = call_http
+
+
+def make_proxy_close_idle_connections() -> None:
+    """Patch the HTTP server of Serve's proxy, in whose process this is called."""
+    server: Any = uvicorn.Server
+    if hasattr(server, "_tick_without_closing"):
+        return
+
+    async def on_tick(self: Any, counter: int) -> bool:
+        close_idle_connections(self, counter)
+        return bool(await self._tick_without_closing(counter))
+
+    server._tick_without_closing, server.on_tick = server.on_tick, on_tick
 
 
 def make_streams_cancellable(server: Any) -> None:

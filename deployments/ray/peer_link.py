@@ -17,6 +17,7 @@ class RayPeerLink:
     """Polls the ingress of one application for its queues, and asks it only while it answers."""
 
     def __init__(self, application: str) -> None:
+        self.name = application
         self.queues: Mapping[str, Sequence[QueueEntry]] = {}
         self.is_reachable = False
         self.heard_at = time.monotonic()

@@ -4,8 +4,8 @@ import contextlib
 import math
 import time
 import weakref
-from collections import deque
-from collections.abc import AsyncGenerator, Callable
+from collections import Counter, deque
+from collections.abc import AsyncGenerator, Callable, Collection
 from dataclasses import dataclass, replace
 
 from deployments import timeouts
@@ -14,7 +14,13 @@ from deployments.router.policy import Candidate, cached_tokens
 from deployments.spec import ReplicaSpec, ReplicaTarget
 from deployments.status import STARTING_PHASES, ReplicaPhase, ReplicaUse
 from deployments.worker.api import Heartbeat, WorkerClient, WorkerReport, WorkerUnreachableError
-from servicer.protocol.backend import EngineOutput, EngineRequest, GenerateRequest, PoolingRequest
+from servicer.protocol.backend import (
+    EngineOutput,
+    EngineRequest,
+    GenerateRequest,
+    PoolingRequest,
+    Priority,
+)
 from servicer.protocol.errors import MigrationError, UnavailableError
 from servicer.protocol.images import with_image_hashes
 from servicer.protocol.prefix_keys import CachedPrefixes, prefix_keys
@@ -62,6 +68,10 @@ class PendingRequest:
     tokens_to_prefill: int = 0
 
     @property
+    def priority(self) -> Priority:
+        return self.request.priority
+
+    @property
     def has_images(self) -> bool:
         return has_images(self.request)
 
@@ -89,7 +99,7 @@ class Endpoint:
         self._cached = CachedPrefixes()
         # The prefix keys of the sequences that have just ended, with the time of each.
         self._ended: deque[tuple[float, list[int]]] = deque(maxlen=256)
-        self._tokens_since_report = 0
+        self._tokens_since_report = Counter[Priority]()
         self._is_kv_peer_until = 0.0
         self._answered_at = -math.inf
         # What its heartbeats say while this router's node retires.
@@ -120,9 +130,17 @@ class Endpoint:
         report = self.detector.status.report
         return report is not None and report.status.takes_images
 
-    @property
-    def free_rows(self) -> int:
-        return self.spec.revision.config.max_batch_size - len(self.requests)
+    def with_priority(self, priority: Priority) -> list[PendingRequest]:
+        return [pending for pending in self.requests if pending.priority == priority]
+
+    def free_rows(self, priority: Priority) -> int:
+        """Each priority has rows of its own, since the two never share a forward pass."""
+        return self.spec.revision.config.max_batch_size - len(self.with_priority(priority))
+
+    def ahead_of(self, pending: PendingRequest) -> Collection[PendingRequest]:
+        """The requests on this replica that would not give way to `pending`."""
+        is_background = pending.priority == "background"
+        return self.requests if is_background else self.with_priority("interactive")
 
     def held_on(self, node: str) -> int:
         """The memory that it holds on that node, unless it has failed or ended."""
@@ -151,18 +169,22 @@ class Endpoint:
 
     def candidate(self, pending: PendingRequest, ahead: int) -> Candidate:
         """The routing policy's view. `ahead` counts the sequences that wait for this replica."""
+        report, own = self.detector.status.report, self.ahead_of(pending)
+        elsewhere = report.other_streams if report else {}
+        queued = self.load.pending_prefill_tokens + self._tokens_since_report.total()
+        others = sum(elsewhere.values())
+        if pending.priority == "interactive":
+            queued -= self.load.background_prefill_tokens + self._tokens_since_report["background"]
+            others -= elsewhere.get("background", 0)
         # Both are upper bounds: this router's count sees no progress, and the report is old.
-        routed = sum(other.tokens_to_prefill for other in self.requests)
-        queued = self.load.pending_prefill_tokens + self._tokens_since_report
-        report = self.detector.status.report
-        others = report.other_streams if report else 0
+        routed = sum(other.tokens_to_prefill for other in own)
         queued = queued if others else min(routed, queued)
         if isinstance(pending.request, PoolingRequest):
             queued += ahead * pending.length
         return Candidate(
             uncached_tokens=self.uncached_tokens(pending),
             queued_prefill_tokens=queued,
-            streams=len(self.requests) + ahead + others,
+            streams=len(own) + ahead + others,
             max_batch_size=self.spec.revision.config.max_batch_size,
             prefill_tokens_per_s=self.load.prefill_tokens_per_s,
             decode_tokens_per_s=self.load.decode_tokens_per_s,
@@ -170,7 +192,7 @@ class Endpoint:
 
     def add(self, pending: PendingRequest) -> None:
         pending.tokens_to_prefill = self.uncached_tokens(pending)
-        self._tokens_since_report += pending.tokens_to_prefill
+        self._tokens_since_report[pending.priority] += pending.tokens_to_prefill
         self.requests.add(pending)
 
     async def generate(self, pending: PendingRequest) -> AsyncGenerator[EngineOutput, None]:
@@ -237,7 +259,8 @@ class Endpoint:
     def _on_signal(self, report: WorkerReport | None) -> None:
         if report:
             self._answered_at = time.monotonic()
-            self._cached, self._tokens_since_report = report.cached or self._cached, 0
+            self._cached = report.cached or self._cached
+            self._tokens_since_report.clear()
             while self._ended and self._ended[0][0] < time.monotonic() - LISTED_AFTER_S:
                 self._ended.popleft()
         elif self.detector.status.phase is ReplicaPhase.PENDING:  # its next process starts empty

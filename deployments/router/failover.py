@@ -106,6 +106,7 @@ class Failover:
 
     async def _try(self, pending: PendingRequest) -> AsyncGenerator[EngineOutput, None]:
         """Queue for a row and stream from it. This ends early if the queue loses its replicas."""
+        share = self.queue.share
         with self.queue.enqueue(pending) as turn:
             while not (turn.done() or (await asyncio.wait([turn], timeout=KEEP_ALIVE_S))[0]):
                 if not self.queue.eligible(pending.length, has_images=pending.has_images):
@@ -116,7 +117,10 @@ class Failover:
             endpoint, queued_s = turn.result(), time.monotonic() - pending.arrived
             async with contextlib.aclosing(endpoint.generate(pending)) as outputs:
                 async for output in outputs:
+                    share.charge(pending.request, output_tokens=len(output.tokens))
                     if start := output.admission:
+                        computed = pending.request.length - start.cached_tokens
+                        share.charge(pending.request, prompt_tokens=computed)
                         pending.kv_peer, node = None, endpoint.spec.ranks[0].machine.name
                         start = SequenceStart(node, start.cached_tokens, start.queued_s + queued_s)
                         output = dataclasses.replace(output, admission=start)

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from deployments.router import policy
 from deployments.router.endpoint import Endpoint, PendingRequest
-from servicer.protocol.fairness import fair_order
+from servicer.protocol.backend import PRIORITIES, Priority
+from servicer.protocol.fairness import FairShare
 from servicer.protocol.status import Health
 
 # A replica is preferred if its KV cache holds the sequence and this much output.
@@ -28,6 +29,7 @@ class FairQueue:
         # By Mac, also for one that is away: the longest sequence that its replica can hold.
         self.capacities: dict[str, int] = {}
         self.has_taken_images = False
+        self.share = FairShare()
         # Set, and replaced, whenever an endpoint has changed.
         self.changed = asyncio.Event()
         self._placed: dict[PendingRequest, Endpoint] = {}
@@ -78,18 +80,26 @@ class FairQueue:
                 asyncio.get_running_loop().call_soon(self._dispatch)
 
     def _dispatch(self) -> None:
-        runnable = [pending for pending in self.waiting if pending.prompt.prefilled_by is None]
+        for priority in PRIORITIES:
+            self._fill_rows(priority)
+
+    def _fill_rows(self, priority: Priority) -> None:
+        runnable = [
+            pending
+            for pending in self.waiting
+            if pending.priority == priority and pending.prompt.prefilled_by is None
+        ]
         if not runnable:
             return
         shortest = min(pending.length for pending in runnable)
-        free = sum(endpoint.free_rows for endpoint in self.eligible(shortest, has_images=False))
+        free = sum(e.free_rows(priority) for e in self.eligible(shortest, has_images=False))
         ahead = Counter[Endpoint]()
-        for pending in fair_order(runnable, self._placed):
+        for pending in self.share.order(priority, runnable, self._placed):
             if not free:
                 return
             if pending.prompt.prefilled_by or (endpoint := self._choose(pending, ahead)) is None:
                 continue
-            if endpoint.free_rows > 0:
+            if endpoint.free_rows(priority) > 0:
                 self._place(pending, endpoint)
                 free -= 1
             else:
@@ -99,7 +109,8 @@ class FairQueue:
         """The endpoint with the least expected wait. It may be a full one that has the prefix."""
         found = self.eligible(pending.length, has_images=pending.has_images)
         # The samples of a prompt stay with it for as long as its replica has rows for them.
-        found = [e for e in found if pending.prompt in e.prompts and e.free_rows > 0] or found
+        holders = [endpoint for endpoint in found if pending.prompt in endpoint.prompts]
+        found = [e for e in holders if e.free_rows(pending.priority) > 0] or found
         # A replica whose memory would cut the answer short is the last resort.
         wanted = min(
             len(pending.request.prompt) + pending.max_tokens, pending.length + ROOM_FOR_OUTPUT
@@ -108,7 +119,9 @@ class FairQueue:
         found = [endpoint for endpoint in found if endpoint.load.max_sequence_tokens >= enough]
         # One sequence may wait for memory inside a worker, which sees to it that its turn comes.
         found = [endpoint for endpoint in found if _has_memory(endpoint, pending)] or [
-            e for e in found if not any(other.awaits_memory for other in e.requests)
+            e
+            for e in found
+            if not any(other.awaits_memory for other in e.with_priority(pending.priority))
         ]
         if len(found) <= 1:
             return next(iter(found), None)
@@ -140,5 +153,6 @@ class FairQueue:
 
 
 def _has_memory(endpoint: Endpoint, pending: PendingRequest) -> bool:
-    held = sum(other.length for other in endpoint.requests if not other.awaits_memory)
-    return not endpoint.requests or held + pending.length <= endpoint.load.kv_capacity_tokens
+    others = endpoint.ahead_of(pending)
+    held = sum(other.length for other in others if not other.awaits_memory)
+    return not others or held + pending.length <= endpoint.load.kv_capacity_tokens

@@ -1,10 +1,10 @@
 """The calls that routers, the controller and other workers make to a worker, and their messages."""
 
-from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from servicer.protocol.backend import EngineOutput, EngineRequest
+from servicer.protocol.backend import EngineOutput, EngineRequest, Priority
 from servicer.protocol.kv_transfer import KVChunk, Prefix
 from servicer.protocol.prefix_keys import CachedPrefixes
 from servicer.protocol.status import WorkerStatus
@@ -70,8 +70,8 @@ class WorkerReport:
     progress_steps: int = 0
     load_failure: str = ""
     rank_failure: RankFailure | None = None
-    # Its streams for routers other than the sender.
-    other_streams: int = 0
+    # By priority: its streams for routers other than the sender.
+    other_streams: Mapping[Priority, int] = field(default_factory=dict)
     # None unless a router asked, and has another version.
     cached: CachedPrefixes | None = None
 

@@ -30,7 +30,7 @@ from servicer.libraries import keep_open_file_limit
 from servicer.logs import configure_logging
 from servicer.models import manifest
 from servicer.models.hub import Progress
-from servicer.protocol.backend import EngineOutput, EngineRequest, GenerateRequest
+from servicer.protocol.backend import EngineOutput, EngineRequest, GenerateRequest, Priority
 from servicer.protocol.errors import MigrationError, UnavailableError
 from servicer.protocol.kv_transfer import KVChunk, KVPeer, Prefix
 from servicer.protocol.progress import progress_steps
@@ -60,7 +60,8 @@ class Worker:
         # By sender. The start counts too, so that a new worker is not taken for an orphan.
         self._heard_from = {"the start": time.monotonic()}
         self._migrate_at = math.inf
-        self._streams = Counter[str]()
+        # By router and priority.
+        self._streams = Counter[tuple[str, Priority]]()
         self._limits: tuple[int, ...] = ()
         # By sender: the caps that it last named.
         self._caps: dict[str, tuple[tuple[int, int], ...]] = {}
@@ -105,7 +106,11 @@ class Worker:
             progress_steps=progress_steps() + (group.progress_steps if group else 0),
             load_failure=self._load_failure,
             rank_failure=group.failure if group else None,
-            other_streams=self._streams.total() - self._streams[heartbeat.sender],
+            other_streams=Counter(
+                priority
+                for router, priority in self._streams.elements()
+                if router != heartbeat.sender
+            ),
             cached=engine.cached if is_news else None,
         )
 
@@ -126,13 +131,13 @@ class Worker:
         if isinstance(request, GenerateRequest):
             request = self._with_prompt(request)
         stream = self._engine.generate(request, self._kv_peer_at(kv_peer), must_migrate)
-        self._streams[router] += 1
+        self._streams[router, request.priority] += 1
         try:
             async with contextlib.aclosing(stream):
                 async for output in stream:
                     yield output
         finally:
-            self._streams -= Counter([router])
+            self._streams -= Counter([(router, request.priority)])
 
     @returns_errors
     async def cached_length(self, fingerprint: str, prefix: Prefix) -> int:

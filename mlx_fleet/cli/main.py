@@ -21,6 +21,7 @@ from mlx_fleet.cli.commands.reload import reload
 from mlx_fleet.cli.commands.standalone import standalone
 from mlx_fleet.cli.commands.status import status
 from mlx_fleet.cli.commands.up import up
+from mlx_fleet.cli.commands.usage import usage
 from mlx_fleet.cli.errors import exiting_on_errors
 from servicer.libraries import keep_open_file_limit
 
@@ -34,6 +35,7 @@ for command in (
     drain,
     resume,
     status,
+    usage,
     logs,
     chat,
     launch,

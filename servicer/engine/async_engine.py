@@ -87,7 +87,7 @@ class AsyncEngine:
             digest = await asyncio.to_thread(_content_digest, config, folders[0], pipeline)
             memory_limits = self._memory_limits_at_start = self._memory_limits
             thread = EngineCoreThread(
-                lambda: self._make_core(model, folders, memory_limits, pipeline)
+                lambda: self._make_core(model, folders, memory_limits, pipeline), self._machine.name
             )
             await asyncio.wrap_future(thread.loaded)
             if not digest or digest != await asyncio.to_thread(

@@ -16,9 +16,9 @@ from servicer.engine.model_runner.fast_paths import NOT_QUANTISED
 from servicer.engine.model_runner.loading import load_weights
 from servicer.engine.scheduler import rank_profile
 from servicer.engine.scheduler.capabilities import GROWTH_TOKENS
-from servicer.engine.scheduler.output import SchedulerOutput
+from servicer.engine.scheduler.kv_manager import SchedulerLimits
 from servicer.engine.scheduler.pass_costs import Calibration
-from servicer.engine.scheduler.scheduler import Scheduler, SchedulerLimits
+from servicer.engine.scheduler.scheduler import Scheduler
 from servicer.engine.scheduler.sequence import Sequence
 from servicer.engine.scheduler.speculation import Speculator
 from servicer.engine.scheduler.speed import WINDOW_STEPS, PrefillPace
@@ -157,7 +157,10 @@ class EngineCore:
         self.scheduler.resize(self._limits())
 
     def step(self) -> bool:
-        """Run one step, and return whether it had work. All sequences may be awaiting KV chunks."""
+        """Run one step, and return whether it had work.
+
+        All sequences may be awaiting KV chunks, or be paused for another model's worker.
+        """
         step = self.scheduler.schedule()
         result = self.executor.run(step)
         # An export waits for the pass in flight, which would then seem to have taken no time.
@@ -168,7 +171,7 @@ class EngineCore:
             del self._grammars[ended]
         if not self.scheduler.is_resizing:
             self.memory_held = self._memory_limits
-        return bool(self.scheduler.running) or step != SchedulerOutput(eager=step.eager)
+        return step.has_work
 
     def list_prefixes(self) -> CachedPrefixes:
         """Return the cached prefixes.
@@ -261,3 +264,4 @@ class EngineCore:
             speculator.calibration = None
         self.scheduler.flush_cache()
         self.step()
+        self.scheduler.turns.forget_interactive()

@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypeVar
 
 import mlx.core as mx
 
+from servicer.engine.device_lock import DeviceLock
 from servicer.engine.model_runner import device
 from servicer.engine.scheduler.capabilities import KvCost, ModelCapabilities
 from servicer.engine.scheduler.pooling import PoolingScheduler
@@ -65,7 +66,7 @@ class EngineCoreThread:
     this object's attributes.
     """
 
-    def __init__(self, make_core: Callable[[], AnyEngineCore]) -> None:
+    def __init__(self, make_core: Callable[[], AnyEngineCore], node: str) -> None:
         self.loaded: Future[None] = Future()
         self.load = EngineLoad()
         self.note = ""
@@ -74,6 +75,7 @@ class EngineCoreThread:
         self.memory_held: tuple[int, ...] = ()
         self.min_memory: tuple[int, ...] = ()
         self.cached = CachedPrefixes()
+        self._device_lock = DeviceLock(node)
         self._stop_cause: str | None = None
         self._step_started: float | None = None
         self._worked_at = time.monotonic()
@@ -132,6 +134,7 @@ class EngineCoreThread:
             self.loaded.set_result(None)
             self._serve(core)
         finally:
+            self._device_lock.hold(False)
             mx.clear_cache()
             mx.clear_streams()
 
@@ -139,10 +142,12 @@ class EngineCoreThread:
         try:
             while self._stop_cause is None:
                 if not core.scheduler.has_work:
+                    self._device_lock.hold(False)
                     self._wait_for_work()(core)
                 self._step_started = time.monotonic()
                 for _ in range(self._inbox.qsize()):
                     self._inbox.get()(core)
+                self._share_device(core.scheduler)
                 if has_worked := core.step():
                     self._worked_at = time.monotonic()
                 self.cached = core.list_prefixes()
@@ -160,6 +165,12 @@ class EngineCoreThread:
         self._step_started = None
         for sequence in core.scheduler.sequences:
             sequence.send(UnavailableError(f"The request was cut short: {self._stop_cause}."))
+
+    def _share_device(self, scheduler: Scheduler | PoolingScheduler) -> None:
+        """Tell the Mac's other workers of this one's interactive work, and learn of theirs."""
+        lock = self._device_lock
+        lock.hold(any(s.request.priority == "interactive" for s in scheduler.sequences))
+        scheduler.turns.is_device_busy = lock.is_held_by_another()
 
     def _wait_for_work(self) -> Callable[[AnyEngineCore], None]:
         """Block until a call arrives. Meanwhile keep a GPU warm for a time, and free the pool."""

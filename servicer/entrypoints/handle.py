@@ -16,7 +16,7 @@ from servicer.processing.served_model import ServedModel
 from servicer.processing.structured_output.constraints import Regex, Schema, single_constraint
 from servicer.protocol.errors import InvalidRequestError
 from servicer.protocol.sampling import SamplingFields
-from servicer.serving.call import Call, Options
+from servicer.serving.call import Call, Options, ServiceTier
 from servicer.serving.choice import Delta
 from servicer.serving.request import Request
 from servicer.serving.service import Service
@@ -53,6 +53,7 @@ class HandleRequest(SamplingFields):
     tool_choice: str | dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     cache_salt: str | None = None
+    service_tier: ServiceTier | None = None
 
 
 class EncoderRequest(BaseModel):
@@ -61,6 +62,7 @@ class EncoderRequest(BaseModel):
     model: str | None = None
     request_id: str | None = None
     truncate: bool | None = None
+    service_tier: ServiceTier | None = None
 
 
 class EmbedRequest(EncoderRequest):
@@ -84,7 +86,7 @@ async def stream(
     """Yield a reply for each delta. The last reply has the finish reason and the usage."""
     with _open_request(service, fields, on_open) as request:
         params = _parse(HandleRequest, fields)
-        model = await service.model(params.model)
+        model = await service.model(params.model, request.caller)
         names = {field.name for field in dataclasses.fields(Options)}
         options = Options(params.given(), **params.model_dump(include=names, exclude_none=True))
         prompt = await _prompt(params, model, request.caller.cache_salt(options.cache_salt))
@@ -152,7 +154,10 @@ def _open_request(
     with service.open("python", request_id if isinstance(request_id, str) else None) as request:
         if on_open:
             on_open(request)
-        service.registry.require_model(fields)
+        service.registry.require_model(fields, request.caller)
+        request.set_service_tier(
+            fields.get("service_tier") if isinstance(fields, Mapping) else None
+        )
         yield request
 
 

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect
 
-from servicer.entrypoints.admin import models
+from servicer.entrypoints.admin import models, usage
 from servicer.entrypoints.admin import routes as admin_routes
 from servicer.entrypoints.anthropic import messages
 from servicer.entrypoints.http.body import read_json
@@ -64,7 +64,7 @@ def build_http_app(
 
     async def read_incoming(request: Request) -> IncomingRequest:
         body = await read_json(request, service.body_bytes)
-        service.registry.require_model(body)
+        service.registry.require_model(body, request.state.caller)
         return IncomingRequest(body, request.state.request_id, request.state.caller)
 
     @app.post("/v1/messages/count_tokens")
@@ -80,13 +80,14 @@ def build_http_app(
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health(request: Request) -> Response:
-        state = service.health()
+        state = service.health(request.state.caller)
         detail = {"reason": state.reason, "failed": state.failed} if request.state.trusted else {}
         return json_response({"serving": state.serving, **detail}, 200 if state.serving else 503)
 
     app.include_router(responses_routes.router(store))
     app.include_router(models.router(service))
     app.include_router(ollama_models.router(service))
+    app.include_router(usage.router(service))
     app.include_router(admin_routes.router(service))
     return app
 

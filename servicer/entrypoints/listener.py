@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from servicer.addresses import family_of, host_and_port
 from servicer.entrypoints.grpc.server import build_grpc_server
+from servicer.entrypoints.http.connections import close_idle_connections
 from servicer.protocol.listening import ListenOptions
 from servicer.serving.service import Service
 
@@ -26,6 +27,10 @@ class _HttpServer(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # the signals belong to the process
+
+    async def on_tick(self, counter: int) -> bool:
+        close_idle_connections(self, counter)
+        return await super().on_tick(counter)
 
 
 class Listener:

@@ -44,7 +44,7 @@ async def embed(
 
     `truncates_by_default` is the API's rule where neither the request nor the config has one.
     """
-    model = await service.model(name, "embed")
+    model = await service.model(name, request.caller, "embed")
     if truncates_by_default and model.config.truncate is None:
         model = replace(model, config=model.config.model_copy(update={"truncate": True}))
     facts = model.encoder
@@ -77,7 +77,7 @@ async def rerank(
     truncate: Truncate = None,
 ) -> tuple[list[ScoredDocument], list[Ignored]]:
     """Return the documents, best first, and the truncations that the request did not ask for."""
-    model = await service.model(name, "rerank")
+    model = await service.model(name, request.caller, "rerank")
     if top_n is not None and top_n < 1:
         raise InvalidRequestError(f"top_n must be at least 1, not {top_n}.", "top_n")
     batches = await asyncio.to_thread(rerank_batches, model, query, documents, truncate)

@@ -1,6 +1,7 @@
 """Turns a request's trace into its statistics record. docs/monitoring.md describes each field."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from servicer.metrics.trace import ChoiceTrace, TokenUsage, Trace
@@ -30,6 +31,8 @@ def merged_record(trace: Trace) -> Record:
         "error": trace.error,
         "cause": trace.cause,
         "caller": trace.caller,
+        "priority": trace.priority,
+        "cache_miss_reason": asdict(trace.cache_miss) if trace.cache_miss else None,
     }
     if trace.outcome and not trace.choices:  # the request never reached the engine
         record["request_finished_timestamp_s"] = trace.sent_at
@@ -45,8 +48,10 @@ def is_failed(trace: Trace) -> bool:
 def is_slow(trace: Trace) -> bool:
     """Whether the first token was late, or decoding was slow or stalled.
 
-    A request without a token is judged by how long it waited.
+    A request without a token is judged by how long it waited. Background work is meant to wait.
     """
+    if trace.priority == "background":
+        return False
     first_token_times = [choice.first_token_at for choice in trace.choices if choice.first_token_at]
     waited = min(first_token_times, default=trace.sent_at or trace.now()) - trace.received_at
     rate = _decode_rate(trace.choices)

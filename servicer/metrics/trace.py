@@ -4,6 +4,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from servicer.protocol.backend import Priority
+
 # "http" is a request that was refused before it reached its API.
 Entrypoint = Literal[
     "grpc",
@@ -19,6 +21,35 @@ Entrypoint = Literal[
 ]
 
 Outcome = Literal["finished", "aborted", "refused", "failed"]
+
+CacheMissType = Literal[
+    "model_changed",
+    "cache_salt_changed",
+    "tools_changed",
+    "system_changed",
+    "messages_changed",
+    "settings_changed",
+    "template_changed",
+    "prompt_changed",
+    "evicted",
+    "mac_lost",
+    "worker_replaced",
+    "other_worker",
+]
+
+
+@dataclass(frozen=True, slots=True)
+class CacheMiss:
+    """Why a request computed tokens that an earlier request of its caller had computed."""
+
+    type: CacheMissType
+    # One sentence. It never quotes a request.
+    detail: str
+    missed_tokens: int
+    # The id of the earlier request.
+    compared_with: str
+    # For "messages_changed": the first message that differs.
+    message_index: int | None = None
 
 
 @dataclass(slots=True)
@@ -77,6 +108,8 @@ class Trace:
     cause: str | None = None
     # The name of the caller's key.
     caller: str | None = None
+    priority: Priority = "interactive"
+    cache_miss: CacheMiss | None = None
     outcome: Outcome | None = None
     received_at: float = field(default_factory=time.time)
     sent_at: float | None = None
@@ -85,6 +118,11 @@ class Trace:
     def now(self) -> float:
         """The wall-clock time, unaffected by changes of the clock since the request arrived."""
         return self.received_at + time.monotonic() - self._received_monotonic
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether a worker has started on any choice."""
+        return any(choice.queued_s is not None for choice in self.choices)
 
     def usage(self) -> TokenUsage:
         """The token counts of the whole request.

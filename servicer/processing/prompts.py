@@ -10,6 +10,7 @@ from servicer.models.tokenizer import SLICE_CHARACTERS
 from servicer.processing.chat.boundaries import find_boundaries
 from servicer.processing.chat.chat_format import ThinkingOptions, section_after
 from servicer.processing.chat.content import ImagePart
+from servicer.processing.chat.digest import ChatDigest, digest_chat
 from servicer.processing.chat.messages import read_messages
 from servicer.processing.chat.template import TemplateInput, replace_image_markers
 from servicer.processing.chat.tools import Toolset, read_tools
@@ -65,6 +66,7 @@ class Prompt:
     images: Sequence[ImageInput] = ()
     # Set for an embedding or rerank batch, whose tokens are several inputs end to end.
     inputs: PoolingInputs | None = None
+    digest: ChatDigest | None = None
 
 
 async def text_prompt(
@@ -152,8 +154,9 @@ async def chat_prompt(
         if images:
             shown = [images[number] for number in renderer.template.order_of_images(chat)]
             tokens, boundaries, image_inputs = expand_image_tokens(model, tokens, boundaries, shown)
+        digest = digest_chat(requested, {n: image.digest for n, image in images.items()})
         return (
-            Prompt(tokens, boundaries, images=image_inputs),
+            Prompt(tokens, boundaries, images=image_inputs, digest=digest),
             parser_config,
             _reply_rules(model, chat, parser_config, rendered),
         )
@@ -230,11 +233,12 @@ async def _with_chat(
     between to load them.
     """
 
-    def read() -> tuple[list[Json], list[ImagePart], T | None]:
-        messages, image_parts = read_messages(given, ignored, model, has_tools=has_tools)
-        return messages, image_parts, None if image_parts else use(TemplateInput(messages), {})
+    def read() -> tuple[TemplateInput, list[ImagePart], T | None]:
+        messages, positions, image_parts = read_messages(given, ignored, model, has_tools=has_tools)
+        chat = TemplateInput(messages, positions=positions)
+        return chat, image_parts, None if image_parts else use(chat, {})
 
-    messages, image_parts, result = await asyncio.to_thread(read)
+    chat, image_parts, result = await asyncio.to_thread(read)
     if result is not None:
         return result
     loaded = await read_images(model, image_parts, ignored, cache_salt)
@@ -246,11 +250,12 @@ async def _with_chat(
         texts = [images[n].placeholder.text if n in images else "" for n in range(len(loaded))]
         with_image_notes = [
             {**message, "content": replace_image_markers(message["content"], notes)}
-            for message in messages
+            for message in chat.messages
         ]
         return use(
-            TemplateInput(
-                with_image_notes,
+            replace(
+                chat,
+                messages=with_image_notes,
                 images=texts,
                 image_placeholder=model.vision_processor.family.placeholder,
             ),

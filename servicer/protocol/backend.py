@@ -12,6 +12,9 @@ from servicer.protocol.sampling import SamplingParams
 from servicer.protocol.status import FleetStatus, Health
 
 FinishReason = Literal["stop", "length", "abort"]
+# Background work takes only the time and the memory that interactive work leaves.
+Priority = Literal["interactive", "background"]
+PRIORITIES: tuple[Priority, ...] = ("interactive", "background")
 Vectors = NDArray[np.float32]
 
 
@@ -37,6 +40,7 @@ class PoolingRequest:
     # As in GenerateRequest.
     tenant: str = ""
     revision_digest: str = ""
+    priority: Priority = "interactive"
 
     @property
     def length(self) -> int:
@@ -68,6 +72,7 @@ class GenerateRequest:
     resumed: tuple[int, ...] = ()
     # Who asks, for fair queueing.
     tenant: str = ""
+    priority: Priority = "interactive"
     # Requests reuse each other's cached prefixes only if this is equal.
     cache_salt: str = ""
     # Set where several samples share the prompt and grammar, so that those are handled once.

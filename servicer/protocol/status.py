@@ -64,6 +64,8 @@ class EngineLoad:
     tokens_from_workers: int = 0
     # How often it has sent a running sequence back to its queue for lack of memory.
     preemptions: int = 0
+    # The part of `pending_prefill_tokens` that delays no interactive request.
+    background_prefill_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from servicer.protocol.backend import Priority
+
 
 @dataclass(frozen=True, slots=True)
 class QueueEntry:
@@ -15,6 +17,9 @@ class QueueEntry:
     running: int = 0
     # A request that has had output is never refused.
     has_started: bool = False
+    priority: Priority = "interactive"
+    # More than one where the entry stands for all of a tenant's requests at another ingress.
+    requests: int = 1
 
 
 def requests_to_refuse(

@@ -3,9 +3,13 @@
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from servicer.processing.prompts import Prompt
 from servicer.processing.served_model import ServedModel
+
+# "flex" lowers a request to background work. The others leave it at its caller's priority.
+ServiceTier = Literal["auto", "default", "standard_only", "flex"]
 
 
 @dataclass(frozen=True, slots=True)

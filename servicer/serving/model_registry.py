@@ -5,6 +5,7 @@ import functools
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
+from servicer.auth import OPERATOR, Identity
 from servicer.config import ModelConfig
 from servicer.model_names import ModelNames
 from servicer.processing.served_model import ServedModel, open_model
@@ -57,7 +58,9 @@ class ModelRegistry:
 
     def __init__(self) -> None:
         self._entries: dict[str, _RegistryEntry] = {}
-        self._names = ModelNames(())
+        self._configs: Sequence[ModelConfig] = ()
+        # By the models that a caller may use.
+        self._names: dict[frozenset[str] | None, ModelNames] = {}
 
     @classmethod
     def from_disk(cls, configs: Sequence[ModelConfig]) -> "ModelRegistry":
@@ -85,7 +88,10 @@ class ModelRegistry:
         for removed in before.values():
             removed.fault = Health(False, "The model has just been removed.")
             removed.settled.set()
-        self._names = ModelNames(configs)
+        self._configs, self._names = configs, {}
+
+    def names_for(self, caller: Identity) -> list[str]:
+        return list(filter(caller.may_use, self._entries))
 
     def serve(self, name: str, version: object, opener: Opener, *, keeps_old: bool = True) -> None:
         """Have the name stand for what `opener` gives, unless it has that `version` already.
@@ -103,17 +109,26 @@ class ModelRegistry:
         self._entries[name].fault = fault
         self._entries[name].settled.set()
 
-    def require_model(self, fields: object) -> None:
+    def require_model(self, fields: object, caller: Identity) -> None:
         """Refuse an unknown model before any other fault, which it would be no use to mend."""
         if isinstance(fields, Mapping) and isinstance(name := fields.get("model"), str):
-            self.resolve(name)
+            self.resolve(name, caller)
 
-    def resolve(self, name: str | None) -> str:
-        """The served name that `name` means. No name means the first model."""
-        return self._names.resolve(name) if name else self.names[0]
+    def resolve(self, name: str | None, caller: Identity) -> str:
+        """The served name that `name` means to the caller. No name means its first model."""
+        if not name and (own := self.names_for(caller)):
+            return own[0]
+        return self.spellings(caller).resolve(name or "")
 
-    async def get(self, name: str | None) -> ServedModel:
-        entry = self._entries[self.resolve(name)]
+    def spellings(self, caller: Identity) -> ModelNames:
+        """The names, aliases and other forms of the caller's models."""
+        if caller.models not in self._names:
+            own = [config for config in self._configs if caller.may_use(config.name)]
+            self._names[caller.models] = ModelNames(own)
+        return self._names[caller.models]
+
+    async def get(self, name: str | None, caller: Identity = OPERATOR) -> ServedModel:
+        entry = self._entries[self.resolve(name, caller)]
         entry.retry_if_due()
         while not entry.settled.is_set():
             await entry.settled.wait()

@@ -55,11 +55,15 @@ class ReadActivity(Question[Activity]):
 
 @dataclass(frozen=True)
 class ReadQueues(Question[Mapping[str, Sequence[QueueEntry]]]):
-    """Asks for each model's open sequences, with one entry for each tenant."""
+    """Asks for each model's open sequences, with one entry for each tenant and priority."""
 
 
 class PeerLink(Protocol):
     """The connection to one other ingress."""
+
+    @property
+    def name(self) -> str:
+        """What tells it from the other links, also when it is made anew."""
 
     @property
     def queues(self) -> Mapping[str, Sequence[QueueEntry]]:
@@ -101,3 +105,8 @@ class Peers:
 
     def queued(self, model: str) -> list[QueueEntry]:
         return [entry for link in self.links for entry in link.queues.get(model, ())]
+
+    def requests_of(self, tenant: str) -> int:
+        """How many requests the tenant has at the other ingresses, for all models."""
+        entries = (entry for link in self.links for own in link.queues.values() for entry in own)
+        return sum(entry.requests for entry in entries if entry.tenant == tenant)

@@ -16,15 +16,20 @@ from servicer.protocol import limits
 from servicer.protocol.backend import Backend, EngineRequest, GenerateRequest
 from servicer.protocol.errors import AbortedError, FleetError, InternalError, UnavailableError
 from servicer.serving.admission import QueueEntry
+from servicer.serving.cache_misses import CacheMissTracker
 from servicer.serving.call import Call
 from servicer.serving.causes import cause_of
 from servicer.serving.choice import Choice, Delta, Finish
+from servicer.serving.fingerprint import FingerprintedPrompt
+from servicer.serving.usage import UsageRecorder
 from servicer.serving.validation import generate_requests, pooling_requests
 
 logger = logging.getLogger(__name__)
 
 # Generation pauses while the reader is this many values behind.
 MAX_UNREAD_WEIGHT = 65_536
+# The end of a reply waits at most this long for its usage to be stored.
+STORE_USAGE_S = 1.0
 
 
 class Request:
@@ -41,6 +46,8 @@ class Request:
         caller: Identity,
         backend: Backend,
         observer: Observer,
+        usage: UsageRecorder,
+        cache_misses: CacheMissTracker,
         admit: Callable[[Call, QueueEntry], None],
         on_close: Callable[[], None],
     ) -> None:
@@ -50,6 +57,11 @@ class Request:
         self.revision: tuple[str, str] | None = None
         self._backend = backend
         self._observer = observer
+        self._usage = usage
+        self._is_counted = False
+        self._cache_misses = cache_misses
+        # The first prompt, whose cache miss the record explains.
+        self._prompt: FingerprintedPrompt | None = None
         self._admit = admit
         self._on_close = on_close
         self._pumps: list[asyncio.Task[None]] = []
@@ -80,14 +92,24 @@ class Request:
         begun = [choice for choice in self.trace.choices if choice.queued_s is not None]
         running = sum(c.finish_reason is None and c.index not in self._paused for c in begun)
         waiting = self.open_choices - running
-        return QueueEntry(self.id, self.caller.tenant, waiting, running, has_started=bool(begun))
+        tenant, priority = self.caller.tenant, self.trace.priority
+        return QueueEntry(self.id, tenant, waiting, running, bool(begun), priority)
+
+    def set_service_tier(self, tier: object) -> None:
+        """Lower the request to background work if it asks for that. Nothing can raise it."""
+        if tier == "flex":
+            self.trace.priority = "background"
 
     def start(self, call: Call) -> None:
         """Validate the call, and send its sequences to the backend."""
         self.trace.model = call.model.name
         validate = pooling_requests if call.model.encoder else generate_requests
-        requests: Sequence[EngineRequest] = validate(call, self.caller)
-        self._admit(call, QueueEntry(self.id, self.caller.tenant, waiting=len(requests)))
+        requests: Sequence[EngineRequest] = validate(call, self.caller, self.trace.priority)
+        self._admit(call, dataclasses.replace(self.queue_entry, waiting=len(requests)))
+        # A request for prompt logprobs uses no cache.
+        if isinstance(first := requests[0], GenerateRequest) and first.prompt_logprobs is None:
+            prompt = dataclasses.replace(call.prompts[0], tokens=first.prompt)
+            self._prompt = FingerprintedPrompt(self.id, first.model, prompt, first.cache_salt)
         self.revision = call.model.name, call.model.revision_digest
         for index, request in enumerate(requests):
             trace = ChoiceTrace(index, index // call.n, len(request.prompt))
@@ -128,6 +150,9 @@ class Request:
             self._drained.set()
         if delta.finish:
             self._ended.add(delta.index)
+            # Before the client can see the end, so that no kill loses the usage of a whole reply.
+            if len(self._ended) == len(self.trace.choices) and (stored := self._count_usage()):
+                await asyncio.wait([stored], timeout=STORE_USAGE_S)
         return delta
 
     def abort(self) -> None:
@@ -165,9 +190,8 @@ class Request:
         self._stop("error" if failure else "abort")
         if failure:
             trace.error, trace.cause = type(failure).__name__, cause_of(failure)
-            began = any(choice.queued_s is not None for choice in trace.choices)
             refused = isinstance(failure, FleetError) and not isinstance(failure, InternalError)
-            trace.outcome = "refused" if refused and not began else "failed"
+            trace.outcome = "refused" if refused and not trace.has_begun else "failed"
         elif (
             error or self._aborted or len(self._ended) < len(trace.choices) or not self._is_started
         ):
@@ -177,6 +201,25 @@ class Request:
         trace.sent_at = trace.now()
         self._on_close()
         self._observer.closed(trace)
+        self._count_usage()
+
+    def _count_usage(self) -> asyncio.Future[None] | None:
+        """Count the request, once, if any work was done for it."""
+        if self._is_counted or not self.trace.has_begun:
+            return None
+        self._is_counted = True
+        return self._usage.count(self.trace)
+
+    def _track_cache(self, choice: ChoiceTrace, delta: Delta, *, has_just_begun: bool) -> None:
+        """Explain the first choice's cache miss, and then remember where its KV cache is."""
+        if choice.index or not (self._prompt and choice.nodes):
+            return
+        misses, node = self._cache_misses, choice.nodes[-1]
+        if has_just_begun:
+            miss = misses.explain(self.caller, self._prompt, choice.cached_tokens, node)
+            self.trace.cache_miss = miss
+        if delta.finish or (delta.tokens and not choice.completion_tokens):
+            misses.remember(self.caller, self._prompt.fingerprint, node)
 
     async def _pump(self, request: EngineRequest, choice: Choice) -> None:
         try:
@@ -203,7 +246,9 @@ class Request:
             async for update in updates:
                 if trace.finish_reason:  # the backend outlived a cancellation
                     return True
+                was_queued = trace.queued_s is None
                 delta = choice.read(update)
+                self._track_cache(trace, delta, has_just_begun=was_queued)
                 now = self.trace.now()
                 if delta.tokens:
                     self._observer.generating(self.trace, trace, len(delta.tokens), now)

@@ -1,8 +1,10 @@
 """The service behind every entrypoint: the models, the open requests and the backend."""
 
+import functools
 import time
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from servicer.auth import OPERATOR, AccessRule, Identity
@@ -25,8 +27,9 @@ from servicer.protocol.errors import (
     PreconditionError,
     UnavailableError,
 )
-from servicer.protocol.status import Health, WorkerStatus
+from servicer.protocol.status import FleetStatus, Health, WorkerStatus
 from servicer.serving.admission import QueueEntry, requests_to_refuse
+from servicer.serving.cache_misses import CacheMissTracker
 from servicer.serving.call import Call, new_request_id
 from servicer.serving.model_registry import ModelRegistry
 from servicer.serving.peers import (
@@ -38,6 +41,7 @@ from servicer.serving.peers import (
     ReadQueues,
 )
 from servicer.serving.request import Request
+from servicer.serving.usage import UsageRecorder
 from servicer.serving.vision_support import why_no_worker_takes_images
 
 ABILITIES = {
@@ -60,8 +64,12 @@ class Service:
         backend: Backend,
         registry: ModelRegistry | None = None,
         keys: KeySource | None = None,
+        usage_file: Path | None = None,
     ) -> None:
-        """Without `registry` and `keys`, the models and the API keys are this machine's own."""
+        """Without `registry` and `keys`, the models and the API keys are this machine's own.
+
+        Without `usage_file`, the usage is kept in memory.
+        """
         self._keys = keys
         self.backend = backend
         self.registry = registry or ModelRegistry.from_disk(config.models)
@@ -73,6 +81,8 @@ class Service:
         self._revisions_at_arrival: dict[str, frozenset[tuple[str, str]]] = {}
         self.reconfigure(config)
         peers = self.peers = Peers()
+        self.usage = UsageRecorder(usage_file, peers)
+        self.cache_misses = CacheMissTracker(backend, peers)
         peers.answer_with(AbortRequest, self._abort_own)
         peers.answer_with(FindRecord, lambda q: self.monitor.record_of(q.request_id, q.reader))
         peers.answer_with(ListRecords, lambda q: self.monitor.recent(q.reader, q.query))
@@ -131,22 +141,28 @@ class Service:
 
         self._revisions_at_arrival[request_id] = self._current_revisions()
         request = self._requests[request_id] = Request(
-            Trace(request_id, entrypoint, caller=caller.name),
+            Trace(request_id, entrypoint, caller=caller.name, priority=caller.priority),
             caller=caller,
             backend=self.backend,
             observer=self.monitor,
-            admit=self._admit,
+            usage=self.usage,
+            cache_misses=self.cache_misses,
+            admit=functools.partial(self._admit, caller),
             on_close=forget,
         )
         return request
 
-    async def model(self, name: str | None, task: Task = "generate") -> ServedModel:
-        """The model of that name, which must have the task. No name means the first that has it."""
-        model = await (self.registry.get(name) if name else self._first_for(task))
+    async def model(
+        self, name: str | None, caller: Identity, task: Task = "generate"
+    ) -> ServedModel:
+        """The caller's model of that name, which must have the task.
+
+        No name means the first that has it.
+        """
+        model = await (self.registry.get(name, caller) if name else self._first_for(task, caller))
         if model.task != task:
-            able = [
-                n for n in self.registry.names if (m := self.registry.opened(n)) and m.task == task
-            ]
+            opened = map(self.registry.opened, self.registry.names_for(caller))
+            able = [other.name for other in opened if other and other.task == task]
             advice = f"Use {', '.join(able)}." if able else "No served model can."
             raise PreconditionError(
                 f"The model {model.name} cannot {ABILITIES[task]}. {advice} "
@@ -216,9 +232,9 @@ class Service:
         files = self.registry.health(name)
         return self.backend.health(name) if files.serving else files
 
-    def health(self) -> Health:
+    def health(self, reader: Identity = OPERATOR) -> Health:
         """The server's health. It serves while some model does, and names each that does not."""
-        models = {name: self.model_health(name) for name in self.registry.names}
+        models = {name: self.model_health(name) for name in self.registry.names_for(reader)}
         faults = [f"{name}: {h.reason}" for name, h in models.items() if not h.serving]
         return Health(
             serving=len(faults) < len(models),
@@ -226,9 +242,22 @@ class Service:
             failed=any(health.failed for health in models.values()),
         )
 
-    async def flush_cache(self, model: str | None = None) -> int:
+    def fleet_status(self, reader: Identity) -> FleetStatus:
+        """The backend's status, without any trace of a model that the reader may not use."""
+        fleet = self.backend.status()
+        if reader.models is None:
+            return fleet
+        workers = tuple(worker for worker in fleet.workers if reader.may_use(worker.model))
+        busy = {machine for worker in workers for machine in worker.machines}
+        others = dict.fromkeys(m for w in fleet.workers for m in w.machines if m not in busy)
+        # An event may name any model.
+        return replace(
+            fleet, workers=workers, idle_machines=(*fleet.idle_machines, *others), events=()
+        )
+
+    async def flush_cache(self, model: str | None = None, caller: Identity = OPERATOR) -> int:
         """Empty the prefix caches of one model or of all, and return the bytes freed."""
-        names = [self.registry.resolve(model)] if model else self.registry.names
+        names = [self.registry.resolve(model, caller)] if model else self.registry.names_for(caller)
         return sum([await self.backend.flush_cache(name) for name in names])
 
     def _abort_own(self, question: AbortRequest) -> bool | None:
@@ -240,12 +269,16 @@ class Service:
 
     def _queues(self) -> dict[str, list[QueueEntry]]:
         """The entries count as started, since another ingress cannot refuse these requests."""
-        queues: dict[str, dict[str, QueueEntry]] = {}
+        queues: dict[str, dict[tuple[str, str], QueueEntry]] = {}
         for request in filter(lambda request: request.open_choices, self._requests.values()):
             own, tenants = request.queue_entry, queues.setdefault(request.trace.model, {})
-            so_far = tenants.get(own.tenant, QueueEntry("", own.tenant, 0, has_started=True))
-            tenants[own.tenant] = replace(
-                so_far, waiting=so_far.waiting + own.waiting, running=so_far.running + own.running
+            nothing = QueueEntry("", own.tenant, 0, 0, True, own.priority, requests=0)
+            so_far = tenants.get((own.tenant, own.priority), nothing)
+            tenants[own.tenant, own.priority] = replace(
+                so_far,
+                waiting=so_far.waiting + own.waiting,
+                running=so_far.running + own.running,
+                requests=so_far.requests + 1,
             )
         return {model: list(tenants.values()) for model, tenants in queues.items()}
 
@@ -253,26 +286,32 @@ class Service:
         models = filter(None, map(self.registry.opened, self.registry.names))
         return frozenset((model.name, model.revision_digest) for model in models)
 
-    async def _first_for(self, task: Task) -> ServedModel:
+    async def _first_for(self, task: Task, caller: Identity) -> ServedModel:
         """The first model with the task.
 
         A model that does not open may be the default for text, and no other then stands in for it.
         """
-        for name in self.registry.names:
+        for name in self.registry.names_for(caller):
             try:
                 if (model := await self.registry.get(name)).task == task:
                     return model
             except UnavailableError:
                 if task == "generate":
                     raise
-        return await self.registry.get(None)
+        return await self.registry.get(None, caller)
 
-    def _admit(self, call: Call, arrival: QueueEntry) -> None:
+    def _admit(self, caller: Identity, call: Call, arrival: QueueEntry) -> None:
         if self.draining:
             raise UnavailableError("The server is stopping.")
-        config = call.model.config
-        requests = [r for r in self._requests.values() if r.trace.model == config.name]
-        elsewhere = self.peers.queued(config.name)
+        self._require_within_limit(caller)
+        # Each priority has a queue of its own, so that a batch job cannot fill the chats' queue.
+        config, priority = call.model.config, arrival.priority
+        requests = [
+            request
+            for request in self._requests.values()
+            if (request.trace.model, request.trace.priority) == (config.name, priority)
+        ]
+        elsewhere = [e for e in self.peers.queued(config.name) if e.priority == priority]
         held = sum(request.open_choices for request in requests)
         held += sum(entry.waiting + entry.running for entry in elsewhere)
         if held + arrival.waiting <= config.max_batch_size + config.max_queued_requests:
@@ -290,3 +329,14 @@ class Service:
             if entry is arrival:
                 raise error
             self._requests[entry.request_id].fail(error)
+
+    def _require_within_limit(self, caller: Identity) -> None:
+        if (limit := caller.max_requests) is None:
+            return
+        own = (request for request in self._requests.values() if request.open_choices)
+        count = sum(request.caller.tenant == caller.tenant for request in own)
+        if count + self.peers.requests_of(caller.tenant) >= limit:
+            raise OverloadedError(
+                f"The key {caller.name} has reached its max_requests of {limit} at a time. "
+                "Try again when one of its requests has ended."
+            )

@@ -15,7 +15,7 @@ from servicer.auth import Identity
 from servicer.config import SamplingDefaults, describe
 from servicer.processing.served_model import ServedModel
 from servicer.protocol import limits
-from servicer.protocol.backend import GenerateRequest, PoolingRequest
+from servicer.protocol.backend import GenerateRequest, PoolingRequest, Priority
 from servicer.protocol.errors import ContextLengthError, InvalidRequestError
 from servicer.protocol.sampling import SamplingParams
 from servicer.serving.call import Call, Options, new_request_id
@@ -23,7 +23,7 @@ from servicer.serving.call import Call, Options, new_request_id
 MAX_LOGIT_BIAS = 100
 
 
-def pooling_requests(call: Call, caller: Identity) -> list[PoolingRequest]:
+def pooling_requests(call: Call, caller: Identity, priority: Priority) -> list[PoolingRequest]:
     """One request for each batch of inputs, which are validated already."""
     model, request_id = call.model, new_request_id()
     return [
@@ -34,13 +34,14 @@ def pooling_requests(call: Call, caller: Identity) -> list[PoolingRequest]:
             inputs,
             caller.tenant,
             model.revision_digest,
+            priority,
         )
         for batch in call.prompts
         if (inputs := batch.inputs)
     ]
 
 
-def generate_requests(call: Call, caller: Identity) -> list[GenerateRequest]:
+def generate_requests(call: Call, caller: Identity, priority: Priority) -> list[GenerateRequest]:
     """One request for each choice, in the order of their indexes."""
     model, options = call.model, call.options
     if call.n < 1:
@@ -86,6 +87,7 @@ def generate_requests(call: Call, caller: Identity) -> list[GenerateRequest]:
                 grammar=prompt.grammar,
                 boundaries=tuple(prompt.boundaries),
                 tenant=caller.tenant,
+                priority=priority,
                 cache_salt=cache_salt,
                 prompt_id=prompt_id,
                 revision_digest=model.revision_digest,

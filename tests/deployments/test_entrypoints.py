@@ -185,3 +185,17 @@ def test_ray_does_not_hold_a_replicas_blas_to_one_core(fleet):
         return os.environ.get("OMP_NUM_THREADS")
 
     assert ray.get(threads.remote(), timeout=60) == os.environ.get("OMP_NUM_THREADS")
+
+
+@pytest.mark.long
+def test_serves_proxy_closes_silent_and_half_sent_connections(fleet):
+    connections = [socket.create_connection(("127.0.0.1", fleet.http_port), 90) for _ in range(300)]
+    for connection in connections[100:]:
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n")
+    for connection in connections[200:]:
+        connection.sendall(b"Content-Length: 99\r\n\r\n{")
+    answers = []
+    for connection in connections:
+        with connection, connection.makefile("rb") as file:
+            answers.append(file.read()[:12])
+    assert answers == [b""] * 200 + [b"HTTP/1.1 408"] * 100

@@ -6,6 +6,7 @@ import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import httpx
 import pytest
 
@@ -35,7 +36,7 @@ def undisturbed(cluster):
 @contextlib.contextmanager
 def all_running_on_right(fleet, undisturbed):
     """Streams that are under way on "right", and must end as if nothing had happened."""
-    streams = [stream.again() for stream in undisturbed]
+    streams, used = [stream.again() for stream in undisturbed], fleet.usage()
     with ThreadPoolExecutor(len(streams)) as pool:
         with fleet.served_only_by("tiny", "right", freeze="left"):
             runs = [pool.submit(stream.run, fleet) for stream in streams]
@@ -49,6 +50,8 @@ def all_running_on_right(fleet, undisturbed):
         assert stats["nodes"][0] == "right"
         assert stats["failovers"] >= 1
         assert stats["completion_tokens"] == TOKENS
+        used.update({name: stats.get(name, 1) for name in used})
+    assert fleet.usage() == used
 
 
 def test_streams_survive_a_frozen_node_which_delays_nothing_else(fleet, undisturbed):
@@ -73,8 +76,20 @@ def test_streams_survive_a_killed_replica_which_is_replaced(fleet, undisturbed):
 
 
 def test_streams_survive_a_killed_node_and_a_joining_one_takes_load_until_idle(fleet, undisturbed):
+    client = anthropic.Anthropic(base_url=fleet.url, api_key="unused", max_retries=0)
+    chat = {
+        "model": "tiny",
+        "max_tokens": 1,
+        "messages": [{"role": "user", "content": "a b " * 40}],
+    }
+    with fleet.served_only_by("tiny", "right", freeze="left"):
+        client.messages.create(**chat)
+    fleet.wait_for("tiny", {"left", "right"})
     with all_running_on_right(fleet, undisturbed):
         fleet.kill_node("right")
+    with client:
+        miss = fleet.client.request_stats(client.messages.create(**chat).id)["cache_miss_reason"]
+    assert (miss["type"], "right" in miss["detail"]) == ("mac_lost", True)
 
     assert not fleet.workers("elastic")
     busy = True

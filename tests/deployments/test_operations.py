@@ -1,23 +1,27 @@
 """An operator's changes to the real cluster, by the real commands. They end with `down`."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import shutil
 import signal
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
 import ollama
 import pytest
+from playwright.sync_api import expect
 
 import mlx_fleet
 from mlx_fleet.cli.errors import CommandError
 from servicer.config import ConfigError
 from servicer.entrypoints.grpc.messages import health_pb2
 from servicer.models.copies import short_hash
+from tests.support.browser import open_tab, running_browser
 from tests.support.commands import invoke
 from tests.support.encoders import mlx_vlms_score, mlx_vlms_vector, write_encoder
 from tests.support.engines import random_prompt, reference
@@ -232,10 +236,14 @@ def test_a_split_model_answers_as_a_whole_one_through_the_death_of_a_rank(fleet,
     stream = Stream("grpc", "split", tuple(range(3, 300)), {**GREEDY, "max_tokens": 400})
     (second,) = places.keys() - {first}
     shard = fleet.process(second, "PipelineRank")
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1) as pool, running_browser() as browser, open_tab(browser) as page:
+        page.goto(fleet.url)
+        expect(page.locator("#health")).to_have_text("serving")
         running = pool.submit(stream.run, fleet)
         wait_until(lambda: stream.output)
         send_signal([shard], signal.SIGKILL)
+        expect(page.locator("#trouble")).to_have_text(f"{second} in trouble")
+        page.goto("about:blank")
         assert running.result().output == reference(folder, stream.prompt, 400)[0]
     assert fleet.client.request_stats(stream.request_id)["failovers"] == 1
 
@@ -296,8 +304,12 @@ def test_a_new_ingress_takes_over_the_workers_and_down_removes_them(fleet, fleet
     with pytest.raises(CommandError, match="tiny did not follow it"):
         invoke("reload", fleet.write_config({"models": [{**tiny, "model": "/absent"}]}))
     workers = [fleet.process(node, "worker-tiny") for node in before]
-    send_signal([fleet.process("head", "ingress")], signal.SIGKILL)
+    ingress = fleet.process("head", "ingress")
+    used = fleet.usage()
+    counts = fleet.client.generate([5, 6], model="tiny", max_tokens=9, ignore_eos=True).usage
+    send_signal([ingress], signal.SIGKILL)
     wait_until(lambda: fleet.answers() and fleet.serving("tiny") == set(before), 120)
+    assert fleet.usage() - used == Counter(requests=1, **dataclasses.asdict(counts))
     assert ids(fleet, "tiny") == before
 
     stream = Stream("http", "tiny", (5, 6), {**GREEDY, "max_tokens": 400})

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from collections import Counter
 
 import psutil
 import pytest
@@ -71,14 +72,20 @@ def test_a_mac_joins_by_code_in_private_and_serves_through_the_loss_of_the_head(
             "plain": completion("tiny"),
             "grammar": completion("tiny", guided_choice=["yes"]),
         }
-        with second.under_load(requests):
+        used = Counter(second.fetch("/v1/usage?since=2d")[1]["total"])
+        assert used["requests"] == 2
+        last = first.fetch(*completion("tiny"))[1]["usage"]
+        with second.under_load(requests) as replies:
             first.kill()
             assert "Revoked" in second.run("keys", "revoke", "ann")
             wait_until(lambda: second.fetch("/v1/models", key="anns-key")[0] == 401)
             second.edit_config(lambda args: args["models"][0].update(aliases=["renamed"]))
             assert "Done." in second.run("reload")
-            assert second.fetch(*completion("renamed"))[0] == 200
+            replies.append(second.fetch(*completion("renamed"))[1])
             macs.wait_until_settled([second])
+        for own in (last, *(reply["usage"] for reply in replies)):
+            used.update({name: (own | own["prompt_tokens_details"]).get(name, 1) for name in used})
+        assert second.fetch("/v1/usage?since=2d")[1]["total"] == used
         assert second.fetch(f"/v1/responses/{stored['id']}") == [200, stored]
         assert macs.switch.own.run(sys.executable, "-c", RESOLVE).split() == [second.address]
 

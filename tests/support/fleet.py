@@ -7,6 +7,7 @@ import shutil
 import signal
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
@@ -97,6 +98,9 @@ class Fleet:
 
     def status(self):
         return self._http.get("/status").raise_for_status().json()
+
+    def usage(self):
+        return Counter(self._http.get("/v1/usage?since=2d").raise_for_status().json()["total"])
 
     def workers(self, model):
         """By node name. A replaced worker hides the one that it replaces."""

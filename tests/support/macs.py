@@ -142,17 +142,21 @@ class Mac:
 
     @contextlib.contextmanager
     def under_load(self, requests, *, longest_s=10):
-        """Another machine repeats the requests. All must be answered, alike and in time."""
+        """Another machine repeats the requests. All must be answered, alike and in time.
+
+        It yields a list, which then gets a result with the `usage` of each reply.
+        """
         arguments = http_load.__file__, f"http://{self.address}:8000", KEY, json.dumps(requests)
         command = self._fleet.switch.own.command(sys.executable, "-P", *arguments)
         with (
             tempfile.TemporaryFile() as output,
             subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output) as client,
         ):
-            yield
+            yield (replies := [])
             client.communicate()
             output.seek(0)
             results = [json.loads(line) for line in output]
+        replies += results
         slowest = max(results, key=lambda result: result["s"])
         print(f"{self.name} answered {len(results)} requests. The slowest: {slowest}")
         assert [result for result in results if "error" in result] == []

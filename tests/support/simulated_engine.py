@@ -1,12 +1,14 @@
 """The real scheduler over a simulated executor, whose KV cache is the tokens themselves."""
 
 import zlib
+from collections import Counter
 
 import numpy as np
 
 from servicer.engine.scheduler import output as steps
 from servicer.engine.scheduler.capabilities import HEADROOM_TOKENS, KvCost, ModelCapabilities
-from servicer.engine.scheduler.scheduler import Scheduler, SchedulerLimits
+from servicer.engine.scheduler.kv_manager import SchedulerLimits
+from servicer.engine.scheduler.scheduler import Scheduler
 from servicer.engine.scheduler.sequence import PendingKVLoad, Sequence
 from servicer.engine.scheduler.speed import PrefillPace
 from servicer.protocol.backend import GenerateRequest
@@ -93,19 +95,30 @@ class SimulatedExecutor:
             for sequence in affected:
                 self._apply(steps.ReleaseSequence(sequence))
             self.buckets = ()
+        active = {
+            sequence: self.pending[sequence]
+            for bucket in self.buckets
+            for sequence in bucket.sequences
+            if bucket.priority == step.priority
+        }
+        for sequence in self.pending.keys() - active.keys():
+            result.tokens += self.pending[sequence]
+            self.pending[sequence].clear()
         if step.samples_in_prefill:
-            assert self.pending.keys() <= {join.sequence for join in step.joins}
+            assert active.keys() <= {join.sequence for join in step.joins}
             self.prefilled -= len(step.joins)  # a last token is otherwise a decode pass's input
-            for sequence in self.pending:
+            for sequence in active:
                 self.inputs[sequence] = next_token(self.rows[sequence])
                 result.tokens.append(steps.SampledToken(sequence, self.inputs[sequence]))
             return result
         if step.collect_only:
-            result.tokens = [pending.pop() for pending in self.pending.values()]
+            result.decode_s *= any(active.values())
+            result.tokens += [pending.pop() for pending in active.values() if pending]
             return result
-        drafts = {draft.sequence: draft for draft in step.drafts}
-        assert not drafts or (step.eager and not step.joins and not any(self.pending.values()))
-        for sequence, pending in self.pending.items():
+        drafts = {d.sequence: d for d in step.drafts if d.sequence not in result.failed}
+        assert not drafts or (step.eager and not step.joins and not any(active.values()))
+        assert drafts.keys() <= active.keys()
+        for sequence, pending in active.items():
             row = self.rows[sequence]
             draft_tokens = self._draft_tokens(
                 drafts.get(sequence), [*row, self.inputs[sequence]], result
@@ -124,7 +137,7 @@ class SimulatedExecutor:
                 )
             ready = len(pending) if step.eager else len(pending) - 1
             result.tokens += [pending.pop(0) for _ in range(ready)]
-        if self.pending:
+        if active:
             self.seconds += result.decode_s
         return result
 
@@ -217,6 +230,8 @@ class SimulatedEngine:
     def __init__(self, capabilities=PLAIN, *, budget=10**6, cache=None, rows=32, speculator=None):
         self.limits = SchedulerLimits(budget, budget if cache is None else cache, rows, 10**6, 0.5)
         options = {"node": "simulated", "namespace": NAMESPACE, "speculator": speculator}
+        self.now = 0.0
+        options["clock"] = lambda: self.now
         self.scheduler = Scheduler(capabilities, self.limits, PrefillPace(200), **options)
         self.executor = SimulatedExecutor(capabilities)
         self.steps = []
@@ -256,9 +271,13 @@ class SimulatedEngine:
         ]
         step = self.scheduler.schedule()
         self.steps.append(step)
-        self.scheduler.update(self.executor.run(step))
+        result = self.executor.run(step)
+        self.now += result.prefill_s + result.decode_s
+        self.scheduler.update(result)
         assert self.executor.nbytes <= self.limits.budget_bytes
-        assert len(self.executor.rows) <= self.limits.max_rows
+        started = self.scheduler.running + self.scheduler.prefilling
+        rows = Counter(sequence.request.priority for sequence in started)
+        assert max(rows.values(), default=0) <= self.limits.max_rows
         assert self.scheduler.prefix_cache.nbytes <= self.limits.prefix_cache_bytes
 
     def run(self, until=None):

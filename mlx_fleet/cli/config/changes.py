@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from servicer.config import FleetConfig, ModelConfig
+from servicer.config import CallerConfig, FleetConfig, ModelConfig
 
 
 def describe_changes(old: FleetConfig, new: FleetConfig) -> list[str]:
@@ -20,7 +20,12 @@ def describe_changes(old: FleetConfig, new: FleetConfig) -> list[str]:
         lines.append(f"~ the default model is now {new.models[0].name}")
     if old.api_keys != new.api_keys:
         lines.append(f"~ api_keys: changed, and now {len(new.api_keys)}")
-    return lines + [f"~ {change}" for change in _differences(old, new, "models", "api_keys")]
+    for name in old.callers | new.callers:
+        earlier, later = (side.callers.get(name, CallerConfig()) for side in (old, new))
+        if differences := _differences(earlier, later):
+            lines.append(f"~ callers.{name}: {', '.join(differences)}")
+    others = _differences(old, new, "models", "api_keys", "callers")
+    return lines + [f"~ {change}" for change in others]
 
 
 def _describe_model(old: ModelConfig, new: ModelConfig) -> str:

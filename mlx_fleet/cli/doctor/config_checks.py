@@ -11,8 +11,8 @@ from mlx_fleet.cli.doctor.fit_checks import check_fit, gib
 from mlx_fleet.cli.errors import CommandError
 from mlx_fleet.cli.node.network import LOOPBACK, check_free_ports
 from servicer import extra
-from servicer.config import ConfigError, ModelConfig
-from servicer.keys import configured_keys
+from servicer.config import ConfigError, FleetConfig, ModelConfig
+from servicer.keys import KeyRing, configured_keys
 from servicer.protocol.errors import FleetError
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ def check_config(
     yield Finding("ok", "Config", f"{settings.path} is valid.")
     if as_head:
         yield _access(settings)
+        yield from _callers_without_keys(settings.fleet)
         yield _ports(settings)
     yield from check_models(settings.fleet.models, as_head=as_head)
     yield from check_fit(settings.fleet.models, node_memory)
@@ -57,6 +58,13 @@ def _access(settings: Settings) -> Finding:
             "Set api_keys or trusted_networks.",
         )
     return Finding("ok", "Access", f"API keys: {len(keys)}. Trusted networks: {len(networks)}.")
+
+
+def _callers_without_keys(config: FleetConfig) -> Iterator[Finding]:
+    named = KeyRing(config).names().values() if config.callers else ()
+    for name in sorted(config.callers.keys() - {*named}):
+        message = f"`callers` has {name!r}, but no key has that name, so its limits bind nobody."
+        yield Finding("warn", "Access", message, "Correct the name, or run `mlx-fleet keys add`.")
 
 
 def _ports(settings: Settings) -> Finding:

@@ -22,8 +22,10 @@ from mlx_fleet.cli.node.deployer import FAILURE_MARK
 from mlx_fleet.cli.node.head import LAUNCH_LABEL, ask_head
 from mlx_fleet.cli.node.network import parse_endpoint
 from mlx_fleet.cli.supervisor.handover import Handover
+from mlx_fleet.cli.supervisor.record_store import RecordStore
 from mlx_fleet.cli.supervisor.state import ClusterInfo
 from mlx_fleet.cli.terminal.command_log import CommandLog, plain
+from servicer.metrics import usage_store
 
 # An ingress whose report has not changed for so many readings no longer works. Readings, unlike a
 # clock, stop while the Mac sleeps.
@@ -64,6 +66,7 @@ def start_local_node(
     tls.write_shell_script({**certificates, "RAY_ADDRESS": cluster.address})
     environment = ray_node.node_environment(token_file.token_path()) | certificates
     environment[FOLDER_VARIABLE] = str(folder)
+    environment[usage_store.FILE_VARIABLE] = str(RecordStore(tls.fleet_id(token)).usage_file)
     process = ray_node.start_node(
         head=parse_endpoint(cluster.address, 0),
         is_head=is_head,

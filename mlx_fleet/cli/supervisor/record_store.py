@@ -46,6 +46,7 @@ class RecordStore:
         # For people to edit, where the originals are on another Mac.
         self.config_copy = self.folder / "config/serve_config.yaml"
         self.keys_copy = self.folder / "config/keys.txt"
+        self.usage_file = self.folder / "usage.sqlite"
         self._path = self.folder / "record.json"
 
     def read(self) -> StoredState:

@@ -12,9 +12,10 @@ from servicer.engine.model_runner.row import Row
 from servicer.engine.model_runner.slots import SlotLayer
 from servicer.engine.scheduler.capabilities import ModelCapabilities
 from servicer.engine.scheduler.output import Bucket
+from servicer.protocol.backend import Priority
 
-# The key of the sub-batch that has all buckets, for a model that allows that.
-SHARED = -1
+# The key of the sub-batch that has all buckets of a priority, for a model that allows that.
+SHARED: dict[Priority, int] = {"interactive": -1, "background": -2}
 
 
 class DecodeBatch:
@@ -64,7 +65,7 @@ class DecodeBatch:
             # A row that has failed in this step is still in the plan.
             if present := tuple(sequence for sequence in plan.sequences if sequence in self.rows):
                 is_shared = self._capabilities.decoding == "batched" and not plan.is_native
-                key = SHARED if is_shared else plan.id
+                key = SHARED[plan.priority] if is_shared else plan.id
                 by_key.setdefault(key, []).append(replace(plan, sequences=present))
         homes = {s: (key, p.id) for key, own in by_key.items() for p in own for s in p.sequences}
         for sequence, (key, _) in self._homes.items():
@@ -86,10 +87,11 @@ class DecodeBatch:
         self, key: int, plans: list[Bucket], arriving: Mapping[int, tuple[Cache, int]]
     ) -> Decoder:
         decoder, order = self.decoders.get(key), list(plans[0].sequences)
+        priority = plans[0].priority
         if decoder is None and plans[0].is_native:
-            decoder = Decoder(NativeBatch(self._model, arriving[order[0]][0]))
+            decoder = Decoder(NativeBatch(self._model, arriving[order[0]][0]), priority)
         elif decoder is None:
-            decoder = Decoder(SlotBatch(self._model, self._layers, self._capabilities))
+            decoder = Decoder(SlotBatch(self._model, self._layers, self._capabilities), priority)
         if isinstance(decoder.batch, SlotBatch):
             decoder.batch.cache.arrange(plans, arriving)
             order = list(decoder.batch.cache.lengths)

@@ -16,6 +16,7 @@ from servicer.engine.model_runner import caches, sampling
 from servicer.engine.model_runner.batch import NativeBatch, SlotBatch
 from servicer.engine.model_runner.row import Row
 from servicer.engine.scheduler.output import DraftVerification
+from servicer.protocol.backend import Priority
 
 # Parts of a cache that no logit depends on stay lazy, and each pass adds a buffer to their graph.
 # They are evaluated after this many passes.
@@ -72,8 +73,9 @@ class _GeneratorAdapter:
 class Decoder:
     """Decodes the rows of one batch."""
 
-    def __init__(self, batch: SlotBatch | NativeBatch) -> None:
+    def __init__(self, batch: SlotBatch | NativeBatch, priority: Priority) -> None:
         self.batch = batch
+        self.priority = priority
         # In the order of the batch.
         self.rows: list[Row] = []
         self._shifts: tuple[int, ...] = ()

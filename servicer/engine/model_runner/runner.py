@@ -292,6 +292,8 @@ class ModelRunner:
         return row, (self._prefilling.pop(join.sequence), join.length)
 
     def _decode(self, decoder: Decoder, step: SchedulerOutput, result: ModelRunnerOutput) -> None:
+        if decoder.priority != step.priority:
+            return
         sequences = {row.sequence for row in decoder.rows}
         drafts = [draft for draft in step.drafts if draft.sequence in sequences]
         if drafts:
@@ -314,10 +316,10 @@ class ModelRunner:
     def _report_tokens(
         self, decoder: Decoder, step: SchedulerOutput, result: ModelRunnerOutput
     ) -> None:
-        if step.eager:
-            decoder.read_tokens()
-        elif step.collect_only:
+        if step.collect_only and not step.eager:
             return  # a part of a pipeline's step, whose last part reports the tokens
+        if step.eager or decoder.priority != step.priority:
+            decoder.read_tokens()
         for row in decoder.rows:
             result.tokens += row.unreported
             row.unreported = []

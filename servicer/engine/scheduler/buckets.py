@@ -16,6 +16,7 @@ from servicer.engine.scheduler.capabilities import (
 )
 from servicer.engine.scheduler.output import Bucket
 from servicer.engine.scheduler.sequence import Sequence
+from servicer.protocol.backend import Priority
 
 # Rows share a bucket while their mean padding is within half their mean length plus the first, and
 # within the second. Reading that many tokens takes about as long as a bucket's launches.
@@ -33,6 +34,10 @@ class _Group:
     slots: int
     capacity: int
     is_native: bool
+
+    @property
+    def priority(self) -> Priority:
+        return self.members[0].request.priority
 
 
 class BucketPlanner:
@@ -61,7 +66,9 @@ class BucketPlanner:
             self._reduce(max(self._groups, key=lambda group: self._padding([group])))
         self.padding_bytes = padding
         return tuple(
-            Bucket(g.id, tuple([s.id for s in g.members]), g.slots, g.capacity, g.is_native)
+            Bucket(
+                g.id, tuple([s.id for s in g.members]), g.slots, g.capacity, g.is_native, g.priority
+            )
             for g in self._groups
         )
 
@@ -110,7 +117,9 @@ class BucketPlanner:
         for number, group in enumerate(shareable):
             for host in shareable[:number]:
                 members = host.members + group.members
-                if not (host.members and _are_alike(members, 1)):
+                if not (
+                    host.members and host.priority == group.priority and _are_alike(members, 1)
+                ):
                     continue
                 merged = _Group(host.id, members, len(members), _roomy(members), False)
                 others = [other for other in self._groups if other not in (host, group)]

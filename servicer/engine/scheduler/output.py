@@ -9,7 +9,7 @@ recurrent) at one position.
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from servicer.protocol.backend import GenerateRequest, LogprobEntry
+from servicer.protocol.backend import GenerateRequest, LogprobEntry, Priority
 from servicer.protocol.images import ImageInput
 from servicer.protocol.kv_transfer import KVChunk
 
@@ -139,6 +139,7 @@ class Bucket:
     capacity: int
     # Whether its one sequence keeps mlx-lm's own cache instead, and takes a pass of its own.
     is_native: bool = False
+    priority: Priority = "interactive"
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,7 +159,8 @@ class ScheduledDraft:
 class SchedulerOutput:
     """The work of one step, which the executor does in the order of the fields.
 
-    Every sequence in the decode batch gets one token, and one more for each accepted draft token.
+    Every running sequence of the step's priority gets one token, and one more for each accepted
+    draft token.
     """
 
     cache_ops: tuple[CacheOp, ...] = ()
@@ -175,13 +177,22 @@ class SchedulerOutput:
     # Whether the step waits for its own tokens. If not, they are computed asynchronously, and are
     # returned by the next step.
     eager: bool = True
-    # Run no decode pass, and only return the tokens in flight, so that the next step can draft.
+    # Run no decode pass, and only return the tokens in flight: so that the next step can draft, or
+    # to keep this one short.
     collect_only: bool = False
     # Run no decode pass: the prefill of each joining sequence ends with its last token, and gives
-    # its next. Only in a step without running sequences.
+    # its next. Only in a step without running sequences of its priority.
     samples_in_prefill: bool = False
     # A step has either this or prefills.
     encoder_input: ScheduledEncoderInput | None = None
+    # The buckets of the other priority are paused. They only return their tokens in flight.
+    priority: Priority = "interactive"
+
+    @property
+    def has_work(self) -> bool:
+        decodes = any(bucket.priority == self.priority for bucket in self.buckets)
+        others = self.cache_ops, self.restores, self.prefills, self.joins, self.encoder_input
+        return decodes or any(others)
 
 
 class SampledToken(NamedTuple):

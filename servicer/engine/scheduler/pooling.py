@@ -10,6 +10,7 @@ import numpy as np
 from servicer.engine.scheduler.speed import PrefillPace
 from servicer.protocol.backend import EngineOutput, PoolingRequest, SequenceStart, Vectors
 from servicer.protocol.errors import FleetError, MigrationError
+from servicer.protocol.fairness import SHORT_STEP_SHARE, FairShare, PriorityTurns
 from servicer.protocol.prefix_keys import Tokens
 from servicer.protocol.status import EngineLoad
 
@@ -51,22 +52,42 @@ class PoolingSequence:
         self.vectors: dict[int, Vectors] = {}
 
 
+@dataclass(frozen=True, slots=True)
+class _Turn:
+    """A sequence's place in the queue. `arrived` is the turn of its request's last pass."""
+
+    sequence: PoolingSequence
+    request: PoolingRequest
+    arrived: float
+
+
 class PoolingScheduler:
     """Chooses the inputs of each forward pass of a pooling model.
 
-    Tenants take turns, and so do the requests of one tenant. The sequences of one request run in
-    order. Inputs of similar length from any request fill the rest of the pass.
+    The tenant that was served the least goes first. Its requests take turns, and the sequences of
+    one request run in order. Inputs of similar length and the same priority fill the pass.
     """
 
-    def __init__(self, *, tokens_per_s: float, pass_s: float, node: str) -> None:
+    def __init__(
+        self,
+        *,
+        tokens_per_s: float,
+        pass_s: float,
+        node: str,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.turns = PriorityTurns(clock)
+        self._share = FairShare(clock)
         self.max_pass_tokens = MIN_PASS_TOKENS
         self._pace = PrefillPace(tokens_per_s)
         self._pass_s = pass_s
         self._node = node
         self.sequences: list[PoolingSequence] = []
         self._turn = 0
-        # For each tenant and each request: the turn of its last pass, or else of its arrival.
-        self._turns: dict[tuple[str, str], float] = {}
+        # By request id: the turn of its last pass, or else of its arrival.
+        self._last_turns: dict[str, float] = {}
+        # How many tokens the current pass may have, padding included.
+        self._budget = MIN_PASS_TOKENS
 
     @property
     def has_work(self) -> bool:
@@ -74,8 +95,7 @@ class PoolingScheduler:
 
     def add(self, sequence: PoolingSequence) -> None:
         self.sequences.append(sequence)
-        for key in _fairness_keys(sequence):
-            self._turns.setdefault(key, self._turn - 0.5)
+        self._last_turns.setdefault(sequence.request.request_id, self._turn - 0.5)
 
     def schedule(self) -> list[PoolingInput]:
         """Return the inputs of the next forward pass, longest first."""
@@ -84,14 +104,20 @@ class PoolingScheduler:
                 self._end(sequence, MigrationError("The worker has let go of the inputs."))
             elif sequence.is_finished:
                 self.sequences.remove(sequence)
-        self._turns = {p: self._turns[p] for s in self.sequences for p in _fairness_keys(s)}
-        order = sorted(
-            self.sequences, key=lambda s: [self._turns[key] for key in _fairness_keys(s)]
-        )
-        if not order:
+        queue = [
+            _Turn(s, s.request, self._last_turns[s.request.request_id]) for s in self.sequences
+        ]
+        self._last_turns = {turn.request.request_id: turn.arrived for turn in queue}
+        if not (priorities := self.turns.next({turn.request.priority for turn in queue})):
             return []
+        order = [turn.sequence for turn in self._share.order(priorities[0], queue)]
         self._turn += 1
-        self._turns |= dict.fromkeys(_fairness_keys(order[0]), self._turn)
+        self._last_turns[order[0].request.request_id] = self._turn
+        seconds = self._pass_s * (
+            SHORT_STEP_SHARE if self.turns.must_be_short(priorities[0]) else 1
+        )
+        in_time = int(self._pace.tokens_per_s * seconds)
+        self._budget = max(MIN_PASS_TOKENS, min(self.max_pass_tokens, in_time))
         inputs = self._fill(order)
         for sequence in {item.sequence for item in inputs if not item.sequence.admitted}:
             sequence.admitted = True
@@ -105,6 +131,7 @@ class PoolingScheduler:
         self._pace.record(padded, 0, seconds, planned_tokens=self._budget)
         for item, vector in zip(inputs, vectors, strict=True):
             item.sequence.vectors[item.index] = vector
+            self._share.charge(item.sequence.request, prompt_tokens=len(item.tokens))
         for sequence in {item.sequence for item in inputs}:
             sequence.pending = [
                 item for item in sequence.pending if item.index not in sequence.vectors
@@ -128,21 +155,19 @@ class PoolingScheduler:
 
     def load(self) -> EngineLoad:
         unfinished = [s for s in self.sequences if not s.is_finished]
+        background = [s for s in unfinished if s.request.priority == "background"]
         running = sum(sequence.admitted for sequence in unfinished)
         return EngineLoad(
             running=running,
             waiting=len(unfinished) - running,
             pending_prefill_tokens=sum(len(item.tokens) for s in unfinished for item in s.pending),
+            background_prefill_tokens=sum(
+                len(item.tokens) for s in background for item in s.pending
+            ),
             prefill_tokens_per_s=self._pace.tokens_per_s,
             max_sequence_tokens=UNLIMITED_TOKENS,
             kv_capacity_tokens=UNLIMITED_TOKENS,
         )
-
-    @property
-    def _budget(self) -> int:
-        """How many tokens a pass may have, padding included."""
-        in_time = int(self._pace.tokens_per_s * self._pass_s)
-        return max(MIN_PASS_TOKENS, min(self.max_pass_tokens, in_time))
 
     def _fill(self, order: list[PoolingSequence]) -> list[PoolingInput]:
         """Take the first sequence's longest input, and add the inputs nearest to it in length."""
@@ -166,9 +191,3 @@ class PoolingScheduler:
         sequence.is_finished = True
         self.sequences.remove(sequence)
         sequence.send(last)
-
-
-def _fairness_keys(sequence: PoolingSequence) -> list[tuple[str, str]]:
-    """Return the keys under which a sequence takes turns: its tenant's, then its request's."""
-    request = sequence.request
-    return [(request.tenant, ""), (request.tenant, request.request_id)]

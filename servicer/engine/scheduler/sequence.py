@@ -64,6 +64,9 @@ class Sequence:
     # After a failed step: how many tokens the sequence must deliver before it is trusted again.
     # Another failure before then ends it.
     probation: int = 0
+    # Since when interactive work has kept this background sequence from its next token, by taking
+    # the memory that it needs.
+    displaced_at: float | None = None
 
     def __post_init__(self) -> None:
         self.output = list(self.request.resumed)

@@ -11,7 +11,7 @@ import itertools
 import math
 import operator
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -107,6 +107,7 @@ class Speculator:
         self._rates = AcceptanceRates()
         self._costs, self._prior_costs = PassCosts(), PassCosts()
         self._rows: dict[int, _DraftState] = {}
+        self._paused: dict[int, _DraftState] = {}
         # The times of recent plain passes of the current rows.
         self._plain_s = deque[float](maxlen=4)
         self._passes = self._since_plain = 0
@@ -115,20 +116,29 @@ class Speculator:
         self._was_eager = True
         self._has_failed = False
 
-    def plan(self, max_drafts: dict[Sequence, int]) -> tuple[ScheduledDraft, ...]:
-        """Return the best drafts, given the most tokens that each running sequence may draft."""
+    def plan(
+        self, max_drafts: dict[Sequence, int], running: Collection[Sequence] = ()
+    ) -> tuple[ScheduledDraft, ...]:
+        """Return the best drafts, given the most tokens that each row of the step may draft.
+
+        `running` also has the paused sequences, whose state is kept.
+        """
         if self.calibration:
             if (draft := self.calibration.next_draft) is None:
                 return ()
             fitting = (sequence for sequence, most in max_drafts.items() if draft.length <= most)
             return tuple(replace(draft, sequence=sequence.id) for sequence in fitting)
+        if self._paused:
+            self._paused = {s.id: self._paused[s.id] for s in running if s.id in self._paused}
         if self._rows.keys() != {sequence.id for sequence in max_drafts}:
             self._plain_s.clear()
+            known = self._paused | self._rows
             self._rows = {
-                s.id: self._rows.get(s.id)
-                or _DraftState(NgramProposer(s.tokens()), AcceptanceRates())
+                s.id: known.get(s.id) or _DraftState(NgramProposer(s.tokens()), AcceptanceRates())
                 for s in max_drafts
             }
+            paused = known.keys() - self._rows.keys()
+            self._paused = {s.id: known[s.id] for s in running if s.id in paused}
         if self._has_failed or any(sequence.probation for sequence in max_drafts):
             return ()
         drafts = self._best_drafts(max_drafts, is_probe=False)
@@ -145,10 +155,13 @@ class Speculator:
             return len(self.calibration.eager_s) < 2
         return not self._plain_s or self._since_plain >= PLAIN_EVERY
 
-    def record(self, step: SchedulerOutput, result: ModelRunnerOutput) -> None:
-        # A step that switches between eager and pipelined waits for two passes or for none, so its
-        # time is no sample.
-        is_steady = bool(result.tokens) and not step.joins and step.eager == self._was_eager
+    def record(
+        self, step: SchedulerOutput, result: ModelRunnerOutput, *, has_switched: bool = False
+    ) -> None:
+        # A step that switches between eager and pipelined, or between priorities, waits for two
+        # passes or for none, so its time is no sample.
+        is_like_last = step.eager == self._was_eager and not has_switched
+        is_steady = bool(result.tokens) and not step.joins and is_like_last
         if calibration := self.calibration:
             calibration.record(step, result, is_steady=is_steady)
             self._was_eager = step.eager
@@ -157,14 +170,14 @@ class Speculator:
                 self.calibration = None
             return
         for decoded in result.tokens:
-            if (row := self._rows.get(decoded.sequence)) is not None:
+            if row := self._rows.get(decoded.sequence) or self._paused.get(decoded.sequence):
                 matched = row.lookup.matched
                 is_accepted = row.lookup.advance(decoded.token)
                 if matched:
                     self._score(row, _CLASS_OF[matched], is_accepted)
         if result.failed:
             self._has_failed |= any(draft.sequence in result.failed for draft in step.drafts)
-            self._rows.clear()
+            self._rows, self._paused = {}, {}
         elif step.drafts:
             self._record_drafts(step, result)
         elif is_steady:

@@ -41,7 +41,7 @@ def router(service: Service) -> APIRouter:
 
     @routes.get("/v1/models")
     async def list_models(request: Request) -> Response:
-        names, fleet = service.registry.names, service.backend.status()
+        names, fleet = service.registry.names_for(request.state.caller), service.backend.status()
         data = [describe(name, request, fleet) for name in names]
         if is_anthropic_request(request.scope):
             page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
@@ -50,7 +50,7 @@ def router(service: Service) -> APIRouter:
 
     @routes.get("/v1/models/{name:path}")
     async def get_model(name: str, request: Request) -> Response:
-        served = service.registry.resolve(name)
+        served = service.registry.resolve(name, request.state.caller)
         return json_response(describe(served, request, service.backend.status()))
 
     return routes

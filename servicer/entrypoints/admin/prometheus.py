@@ -14,6 +14,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from servicer.auth import OPERATOR, Identity
 from servicer.metrics.counters import CallerCounters, Counters, Histogram, ModelAndNode
 from servicer.protocol.status import RankStatus, WorkerState, WorkerStatus
 from servicer.serving.service import Service
@@ -57,15 +58,25 @@ SHARDS: dict[str, tuple[Callable[[RankStatus], int], str]] = {
 }
 
 
-def render_metrics(service: Service) -> bytes:
-    return generate_latest(_FleetCollector(service))
+def render_metrics(service: Service, reader: Identity = OPERATOR) -> bytes:
+    return generate_latest(_FleetCollector(service, reader))
 
 
 class _FleetCollector(Collector):
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, service: Service, reader: Identity) -> None:
+        self._service, self._reader = service, reader
 
     def collect(self) -> Iterator[Metric]:
+        """Every metric, without the series of the models that the reader may not use."""
+        for metric in self._all_metrics():
+            metric.samples = [
+                sample
+                for sample in metric.samples
+                if not (model := sample.labels.get("model")) or self._reader.may_use(model)
+            ]
+            yield metric
+
+    def _all_metrics(self) -> Iterator[Metric]:
         workers = self._service.backend.status().workers
         yield from _model_metrics(self._service)
         yield from _request_metrics(self._service.monitor.counter_table(workers).by_labels)

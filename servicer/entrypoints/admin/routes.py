@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-from collections.abc import Mapping
 from dataclasses import fields
 from importlib.resources import files
 
@@ -10,11 +9,9 @@ from fastapi import APIRouter, Request, Response
 
 from servicer.agents import AGENTS, AgentTarget
 from servicer.entrypoints.admin.prometheus import CONTENT_TYPE, render_metrics
+from servicer.entrypoints.admin.queries import read_query, uncached_json
 from servicer.entrypoints.admin.status import status_report
-from servicer.entrypoints.http.encoding import json_response
 from servicer.metrics.request_lists import RequestQuery
-from servicer.model_names import ModelNames
-from servicer.protocol.errors import InvalidRequestError
 from servicer.serving.service import Service
 
 SCRIPTS = (
@@ -22,6 +19,7 @@ SCRIPTS = (
     "plots.js",
     "fleet.js",
     "requests.js",
+    "usage.js",
     "markdown.js",
     "chat.js",
     "agents.js",
@@ -47,16 +45,16 @@ def router(service: Service) -> APIRouter:
 
     @routes.get("/status")
     async def status(request: Request) -> Response:
-        return _json(await status_report(service, request.state.caller))
+        return uncached_json(await status_report(service, request.state.caller))
 
     @routes.get("/metrics")
-    async def metrics() -> Response:
-        return Response(render_metrics(service), media_type=CONTENT_TYPE)
+    async def metrics(request: Request) -> Response:
+        return Response(render_metrics(service, request.state.caller), media_type=CONTENT_TYPE)
 
     @routes.get("/agents")
-    async def agents(url: str = "", model: str = "") -> Response:
+    async def agents(request: Request, url: str = "", model: str = "") -> Response:
         """The page's commands for coding agents. Only the page knows the address in use."""
-        served = await service.model(model)
+        served = await service.model(model, request.state.caller)
         context_length = service.context_length(served.name, service.backend.status().workers)
         target = AgentTarget(url, served.name, context_length or 0, bool(served.vision_processor))
         commands = [
@@ -67,36 +65,24 @@ def router(service: Service) -> APIRouter:
             }
             for a in AGENTS.values()
         ]
-        return _json({"agents": commands})
+        return uncached_json({"agents": commands})
 
     @routes.get("/v1/requests")
     async def recent_requests(request: Request) -> Response:
         records = await service.recent_requests(request.state.caller, _query(service, request))
-        return _json({"object": "list", "data": records})
+        return uncached_json({"object": "list", "data": records})
 
     # A gRPC client chooses its own ids, and they may hold slashes.
     @routes.get("/v1/requests/{request_id:path}/stats")
     async def request_stats(request_id: str, request: Request) -> Response:
-        return _json(await service.request_stats(request_id, request.state.caller))
+        return uncached_json(await service.request_stats(request_id, request.state.caller))
 
     return routes
 
 
 def _query(service: Service, request: Request) -> RequestQuery:
-    known, given = [field.name for field in fields(RequestQuery)], request.query_params
-    for name in given:
-        if name not in known:
-            raise InvalidRequestError(f"{name!r:.80} is not a parameter. Use {', '.join(known)}.")
-        if len(given.getlist(name)) > 1 or not given[name]:
-            raise InvalidRequestError(f"{name} must have one value.", name)
-    # A model that has been removed may still have records.
-    model = given.get("model")
-    meant = model and ModelNames(service.config.models).find(model)
-    return RequestQuery(given.get("only"), given.get("caller"), meant or model)
-
-
-def _json(value: Mapping[str, object]) -> Response:
-    return json_response(dict(value), headers={"cache-control": "no-store"})
+    given = read_query(service, request, [field.name for field in fields(RequestQuery)])
+    return RequestQuery(given.get("only"), given.get("caller"), given.get("model"))
 
 
 def _assemble_page() -> tuple[str, str]:

@@ -28,7 +28,7 @@ from servicer.serving.service import Service
 async def status_report(service: Service, reader: Identity = OPERATOR) -> StatusJson:
     """The fleet's status as plain JSON data. It holds no key, prompt or output."""
     activity = summed(await service.peers.gather(ReadActivity(reader)))
-    health, fleet = service.health(), service.backend.status()
+    health, fleet = service.health(reader), service.fleet_status(reader)
     workers = sorted(fleet.workers, key=lambda w: (w.machine.name, w.model, w.worker_id))
     return {
         "ready": service.is_ready,
@@ -37,7 +37,7 @@ async def status_report(service: Service, reader: Identity = OPERATOR) -> Status
         "failed": health.failed,
         "timestamp_s": time.time(),
         "uptime_s": service.uptime_s,
-        "models": [_model(service, name, fleet) for name in service.registry.names],
+        "models": [_model(service, name, fleet) for name in service.registry.names_for(reader)],
         "workers": [worker_json(worker) for worker in workers],
         "idle_machines": [_machine(machine) for machine in fleet.idle_machines],
         "drained": list(fleet.drained),

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, get_args
 
 from pydantic import Field
 
+from servicer.entrypoints.anthropic.diagnostics import DiagnosticsSetting, diagnose
 from servicer.entrypoints.anthropic.reply import MessagesReply, reasoning_in_signature
 from servicer.entrypoints.http.handler import IncomingRequest, PreparedRequest
 from servicer.entrypoints.http.parameters import (
@@ -18,6 +19,7 @@ from servicer.entrypoints.http.parameters import (
 )
 from servicer.processing.chat.chat_format import ThinkingOptions
 from servicer.processing.chat.content import Content, read_content, read_part, tool_record
+from servicer.processing.chat.digest import SOURCE_INDEX
 from servicer.processing.chat.messages import keep_latest_reasoning, summary_message
 from servicer.processing.chat.tools import described, is_hosted
 from servicer.processing.fields import Json, objects, optional, required, unsupported
@@ -80,6 +82,7 @@ class MessagesParameters(Parameters):
     output_config: OutputConfig = OutputConfig()
     context_management: ContextManagement = ContextManagement()
     resumption: Resumption = Resumption()
+    diagnostics: DiagnosticsSetting = DiagnosticsSetting()
     # The beta API's name for output_config.format.
     output_format: Json = Field(default_factory=dict)
     chat_template_kwargs: Json = Field(default_factory=dict)
@@ -87,7 +90,7 @@ class MessagesParameters(Parameters):
 
 async def prepare(service: Service, incoming: IncomingRequest) -> PreparedRequest:
     params, ignored = MessagesParameters.read(incoming.body)
-    model = await service.model(params.model)
+    model = await service.model(params.model, incoming.caller)
     output_format = params.output_config.format or params.output_format
     prompt = await chat_prompt(
         model,
@@ -100,21 +103,21 @@ async def prepare(service: Service, incoming: IncomingRequest) -> PreparedReques
         stream_calls=params.stream,
         cache_salt=incoming.caller.cache_salt(params.cache_salt),
     )
+    call = Call(model, [prompt], params.options(params.max_tokens))
     reply = MessagesReply(
         incoming.request_id,
         model.name,
         show_thinking=params.thinking.display != "omitted",
         output_limits=(params.max_tokens, model.config.max_output_tokens),
+        diagnostics=await diagnose(service, incoming, call, params.diagnostics),
     )
-    return PreparedRequest(
-        Call(model, [prompt], params.options(params.max_tokens)), reply, params.stream, ignored
-    )
+    return PreparedRequest(call, reply, params.stream, ignored)
 
 
 async def count_tokens(service: Service, incoming: IncomingRequest) -> tuple[int, list[Ignored]]:
     """The prompt's length in tokens, and what the request had that was ignored."""
     params, unknown = MessagesParameters.read(incoming.body)
-    model = await service.model(params.model)
+    model = await service.model(params.model, incoming.caller)
     count, ignored = await count_chat_tokens(
         model,
         **await asyncio.to_thread(_as_chat, params),
@@ -178,7 +181,7 @@ def _as_chat(params: MessagesParameters) -> Json:
         if any(turn.get("is_summary") for turn in translated):
             turns = []
         if message.get("clear_at") != "next_user_message" or index > last_user:
-            turns += translated
+            turns += ({**turn, SOURCE_INDEX: index} for turn in translated)
         if level := optional(message, "output_config", dict, path).get("effort"):
             if level not in get_args(Effort):
                 raise unsupported(level, f"{path}.output_config.effort", "Use a level such as low.")

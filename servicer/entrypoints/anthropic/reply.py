@@ -36,12 +36,14 @@ class MessagesReply:
         *,
         show_thinking: bool,
         output_limits: Iterable[int | None],
+        diagnostics: Json | None = None,
     ) -> None:
         self._envelope = {
             "id": f"msg_{request_id}",
             "type": "message",
             "role": "assistant",
             "model": model,
+            "diagnostics": diagnostics,
         }
         self._show_thinking = show_thinking
         self._tokens_left = min(filter(None, output_limits), default=math.inf)

@@ -1,9 +1,11 @@
 """The caller of an RPC: its metadata, its address and its API keys."""
 
-from typing import Any
+from typing import Any, get_args
 from urllib.parse import quote, unquote
 
 from servicer.auth import FORWARDING_HEADERS, AccessRule, Identity, presented_keys
+from servicer.processing.fields import unsupported
+from servicer.serving.call import ServiceTier
 from servicer.serving.request import Request
 from servicer.serving.service import Service
 
@@ -41,6 +43,9 @@ class Caller:
 
     def open(self, service: Service, request_id: str) -> Request:
         """Open a request for this caller, and put its id in the trailing metadata."""
+        if (tier := self._metadata.get("service-tier", "auto")) not in get_args(ServiceTier):
+            raise unsupported(tier, "service-tier", "Use flex for background work, or default.")
         request = service.open("grpc", request_id, self.identity(service.access))
+        request.set_service_tier(tier)
         self._context.set_trailing_metadata([("x-request-id", quote(request.id, safe=":/"))])
         return request

@@ -20,7 +20,7 @@ from servicer.serving.service import Service
 
 async def generate(service: Service, message: Any, caller: Caller) -> AsyncGenerator[Any, None]:
     with caller.open(service, message.request_id) as request:
-        model = await service.model(caller.model)
+        model = await service.model(caller.model, request.caller)
         options = replace(read_options(message.sampling_params), cache_salt=caller.cache_salt)
         request.start(Call(model, [await _read_prompt(message, model)], options))
         (trace,) = request.trace.choices

@@ -48,11 +48,11 @@ class RpcMethods:
         service = self._service
         if not service.access.admits(address=caller.address, keys=caller.keys):
             return mlx_engine_pb2.HealthCheckResponse(healthy=self._is_serving(caller))
-        health = service.model_health(service.registry.resolve(caller.model))
+        health = service.model_health(self._model_name(caller))
         return mlx_engine_pb2.HealthCheckResponse(healthy=health.serving, message=health.reason)
 
     async def GetModelInfo(self, message: Any, caller: Caller) -> Any:
-        model = await self._service.registry.get(caller.model)
+        model = await self._service.registry.get(self._model_name(caller))
         facts = model.facts
         return mlx_engine_pb2.GetModelInfoResponse(
             model_path=model.config.model,
@@ -76,7 +76,7 @@ class RpcMethods:
         )
 
     async def GetTokenizer(self, message: Any, caller: Caller) -> AsyncGenerator[Any, None]:
-        model = await self._service.registry.get(caller.model)
+        model = await self._service.registry.get(self._model_name(caller))
 
         def build() -> tuple[str, bytes, str]:
             bundle = build_bundle(model.facts.folder)
@@ -105,7 +105,8 @@ class RpcMethods:
         return response
 
     async def FlushCache(self, message: Any, caller: Caller) -> Any:
-        freed = await self._service.flush_cache(message.model or caller.model)
+        identity = caller.identity(self._service.access)
+        freed = await self._service.flush_cache(message.model or caller.model, identity)
         return fleet_pb2.FlushCacheResponse(freed_bytes=freed)
 
     async def Embed(self, message: Any, caller: Caller) -> Any:
@@ -166,6 +167,9 @@ class RpcMethods:
     def ServerReflectionInfo(self, messages: AsyncIterator[Any], caller: Caller) -> Any:
         return self._reflection.ServerReflectionInfo(messages, None)
 
+    def _model_name(self, caller: Caller) -> str:
+        return self._service.registry.resolve(caller.model, caller.identity(self._service.access))
+
     def _serving_status(self, name: str, caller: Caller) -> Any:
         if name and name not in SERVICE_NAMES:
             return HealthResponse.SERVICE_UNKNOWN
@@ -174,7 +178,7 @@ class RpcMethods:
     def _is_serving(self, caller: Caller) -> bool:
         """Whether the caller's model is serving. The answer reveals no model's name."""
         try:
-            name = self._service.registry.resolve(caller.model)
+            name = self._model_name(caller)
         except NotFoundError:
             return False
         return self._service.model_health(name).serving

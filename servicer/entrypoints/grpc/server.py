@@ -40,6 +40,9 @@ def build_grpc_server(service: Service, *, shares_port: bool) -> grpc.aio.Server
             ("grpc.so_reuseport", int(shares_port)),
             # A message a little over the limit gets the entrypoint's, clearer refusal.
             ("grpc.max_receive_message_length", 2 * limits.BODY_BYTES),
+            # A client's channel connects again by itself.
+            ("grpc.max_connection_idle_ms", int(1000 * limits.IDLE_GRPC_CONNECTION_S)),
+            ("grpc.server_handshake_timeout_ms", int(1000 * limits.SLOW_SENDER_S)),
         ]
     )
     add_services(server, implement)

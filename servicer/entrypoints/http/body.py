@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from starlette.requests import Request
 
-from servicer.entrypoints.http.errors import BodyTooLargeError
+from servicer.entrypoints.http.errors import BodyTimeoutError, BodyTooLargeError
 from servicer.models.tokenizer import well_formed
 from servicer.processing.fields import Json
 from servicer.protocol import limits
@@ -27,10 +27,18 @@ async def read_json(request: Request, limit: int) -> Json:
     declared = request.headers.get("content-length", "")
     if declared.isdecimal():
         _require_size(int(declared[:20]), limit)
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        _require_size(len(body), limit)
+    body, loop = bytearray(), asyncio.get_running_loop()
+    began = loop.time()
+    try:
+        async with asyncio.timeout(limits.SLOW_SENDER_S) as deadline:
+            async for chunk in request.stream():
+                body += chunk
+                _require_size(len(body), limit)
+                earned = began + len(body) / limits.MIN_BODY_BYTES_PER_S
+                deadline.reschedule(min(loop.time(), earned) + limits.SLOW_SENDER_S)
+    except TimeoutError:
+        message = f"The body stopped coming, or came too slowly, after {len(body):,} bytes."
+        raise BodyTimeoutError(message, public=message) from None
     return _parse(body) if len(body) <= INLINE_BYTES else await asyncio.to_thread(_parse, body)
 
 

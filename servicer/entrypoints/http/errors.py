@@ -15,6 +15,10 @@ class BodyTooLargeError(errors.InvalidRequestError):
     """The body is above the limit."""
 
 
+class BodyTimeoutError(errors.InvalidRequestError):
+    """The client did not finish sending the body."""
+
+
 class MethodNotAllowedError(errors.InvalidRequestError):
     """The path exists, but not for this method."""
 
@@ -27,6 +31,7 @@ class PreviousResponseError(errors.InvalidRequestError):
 # so a subclass comes before its parent.
 _ERROR_CODES: tuple[tuple[type[errors.FleetError], int, str | None, str], ...] = (
     (BodyTooLargeError, 413, "request_too_large", "request_too_large"),
+    (BodyTimeoutError, 408, "request_timeout", "timeout_error"),
     (MethodNotAllowedError, 405, None, "invalid_request_error"),
     (PreviousResponseError, 400, "previous_response_not_found", "invalid_request_error"),
     (errors.ContextLengthError, 400, "context_length_exceeded", "invalid_request_error"),
@@ -83,6 +88,8 @@ def error_response(error: errors.FleetError, scope: Scope) -> Response:
         headers["x-should-retry"] = "false"
     elif status in (429, 503):
         headers["retry-after"] = str(RETRY_AFTER_S)
+    elif status == 408:
+        headers["connection"] = "close"
     elif status == 401:
         headers["www-authenticate"] = "Bearer"
     if route_path(scope).startswith("/api/"):

@@ -25,6 +25,7 @@ from servicer.entrypoints.http.errors import error_response
 from servicer.metrics.trace import Entrypoint, TokenUsage
 from servicer.processing.fields import Json
 from servicer.processing.ignored import Ignored
+from servicer.protocol.backend import Priority
 from servicer.protocol.errors import AbortedError, FleetError, InternalError
 from servicer.serving.call import Call
 from servicer.serving.choice import Delta
@@ -64,11 +65,19 @@ class Reply(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class IncomingRequest:
-    """A request's parsed JSON body, its id and its caller."""
+    """A request's parsed JSON body, its id, its caller and its priority."""
 
     body: Json
     request_id: str
     caller: Identity
+    priority: Priority = "interactive"
+
+    @property
+    def served_tier(self) -> Json:
+        """OpenAI's `service_tier` field for the reply, where it says something."""
+        if self.priority == "background":
+            return {"service_tier": "flex"}
+        return {"service_tier": "default"} if self.body.get("service_tier") else {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,13 +166,14 @@ class _Exchange:
             raise
         self._disconnect_watcher = asyncio.create_task(self._watch_for_disconnect())
         service = self._handler.service
-        service.registry.require_model(body)
+        service.registry.require_model(body, request.caller)
+        request.set_service_tier(body.get("service_tier"))
         if answer := self._handler.answer:
             prepared = await answer(service, request, body)
         else:
             assert self._handler.prepare
             prepared = await self._handler.prepare(
-                service, IncomingRequest(body, request.id, request.caller)
+                service, IncomingRequest(body, request.id, request.caller, request.trace.priority)
             )
         del body
         if isinstance(prepared, Response):

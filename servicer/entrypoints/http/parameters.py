@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -21,7 +21,7 @@ from servicer.processing.structured_output.constraints import (
 from servicer.protocol import limits
 from servicer.protocol.errors import InvalidRequestError
 from servicer.protocol.sampling import SamplingFields
-from servicer.serving.call import Options
+from servicer.serving.call import Options, ServiceTier
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
@@ -107,6 +107,9 @@ class Body(Fields):
     # Unsupported fields that would change the answer, each with the advice for its error message.
     REFUSED: ClassVar[Mapping[str, str]] = {}
 
+    # The request handler applies it.
+    service_tier: str = ""
+
     @classmethod
     def read(cls, body: Json) -> tuple[Self, list[Ignored]]:
         """Validate a body. Return the parameters, and the non-empty unknown fields as ignored."""
@@ -119,7 +122,10 @@ class Body(Fields):
         # A refused field that passed `_refuse` is switched off, so it does not count as ignored.
         handled = {*cls.REFUSED, *_REFUSED_EXTENSIONS, "skip_special_tokens"}
         unknown = (Ignored(name) for name in params.unknown(body) if name not in handled)
-        return params, list(itertools.islice(unknown, MAX_UNKNOWN_FIELDS))
+        ignored = list(itertools.islice(unknown, MAX_UNKNOWN_FIELDS))
+        if params.service_tier not in ("", *get_args(ServiceTier)):
+            ignored.append(Ignored("service_tier", "the tiers are default and flex"))
+        return params, ignored
 
 
 class Parameters(Body, SamplingFields):

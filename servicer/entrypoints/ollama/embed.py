@@ -38,7 +38,7 @@ async def embed(service: Service, request: Request, body: Json) -> Response:
     params, ignored = OllamaEmbedParameters.read(body)
     rows = b""
     if params.input in (None, "", []):
-        request.start_empty((await service.model(params.model, "embed")).name)
+        request.start_empty((await service.model(params.model, request.caller, "embed")).name)
     else:
         vectors, truncations = await pooling.embed(
             service,
@@ -64,7 +64,7 @@ async def embeddings(service: Service, request: Request, body: Json) -> Response
     """Return one vector, as the model gives it."""
     params, ignored = OllamaEmbeddingParameters.read(body)
     if not params.prompt:
-        request.start_empty((await service.model(params.model, "embed")).name)
+        request.start_empty((await service.model(params.model, request.caller, "embed")).name)
         return json_response({"embedding": []}, headers=ignored_header(ignored))
     vectors, truncations = await pooling.embed(service, request, params.model, params.prompt)
     headers = ignored_header(ignored + truncations)

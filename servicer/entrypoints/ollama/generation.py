@@ -28,7 +28,7 @@ async def chat(service: Service, request: Request, body: Json) -> PreparedReques
     params, ignored = OllamaChatParameters.read(body)
     if not (messages := chat_messages(params.messages)):
         return await _without_input(service, request, params, body, ignored)
-    model, last = await service.model(params.model), messages[-1]
+    model, last = await service.model(params.model, request.caller), messages[-1]
     prompt = await chat_prompt(
         model,
         messages,
@@ -47,7 +47,7 @@ async def generate(service: Service, request: Request, body: Json) -> PreparedRe
     params, ignored = OllamaGenerateParameters.read(body)
     if not (params.prompt or params.suffix or params.images):
         return await _without_input(service, request, params, body, ignored)
-    model, salt = await service.model(params.model), request.caller.cache_salt()
+    model, salt = await service.model(params.model, request.caller), request.caller.cache_salt()
     stop, constraint = params.options.stop, params.constraint()
     is_chat = bool(model.optional_chat) and not (params.raw or params.suffix)
     if is_chat:
@@ -103,10 +103,16 @@ async def _without_input(
 ) -> Response:
     """Answer a request to load or to unload. Others share the model, so none is unloaded."""
     if (reason := reason_without_input(body)) == "unload":
-        request.start_empty(service.registry.resolve(params.model))
+        request.start_empty(service.registry.resolve(params.model, request.caller))
     else:
         # One token has the fleet load the model, and shows that it serves.
-        request.start(Call(await service.model(params.model), [Prompt([0])], Options(max_tokens=1)))
+        request.start(
+            Call(
+                await service.model(params.model, request.caller),
+                [Prompt([0])],
+                Options(max_tokens=1),
+            )
+        )
         async for delta in request:
             if delta.finish and delta.finish.reason == "abort":
                 raise AbortedError("The request was aborted on the server.")

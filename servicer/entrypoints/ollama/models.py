@@ -62,15 +62,19 @@ def router(service: Service) -> APIRouter:
         return json_response({"version": OLLAMA_VERSION})
 
     @routes.api_route("/api/tags", methods=["GET", "HEAD"])
-    async def tags() -> Response:
-        workers = service.backend.status().workers
+    async def tags(request: Request) -> Response:
+        workers, own = (
+            service.backend.status().workers,
+            service.registry.names_for(request.state.caller),
+        )
         # Ollama has no reranking, and its clients would offer a reranker for chat.
-        names = [n for n in service.registry.names if service.abilities(n, ())["task"] != "rerank"]
+        names = [n for n in own if service.abilities(n, ())["task"] != "rerank"]
         return json_response({"models": await asyncio.gather(*(entry(n, workers) for n in names))})
 
     @routes.get("/api/ps")
-    async def loaded() -> Response:
-        workers = tuple(w for w in service.backend.status().workers if w.state == "serving")
+    async def loaded(request: Request) -> Response:
+        fleet = service.fleet_status(request.state.caller)
+        workers = tuple(w for w in fleet.workers if w.state == "serving")
 
         async def describe(name: str, stays_s: float) -> Json:
             context_length = service.context_length(name, workers) or 0
@@ -113,7 +117,7 @@ def router(service: Service) -> APIRouter:
 
     @routes.post("/api/pull")
     async def pull(request: Request) -> Response:
-        name = service.registry.resolve(await _requested_name(service, request))
+        name = await _requested_name(service, request)
         if (health := service.model_health(name)).failed:
             raise UnavailableError(f"The model {name} does not serve: {health.reason}")
         # One line of JSON is both a stream and a whole body.
@@ -132,9 +136,10 @@ def _refusing(message: str) -> Callable[[], Coroutine[None, None, Response]]:
 
 
 async def _requested_name(service: Service, request: Request) -> str:
-    """The body's `model`, or the older `name`."""
+    """The served name that the body's `model`, or the older `name`, means to the caller."""
     body = await read_json(request, service.body_bytes)
-    return optional(body, "model", str, "body") or optional(body, "name", str, "body")
+    name = optional(body, "model", str, "body") or optional(body, "name", str, "body")
+    return service.registry.resolve(name, request.state.caller)
 
 
 async def _summary(model: ServedModel | None) -> ModelSummary:

@@ -12,7 +12,7 @@ from servicer.processing.fields import Json, unsupported
 from servicer.processing.served_model import ServedModel
 from servicer.processing.structured_output.constraints import Schema
 from servicer.protocol import limits
-from servicer.protocol.errors import PreconditionError
+from servicer.protocol.errors import InvalidRequestError, PreconditionError
 from servicer.protocol.sampling import SamplingFields
 from servicer.serving.call import Options
 
@@ -47,6 +47,8 @@ class OllamaParameters(Body):
 
     def call_options(self) -> Options:
         options = self.options
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         return Options(
             sampling=options.given(),
             seed=options.seed if options.seed >= 0 else None,

@@ -100,7 +100,7 @@ async def prepare(service: Service, incoming: IncomingRequest) -> PreparedReques
         ignored.append(Ignored("web_search_options"))
     if params.reasoning.summary:
         ignored.append(Ignored("reasoning.summary"))
-    model = await service.model(params.model)
+    model = await service.model(params.model, incoming.caller)
     if params.top_logprobs and not params.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     prompt = await chat_prompt(
@@ -125,9 +125,7 @@ async def prepare(service: Service, incoming: IncomingRequest) -> PreparedReques
         logprobs=params.top_logprobs if params.logprobs else None,
     )
     call = Call(model, [prompt], options, params.n)
-    return PreparedRequest(
-        call, ChatReply(incoming.request_id, call, params), params.stream, ignored
-    )
+    return PreparedRequest(call, ChatReply(incoming, call, params), params.stream, ignored)
 
 
 @dataclass(slots=True)
@@ -166,10 +164,11 @@ class _ChatChoice:
 class ChatReply(ChunkedReply):
     """The Reply for /v1/chat/completions."""
 
-    def __init__(self, request_id: str, call: Call, params: ChatParameters) -> None:
+    def __init__(self, incoming: IncomingRequest, call: Call, params: ChatParameters) -> None:
         super().__init__(
-            f"chatcmpl-{request_id}",
+            f"chatcmpl-{incoming.request_id}",
             call.model.name,
+            incoming.served_tier,
             kind="chat.completion",
             chunk_kind="chat.completion.chunk",
             include_usage=params.stream_options.include_usage,

@@ -14,13 +14,21 @@ class ChunkedReply:
     """The base of both completion replies: it wraps choices in a stream chunk or a full body."""
 
     def __init__(
-        self, reply_id: str, model: str, *, kind: str, chunk_kind: str, include_usage: bool
+        self,
+        reply_id: str,
+        model: str,
+        tier: Json,
+        *,
+        kind: str,
+        chunk_kind: str,
+        include_usage: bool,
     ) -> None:
         self._envelope = {
             "id": reply_id,
             "object": kind,
             "created": int(time.time()),
             "model": model,
+            **tier,
         }
         self._chunk_envelope = {**self._envelope, "object": chunk_kind}
         self._include_usage = include_usage

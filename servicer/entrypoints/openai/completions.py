@@ -45,7 +45,7 @@ class CompletionParameters(Parameters):
 
 async def prepare(service: Service, incoming: IncomingRequest) -> PreparedRequest:
     params, ignored = CompletionParameters.read(incoming.body)
-    model = await service.model(params.model)
+    model = await service.model(params.model, incoming.caller)
     tokenizer = model.tokenizer
     if params.best_of is not None and params.best_of > params.n:
         raise InvalidRequestError("best_of above n is not supported.", "best_of")
@@ -93,7 +93,7 @@ async def prepare(service: Service, incoming: IncomingRequest) -> PreparedReques
     )
     call = Call(model, prompts, options, params.n)
     return PreparedRequest(
-        call, CompletionReply(incoming.request_id, call, params, echoes), params.stream, ignored
+        call, CompletionReply(incoming, call, params, echoes), params.stream, ignored
     )
 
 
@@ -112,11 +112,16 @@ class CompletionReply(ChunkedReply):
     """The Reply for /v1/completions."""
 
     def __init__(
-        self, request_id: str, call: Call, params: CompletionParameters, echoes: Sequence[str]
+        self,
+        incoming: IncomingRequest,
+        call: Call,
+        params: CompletionParameters,
+        echoes: Sequence[str],
     ) -> None:
         super().__init__(
-            f"cmpl-{request_id}",
+            f"cmpl-{incoming.request_id}",
             call.model.name,
+            incoming.served_tier,
             kind="text_completion",
             chunk_kind="text_completion",
             include_usage=params.stream_options.include_usage,

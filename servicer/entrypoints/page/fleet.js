@@ -96,14 +96,6 @@ function troubleIn({ workers, absent }) {
   return absent.length ? `${absent[0]} has left` : names.size ? `${[...names][0]} in trouble` : "";
 }
 
-function callerRow({ name, requests, prompt_tokens: prompt, completion_tokens: output }) {
-  const total = Object.values(requests).reduce((sum, count) => sum + count);
-  return html("tr", { "data-key": `#${name ?? ""}` },
-    html("td", { class: name ? "clip" : "quiet" }, name ?? "No name"),
-    ...[total, requests.failed + requests.refused, prompt, output].map((count) =>
-      html("td", { class: "number" }, whole(count))));
-}
-
 function modelOption({ name }, _, models) {
   const isClear = models.every((other) => other.name === name || shortName(other.name) !== shortName(name));
   const text = [...(isClear ? shortName(name) : name)];
@@ -134,8 +126,6 @@ function showReport(report) {
 
   const outcomes = Object.entries(report.requests_by_outcome).filter(([, count]) => count);
   say($("#outcomes"), outcomes.map(([name, count]) => `${whole(count)} ${name}`).join(" · "));
-  show($("#callers"), report.callers.map(callerRow));
-  $("#callers-card").hidden = !report.callers.some(({ name }) => name);
   const events = new Map(report.events.map((event) => [`${event.timestamp_s} ${event.message}`, event]));
   show($("#events"), [...events].reverse().map(([key, event]) =>
     html("li", { "data-key": key }, html("time", {}, clock(event.timestamp_s)), html("span", {}, event.message))));

@@ -23,6 +23,7 @@ async function request(path, options) {
 // Whoever uses this tab next must find nothing that was typed under this key.
 function forgetCaller() {
   sessionStorage.removeItem(KEY_ITEM);
+  forgetUsage();
   clearChat();
   setDraft("");
   saveChat();
@@ -62,6 +63,7 @@ async function refresh() {
     showReport(report);
     $("#show-agents").hidden = !$("#model").value;
     showRequests(records);
+    refreshUsage();
   } catch (error) {
     if (look !== looks) return;
     if (error.status === 401) return askForKey(error);
@@ -75,6 +77,7 @@ $("#sign-in").addEventListener("submit", (event) => {
   event.preventDefault();
   sessionStorage.setItem(KEY_ITEM, $("#key").value.trim());
   $("#key").value = "";
+  forgetUsage();
   refresh();
 });
 

@@ -7,22 +7,28 @@ function roundUp(value) {
   return power * [1, 2, 3, 4, 6, 8, 10].find((factor) => power * factor >= value);
 }
 
-function drawPlot(figure, values, { step, least, label, filled }) {
-  const canvas = figure.querySelector(".canvas");
+// A plot's grid lines and labels, with the edges and the vertical scale of its area.
+function plotFrame(canvas, ceiling, label, start, end) {
   const [left, right, top, bottom] = [48, canvas.clientWidth, 8, canvas.clientHeight - 18];
-  const ceiling = roundUp(Math.max(least, ...values));
-  const x = (index) => left + ((right - left) * index) / (values.length - 1);
   const y = (value) => bottom - ((bottom - top) * value) / ceiling;
-  const points = values.flatMap((value, index) => (value === null ? [] : [[x(index), y(value)]]));
-
   const shapes = [0, ceiling / 2, ceiling].flatMap((level) => [
     svg("line", { x1: left, x2: right, y1: y(level), y2: y(level) }),
     svg("text", { x: left - 8, y: y(level) + 4, "text-anchor": "end" }, level ? label(level) : "0"),
   ]);
   shapes.push(
-    svg("text", { x: left, y: bottom + 16 }, `${duration(values.length * step)} ago`),
-    svg("text", { x: right, y: bottom + 16, "text-anchor": "end" }, "now"),
+    svg("text", { x: left, y: bottom + 16 }, start),
+    svg("text", { x: right, y: bottom + 16, "text-anchor": "end" }, end),
   );
+  return { left, right, bottom, y, shapes };
+}
+
+function drawPlot(figure, values, { step, least, label, filled }) {
+  const canvas = figure.querySelector(".canvas");
+  const ceiling = roundUp(Math.max(least, ...values));
+  const start = `${duration(values.length * step)} ago`;
+  const { left, right, bottom, y, shapes } = plotFrame(canvas, ceiling, label, start, "now");
+  const x = (index) => left + ((right - left) * index) / (values.length - 1);
+  const points = values.flatMap((value, index) => (value === null ? [] : [[x(index), y(value)]]));
   if (filled) {
     shapes.push(
       svg("polygon", { class: "area", points: [[left, bottom], ...points, [right, bottom]] }),

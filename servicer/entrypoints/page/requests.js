@@ -2,6 +2,7 @@
 
 const NO_REQUESTS = { "": "No requests yet.", failed: "No request has failed.", slow: "No request was slow." };
 const STALL_S = 4;
+const NOTABLE_MISS_TOKENS = 256;
 let listed = [];
 
 const recordKey = (record) => `${record.request_received_timestamp_s} ${record.request_id}`;
@@ -10,7 +11,12 @@ function requestRows(record) {
   const number = (text, extra = "") => html("td", { class: `number ${extra}` }, text);
   const nodes = record.nodes.join(record.failovers ? " → " : ", ");
   const tone = TONES[record.outcome];
-  const note = record.cause ?? (record.longest_gap_s > STALL_S && `It stalled for ${duration(record.longest_gap_s)}.`);
+  const miss = record.cache_miss_reason;
+  const hasStalled = record.priority !== "background" && record.longest_gap_s > STALL_S;
+  const note = record.cause ?? [
+    hasStalled && `It stalled for ${duration(record.longest_gap_s)}.`,
+    miss?.missed_tokens >= NOTABLE_MISS_TOKENS && fieldText("cache_miss_reason", miss),
+  ].filter(Boolean).join(" ");
   return html("tbody", { "data-key": recordKey(record), tabindex: 0, title: "Show the whole record" },
     html("tr", {},
       html("td", { class: "quiet" }, clock(record.request_received_timestamp_s)),
@@ -31,6 +37,7 @@ function requestRows(record) {
 
 function fieldText(name, value) {
   if (value === null || value === "" || value.length === 0) return NOTHING;
+  if (name === "cache_miss_reason") return `${plural(value.missed_tokens, "token")} missed the cache. ${value.detail}`;
   if (name.endsWith("timestamp_s")) return clock(value);
   if (name === "decode_tokens_per_s") return speed(value);
   if (name.endsWith("_s")) return duration(value);

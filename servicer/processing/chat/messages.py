@@ -11,6 +11,7 @@ from servicer.processing.chat.content import (
     ReasoningPart,
     read_content,
 )
+from servicer.processing.chat.digest import SOURCE_INDEX
 from servicer.processing.fields import Json, objects, optional, required, unsupported
 from servicer.processing.ignored import Ignored
 from servicer.processing.served_model import ServedModel
@@ -28,8 +29,8 @@ _CHANGING_TEXT = re.compile(
 
 def read_messages(
     messages: object, ignored: list[Ignored], model: ServedModel, *, has_tools: bool
-) -> tuple[list[Json], list[ImagePart]]:
-    """Return the normalised messages and their images.
+) -> tuple[list[Json], list[int], list[ImagePart]]:
+    """Return the normalised messages, the index of each in the request, and their images.
 
     Each message's content becomes a string, and each tool call's arguments become an object.
 
@@ -42,11 +43,12 @@ def read_messages(
     if isinstance(messages, list):
         limits.require_at_most(len(messages), limits.MESSAGES, "messages", "messages")
     result: list[Json] = []
+    positions: list[int] = []
     images: list[ImagePart] = []
     # Of the last user message: the parts that the model cannot read, and its indexes in `images`.
     question_unread: list[Ignored] = []
     question_images = range(0)
-    for message, location in objects(messages, "messages"):
+    for position, (message, location) in enumerate(objects(messages, "messages")):
         content = _content(message, location)
         if message.get("role") == "assistant":
             message, content = _extract_reasoning(message, content)
@@ -61,6 +63,10 @@ def read_messages(
         # A later system message may be nothing but a countdown.
         if normalised["content"] or not (result and text):
             result.append(normalised)
+            source = message.get(SOURCE_INDEX)
+            positions.append(
+                source if type(source) is int and source in range(limits.MESSAGES) else position
+            )
         ignored += unread
         if message["role"] == "user":
             question_unread = unread
@@ -74,7 +80,7 @@ def read_messages(
         for item in question_unread:
             if isinstance(item, MediaPart):
                 raise _unreadable_media_error(model, item)
-    return result, images
+    return result, positions, images
 
 
 def summary_message(summary: str) -> Json:

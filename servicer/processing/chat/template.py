@@ -63,6 +63,8 @@ class TemplateInput:
     # an image.
     images: Sequence[str] = ()
     image_placeholder: str = ""
+    # The index in the request of each message, as they were before any repair for the template.
+    positions: Sequence[int] = ()
 
 
 class ChatTemplate:

@@ -9,6 +9,7 @@ from deployments.router.endpoint import StreamLostError
 from deployments.router.failover import Failover
 from servicer.protocol.backend import EngineOutput
 from servicer.protocol.errors import InternalError, UnavailableError
+from servicer.protocol.fairness import FairShare
 from servicer.protocol.status import Health
 from tests.support.engines import collect, token_request
 from tests.support.waiting import until
@@ -21,7 +22,7 @@ class FakeQueue:
     has_taken_images, endpoints = False, ()
 
     def __init__(self, workers, lives):
-        self.changed = asyncio.Event()
+        self.changed, self.share = asyncio.Event(), FairShare()
         self.ready = [self] * workers
         self.lives = list(lives)
 

@@ -161,3 +161,42 @@ async def test_the_samples_that_one_worker_cannot_hold_spread_to_another(fleet, 
     await until(lambda: sum(len(engine.rows) for engine in engines) == sum(rows))
     assert sorted(len(engine.rows) for engine in engines) == rows
     assert sum(len(request.prompt) for request in fleet.sent) == 100 * (1 + (n > 4))
+
+
+async def test_a_job_in_every_row_keeps_no_chat_from_a_worker(fleet):
+    engine = await fleet.add_worker()
+    engine.load = dataclasses.replace(LOAD, kv_capacity_tokens=1000)
+    await until(lambda: fleet.queue().ready[0].load.kv_capacity_tokens == 1000)
+    for number in range(6):
+        fleet.ask([number] * 240, f"job {number}", priority="background")
+    await until(lambda: len(engine.rows) == 4)
+    for number in range(5):
+        fleet.ask([number] * 200, f"chat {number}")
+    await until(lambda: len(engine.rows) == 8)
+    assert [p.request.request_id for p in fleet.queue().waiting] == ["job 4", "job 5", "chat 4"]
+
+
+async def test_a_chat_goes_to_the_worker_with_a_job_rather_than_to_one_with_a_chat(fleet):
+    with_job = await fleet.add_worker()
+    fleet.ask([1], "job", n=4, priority="background")
+    await until(lambda: len(with_job.rows) == 4)
+    (with_chat := await fleet.add_worker()).takes_images = True
+    await until(lambda: fleet.queue().has_taken_images)
+    fleet.ask([2], "first", images=[ImageInput(b"", b"", ((0, 1),))])
+    await until(lambda: with_chat.rows)
+    fleet.ask([3], "second")
+    await until(lambda: len(with_job.rows) + len(with_chat.rows) == 6)
+    assert with_job.started[-1].request_id == "second"
+
+
+async def test_a_free_row_goes_to_the_tenant_that_was_served_less_lately(fleet):
+    engine = await fleet.add_worker()
+    await finish([engine], fleet.ask([1] * 4000, "earlier", tenant="heavy"))
+    fleet.ask([1], "filling", n=4, tenant="other")
+    await until(lambda: len(engine.rows) == 4)
+    for tenant in ("heavy", "light"):
+        fleet.ask([2], tenant, tenant=tenant)
+    await until(lambda: len(fleet.queue().waiting) == 2)
+    engine.rows[0].set()
+    await until(lambda: len(engine.started) == 6)
+    assert engine.started[-1].tenant == "light"

@@ -16,6 +16,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from servicer.auth import OPERATOR
 from servicer.config import ModelConfig, parse_config
 from servicer.engine.model_runner.pooling import PoolingRunner
 from servicer.engine.scheduler.pooling import PoolingInput
@@ -414,9 +415,9 @@ def test_a_conversion_that_lost_its_pooling_or_moved_its_rope_gives_the_same_vec
 async def test_a_model_that_does_not_open_is_passed_over_for_another_task(folders, tmp_path):
     config = parse_config({"models": [str(tmp_path / "missing"), str(folders["bert"])]})
     service = Service(config, ScriptedBackend())
-    assert (await service.model(None, "embed")).task == "embed"
+    assert (await service.model(None, OPERATOR, "embed")).task == "embed"
     with pytest.raises(UnavailableError, match="does not exist"):
-        await service.model(None)
+        await service.model(None, OPERATOR)
 
 
 def test_without_the_extra_the_message_names_the_command(folders, monkeypatch):

@@ -51,6 +51,8 @@ def test_choices_merge_into_one_record():
         "error": None,
         "cause": None,
         "caller": None,
+        "priority": "interactive",
+        "cache_miss_reason": None,
         "request_received_timestamp_s": 100,
         "first_token_generated_timestamp_s": 101,
         "request_finished_timestamp_s": 106,

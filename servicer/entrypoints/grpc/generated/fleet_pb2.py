@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n/servicer/entrypoints/grpc/generated/fleet.proto\x12\x0cmlx_fleet.v1\x1a\x1cgoogle/protobuf/struct.proto\",\n\x16GetRequestStatsRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"\xbf\x08\n\x0cRequestStats\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0e\n\x06\x65ngine\x18\x03 \x01(\t\x12\r\n\x05\x66ront\x18\x04 \x01(\t\x12$\n\x1crequest_received_timestamp_s\x18\x05 \x01(\x01\x12.\n!first_token_generated_timestamp_s\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12)\n\x1crequest_finished_timestamp_s\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12&\n\x19response_sent_timestamp_s\x18\x08 \x01(\x01H\x02\x88\x01\x01\x12\x15\n\rprompt_tokens\x18\t \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\n \x01(\r\x12\x15\n\rcached_tokens\x18\x0b \x01(\r\x12\x16\n\x0e\x63\x61\x63he_hit_rate\x18\x0c \x01(\x01\x12*\n\x1dspec_decoding_acceptance_rate\x18\r \x01(\x01H\x03\x88\x01\x01\x12\x1a\n\rfinish_reason\x18\x0e \x01(\tH\x04\x88\x01\x01\x12\x15\n\x08queued_s\x18\x0f \x01(\x01H\x05\x88\x01\x01\x12\"\n\x15time_to_first_token_s\x18\x10 \x01(\x01H\x06\x88\x01\x01\x12 \n\x13\x64\x65\x63ode_tokens_per_s\x18\x11 \x01(\x01H\x07\x88\x01\x01\x12\r\n\x05nodes\x18\x12 \x03(\t\x12\x11\n\tfailovers\x18\x13 \x01(\r\x12\x1b\n\x13spec_drafted_tokens\x18\x1a \x01(\r\x12\x1c\n\x14spec_accepted_tokens\x18\x1b \x01(\r\x12\x12\n\nduration_s\x18\x1c \x01(\x01\x12\x1a\n\rlongest_gap_s\x18\x1d \x01(\x01H\x08\x88\x01\x01\x12\x14\n\x07outcome\x18\x14 \x01(\tH\t\x88\x01\x01\x12\x12\n\x05\x65rror\x18\x15 \x01(\tH\n\x88\x01\x01\x12+\n\x07\x63hoices\x18\x16 \x03(\x0b\x32\x1a.mlx_fleet.v1.RequestStats\x12\x12\n\x05\x63\x61use\x18\x18 \x01(\tH\x0b\x88\x01\x01\x12\x13\n\x06\x63\x61ller\x18\x19 \x01(\tH\x0c\x88\x01\x01\x12\x12\n\x05index\x18\x17 \x01(\rH\r\x88\x01\x01\x42$\n\"_first_token_generated_timestamp_sB\x1f\n\x1d_request_finished_timestamp_sB\x1c\n\x1a_response_sent_timestamp_sB \n\x1e_spec_decoding_acceptance_rateB\x10\n\x0e_finish_reasonB\x0b\n\t_queued_sB\x18\n\x16_time_to_first_token_sB\x16\n\x14_decode_tokens_per_sB\x10\n\x0e_longest_gap_sB\n\n\x08_outcomeB\x08\n\x06_errorB\x08\n\x06_causeB\t\n\x07_callerB\x08\n\x06_index\"\x17\n\x15GetFleetStatusRequest\"A\n\x16GetFleetStatusResponse\x12\'\n\x06status\x18\x01 \x01(\x0b\x32\x17.google.protobuf.Struct\"\"\n\x11\x46lushCacheRequest\x12\r\n\x05model\x18\x01 \x01(\t\")\n\x12\x46lushCacheResponse\x12\x13\n\x0b\x66reed_bytes\x18\x01 \x01(\x04\"\xa3\x02\n\x0c\x45mbedRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x30\n\x06inputs\x18\x03 \x03(\x0b\x32 .mlx_fleet.v1.EmbedRequest.Input\x12\x17\n\ndimensions\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x15\n\x08truncate\x18\x05 \x01(\x08H\x01\x88\x01\x01\x1aY\n\x05Input\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x38\n\ttoken_ids\x18\x02 \x01(\x0b\x32#.mlx_fleet.v1.EmbedRequest.TokenIdsH\x00\x42\x06\n\x04kind\x1a\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\rB\r\n\x0b_dimensionsB\x0b\n\t_truncate\"\xb2\x01\n\rEmbedResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x39\n\nembeddings\x18\x03 \x03(\x0b\x32%.mlx_fleet.v1.EmbedResponse.Embedding\x12\x15\n\rprompt_tokens\x18\x04 \x01(\r\x12\x0f\n\x07ignored\x18\x05 \x03(\t\x1a\x1b\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02\"\x96\x01\n\rRerankRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\r\n\x05query\x18\x03 \x01(\t\x12\x11\n\tdocuments\x18\x04 \x03(\t\x12\x12\n\x05top_n\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x15\n\x08truncate\x18\x06 \x01(\x08H\x01\x88\x01\x01\x42\x08\n\x06_top_nB\x0b\n\t_truncate\"\xb9\x01\n\x0eRerankResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x34\n\x07results\x18\x03 \x03(\x0b\x32#.mlx_fleet.v1.RerankResponse.Result\x12\x15\n\rprompt_tokens\x18\x04 \x01(\r\x12\x0f\n\x07ignored\x18\x05 \x03(\t\x1a&\n\x06Result\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05score\x18\x02 \x01(\x01\x32\x91\x03\n\x05\x46leet\x12S\n\x0fGetRequestStats\x12$.mlx_fleet.v1.GetRequestStatsRequest\x1a\x1a.mlx_fleet.v1.RequestStats\x12[\n\x0eGetFleetStatus\x12#.mlx_fleet.v1.GetFleetStatusRequest\x1a$.mlx_fleet.v1.GetFleetStatusResponse\x12O\n\nFlushCache\x12\x1f.mlx_fleet.v1.FlushCacheRequest\x1a .mlx_fleet.v1.FlushCacheResponse\x12@\n\x05\x45mbed\x12\x1a.mlx_fleet.v1.EmbedRequest\x1a\x1b.mlx_fleet.v1.EmbedResponse\x12\x43\n\x06Rerank\x12\x1b.mlx_fleet.v1.RerankRequest\x1a\x1c.mlx_fleet.v1.RerankResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n/servicer/entrypoints/grpc/generated/fleet.proto\x12\x0cmlx_fleet.v1\x1a\x1cgoogle/protobuf/struct.proto\",\n\x16GetRequestStatsRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"\x9d\t\n\x0cRequestStats\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0e\n\x06\x65ngine\x18\x03 \x01(\t\x12\r\n\x05\x66ront\x18\x04 \x01(\t\x12$\n\x1crequest_received_timestamp_s\x18\x05 \x01(\x01\x12.\n!first_token_generated_timestamp_s\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12)\n\x1crequest_finished_timestamp_s\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12&\n\x19response_sent_timestamp_s\x18\x08 \x01(\x01H\x02\x88\x01\x01\x12\x15\n\rprompt_tokens\x18\t \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\n \x01(\r\x12\x15\n\rcached_tokens\x18\x0b \x01(\r\x12\x16\n\x0e\x63\x61\x63he_hit_rate\x18\x0c \x01(\x01\x12*\n\x1dspec_decoding_acceptance_rate\x18\r \x01(\x01H\x03\x88\x01\x01\x12\x1a\n\rfinish_reason\x18\x0e \x01(\tH\x04\x88\x01\x01\x12\x15\n\x08queued_s\x18\x0f \x01(\x01H\x05\x88\x01\x01\x12\"\n\x15time_to_first_token_s\x18\x10 \x01(\x01H\x06\x88\x01\x01\x12 \n\x13\x64\x65\x63ode_tokens_per_s\x18\x11 \x01(\x01H\x07\x88\x01\x01\x12\r\n\x05nodes\x18\x12 \x03(\t\x12\x11\n\tfailovers\x18\x13 \x01(\r\x12\x1b\n\x13spec_drafted_tokens\x18\x1a \x01(\r\x12\x1c\n\x14spec_accepted_tokens\x18\x1b \x01(\r\x12\x12\n\nduration_s\x18\x1c \x01(\x01\x12\x1a\n\rlongest_gap_s\x18\x1d \x01(\x01H\x08\x88\x01\x01\x12\x14\n\x07outcome\x18\x14 \x01(\tH\t\x88\x01\x01\x12\x12\n\x05\x65rror\x18\x15 \x01(\tH\n\x88\x01\x01\x12+\n\x07\x63hoices\x18\x16 \x03(\x0b\x32\x1a.mlx_fleet.v1.RequestStats\x12\x12\n\x05\x63\x61use\x18\x18 \x01(\tH\x0b\x88\x01\x01\x12\x13\n\x06\x63\x61ller\x18\x19 \x01(\tH\x0c\x88\x01\x01\x12\x15\n\x08priority\x18\x1e \x01(\tH\r\x88\x01\x01\x12\x38\n\x11\x63\x61\x63he_miss_reason\x18\x1f \x01(\x0b\x32\x1d.mlx_fleet.v1.CacheMissReason\x12\x12\n\x05index\x18\x17 \x01(\rH\x0e\x88\x01\x01\x42$\n\"_first_token_generated_timestamp_sB\x1f\n\x1d_request_finished_timestamp_sB\x1c\n\x1a_response_sent_timestamp_sB \n\x1e_spec_decoding_acceptance_rateB\x10\n\x0e_finish_reasonB\x0b\n\t_queued_sB\x18\n\x16_time_to_first_token_sB\x16\n\x14_decode_tokens_per_sB\x10\n\x0e_longest_gap_sB\n\n\x08_outcomeB\x08\n\x06_errorB\x08\n\x06_causeB\t\n\x07_callerB\x0b\n\t_priorityB\x08\n\x06_index\"\x8b\x01\n\x0f\x43\x61\x63heMissReason\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\x15\n\rmissed_tokens\x18\x03 \x01(\r\x12\x15\n\rcompared_with\x18\x04 \x01(\t\x12\x1a\n\rmessage_index\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\x10\n\x0e_message_index\"\x17\n\x15GetFleetStatusRequest\"A\n\x16GetFleetStatusResponse\x12\'\n\x06status\x18\x01 \x01(\x0b\x32\x17.google.protobuf.Struct\"\"\n\x11\x46lushCacheRequest\x12\r\n\x05model\x18\x01 \x01(\t\")\n\x12\x46lushCacheResponse\x12\x13\n\x0b\x66reed_bytes\x18\x01 \x01(\x04\"\xa3\x02\n\x0c\x45mbedRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x30\n\x06inputs\x18\x03 \x03(\x0b\x32 .mlx_fleet.v1.EmbedRequest.Input\x12\x17\n\ndimensions\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x15\n\x08truncate\x18\x05 \x01(\x08H\x01\x88\x01\x01\x1aY\n\x05Input\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x38\n\ttoken_ids\x18\x02 \x01(\x0b\x32#.mlx_fleet.v1.EmbedRequest.TokenIdsH\x00\x42\x06\n\x04kind\x1a\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\rB\r\n\x0b_dimensionsB\x0b\n\t_truncate\"\xb2\x01\n\rEmbedResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x39\n\nembeddings\x18\x03 \x03(\x0b\x32%.mlx_fleet.v1.EmbedResponse.Embedding\x12\x15\n\rprompt_tokens\x18\x04 \x01(\r\x12\x0f\n\x07ignored\x18\x05 \x03(\t\x1a\x1b\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02\"\x96\x01\n\rRerankRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\r\n\x05query\x18\x03 \x01(\t\x12\x11\n\tdocuments\x18\x04 \x03(\t\x12\x12\n\x05top_n\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x15\n\x08truncate\x18\x06 \x01(\x08H\x01\x88\x01\x01\x42\x08\n\x06_top_nB\x0b\n\t_truncate\"\xb9\x01\n\x0eRerankResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x34\n\x07results\x18\x03 \x03(\x0b\x32#.mlx_fleet.v1.RerankResponse.Result\x12\x15\n\rprompt_tokens\x18\x04 \x01(\r\x12\x0f\n\x07ignored\x18\x05 \x03(\t\x1a&\n\x06Result\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05score\x18\x02 \x01(\x01\x32\x91\x03\n\x05\x46leet\x12S\n\x0fGetRequestStats\x12$.mlx_fleet.v1.GetRequestStatsRequest\x1a\x1a.mlx_fleet.v1.RequestStats\x12[\n\x0eGetFleetStatus\x12#.mlx_fleet.v1.GetFleetStatusRequest\x1a$.mlx_fleet.v1.GetFleetStatusResponse\x12O\n\nFlushCache\x12\x1f.mlx_fleet.v1.FlushCacheRequest\x1a .mlx_fleet.v1.FlushCacheResponse\x12@\n\x05\x45mbed\x12\x1a.mlx_fleet.v1.EmbedRequest\x1a\x1b.mlx_fleet.v1.EmbedResponse\x12\x43\n\x06Rerank\x12\x1b.mlx_fleet.v1.RerankRequest\x1a\x1c.mlx_fleet.v1.RerankResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,31 +35,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETREQUESTSTATSREQUEST']._serialized_start=95
   _globals['_GETREQUESTSTATSREQUEST']._serialized_end=139
   _globals['_REQUESTSTATS']._serialized_start=142
-  _globals['_REQUESTSTATS']._serialized_end=1229
-  _globals['_GETFLEETSTATUSREQUEST']._serialized_start=1231
-  _globals['_GETFLEETSTATUSREQUEST']._serialized_end=1254
-  _globals['_GETFLEETSTATUSRESPONSE']._serialized_start=1256
-  _globals['_GETFLEETSTATUSRESPONSE']._serialized_end=1321
-  _globals['_FLUSHCACHEREQUEST']._serialized_start=1323
-  _globals['_FLUSHCACHEREQUEST']._serialized_end=1357
-  _globals['_FLUSHCACHERESPONSE']._serialized_start=1359
-  _globals['_FLUSHCACHERESPONSE']._serialized_end=1400
-  _globals['_EMBEDREQUEST']._serialized_start=1403
-  _globals['_EMBEDREQUEST']._serialized_end=1694
-  _globals['_EMBEDREQUEST_INPUT']._serialized_start=1552
-  _globals['_EMBEDREQUEST_INPUT']._serialized_end=1641
-  _globals['_EMBEDREQUEST_TOKENIDS']._serialized_start=1643
-  _globals['_EMBEDREQUEST_TOKENIDS']._serialized_end=1666
-  _globals['_EMBEDRESPONSE']._serialized_start=1697
-  _globals['_EMBEDRESPONSE']._serialized_end=1875
-  _globals['_EMBEDRESPONSE_EMBEDDING']._serialized_start=1848
-  _globals['_EMBEDRESPONSE_EMBEDDING']._serialized_end=1875
-  _globals['_RERANKREQUEST']._serialized_start=1878
-  _globals['_RERANKREQUEST']._serialized_end=2028
-  _globals['_RERANKRESPONSE']._serialized_start=2031
-  _globals['_RERANKRESPONSE']._serialized_end=2216
-  _globals['_RERANKRESPONSE_RESULT']._serialized_start=2178
-  _globals['_RERANKRESPONSE_RESULT']._serialized_end=2216
-  _globals['_FLEET']._serialized_start=2219
-  _globals['_FLEET']._serialized_end=2620
+  _globals['_REQUESTSTATS']._serialized_end=1323
+  _globals['_CACHEMISSREASON']._serialized_start=1326
+  _globals['_CACHEMISSREASON']._serialized_end=1465
+  _globals['_GETFLEETSTATUSREQUEST']._serialized_start=1467
+  _globals['_GETFLEETSTATUSREQUEST']._serialized_end=1490
+  _globals['_GETFLEETSTATUSRESPONSE']._serialized_start=1492
+  _globals['_GETFLEETSTATUSRESPONSE']._serialized_end=1557
+  _globals['_FLUSHCACHEREQUEST']._serialized_start=1559
+  _globals['_FLUSHCACHEREQUEST']._serialized_end=1593
+  _globals['_FLUSHCACHERESPONSE']._serialized_start=1595
+  _globals['_FLUSHCACHERESPONSE']._serialized_end=1636
+  _globals['_EMBEDREQUEST']._serialized_start=1639
+  _globals['_EMBEDREQUEST']._serialized_end=1930
+  _globals['_EMBEDREQUEST_INPUT']._serialized_start=1788
+  _globals['_EMBEDREQUEST_INPUT']._serialized_end=1877
+  _globals['_EMBEDREQUEST_TOKENIDS']._serialized_start=1879
+  _globals['_EMBEDREQUEST_TOKENIDS']._serialized_end=1902
+  _globals['_EMBEDRESPONSE']._serialized_start=1933
+  _globals['_EMBEDRESPONSE']._serialized_end=2111
+  _globals['_EMBEDRESPONSE_EMBEDDING']._serialized_start=2084
+  _globals['_EMBEDRESPONSE_EMBEDDING']._serialized_end=2111
+  _globals['_RERANKREQUEST']._serialized_start=2114
+  _globals['_RERANKREQUEST']._serialized_end=2264
+  _globals['_RERANKRESPONSE']._serialized_start=2267
+  _globals['_RERANKRESPONSE']._serialized_end=2452
+  _globals['_RERANKRESPONSE_RESULT']._serialized_start=2414
+  _globals['_RERANKRESPONSE_RESULT']._serialized_end=2452
+  _globals['_FLEET']._serialized_start=2455
+  _globals['_FLEET']._serialized_end=2856
 # @@protoc_insertion_point(module_scope)

@@ -14,7 +14,7 @@ class GetRequestStatsRequest(_message.Message):
     def __init__(self, request_id: _Optional[str] = ...) -> None: ...
 
 class RequestStats(_message.Message):
-    __slots__ = ("request_id", "model", "engine", "front", "request_received_timestamp_s", "first_token_generated_timestamp_s", "request_finished_timestamp_s", "response_sent_timestamp_s", "prompt_tokens", "completion_tokens", "cached_tokens", "cache_hit_rate", "spec_decoding_acceptance_rate", "finish_reason", "queued_s", "time_to_first_token_s", "decode_tokens_per_s", "nodes", "failovers", "spec_drafted_tokens", "spec_accepted_tokens", "duration_s", "longest_gap_s", "outcome", "error", "choices", "cause", "caller", "index")
+    __slots__ = ("request_id", "model", "engine", "front", "request_received_timestamp_s", "first_token_generated_timestamp_s", "request_finished_timestamp_s", "response_sent_timestamp_s", "prompt_tokens", "completion_tokens", "cached_tokens", "cache_hit_rate", "spec_decoding_acceptance_rate", "finish_reason", "queued_s", "time_to_first_token_s", "decode_tokens_per_s", "nodes", "failovers", "spec_drafted_tokens", "spec_accepted_tokens", "duration_s", "longest_gap_s", "outcome", "error", "choices", "cause", "caller", "priority", "cache_miss_reason", "index")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +43,8 @@ class RequestStats(_message.Message):
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     CALLER_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    CACHE_MISS_REASON_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     model: str
@@ -72,8 +74,24 @@ class RequestStats(_message.Message):
     choices: _containers.RepeatedCompositeFieldContainer[RequestStats]
     cause: str
     caller: str
+    priority: str
+    cache_miss_reason: CacheMissReason
     index: int
-    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., engine: _Optional[str] = ..., front: _Optional[str] = ..., request_received_timestamp_s: _Optional[float] = ..., first_token_generated_timestamp_s: _Optional[float] = ..., request_finished_timestamp_s: _Optional[float] = ..., response_sent_timestamp_s: _Optional[float] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., cache_hit_rate: _Optional[float] = ..., spec_decoding_acceptance_rate: _Optional[float] = ..., finish_reason: _Optional[str] = ..., queued_s: _Optional[float] = ..., time_to_first_token_s: _Optional[float] = ..., decode_tokens_per_s: _Optional[float] = ..., nodes: _Optional[_Iterable[str]] = ..., failovers: _Optional[int] = ..., spec_drafted_tokens: _Optional[int] = ..., spec_accepted_tokens: _Optional[int] = ..., duration_s: _Optional[float] = ..., longest_gap_s: _Optional[float] = ..., outcome: _Optional[str] = ..., error: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[RequestStats, _Mapping]]] = ..., cause: _Optional[str] = ..., caller: _Optional[str] = ..., index: _Optional[int] = ...) -> None: ...
+    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., engine: _Optional[str] = ..., front: _Optional[str] = ..., request_received_timestamp_s: _Optional[float] = ..., first_token_generated_timestamp_s: _Optional[float] = ..., request_finished_timestamp_s: _Optional[float] = ..., response_sent_timestamp_s: _Optional[float] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., cache_hit_rate: _Optional[float] = ..., spec_decoding_acceptance_rate: _Optional[float] = ..., finish_reason: _Optional[str] = ..., queued_s: _Optional[float] = ..., time_to_first_token_s: _Optional[float] = ..., decode_tokens_per_s: _Optional[float] = ..., nodes: _Optional[_Iterable[str]] = ..., failovers: _Optional[int] = ..., spec_drafted_tokens: _Optional[int] = ..., spec_accepted_tokens: _Optional[int] = ..., duration_s: _Optional[float] = ..., longest_gap_s: _Optional[float] = ..., outcome: _Optional[str] = ..., error: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[RequestStats, _Mapping]]] = ..., cause: _Optional[str] = ..., caller: _Optional[str] = ..., priority: _Optional[str] = ..., cache_miss_reason: _Optional[_Union[CacheMissReason, _Mapping]] = ..., index: _Optional[int] = ...) -> None: ...
+
+class CacheMissReason(_message.Message):
+    __slots__ = ("type", "detail", "missed_tokens", "compared_with", "message_index")
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    MISSED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    COMPARED_WITH_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_INDEX_FIELD_NUMBER: _ClassVar[int]
+    type: str
+    detail: str
+    missed_tokens: int
+    compared_with: str
+    message_index: int
+    def __init__(self, type: _Optional[str] = ..., detail: _Optional[str] = ..., missed_tokens: _Optional[int] = ..., compared_with: _Optional[str] = ..., message_index: _Optional[int] = ...) -> None: ...
 
 class GetFleetStatusRequest(_message.Message):
     __slots__ = ()

@@ -24,6 +24,7 @@ from servicer.entrypoints.openai.responses.compaction import (
     kept_by_compaction,
     summary_request,
 )
+from servicer.entrypoints.openai.responses.diagnostics import diagnoser
 from servicer.entrypoints.openai.responses.fleet_store import FleetResponseStore
 from servicer.entrypoints.openai.responses.items import (
     Item,
@@ -80,6 +81,7 @@ class CacheSetting(Fields):
     """The `prompt_cache_options` field. Prewarming is not supported, so true fails validation."""
 
     prewarm: Literal[False] = False
+    comparison_response_id: str = ""
 
 
 class ResponsesParameters(Parameters):
@@ -135,7 +137,7 @@ async def _translate(
     is_compaction: bool = False,
 ) -> _TranslatedRequest:
     params, ignored = ResponsesParameters.read(incoming.body)
-    model = await service.model(params.model)
+    model = await service.model(params.model, incoming.caller)
     caller = incoming.caller.id
     if "message.output_text.logprobs" in params.include:
         raise unsupported("message.output_text.logprobs", "include", _NO_LOGPROBS)
@@ -235,6 +237,7 @@ async def prepare(
         "text": {"format": params.text.format or {"type": "text"}},
         "reasoning": {"effort": request.reasoning.effort},
         **{name: getattr(params, name) for name in _ECHOED_FIELDS},
+        **incoming.served_tier,
     }
     reply = (
         CompactionReply(settings)
@@ -249,6 +252,11 @@ async def prepare(
         store.put(caller, response_id, encode_json(body), [*before, *output])
 
     call = Call(model, [prompt], params.options(params.max_output_tokens))
+    if compared := params.prompt_cache_options.comparison_response_id:
+        has_summary = any(item.kind == "summary" for item in items)
+        reply.diagnose = await diagnoser(
+            service, incoming.caller, call, compared, has_summary=has_summary
+        )
     return PreparedRequest(
         call, reply, params.stream, ignored, store_response if params.store else None
     )

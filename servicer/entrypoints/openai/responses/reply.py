@@ -12,6 +12,7 @@ import pydantic_core
 
 from servicer.entrypoints.http.encoding import Event
 from servicer.entrypoints.http.errors import openai_error
+from servicer.entrypoints.openai.responses.diagnostics import Diagnose
 from servicer.entrypoints.openai.responses.items import CUSTOM_INPUT
 from servicer.entrypoints.openai.responses.tools import DeclaredTool
 from servicer.metrics.trace import TokenUsage
@@ -45,6 +46,8 @@ class ResponsesReply:
             "usage": None,
             **settings,
         }
+        # Set if the request asks for cache diagnostics.
+        self.diagnose: Diagnose | None = None
         self._declared_tools = declared_tools
         self._sequence_numbers = itertools.count()
         self._done: list[Json] = []
@@ -126,6 +129,8 @@ class ResponsesReply:
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
         body = {**self._response(), "incomplete_details": incomplete_details, "usage": counts}
+        if self.diagnose:
+            body |= self.diagnose(usage)
         if self._status == "in_progress":
             partial = (
                 [{**self._item, **self._partial_content(), "status": "incomplete"}]

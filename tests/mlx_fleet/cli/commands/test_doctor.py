@@ -134,6 +134,7 @@ def test_access_that_lets_in_nobody_or_everybody_gets_a_warning(doctor):
     assert_one_finding(doctor(host="0.0.0.0"), 0, "would be refused", "Set api_keys")
     assert_one_finding(doctor(trusted_networks=["0.0.0.0/0"]), 0, "Every address is trusted")
     assert_one_finding(doctor(api_keys_file="absent"), 1, "api_keys_file cannot be read")
+    assert_one_finding(doctor(callers={"nigthly": {}}), 0, "no key has that name")
 
 
 def test_a_laptop_is_warned_about_its_lid(doctor, mac):

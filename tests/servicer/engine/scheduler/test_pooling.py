@@ -19,10 +19,11 @@ def scheduler():
     return scheduler
 
 
-def add(scheduler, lengths, tenant="", request_id="r"):
+def add(scheduler, lengths, tenant="", request_id="r", priority="interactive"):
     inputs, sent = PoolingInputs(tuple(lengths), tuple(lengths)), []
     prompt = tuple(np.repeat(np.arange(len(lengths)), lengths))
-    sequence = PoolingSequence(PoolingRequest(request_id, "m", prompt, inputs, tenant), sent.append)
+    request = PoolingRequest(request_id, "m", prompt, inputs, tenant, priority=priority)
+    sequence = PoolingSequence(request, sent.append)
     sequence.sent = sent
     scheduler.add(sequence)
     return sequence
@@ -91,3 +92,18 @@ def test_a_batch_that_is_cancelled_or_must_migrate_gets_no_more_passes(scheduler
     cancelled.is_finished = migrating.must_migrate = True
     assert (step(scheduler), scheduler.has_work) == ([], False)
     assert isinstance(migrating.sent[-1], MigrationError)
+
+
+def test_background_inputs_share_no_pass_with_interactive_ones_and_are_not_starved():
+    now = [0.0]
+    scheduler = PoolingScheduler(tokens_per_s=1e9, pass_s=1, node="here", clock=lambda: now[0])
+    scheduler.max_pass_tokens = BUDGET
+    bulk, passes = add(scheduler, [10] * 200, "bulk", "bulk", "background"), []
+    while not bulk.is_finished:
+        add(scheduler, [10], "person", str(len(passes)))
+        passes.append({item.sequence.request.priority for item in step(scheduler)})
+        now[0] += 0.1
+        assert len(passes) < 200
+    assert passes[:20] == [{"interactive"}] * 20
+    assert passes.count({"background"}) == 4
+    assert max(map(len, passes)) == 1

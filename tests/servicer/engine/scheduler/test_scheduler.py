@@ -7,6 +7,7 @@ import pytest
 
 from servicer.engine.scheduler.capabilities import KvCost, ModelCapabilities
 from servicer.engine.scheduler.speculation import Speculator
+from servicer.protocol.backend import PRIORITIES
 from servicer.protocol.errors import MigrationError
 from tests.support.simulated_engine import (
     COPY,
@@ -47,6 +48,7 @@ def test_a_random_workload_stays_within_budget_and_every_answer_ends_right(kind,
         fields = {"request_id": str(number), "prompt_id": str(number) if choices > 1 else ""}
         fields |= {"tenant": chance.choice("abc"), "boundaries": (len(prefix), len(prompt) - 3)}
         fields["cache_salt"] = chance.choice(["", "", "ann", "bob"])
+        fields["priority"] = chance.choice(PRIORITIES) if seed > 1 else "interactive"
         asked += [(prompt, count, engine.add(prompt, count, **fields)) for _ in range(choices)]
         if chance.random() < 0.3:
             for _, _, answer in asked[-choices:]:

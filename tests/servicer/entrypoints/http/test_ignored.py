@@ -157,7 +157,11 @@ def test_deferred_tools_are_shown_when_only_the_vendor_could_search_for_them(api
     ("path", "body", "named"),
     [
         (CHAT, {"temperature": 0, "store": False, "user": None, "verbosity": "medium"}, None),
-        (CHAT, {"verbosity": "low", "service_tier": "flex"}, "service_tier, verbosity"),
+        (
+            CHAT,
+            {"verbosity": "low", "service_tier": "scale"},
+            "service_tier (the tiers are default and flex), verbosity",
+        ),
         (CHAT, {"add_special_tokens": False, "top_a": 0, "x": []}, "add_special_tokens, top_a"),
         (CHAT, {"echo": False, "use_beam_search": False}, None),
         (CHAT, {"reasoning": {"exclude": False}, "store": True}, "reasoning.exclude, store"),

@@ -36,10 +36,10 @@ REQUESTS = {
 HINTS = {
     "who asks and who pays": "user safety_identifier metadata user_profile_id workspace_id "
     "billing_policy access_programs fallback_credit_token",
-    "where and how fast": "service_tier speed inference_geo storage_routing server_timeout_minutes "
+    "where and how fast": "speed inference_geo storage_routing server_timeout_minutes "
     "prediction fallbacks resumption.type",
-    "the vendor's cache": "cache_control prompt_cache_key prompt_cache_retention diagnostics "
-    "prompt_cache_options prompt_cache_options.comparison_response_id prompt_cache_options.mode "
+    "the vendor's cache": "cache_control prompt_cache_key prompt_cache_retention "
+    "prompt_cache_options prompt_cache_options.mode "
     "prompt_cache_options.ttl",
     "hosted tools": "mcp_servers max_tool_calls multi_agent",
     "the reply's form": "stream_options stream_options.include_obfuscation betas "

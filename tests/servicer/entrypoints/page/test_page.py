@@ -2,21 +2,23 @@
 
 import asyncio
 import dataclasses
+import datetime
 import re
-import shutil
-from pathlib import Path
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
 from servicer.engine.model_runner.row import Row
 from servicer.metrics import records
+from servicer.metrics.usage_store import UsageRow
 from servicer.models.image_files import decoded
 from servicer.protocol.backend import EngineOutput
 from servicer.protocol.errors import UnavailableError
 from servicer.protocol.status import Health, Machine
+from servicer.serving.usage import StoreUsage
+from tests.support.browser import open_tab, running_browser
 from tests.support.encoders import write_encoder
 from tests.support.http_server import serving
 from tests.support.scripted import ScriptedBackend
@@ -25,19 +27,7 @@ from tests.support.vision_models import data_url, picture, saved, write_vision_m
 from tests.support.waiting import wait_until
 from tests.support.watched_fleet import KEY, SHARDS, WORKER, watched_fleet
 
-BROWSERS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
-CHROME_ON_MACOS = "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome"
-QUIET = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--disable-quic",
-    "--no-first-run",
-]
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b> &amp; </script>"
-QUICK_TIMERS = "{ const later = setTimeout; setTimeout = (f, ms) => later(f, Math.min(ms, 100)) }"
-
-expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
@@ -54,32 +44,14 @@ def fleet(shared_fleet):
 
 @pytest.fixture(scope="module")
 def browser():
-    with sync_playwright() as playwright:
-        candidates = [
-            *map(shutil.which, BROWSERS),
-            playwright.chromium.executable_path,
-            CHROME_ON_MACOS,
-        ]
-        found = next((path for path in candidates if path and Path(path).exists()), None)
-        if found is None:
-            pytest.skip("needs Chromium or Chrome: run `playwright install chromium`")
-        yield playwright.chromium.launch(executable_path=found, args=QUIET)
+    with running_browser() as browser:
+        yield browser
 
 
 @pytest.fixture
 def page(browser, fleet):
-    """A tab that fails the test on a script error, a broken policy or a call to another host."""
-    faults = []
-    page = browser.new_page()
-    page.add_init_script(QUICK_TIMERS)
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
-    page.on(
-        "request", lambda call: call.url.startswith("http://127.0.0.1:") or faults.append(call.url)
-    )
-    yield page
-    page.close()
-    assert faults == []
+    with open_tab(browser) as tab:
+        yield tab
 
 
 def say(page, text):
@@ -452,3 +424,30 @@ def test_a_phone_starts_with_the_chat_and_shows_a_requests_speed(fleet, page):
     speed = page.locator("#requests th", has_text="Tok/s")
     expect(speed).to_be_visible()
     assert speed.bounding_box()["x"] + speed.bounding_box()["width"] <= 360
+
+
+def test_the_page_draws_the_usage_of_each_day_and_key(fleet, page):
+    days = [str(datetime.date.today() - datetime.timedelta(ago)) for ago in (10, 20)]
+    rows = [UsageRow("other", day, MARKUP, "tiny", 2, 3_000_000, 500, 1_000_000) for day in days]
+    rows.append(UsageRow("other", days[0], "bo", "tiny", 1, 2_000_000, 0, 0))
+    fleet.service.peers.answer(StoreUsage(rows))
+    page.goto(fleet.url)
+    cells = page.locator("#usage tbody tr").first.locator("td")
+    expect(cells).to_have_text([MARKUP, "tiny", "4", "6,000,000", "1,000", "2,000,000"])
+    large, small = (page.locator(f"#usage rect.{tone}").last for tone in ("busy", "second"))
+    expect(small).to_have_text(f"{days[0]}, bo: 2,000,000 tokens")
+    assert large.bounding_box()["height"] == pytest.approx(
+        2 * small.bounding_box()["height"], abs=1
+    )
+    page.get_by_label("Period").select_option("Last 7 days")
+    expect(page.locator("#usage")).not_to_contain_text("bo:")
+
+
+def test_a_request_that_missed_the_cache_says_why(fleet, page):
+    fleet.reply("Hi")
+    for _ in range(2):
+        httpx.post(f"{fleet.url}/v1/completions", json={"prompt": [9] * 301}, trust_env=False)
+    page.goto(fleet.url)
+    expect(page.locator("#requests tbody").first).to_contain_text(
+        "300 tokens missed the cache. The prefix was"
+    )
