@@ -87,6 +87,7 @@ def test_streams_survive_a_killed_node_and_a_joining_one_takes_load_until_idle(f
     fleet.wait_for("tiny", {"left", "right"})
     with all_running_on_right(fleet, undisturbed):
         fleet.kill_node("right")
+    wait_until(lambda: "right" in fleet.status()["absent"], 60)
     with client:
         miss = fleet.client.request_stats(client.messages.create(**chat).id)["cache_miss_reason"]
     assert (miss["type"], "right" in miss["detail"]) == ("mac_lost", True)
