@@ -84,6 +84,7 @@ REACHED = {
 }
 # The names under which the patches keep what they replace.
 OUR_OWN = {"_unreliable_cancel", "_call_without_waiting", "_process_any_update"}
+OUR_OWN |= {"_tick_without_closing"}
 
 
 def private_names(tree):
