@@ -70,7 +70,7 @@ async def request_for(folder, messages, count=8):
         logprobs=5,
     )
     call = Call(served(folder), [await chat_prompt(served(folder), messages)], options)
-    return generate_requests(call, OPERATOR)[0]
+    return generate_requests(call, OPERATOR, "interactive")[0]
 
 
 def assert_as_mlx_vlm(folder, messages, request, output):
