@@ -45,7 +45,7 @@ async def turn(model: ServedModel, messages: list[Json], cache_salt: str) -> tup
     body = json.dumps(messages)
     start = time.process_time()
     prompt = await chat_prompt(model, json.loads(body), cache_salt=cache_salt)
-    (request,) = generate_requests(Call(model, [prompt], Options()), Identity())
+    (request,) = generate_requests(Call(model, [prompt], Options()), Identity(), "interactive")
     prefix_keys(request.prompt, model.name, cache_salt)
     return len(request.prompt), time.process_time() - start
 
