@@ -6,7 +6,7 @@ import dataclasses
 import logging
 import time
 import weakref
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 
 from deployments import timeouts
 from deployments.router.endpoint import (
@@ -34,6 +34,33 @@ MAX_FAILOVERS = 20
 # refuse with a status code, and not inside a stream.
 KEEP_ALIVE_S, FIRST_KEEP_ALIVE_S = 1.0, 5.0
 
+# Runs a sequence on the node that this Mac has started in another cluster.
+HandOver = Callable[[EngineRequest], AsyncGenerator[EngineOutput, None]]
+
+
+class _Deadline:
+    """How long a sequence may wait for a replica: `wait_s`, or by default longer if one starts."""
+
+    def __init__(self, wait_s: float | None) -> None:
+        self._wait_s = wait_s
+        self.restart()
+
+    def restart(self) -> None:
+        self._started = self._saw_start_at = time.monotonic()
+
+    def note_starting_replica(self) -> None:
+        # A replica that is loading may miss a heartbeat, so one look at it is not enough.
+        self._saw_start_at = time.monotonic()
+
+    @property
+    def limit_s(self) -> float:
+        default_s = self._saw_start_at - self._started + timeouts.WORKER_WAIT_S
+        return self._wait_s or round(min(default_s, timeouts.STARTING_WORKER_WAIT_S), 1)
+
+    @property
+    def has_passed(self) -> bool:
+        return time.monotonic() > self._started + self.limit_s
+
 
 class Failover:
     """Runs sequences through one queue, and retries each with the tokens delivered so far."""
@@ -45,11 +72,14 @@ class Failover:
         self._prompts = weakref.WeakValueDictionary[str, SharedPrompt]()
 
     async def generate(
-        self, request: EngineRequest, wait_s: float | None
+        self,
+        request: EngineRequest,
+        wait_s: float | None,
+        current_hand_over: Callable[[], HandOver | None] = lambda: None,
     ) -> AsyncGenerator[EngineOutput, None]:
         """Stream one sequence. It waits up to `wait_s` each time that no replica can take it.
 
-        Without `wait_s`, it waits longer for a replica that is starting.
+        If it finds none while this Mac moves to another cluster, it goes on at the new node.
         """
         prompt, arrived = self._prompt_of(request), time.monotonic()
         strikes = failovers = 0
@@ -59,10 +89,18 @@ class Failover:
             # The last try of a request that may kill workers waits until it would leave one alive.
             is_last_try = strikes == MAX_STRIKES - 1
             spare = 1 if is_last_try and had_several_replicas else 0
-            waiting = self._wait(request, wait_s, spare, is_last_try, has_started=failovers > 0)
-            async with contextlib.aclosing(waiting):
-                async for output in waiting:
-                    yield output
+            waiting = self._wait(request, _Deadline(wait_s), spare, is_last_try, failovers > 0)
+            try:
+                async with contextlib.aclosing(waiting):
+                    async for output in waiting:
+                        yield output
+            except UnavailableError as error:
+                async with contextlib.aclosing(
+                    _handed_over(request, current_hand_over(), error)
+                ) as rest:
+                    async for output in rest:
+                        yield output
+                return
             pending = PendingRequest(request, prompt, arrived, request.length, kv_peer)
             self._is_last_try_running |= is_last_try
             delivered: list[int] = []
@@ -139,7 +177,7 @@ class Failover:
     async def _wait(
         self,
         request: EngineRequest,
-        wait_s: float | None,
+        deadline: _Deadline,
         spare: int,
         is_last_try: bool,
         has_started: bool,
@@ -152,8 +190,7 @@ class Failover:
                 return False
             return bool(queue.eligible(length, has_images=needs_vision))
 
-        started = saw_start_at = time.monotonic()
-        keep_alive_at = started + (KEEP_ALIVE_S if has_started else FIRST_KEEP_ALIVE_S)
+        keep_alive_at = time.monotonic() + (KEEP_ALIVE_S if has_started else FIRST_KEEP_ALIVE_S)
         while not may_go(spare):
             may_take_images = queue.has_taken_images or len(queue.ready) < len(queue.endpoints)
             workers = filter(None, (endpoint.status for endpoint in queue.endpoints))
@@ -164,17 +201,14 @@ class Failover:
             ):
                 raise PreconditionError(why)
             if queue.health.awaits_handover:  # the old node first finishes its requests
-                started = saw_start_at = time.monotonic()
-            # A replica that is loading may miss a heartbeat, so one look at it is not enough.
+                deadline.restart()
             if any(endpoint.is_starting for endpoint in queue.endpoints):
-                saw_start_at = time.monotonic()
-            default_s = saw_start_at - started + timeouts.WORKER_WAIT_S
-            limit_s = wait_s or round(min(default_s, timeouts.STARTING_WORKER_WAIT_S), 1)
-            has_expired = time.monotonic() > started + limit_s
+                deadline.note_starting_replica()
+            has_expired = deadline.has_passed
             if has_expired and may_go(spare=0):
                 return  # the fleet has shrunk for good, so no spare will come
             if has_expired or (queue.health.is_hopeless and not queue.ready):
-                waited = f" after {limit_s:g} s" if has_expired else ""
+                waited = f" after {deadline.limit_s:g} s" if has_expired else ""
                 lacking = (
                     f"none that {'takes images' if needs_vision else 'is large enough'} has started"
                 )
@@ -186,3 +220,17 @@ class Failover:
             else:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(queue.changed.wait(), 0.25)
+
+
+async def _handed_over(
+    request: EngineRequest, hand_over: HandOver | None, error: UnavailableError
+) -> AsyncGenerator[EngineOutput, None]:
+    """The rest of a sequence from the new node. Where that cannot be reached, `error` is raised."""
+    if hand_over is None:
+        raise error
+    try:
+        async with contextlib.aclosing(hand_over(request)) as outputs:
+            async for output in outputs:
+                yield output
+    except (OSError, EOFError):
+        raise error from None

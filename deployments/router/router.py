@@ -6,10 +6,10 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from deployments.router.endpoint import Endpoint
-from deployments.router.failover import Failover
+from deployments.router.failover import Failover, HandOver
 from deployments.router.fair_queue import FairQueue
 from deployments.spec import ReplicaSpec, RevisionKey
 from deployments.status import RouterDemand, RoutingTable
@@ -36,7 +36,7 @@ class Retirement:
     # Whether new requests go to the other node, so that none should wait for a replica here.
     is_superseded: bool = False
     # Runs a sequence on the other node, if this one is left with no replica for it.
-    hand_over: Callable[[EngineRequest], AsyncGenerator[EngineOutput, None]] | None = None
+    hand_over: HandOver | None = None
 
 
 class Router:
@@ -121,8 +121,9 @@ class Router:
         uses = Counter([adapter.digest] if adapter else [])
         self._adapters += uses
         try:
-            stream = failover.generate(request, self._table.spec.config.worker_wait_s)
-            async with contextlib.aclosing(self._or_handed_over(request, stream)) as stream:
+            wait_s = self._table.spec.config.worker_wait_s
+            stream = failover.generate(request, wait_s, self._current_hand_over)
+            async with contextlib.aclosing(stream):
                 async for output in stream:
                     yield output
         finally:
@@ -177,29 +178,8 @@ class Router:
     async def close(self) -> None:
         await asyncio.gather(*(endpoint.detector.close() for endpoint in self._endpoints.values()))
 
-    async def _or_handed_over(
-        self, request: EngineRequest, stream: AsyncGenerator[EngineOutput, None]
-    ) -> AsyncGenerator[EngineOutput, None]:
-        """The stream. If it finds no replica while this Mac moves, it goes on at the new node."""
-        delivered: list[int] = []
-        try:
-            async with contextlib.aclosing(stream):
-                async for output in stream:
-                    delivered += output.tokens
-                    if isinstance(request, GenerateRequest) and output.prompt_logprobs is not None:
-                        request = replace(request, prompt_logprobs=None)
-                    yield output
-        except UnavailableError as error:
-            if not (hand_over := self.retirement and self.retirement.hand_over):
-                raise
-            if isinstance(request, GenerateRequest):
-                request = request.resuming(delivered)
-            try:
-                async with contextlib.aclosing(hand_over(request)) as rest:
-                    async for output in rest:
-                        yield output
-            except (OSError, EOFError):
-                raise error from None
+    def _current_hand_over(self) -> HandOver | None:
+        return self.retirement.hand_over if self.retirement else None
 
     def _cap_memory(self) -> None:
         """Divide a retiring node's share among its workers, in proportion to their requests."""
