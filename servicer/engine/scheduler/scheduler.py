@@ -7,12 +7,12 @@ one priority. The other's rows are paused, and keep their KV cache where it is.
 
 import itertools
 import math
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
 from servicer.engine.scheduler.capabilities import GROWTH_TOKENS, ModelCapabilities
+from servicer.engine.scheduler.draft_steps import max_drafts, with_drafts
 from servicer.engine.scheduler.kv_manager import (
     WORTH_SHARING_TOKENS,
     KVCacheManager,
@@ -56,9 +56,6 @@ MAX_SAMPLING_CHUNK_TOKENS = 256
 # The tokens that clear a sequence after a failure: enough to repeat the failed step and the one
 # that was in flight behind it.
 PROBATION_TOKENS = 3
-# Latent attention expands its whole KV cache for a pass of several tokens, so a longer row of a
-# model that decodes bucket by bucket does not draft.
-BUCKETED_DRAFT_TOKENS = 4096
 # A smaller KV budget takes effect only when every sequence can still grow by this many tokens, or
 # reach its end, within it.
 RESIZE_MARGIN_TOKENS = 4096
@@ -159,8 +156,16 @@ class Scheduler:
         self._kv.preempt_background(admissible)
         step = self._plan_step(self._plan_prefill(admissible))
         self._has_switched = step.priority != self._step.priority
-        self._step = self._with_drafts(step, self._speculator) if self._speculator else step
-        return self._step
+        if self._speculator:
+            running = with_priority(step.priority, self.running)
+            limits = {sequence: self._length_limit(sequence) for sequence in running}
+            drafts = self._speculator.plan(
+                max_drafts(step, limits, self._capabilities), self.running
+            )
+            needs_plain_pass = self._has_switched or self._speculator.needs_plain_pass
+            step = with_drafts(step, drafts, running, needs_plain_pass=needs_plain_pass)
+        self._step = step
+        return step
 
     def update(self, result: ModelRunnerOutput) -> None:
         """Apply a step's result: advance the sequences, send their tokens, and handle failures."""
@@ -401,27 +406,6 @@ class Scheduler:
             elif kv_load.has_ended or kv_load.position == kv_load.length:
                 self._admit(sequence)
         return tuple(planned)
-
-    def _with_drafts(self, step: SchedulerOutput, speculator: Speculator) -> SchedulerOutput:
-        """Add drafts to the step, or else make it eager so that a later step can have them."""
-        capabilities, running = self._capabilities, with_priority(step.priority, self.running)
-        is_latent = capabilities.decoding == "bucketed" and not capabilities.cost.growing_bytes
-        max_length = BUCKETED_DRAFT_TOKENS if is_latent else sys.maxsize
-        is_alone = len(running) == 1
-        if capabilities.rollback == "rerun alone" and not is_alone:
-            max_length = 0
-        most = {s: min(self._length_limit(s), max_length) - s.length - 1 for s in running}
-        native = {bucket.sequences[0] for bucket in step.buckets if bucket.is_native}
-        longest = capabilities.max_draft_tokens
-        most = {s: 0 if s.id in native else min(n, longest) for s, n in most.items()}
-        drafts = speculator.plan(most, self.running)
-        if step.collect_only or not drafts:
-            return step
-        if step.joins or self._has_switched or speculator.needs_plain_pass:
-            return replace(step, eager=True)
-        if any(sequence.computed == sequence.length for sequence in running):
-            return replace(step, eager=True, collect_only=not (step.prefills or step.encoder_input))
-        return replace(step, eager=True, drafts=drafts)
 
     # The result of a step.
 
