@@ -8,6 +8,7 @@ from servicer.entrypoints.grpc.messages import mlx_engine_pb2
 from servicer.models import image_files
 from servicer.processing.structured_output import compile_check
 from servicer.protocol.status import FleetStatus
+from tests.support.bodies import BODIES, HELLO
 from tests.support.engines import random_prompt
 from tests.support.grpc_client import engine_stub, open_channel
 from tests.support.http_server import serving
@@ -17,13 +18,6 @@ from tests.support.vision_models import picture, user, write_vision_model
 KEYS = ["key-of-ann", "key-of-bob"]
 ANN, BOB = KEYS
 SECRET = random_prompt(40, seed=1)
-HELLO = [{"role": "user", "content": "hello"}]
-BODIES = {
-    "/v1/completions": {"prompt": "hello"},
-    "/v1/chat/completions": {"messages": HELLO},
-    "/v1/messages": {"messages": HELLO},
-    "/v1/responses": {"input": HELLO},
-}
 
 
 def post(api, path, key, **body):
@@ -70,8 +64,8 @@ def test_sharing_is_a_setting_and_a_cache_salt_narrows_any_scope(tiny_model):
 def test_every_entrypoint_gives_a_caller_the_same_salt(scripted):
     def salts(key, requested):
         scripted.backend.requests.clear()
-        for path, body in BODIES.items():
-            reply = post(scripted, path, key, **body, cache_salt=requested)
+        for path in BODIES.keys() - {"/api/chat"}:  # Ollama's API has no field for a salt
+            reply = post(scripted, path, key, **BODIES[path], cache_salt=requested)
             assert "x-mlx-fleet-ignored" not in reply.headers
         with open_channel(scripted.server.grpc_address) as channel:
             metadata = [("x-api-key", key or "unused"), ("cache-salt", requested)]

@@ -17,20 +17,13 @@ from servicer.protocol.backend import EngineOutput
 from servicer.protocol.errors import InvalidRequestError
 from servicer.protocol.status import FleetEvent, FleetStatus, Health
 from servicer.serving.admission import QueueEntry
+from tests.support.bodies import BODIES, HELLO
 from tests.support.grpc_client import complete, engine_stub, fails_with, open_channel, rpc_named
 from tests.support.http_server import serving
 from tests.support.scripted import ScriptedBackend
 from tests.support.text_models import text_model
 from tests.support.waiting import wait_until
 
-HELLO = [{"role": "user", "content": "hello"}]
-BODIES = {
-    "/v1/completions": {"prompt": "hello"},
-    "/v1/chat/completions": {"messages": HELLO},
-    "/v1/messages": {"messages": HELLO},
-    "/v1/responses": {"input": HELLO},
-    "/api/chat": {"messages": HELLO},
-}
 CALLERS = {
     "nightly": {"priority": "background"},
     "guest": {"models": "open"},
