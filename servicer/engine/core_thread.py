@@ -29,7 +29,9 @@ Core = TypeVar("Core")
 
 THREAD_NAME = "mlx"
 STUCK_AFTER_S = 60.0
-RELEASE_BUFFERS_AFTER_S = 5.0
+# An idle engine empties MLX's pool after this long. A long prefill leaves it full of sizes that no
+# later step asks for, so a Mac that gets a request every few seconds would never get that back.
+RELEASE_BUFFERS_AFTER_S = 1.0
 # After its last step, the engine gives a GPU a tiny job at each tick for this long, which covers
 # the gaps between an agent's turns.
 KEEP_WARM_S, TICK_S = 120.0, 0.5
