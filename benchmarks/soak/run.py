@@ -16,7 +16,7 @@ from benchmarks.soak.traffic import CUT, StreamCutError, Visit
 PATIENCE_S = 300
 # A client rests for this many times as long as its last visit took, and for a second more. The Macs
 # share this machine's cores, and a worker that gets none of them takes minutes to start.
-REST = 2
+REST = 4
 CALM_S = 5
 
 

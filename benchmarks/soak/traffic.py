@@ -99,7 +99,7 @@ class Traffic:
                 yield "invalid and refused"
             elif roll < 0.2:
                 stream = Stream(case.entrypoint, model, case.prompt, case.options, key=KEY)
-                with self._endpoint(chance) as mac:
+                with self._endpoint(chance, model) as mac:
                     stream.run(mac, leave_after=1)
                 assert stream.output == case.output[: len(stream.output)], stream
                 yield "abandoned"
@@ -145,7 +145,7 @@ class Traffic:
 
         def visit(chance: random.Random) -> Iterator[str]:
             inputs = chance.choices(texts, k=chance.choice((1, 10, 300)))
-            with self._endpoint(chance) as mac:
+            with self._endpoint(chance, model) as mac:
                 vectors = embed(mac, inputs)
             np.testing.assert_allclose(vectors, [alone[text] for text in inputs], atol=1e-5)
             yield "exact requests to embed"
@@ -158,7 +158,7 @@ class Traffic:
         return visit
 
     @contextlib.contextmanager
-    def _endpoint(self, chance: random.Random) -> Iterator[Mac]:
+    def _endpoint(self, chance: random.Random, model: str) -> Iterator[Mac]:
         """A Mac that is no victim now. A request may fail only if it becomes one."""
         started = time.monotonic()
         is_down = self._outages.was_down_since
@@ -168,16 +168,17 @@ class Traffic:
         except Exception as error:
             if is_down(mac.name, started):
                 raise StreamCutError from error
-            error.add_note(f"at {mac.name}, after {time.monotonic() - started:.0f} s")
+            error.add_note(f"{model} at {mac.name}, after {time.monotonic() - started:.0f} s")
             raise
         seconds = time.monotonic() - started
-        assert seconds < LONGEST_S or is_down(mac.name, started), f"{mac.name} took {seconds:.0f} s"
-        self.slowest_s = max(self.slowest_s, 0 if is_down(mac.name, started) else seconds)
+        if not is_down(mac.name, started):
+            self.slowest_s = max(self.slowest_s, seconds)
+            assert seconds < LONGEST_S, f"{model} at {mac.name} took {seconds:.0f} s"
 
     def _ask(self, chance: random.Random, caller: str, model: str, case: Stream) -> Stream:
         stream = Stream(case.entrypoint, model, case.prompt, case.options, key=self._keys[caller])
         try:
-            with self._endpoint(chance) as mac:
+            with self._endpoint(chance, model) as mac:
                 stream.run(mac)
                 assert stream.usage, f"the stream of {model} ended early"
         except Exception:
@@ -196,7 +197,7 @@ class Traffic:
 
     def _expect_refusal(self, chance: random.Random, stream: Stream) -> None:
         stream.key = KEY
-        with self._endpoint(chance) as mac:
+        with self._endpoint(chance, stream.model) as mac:
             try:
                 stream.run(mac)
             except httpx.HTTPStatusError as error:
