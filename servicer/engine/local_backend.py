@@ -5,8 +5,9 @@ from collections.abc import AsyncGenerator
 
 from servicer.config import ConfigError, FleetConfig
 from servicer.engine.async_engine import AsyncEngine
-from servicer.models.adapters import open_adapter
+from servicer.models.adapters import open_adapter, open_adapters
 from servicer.models.footprint import footprint
+from servicer.protocol.adapters import usable
 from servicer.protocol.backend import EngineOutput, EngineRequest
 from servicer.protocol.errors import FleetError, UnavailableError
 from servicer.protocol.status import FleetStatus, Health
@@ -27,7 +28,8 @@ class LocalBackend:
         }
         if len(models) > 1:
             # A model of no known size cannot be loaded either.
-            needs = [size.recommended if (size := footprint(model)) else 1 for model in models]
+            sizes = (footprint(model, usable(open_adapters(model))) for model in models)
+            needs = [size.recommended if size else 1 for size in sizes]
             for engine, need in zip(self._engines.values(), needs, strict=True):
                 engine.set_memory_limits(sum(engine.memory_held) * need // sum(needs))
 
