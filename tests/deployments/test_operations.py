@@ -153,6 +153,7 @@ def test_two_keys_with_one_long_system_prompt_keep_their_own_caches(fleet, reloa
     reload()
 
 
+@pytest.mark.long
 def test_a_drained_node_fails_no_request_and_its_copies_can_be_deleted_and_pulled(fleet):
     before = ids(fleet, "tiny")["left"]
     with pytest.raises(CommandError, match="right: It is in use, by tiny"):
@@ -226,6 +227,7 @@ def test_three_models_take_turns_on_a_node_that_holds_two_and_stay_within_their_
         fleet.client.generate("hello", model="b")
 
 
+@pytest.mark.long
 def test_a_split_model_answers_as_a_whole_one_through_the_death_of_a_rank(fleet, reload, tmp_path):
     folder = write_split_model(tmp_path, "sliding")
     reload({"model": str(folder), "name": "split", "shards": 2, "nodes": ["head", "left"]})
@@ -299,6 +301,7 @@ def test_inputs_and_a_stream_with_images_survive_the_loss_of_their_worker(fleet,
     assert rows[range(1200), tokens] == pytest.approx(rows.max(axis=1), abs=1e-4)
 
 
+@pytest.mark.long
 def test_a_new_ingress_takes_over_the_workers_and_down_removes_them(fleet, fleet_args):
     """It comes after a change that could not be made, so the old weights must go on serving."""
     before = ids(fleet, "tiny")

@@ -153,6 +153,7 @@ async def test_a_grammar_binds_its_own_row_and_survives_a_resume(tiny_model):
     assert free.tokens == reference(tiny_model(), prompt, 12)[0]
 
 
+@pytest.mark.long
 async def test_with_a_real_vocabulary_a_seed_gives_the_same_2000_tokens_however_it_runs(tmp_path):
     folder = write_tiny_model(tmp_path, vocab_size=49_152, hidden_size=32)
     requests = [
