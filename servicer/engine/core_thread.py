@@ -182,7 +182,7 @@ class EngineCoreThread:
             keeps_warm = device.has_gpu() and idle_s < KEEP_WARM_S
             is_settled = idle_s > RELEASE_BUFFERS_AFTER_S
             if is_settled:
-                mx.clear_cache()
+                device.release_pool()
             with contextlib.suppress(queue.Empty):
                 return self._inbox.get(timeout=None if is_settled and not keeps_warm else TICK_S)
             if keeps_warm:

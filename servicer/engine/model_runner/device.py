@@ -1,5 +1,6 @@
 """The device, its memory limits and its errors. The Metal branches run only on a Mac."""
 
+import ctypes
 from typing import Any
 
 import mlx.core as mx
@@ -86,6 +87,17 @@ def limit_pool(size: int) -> None:
     """Limit and empty MLX's pool of freed buffers, which otherwise grows without bound."""
     mx.set_cache_limit(size)
     mx.clear_cache()
+
+
+def release_pool() -> None:
+    """Give MLX's pool of freed buffers back to the system.
+
+    On a CPU they come from malloc, and glibc keeps what is freed below a live block until told.
+    """
+    if mx.get_cache_memory():
+        mx.clear_cache()
+        if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            malloc_trim(0)
 
 
 def wire_memory(model: str, wired_memory: str, weight_bytes: int) -> None:

@@ -2,9 +2,11 @@
 
 import asyncio
 import gc
+import sys
 
 import mlx.core as mx
 import numpy as np
+import psutil
 import pytest
 
 from servicer.config import ModelConfig
@@ -258,3 +260,17 @@ async def test_a_gpu_is_kept_warm_after_a_request_for_a_bounded_time(
         await asyncio.sleep(0.1)
     assert len(ticks) == count
     assert bool(ticks) == has_gpu
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Metal's buffers are not in the resident size")
+def test_a_released_pool_leaves_the_process_even_between_live_buffers(request):
+    limit = mx.set_cache_limit(1 << 30)
+    request.addfinalizer(lambda: mx.set_cache_limit(limit))
+    # glibc maps no block of this size on its own, so each lies in the heap.
+    mx.eval(buffers := [mx.full(25_000, float(n)) for n in range(2000)])
+    del buffers[::2]
+    mx.synchronize()
+    before = psutil.Process().memory_info().rss
+    device.release_pool()
+    assert mx.get_cache_memory() == 0
+    assert before - psutil.Process().memory_info().rss > 50e6
