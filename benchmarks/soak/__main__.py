@@ -171,8 +171,6 @@ def run(macs: Macs, seconds: float) -> tuple[Counter[str], dict[str, gauges.Gaug
     for what, (name, labels) in EVIDENCE.items():
         counts[f"the head's {what}"] = found = int(gauges.metric(head, name, **labels))
         problems += [] if found else [f"no {what}"]
-    for name, gauge in watched.items():
-        print(f"{name}:", *(f"{sample:.0f}" for sample in gauge.samples), flush=True)
 
     reload(macs, models.EVERYWHERE)
     later = gauges.fleet_gauges(macs.all)

@@ -90,5 +90,7 @@ def soak(
     problems += ["a client hangs" for thread in threads if thread.is_alive()]
     with noting_failure():
         check_at_rest()
+    for name, gauge in gauges.items():
+        print(f"{name}:", *(f"{sample:.0f}" for sample in gauge.samples), flush=True)
     problems += [f"{name} grew: {gauge}" for name, gauge in gauges.items() if not gauge.holds]
     return Counter(happened), problems
