@@ -51,8 +51,7 @@ def settle(macs: Macs, replicas: dict[str, int]) -> None:
 
     def has_settled() -> bool:
         time.sleep(1)
-        macs.wait_until_settled(macs.all)
-        return all(map(is_whole, macs.all))
+        return macs.are_settled(macs.all) and all(map(is_whole, macs.all))
 
     wait_until(has_settled, SETTLE_S)
 

@@ -214,14 +214,13 @@ class Macs:
         note = next(self.scratch.glob(f"{mac.name}/state/mlx-fleet/*.json"))
         return json.loads(note.read_text())["head"]
 
+    def are_settled(self, macs):
+        """Whether these Macs are in one cluster, and have ended their old nodes."""
+        heads = {*map(self.head_seen_by, macs)}
+        return len(heads) == 1 and all(heads) and all(mac.count_nodes() == 1 for mac in macs)
+
     def wait_until_settled(self, macs):
-        """Wait until these Macs are in one cluster, and have ended their old nodes."""
-
-        def is_settled():
-            heads = {*map(self.head_seen_by, macs)}
-            return len(heads) == 1 and all(heads) and all(mac.count_nodes() == 1 for mac in macs)
-
-        wait_until(is_settled, PATIENCE_S)
+        wait_until(lambda: self.are_settled(macs), PATIENCE_S)
 
 
 def _name_of(process):
