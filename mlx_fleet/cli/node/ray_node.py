@@ -31,7 +31,7 @@ DEFAULTS = {
     "RAY_ROTATION_MAX_BYTES": str(10 * 1024**2),
     "RAY_ROTATION_BACKUP_COUNT": "3",
     # The log monitor closes the files of workers that have gone only when it has this many open.
-    "RAY_LOG_MONITOR_MAX_OPEN_FILES": "24",
+    "RAY_LOG_MONITOR_MAX_OPEN_FILES": "16",
     # The head would remember far more of the workers that have gone.
     "RAY_maximum_gcs_destroyed_actor_cached_count": "200",
     "RAY_maximum_gcs_dead_worker_cached_count": "200",
