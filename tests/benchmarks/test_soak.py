@@ -37,7 +37,7 @@ def test_a_failure_is_excused_only_if_its_own_endpoint_became_a_victim():
     traffic = Traffic([SimpleNamespace(name="own")], {}, outages)
 
     def fail_after_an_outage_of(mac):
-        with traffic._endpoint(random.Random()):
+        with traffic._endpoint(random.Random(), "tiny"):
             with outages.of(mac):
                 time.sleep(0.001)
             raise ConnectionError
