@@ -1,13 +1,13 @@
 """The Backend of the standalone server: an engine for each model, in this process."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 
 from servicer.config import ConfigError, FleetConfig
 from servicer.engine.async_engine import AsyncEngine
-from servicer.models.adapters import open_adapter, open_adapters
+from servicer.models.adapters import open_adapters
 from servicer.models.footprint import footprint
-from servicer.protocol.adapters import usable
+from servicer.protocol.adapters import ResolvedAdapters, usable
 from servicer.protocol.backend import EngineOutput, EngineRequest
 from servicer.protocol.errors import FleetError, UnavailableError
 from servicer.protocol.status import FleetStatus, Health
@@ -26,20 +26,19 @@ class LocalBackend:
         self._engines = {
             m.name: AsyncEngine(m, worker_id=f"local-{n}") for n, m in enumerate(models)
         }
-        if len(models) > 1:
-            # A model of no known size cannot be loaded either.
-            sizes = (footprint(model, usable(open_adapters(model))) for model in models)
-            needs = [size.recommended if size else 1 for size in sizes]
-            for engine, need in zip(self._engines.values(), needs, strict=True):
-                engine.set_memory_limits(sum(engine.memory_held) * need // sum(needs))
 
     async def start(self) -> None:
-        for model in self._models:
-            await (engine := self._engines[model.name]).start()
+        adapters = {m.name: await asyncio.to_thread(open_adapters, m) for m in self._models}
+        if len(self._models) > 1:
+            await asyncio.to_thread(self._divide_memory, adapters)
+        for model, engine in self._engines.items():
+            await engine.start()
             assert engine.adapters
-            for name in model.adapters:
+            for name, adapter in adapters[model].items():
+                if isinstance(adapter, str):
+                    raise UnavailableError(f"{name}: {adapter}")
                 try:
-                    await engine.adapters.loaded(await asyncio.to_thread(open_adapter, model, name))
+                    await engine.adapters.loaded(adapter)
                 except FleetError as error:
                     raise UnavailableError(f"{name}: {error}") from None
 
@@ -67,3 +66,11 @@ class LocalBackend:
 
     async def flush_cache(self, model: str) -> int:
         return await self._engines[model].flush_cache()
+
+    def _divide_memory(self, adapters: Mapping[str, ResolvedAdapters]) -> None:
+        """Give each engine its share, before any has started. This blocks."""
+        sizes = (footprint(model, usable(adapters[model.name])) for model in self._models)
+        # A model of no known size cannot be loaded either.
+        needs = [size.recommended if size else 1 for size in sizes]
+        for engine, need in zip(self._engines.values(), needs, strict=True):
+            engine.set_memory_limits(sum(engine.memory_held) * need // sum(needs))
