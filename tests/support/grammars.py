@@ -6,9 +6,8 @@ import re
 from servicer.processing.prompts import chat_prompt
 from servicer.processing.structured_output.grammar import grammar_vocabulary
 from servicer.processing.structured_output.matcher import new_matcher
+from tests.support.bodies import HELLO
 from tests.support.tiny_models import EOS
-
-HELLO = [{"role": "user", "content": "hello"}]
 
 
 @functools.lru_cache(maxsize=1)

@@ -7,13 +7,13 @@ import mlx.core as mx
 import openai
 import pytest
 
+from tests.support.bodies import HELLO
 from tests.support.engines import reference
 from tests.support.http_server import serving
 from tests.support.model_cases import CAPITAL_QUESTION
 from tests.support.tiny_models import VOCAB_SIZE, write_tiny_model
 from tests.support.trained_model import trained_model
 
-HELLO = [{"role": "user", "content": "hello"}]
 PARTS_TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {% for part in m.content %}"
     "{% if part.type == 'text' %}{{ part.text }}{% endif %}{% endfor %};{% endfor %}assistant:"

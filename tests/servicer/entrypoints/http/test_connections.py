@@ -10,10 +10,10 @@ import pytest
 
 from servicer.protocol import limits
 from servicer.protocol.listening import ListenOptions
+from tests.support.bodies import HELLO
 from tests.support.http_server import scripted_api
 
 POST = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9999\r\n"
-HELLO = [{"role": "user", "content": "hello"}]
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
 

@@ -12,6 +12,7 @@ import pytest
 from servicer.entrypoints.http import handler
 from servicer.protocol import errors
 from servicer.protocol.backend import EngineOutput
+from tests.support.bodies import HELLO
 from tests.support.model_cases import WEATHER_TOOL
 from tests.support.text_models import CONTEXT
 from tests.support.trained_model import call_markup
@@ -20,7 +21,6 @@ from tests.support.waiting import wait_until
 # OpenAI's SDK marks all of /v1/completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
-HELLO = [{"role": "user", "content": "hello"}]
 BODIES = {
     "/v1/completions": {"prompt": "hello"},
     "/v1/chat/completions": {"messages": HELLO},

@@ -12,6 +12,7 @@ from servicer.entrypoints.http.encoding import IGNORED_HEADER
 from servicer.protocol.backend import EngineOutput, SequenceStart
 from servicer.protocol.errors import UnavailableError
 from servicer.protocol.sampling import SamplingParams
+from tests.support.bodies import HELLO
 from tests.support.http_server import scripted_api, serving
 from tests.support.model_cases import WEATHER_TOOL
 from tests.support.mutations import assert_a_reply_or_a_4xx_with_any_value_replaced
@@ -20,7 +21,6 @@ from tests.support.text_models import text_model
 from tests.support.trained_model import call_markup
 from tests.support.vision_models import picture, saved, write_vision_model
 
-HELLO = [{"role": "user", "content": "hello"}]
 CITIES = ("Paris", "東京")
 
 

@@ -10,9 +10,10 @@ from mlx_vlm.tools.registry import load_tool_module
 from servicer.processing.formats.call_writer import write_calls
 from servicer.processing.output_parsers.parts import Reasoning, Text
 from servicer.processing.prompts import chat_prompt
+from tests.support.bodies import HELLO
 from tests.support.conversations import calling
 from tests.support.families import FAMILIES, markers_in
-from tests.support.grammars import HELLO, allows
+from tests.support.grammars import allows
 from tests.support.text_models import family_model, parse_output, text_model
 
 # The test family that writes what each of mlx-vlm's parsers reads.

@@ -24,13 +24,13 @@ from servicer.processing.prompts import chat_prompt, text_prompt
 from servicer.processing.structured_output.constraints import Schema
 from servicer.protocol.backend import EngineOutput
 from servicer.serving.choice import Choice
+from tests.support.bodies import HELLO
 from tests.support.conversations import calling, result
 from tests.support.families import FAMILIES
 from tests.support.model_cases import WEATHER_TOOL
 from tests.support.text_models import family_model, parse_output, text_model
 from tests.support.trained_model import CHAT_TEMPLATE, call_markup
 
-HELLO = [{"role": "user", "content": "hello"}]
 PARIS, ROME = call_markup("get_weather", city="Paris"), call_markup("get_weather", city="Rome")
 IN_PARIS, IN_ROME = ("get_weather", {"city": "Paris"}), ("get_weather", {"city": "Rome"})
 

@@ -14,7 +14,8 @@ from servicer.processing.prompts import chat_prompt, text_prompt
 from servicer.processing.structured_output.constraints import Schema
 from servicer.protocol import limits
 from servicer.protocol.errors import InvalidRequestError, UnavailableError
-from tests.support.grammars import HELLO, accepts
+from tests.support.bodies import HELLO
+from tests.support.grammars import accepts
 from tests.support.text_models import family_model, text_model
 from tests.support.trained_model import call_markup
 

@@ -17,8 +17,9 @@ from pydantic import BaseModel, Field
 
 from servicer.processing.prompts import chat_prompt, text_prompt
 from servicer.processing.structured_output.constraints import Schema
+from tests.support.bodies import HELLO
 from tests.support.families import FAMILIES
-from tests.support.grammars import HELLO, accepts, sample_output
+from tests.support.grammars import accepts, sample_output
 from tests.support.text_models import family_model, parse_output, text_model
 
 

@@ -14,8 +14,9 @@ from servicer.processing.structured_output.constraints import Regex, Schema
 from servicer.protocol.backend import EngineOutput
 from servicer.serving.choice import Choice
 from tests.support import tiny_models
+from tests.support.bodies import HELLO
 from tests.support.families import FAMILIES
-from tests.support.grammars import HELLO, allows, sample_output
+from tests.support.grammars import allows, sample_output
 from tests.support.model_cases import WEATHER_TOOL
 from tests.support.text_models import family_model, parse_output, text_model
 from tests.support.trained_model import CHAT_TEMPLATE, call_markup
