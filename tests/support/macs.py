@@ -127,6 +127,11 @@ class Mac:
                     return process
         raise LookupError(f"{self.name} runs no {title}")
 
+    def runs(self, title):
+        with contextlib.suppress(LookupError):
+            return bool(self.process(title))
+        return False
+
     def count_nodes(self):
         return sum(_name_of(process) == "raylet" for process in self.command.survivors())
 
