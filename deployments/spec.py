@@ -8,7 +8,7 @@ from typing import Literal
 
 from deployments.worker.api import WorkerAddress
 from servicer.config import FleetConfig, ModelConfig
-from servicer.models.copies import short_hash
+from servicer.models.digests import short_hash
 from servicer.models.footprint import Footprint, LayerFootprint
 from servicer.models.manifest import Manifest
 from servicer.protocol.adapters import ResolvedAdapters

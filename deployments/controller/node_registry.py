@@ -77,7 +77,7 @@ class NodeRegistry:
         except Exception as error:
             if node.id not in self._unresponsive:
                 self._unresponsive.add(node.id)
-                logger.warning("%s cannot be used yet: %r", node.hostname, error)
+                logger.warning("%s cannot be used yet: %r", node.name, error)
         finally:
             del self._asking[node.id]
 

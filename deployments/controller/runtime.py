@@ -16,7 +16,7 @@ class Node:
     """A live node, as Ray lists it."""
 
     id: str
-    hostname: str
+    name: str
     address: str
     # What Ray may hand out, which `up` and `join` set to what models can use.
     memory_bytes: int

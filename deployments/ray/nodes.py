@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -34,7 +34,7 @@ def live_nodes() -> list[Node]:
     return [
         Node(
             node["NodeID"],
-            node["NodeManagerHostname"],
+            _name_of(node),
             node["NodeManagerAddress"],
             int(memory.get(node["NodeID"]) or node["Resources"].get("memory", 0)),
             is_head=internals.HEAD_RESOURCE in node["Resources"],
@@ -43,6 +43,12 @@ def live_nodes() -> list[Node]:
         for node in ray.nodes()
         if node["Alive"]
     ]
+
+
+def _name_of(node: Mapping[str, str]) -> str:
+    """The Mac's name that `up` or `join` gave, or else the host's. Ray's default is the address."""
+    is_named = node["NodeName"] != node["NodeManagerAddress"]
+    return node["NodeName"] if is_named else node["NodeManagerHostname"]
 
 
 def head_node_id() -> str:

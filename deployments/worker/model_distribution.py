@@ -22,6 +22,7 @@ from deployments.spec import ExtraUse, ModelRevision
 from servicer.config import ModelConfig
 from servicer.machine import machine_name
 from servicer.models import adapters, architecture, copies, drafters, footprint, manifest, source
+from servicer.models.digests import cache_folder, short_hash
 from servicer.models.facts import read_config
 from servicer.models.hub import Progress
 from servicer.models.manifest import Manifest
@@ -115,8 +116,8 @@ def prefetch(revision: ModelRevision) -> None:
     for part, files in (*models, *map(adapters.files_of, usable(revision.adapters))):
         if manifest.find_files(part, files, list(files.sizes)):
             continue
-        copies.cache_folder().mkdir(parents=True, exist_ok=True)
-        disk = shutil.disk_usage(copies.cache_folder())
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        disk = shutil.disk_usage(cache_folder())
         if disk.free - sum(files.sizes.values()) < min(SPARE_DISK_BYTES, disk.total // 10):
             raise UnavailableError(f"The disk of {machine_name()} has too little room.")
         asyncio.run(obtain_files(part, files, lambda progress: None))
@@ -159,7 +160,7 @@ async def obtain_files(
         report(progress)
 
     while not (folder := await asyncio.to_thread(manifest.find_files, config, files, wanted)):
-        lock = f"download {config.model} {files.version} {copies.short_hash(str(wanted))}"
+        lock = f"download {config.model} {files.version} {short_hash(str(wanted))}"
         async with cluster_lock(lock) as may_download:
             # Asked while the lock is held, so that a download which has just ended is seen.
             holders, silent = await _ask_other_nodes(manifest.find_files, config, files, wanted)
@@ -197,7 +198,7 @@ def _slow_nodes(config: ModelConfig, names: list[str]) -> SlowNodeError:
 async def _ask_other_nodes(
     function: Callable[..., T | None], *args: object
 ) -> tuple[list[tuple[Node, T]], list[str]]:
-    """The answers that are not None, and the host names of the nodes that gave no answer."""
+    """The answers that are not None, and the names of the nodes that gave no answer."""
 
     async def ask(node: Node) -> T | None:
         # A new process imports a task's module first, and this one's is small.
@@ -211,7 +212,7 @@ async def _ask_other_nodes(
     answers, silent = [], []
     for node, answer in zip(nodes, asking.result(), strict=True):
         if isinstance(answer, BaseException):
-            silent.append(node.hostname)
+            silent.append(node.name)
         elif answer is not None:
             answers.append((node, answer))
     return answers, silent
@@ -239,5 +240,5 @@ async def _copy_from_any(
             return copy
         except (UnavailableError, ray.exceptions.RayError, OSError) as error:
             last_line = str(error).strip().rpartition("\n")[2]
-            causes.append(f"{node.hostname}: {last_line or type(error).__name__}")
+            causes.append(f"{node.name}: {last_line or type(error).__name__}")
     raise UnavailableError(f"The model {config.model} could not be copied. {' '.join(causes)}")

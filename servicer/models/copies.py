@@ -6,7 +6,6 @@ A Mac that runs only some of a model's layers keeps their files as a partial cop
 import asyncio
 import contextlib
 import fcntl
-import hashlib
 import json
 import os
 import shutil
@@ -18,6 +17,7 @@ from pathlib import Path
 
 from servicer.config import MAIN, ModelConfig
 from servicer.models import weight_files
+from servicer.models.digests import cache_folder, digest, short_hash
 from servicer.models.hub import Progress
 from servicer.models.source import find_local, model_files
 from servicer.protocol.errors import UnavailableError
@@ -179,31 +179,3 @@ def _describe(folder: Path, config: ModelConfig) -> LocalModelFiles:
     sizes = {name: path.stat().st_size for name, path in files.items()}
     digests = {name: digest(path) for name, path in files.items()}
     return LocalModelFiles(str(folder), sizes, digests, folder.parent == copies_folder_of(config))
-
-
-def digest(path: Path) -> str:
-    """A file's SHA-256. That of a large file is kept for as long as the file is untouched."""
-    stat = path.stat()
-    stamp = f"{path.name} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-    note = cache_folder() / "digests-v1" / short_hash(stamp)
-    with contextlib.suppress(OSError, ValueError):
-        return str(json.loads(note.read_bytes()))
-    with path.open("rb") as file:
-        hasher = hashlib.sha256()
-        while block := file.read(CHUNK_BYTES):
-            hasher.update(block)
-            note_progress()
-    found = hasher.hexdigest()
-    if stat.st_size > CHUNK_BYTES:
-        with contextlib.suppress(OSError):
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(json.dumps(found))
-    return found
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mlx-fleet"
-
-
-def short_hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]

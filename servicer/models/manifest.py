@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from servicer.config import ModelConfig
 from servicer.models import copies, hub, source, weight_files
+from servicer.models.digests import cache_folder, digest, short_hash
 from servicer.models.weight_files import Headers
 from servicer.protocol.errors import UnavailableError
 
@@ -92,8 +93,8 @@ def from_hub(config: ModelConfig) -> Manifest:
     """The manifest as the Hub describes it, without downloading weights. It is asked only once."""
     folder = source.fetch(config, weights=False)
     commit = folder.name
-    name = copies.short_hash(f"{config.model} {commit} {config.trust_remote_code}")
-    note = copies.cache_folder() / "manifests" / f"{name}.json"
+    name = short_hash(f"{config.model} {commit} {config.trust_remote_code}")
+    note = cache_folder() / "manifests" / f"{name}.json"
     with contextlib.suppress(OSError, ValueError):
         return Manifest.model_validate_json(note.read_bytes())
     files = hub.weight_files(config.model, commit)
@@ -102,7 +103,7 @@ def from_hub(config: ModelConfig) -> Manifest:
     manifest = Manifest(
         sizes={n: p.stat().st_size for n, p in others.items()}
         | {n: f.size for n, f in files.items()},
-        digests={name: copies.digest(path) for name, path in others.items()}
+        digests={name: digest(path) for name, path in others.items()}
         | {name: file.digest for name, file in files.items()},
         headers={name: file.tensors for name, file in files.items() if "/" not in name},
         commit=commit,
@@ -132,5 +133,5 @@ def has_files(folder: Path, manifest: Manifest, names: list[str]) -> bool:
         return False
     with contextlib.suppress(OSError):
         is_there = all((folder / name).stat().st_size == manifest.sizes[name] for name in names)
-        return is_there and all(copies.digest(folder / n) == manifest.digests[n] for n in names)
+        return is_there and all(digest(folder / n) == manifest.digests[n] for n in names)
     return False

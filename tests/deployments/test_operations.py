@@ -20,7 +20,7 @@ import mlx_fleet
 from mlx_fleet.cli.errors import CommandError
 from servicer.config import ConfigError
 from servicer.entrypoints.grpc.messages import health_pb2
-from servicer.models.copies import short_hash
+from servicer.models.digests import short_hash
 from tests.support.browser import open_tab, running_browser
 from tests.support.commands import invoke
 from tests.support.encoders import mlx_vlms_score, mlx_vlms_vector, write_encoder

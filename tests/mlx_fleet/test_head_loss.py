@@ -25,6 +25,10 @@ import mlx_fleet
 
 words = {IN_THE_REQUEST!r}
 print(mlx_fleet.connect().generate(words, request_id=words, choice=[words]).text)
+
+from deployments.ray.nodes import live_nodes
+
+print("Macs:", *sorted(node.name for node in live_nodes()))
 """
 RESOLVE = """
 from zeroconf import AddressResolver, Zeroconf
@@ -51,9 +55,8 @@ def test_a_mac_joins_by_code_in_private_and_serves_through_the_loss_of_the_head(
             second.command.wait_for("Ready.")
             second.command.wait_for("tiny on second: serving")  # the standby
             second.command.wait_for("tiny on first: serving")
-            assert IN_THE_REQUEST in second.host.run(
-                sys.executable, "-c", CLIENT, env=second.environment
-            )
+            printed = second.host.run(sys.executable, "-c", CLIENT, env=second.environment)
+        assert IN_THE_REQUEST in printed and "Macs: first second" in printed
         copies = (macs.scratch / "second/cache").rglob("config.json")
         assert any(IN_THE_MODEL in path.read_text() for path in copies)
         token = (second.home / ".ray/auth_token").read_text()

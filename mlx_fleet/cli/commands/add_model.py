@@ -185,7 +185,7 @@ def _offers(fleet: Connection | None) -> list[tuple[str, int]]:
     from deployments.ray.nodes import live_nodes
 
     names, drained = fleet.nodes(), fleet.routing_table().spec.drained
-    offers = [(names.get(node.id, node.hostname), node.memory_bytes) for node in live_nodes()]
+    offers = [(names.get(node.id, node.name), node.memory_bytes) for node in live_nodes()]
     return [(name, memory) for name, memory in offers if name not in drained]
 
 

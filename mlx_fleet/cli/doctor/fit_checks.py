@@ -92,7 +92,7 @@ def check_fit(configs: list[ModelConfig], offers: list[tuple[str, int]]) -> Iter
 def _check_split(
     config: ModelConfig, model: placement.ModelNeeds, nodes: list[placement.NodeCapacity]
 ) -> Iterator[Finding]:
-    from servicer.engine.model_runner.loading import check_splits
+    from servicer.engine.model_runner.splitting import check_splits
 
     if model.layer_footprint is None and config.shards != "auto":
         message = f"The layers of {config.name} are unknown: neither the disk nor the Hub says."

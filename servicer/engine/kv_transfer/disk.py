@@ -18,7 +18,7 @@ from pathlib import Path
 
 from servicer.engine.kv_transfer import chunk_file
 from servicer.engine.kv_transfer.chunk_file import ChunkHeader, ChunkLabel
-from servicer.models.copies import cache_folder, short_hash
+from servicer.models.digests import cache_folder, short_hash
 from servicer.protocol.kv_transfer import KVChunk, Prefix
 from servicer.protocol.prefix_keys import BLOCK_TOKENS, CachedPrefixes
 

@@ -1,30 +1,23 @@
 """Reads a model's weights: whole, or one pipeline rank's layers."""
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-
-import mlx.core as mx
 
 from servicer.config import ModelConfig
 from servicer.engine.model_runner import device
 from servicer.engine.model_runner.building import build_model, is_mlx_vlm_model
 from servicer.engine.model_runner.drafters.loading import LoadedDrafter, open_drafter
 from servicer.engine.model_runner.forward_context import MlxModel
-from servicer.engine.model_runner.layer_graph import NoChainError
 from servicer.engine.model_runner.miniature import prove_paths
 from servicer.engine.model_runner.multimodal.runner import MultiModalRunner, open_multimodal
 from servicer.engine.model_runner.patches import install_patches
 from servicer.engine.model_runner.pipeline_stage import PipelineStage
-from servicer.engine.model_runner.self_test import PROMPTS
+from servicer.engine.model_runner.splitting import build_stage, check_stage
 from servicer.engine.scheduler.capabilities import ModelCapabilities
-from servicer.models import copies, drafters, manifest, native_mistral, source, weight_files
-from servicer.models.facts import read_config
-from servicer.models.footprint import fits_with_headroom, known_layer_sizes, require_capacity
+from servicer.models import drafters, weight_files
+from servicer.models.footprint import fits_with_headroom, require_capacity
 from servicer.models.image_processor import ImageProcessor, VisionUnsupportedError
 from servicer.models.layers import ModelPartition
-from servicer.protocol.errors import UnavailableError
 
 
 @dataclass(frozen=True)
@@ -113,48 +106,3 @@ def load_weights(
 
 def _has_mtp_head(folder: Path) -> bool:
     return drafters.has_mtp_head(folder, weight_files.read_headers(folder))
-
-
-def check_splits(config: ModelConfig) -> None:
-    """Raise UnavailableError if the model cannot be split into pipeline stages.
-
-    No weights are fetched or read. A model whose layer sizes are unknown is not checked.
-    """
-    if (sizes := known_layer_sizes(config)) is None:
-        return
-    count = len(sizes.per_layer)
-    if folder := copies.local_folder(config):
-        build_stage(folder, config, range(count), count)
-        return
-    with ModelPartition(manifest.from_hub(config), range(1, 1), count).as_whole_folder(
-        source.fetch(config, weights=False)
-    ) as outline:
-        build_stage(outline, config, range(count), count)
-
-
-def build_stage(folder: Path, config: ModelConfig, layers: range, count: int) -> PipelineStage:
-    model = build_model(folder, config)
-    with _refusing_to_split(folder, config):
-        if native_mistral.is_native(folder):
-            raise NoChainError("the native layout does not say which layer a tensor belongs to")
-        return PipelineStage(model, layers, count)
-
-
-def check_stage(stage: PipelineStage, folder: Path, config: ModelConfig) -> None:
-    with _refusing_to_split(folder, config):
-        stage.check(mx.array(PROMPTS[:1]))
-
-
-@contextlib.contextmanager
-def _refusing_to_split(folder: Path, config: ModelConfig) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if device.is_fatal(error) or device.is_refused_allocation(error):
-            raise
-        cause = str(error) if isinstance(error, NoChainError) else f"a self-test gave {error!r}"
-        raise UnavailableError(
-            f"{config.model} cannot be split over several Macs: "
-            f"in {read_config(folder)['model_type']}, {cause}. "
-            "Run it on one Mac that holds it, or choose another model."
-        ) from error

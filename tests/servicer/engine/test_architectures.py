@@ -15,8 +15,9 @@ from servicer.config import ModelConfig
 from servicer.engine.model_runner import device
 from servicer.engine.model_runner.fast_paths import run_self_test
 from servicer.engine.model_runner.forward_context import ForwardContext
-from servicer.engine.model_runner.loading import build_stage, check_stage, load_weights
+from servicer.engine.model_runner.loading import load_weights
 from servicer.engine.model_runner.self_test import NOT_PROVEN
+from servicer.engine.model_runner.splitting import build_stage, check_stage
 from servicer.models.footprint import local_layer_sizes
 from servicer.protocol.errors import UnavailableError
 from tests.support.architectures import check, draft_wrongly

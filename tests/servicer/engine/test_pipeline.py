@@ -15,8 +15,9 @@ from servicer.config import ModelConfig
 from servicer.engine.distributed import executor
 from servicer.engine.kv_transfer import store
 from servicer.engine.model_runner import caches
-from servicer.engine.model_runner.loading import build_stage, load_weights
+from servicer.engine.model_runner.loading import load_weights
 from servicer.engine.model_runner.pipeline_stage import PipelineStage
+from servicer.engine.model_runner.splitting import build_stage
 from servicer.engine.scheduler import speed
 from servicer.models.footprint import PROCESS_BYTES, divide_memory_limit, local_layer_sizes
 from servicer.models.layers import ModelPartition

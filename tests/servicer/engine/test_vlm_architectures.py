@@ -16,9 +16,10 @@ from servicer.engine.model_runner import caches, device, miniature, slots
 from servicer.engine.model_runner.building import build_model
 from servicer.engine.model_runner.fast_paths import run_self_test
 from servicer.engine.model_runner.forward_context import ForwardContext
-from servicer.engine.model_runner.loading import check_splits, load_weights
+from servicer.engine.model_runner.loading import load_weights
 from servicer.engine.model_runner.rollback import StateRecorder
 from servicer.engine.model_runner.self_test import NOT_PROVEN
+from servicer.engine.model_runner.splitting import check_splits
 from servicer.engine.model_runner.vlm import adapter, repairs
 from servicer.engine.scheduler.ngram import NgramProposer
 from servicer.engine.scheduler.speculation import AcceptanceRates

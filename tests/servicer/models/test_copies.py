@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from servicer.config import ModelConfig
-from servicer.models import copies, manifest
+from servicer.models import copies, digests, manifest
 from servicer.models.stored import remove, stored_models
 from servicer.protocol.errors import UnavailableError
 from tests.support.native_mistral import write_native_mistral
@@ -34,6 +34,7 @@ class Head:
 def config(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(copies, "CHUNK_BYTES", 50_000)
+    monkeypatch.setattr(digests, "BLOCK_BYTES", 50_000)
     return ModelConfig(model=str(shutil.copytree(tiny_model(), tmp_path / "model")))
 
 
