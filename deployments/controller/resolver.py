@@ -15,7 +15,7 @@ RETRY_AFTER_S = 10.0
 
 
 class SlowNodeError(UnavailableError):
-    """A model was not found, and a node that has not answered may have it."""
+    """A model's files were not obtained, and a node that has not answered may have them."""
 
 
 class RevisionResolver:

@@ -4,6 +4,7 @@ A node takes them from its own disk, from another node, or from the Hub, where o
 """
 
 import asyncio
+import contextlib
 import functools
 import math
 import shutil
@@ -39,8 +40,17 @@ READ_TIMEOUT_S = 120
 # A node that has answered gets this long to hash files that it has not seen before.
 DIGEST_TIMEOUT_S = 900
 WAIT_FOR_DOWNLOADER_S = 5
+ADAPTER_TRIES = 4
 # A copy that no worker needs yet leaves this much of a disk free, or a tenth of a small one.
 SPARE_DISK_BYTES = 20 << 30
+# A read of another node's file ends so when that node is slow or lost, whatever the file is.
+_NO_ANSWER = (
+    TimeoutError,
+    ray.exceptions.NodeDiedError,
+    ray.exceptions.WorkerCrashedError,
+    ray.exceptions.TaskUnschedulableError,
+    ray.exceptions.ObjectLostError,
+)
 
 # By the files' digest and `trust_remote_code`. A tokenizer is large and slow to load, so a new
 # setting or adapter keeps it, and models of the same files share it.
@@ -59,18 +69,28 @@ async def resolve_revision(config: ModelConfig, code: str) -> ModelRevision:
 
 
 async def _resolve_adapter(base: ModelConfig, name: str) -> Adapter | str:
-    """The adapter's files as they are now, or why they cannot be served. The base serves anyway."""
+    """The adapter's files as they are now, or why they cannot be served. The base serves anyway.
+
+    A slow node is no fault of the adapter, whose requests must then wait and not be refused.
+    """
     config = adapters.source_config(name, base.adapters[name])
     try:
         files = await resolve_files(config)
         folder = await _obtain_small_files(config, files)
         return await asyncio.to_thread(adapters.describe_adapter, base, name, folder, files)
+    except SlowNodeError:
+        raise
     except Exception as error:
         return str(error) or repr(error)
 
 
 async def obtain_adapter(adapter: Adapter) -> Path:
-    return await obtain_files(*adapters.files_of(adapter), lambda progress: None)
+    """The adapter's folder on this node. A request waits for it, so a slow node is asked again."""
+    obtain = functools.partial(obtain_files, *adapters.files_of(adapter), lambda progress: None)
+    for _ in range(ADAPTER_TRIES - 1):
+        with contextlib.suppress(SlowNodeError):
+            return await obtain()
+    return await obtain()
 
 
 def _use_of_the_extra(model: ServedModel, files: Manifest) -> ExtraUse:
@@ -229,7 +249,7 @@ async def _copy_from_any(
         reading = run_on(node.id, copies.read_chunk, str(folder), name, offset)
         return await asyncio.wait_for(reading, READ_TIMEOUT_S)
 
-    causes = []
+    causes, kind = [], UnavailableError
     for node, folder in holders:
         try:
             theirs = copies.LocalModelFiles(str(folder), files.sizes, files.digests, is_copy=False)
@@ -241,4 +261,6 @@ async def _copy_from_any(
         except (UnavailableError, ray.exceptions.RayError, OSError) as error:
             last_line = str(error).strip().rpartition("\n")[2]
             causes.append(f"{node.name}: {last_line or type(error).__name__}")
-    raise UnavailableError(f"The model {config.model} could not be copied. {' '.join(causes)}")
+            if isinstance(error, _NO_ANSWER):
+                kind = SlowNodeError
+    raise kind(f"The model {config.model} could not be copied. {' '.join(causes)}")

@@ -72,7 +72,7 @@ def test_a_mac_joins_by_code_in_private_and_serves_through_the_loss_of_the_head(
         assert [second.fetch("/v1/models", key=key)[0] for key in ("anns-key", "no")] == [200, 401]
 
         # The processes whose tasks copied the model do not stay.
-        wait_until(lambda: not any(mac.runs("ray::IDLE") for mac in macs.all), 30)
+        wait_until(lambda: not any(mac.runs("ray::IDLE") for mac in macs.all), 90)
 
         requests = {
             "plain": completion("tiny"),

@@ -43,9 +43,9 @@ DEFAULTS = {
     # Serve's actors each have their own environment, and so never use a spare worker.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
-    # Ray would keep a finished task's process for each core. A model's copy pauses between tasks.
+    # Ray would keep a finished task's process for each core. A rollout's tasks come with pauses.
     "RAY_num_workers_soft_limit": "0",
-    "RAY_idle_worker_killing_time_threshold_ms": "10000",
+    "RAY_idle_worker_killing_time_threshold_ms": "30000",
     # Ray's own metrics are one more port with no guard. The fleet has /metrics.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",

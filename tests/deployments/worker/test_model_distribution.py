@@ -13,6 +13,7 @@ from servicer.config import ModelConfig
 from servicer.models import manifest
 from servicer.models.manifest import LocalManifest
 from servicer.protocol.errors import UnavailableError
+from tests.support.adapters import write_adapter
 from tests.support.drafter_pairs import write_qwen
 from tests.support.pipelines import write_split_model
 from tests.support.tiny_models import write_tiny_model
@@ -51,6 +52,48 @@ async def test_a_node_that_is_slow_to_answer_is_named_and_the_hub_is_not_blamed(
     with pytest.raises(SlowNodeError, match=r"^studio did not say in time") as slow:
         await resolve_revision(config, "code")
     assert "Hub" not in str(slow.value)
+
+
+async def test_a_slow_node_is_no_fault_of_an_adapter(other, tmp_path):
+    base, gone = write_tiny_model(tmp_path / "model"), tmp_path / "only-on-the-studio"
+    config = ModelConfig(model=str(base), adapters={"tuned": str(gone)})
+    assert list((await resolve_revision(config, "code")).adapter_faults) == ["tuned"]
+    other.is_slow = True
+    with pytest.raises(SlowNodeError, match="only-on-the-studio"):
+        await resolve_revision(config, "code")
+
+
+async def test_a_worker_asks_a_slow_node_again_for_an_adapter(other, tmp_path, monkeypatch):
+    base, folder = write_tiny_model(tmp_path / "model"), tmp_path / "tuned"
+    write_adapter(folder, base)
+    config = ModelConfig(model=str(base), adapters={"tuned": str(folder)})
+    adapter = (await resolve_revision(config, "code")).adapters["tuned"]
+    theirs, other.is_slow = folder.rename(tmp_path / "on the studio"), True
+    with pytest.raises(SlowNodeError):
+        await model_distribution.obtain_adapter(adapter)
+
+    async def slow_once(node, function, *arguments):
+        was_slow, other.is_slow = other.is_slow, False
+        await asyncio.sleep(600 if was_slow else 0)
+        return theirs if function is manifest.find_files else function(*arguments)
+
+    monkeypatch.setattr(model_distribution, "run_on", slow_once)
+    copy = await model_distribution.obtain_adapter(adapter)
+    weights = "adapters.safetensors"
+    assert (copy / weights).read_bytes() == (theirs / weights).read_bytes()
+
+
+async def test_a_copy_that_stalls_is_told_from_one_that_is_wrong(other, tmp_path, monkeypatch):
+    folder = write_tiny_model(tmp_path / "model")
+    config = ModelConfig(model=str(folder))
+    files = await resolve_files(config)
+    with pytest.raises(UnavailableError, match="No such file") as wrong:
+        await copy_from(tmp_path / "elsewhere", config, files, None)
+    assert not isinstance(wrong.value, SlowNodeError)
+    other.is_slow = True
+    monkeypatch.setattr(model_distribution, "READ_TIMEOUT_S", 0.1)
+    with pytest.raises(SlowNodeError, match="studio: TimeoutError"):
+        await copy_from(folder, config, files, None)
 
 
 async def test_a_revision_is_its_files_content_and_no_other_files_stand_in_for_it(other, tmp_path):
